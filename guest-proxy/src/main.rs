@@ -2,6 +2,7 @@
 
 mod announce;
 mod cgroups;
+mod cpus;
 mod doors;
 mod execute;
 mod frames;

@@ -21,7 +21,7 @@ use yagura_wire::{FD_LIMIT, VERSIONS, common_version};
 use crate::holds::Holds;
 use crate::options::Options;
 use crate::transport::Stream;
-use crate::{announce, cgroups, doors, launch, sys, worker};
+use crate::{announce, cgroups, cpus, doors, launch, sys, worker};
 
 /// In one piece, so that a file's version can be found in it.
 const NAME: &str = concat!("yagura-proxy/", env!("CARGO_PKG_VERSION"));
@@ -38,6 +38,7 @@ struct Supervisor<'a> {
     stopping: bool,
     holds: Holds,
     confirmed: u64,
+    cpu_onlinings: u64,
 }
 
 pub fn run(options: &Options) -> io::Result<()> {
@@ -62,6 +63,9 @@ pub fn run(options: &Options) -> io::Result<()> {
     let announcements = announce::watch()
         .inspect_err(|error| eprintln!("yagura-proxy: no announcements: {error}"))
         .ok();
+    let devices = cpus::watch()
+        .inspect_err(|error| eprintln!("yagura-proxy: new CPUs will go unnoticed: {error}"))
+        .ok();
 
     cgroups::dissolve_all();
     let (halves, workers, holds) = Default::default();
@@ -73,6 +77,7 @@ pub fn run(options: &Options) -> io::Result<()> {
         stopping: false,
         holds,
         confirmed: 0,
+        cpu_onlinings: 0,
     };
     while !(state.stopping && state.workers.is_empty()) {
         let patience = state.holds.tend().and_then(|time| Timespec::try_from(time).ok());
@@ -83,6 +88,7 @@ pub fn run(options: &Options) -> io::Result<()> {
                 listener.as_ref().map(AsFd::as_fd),
                 (options.serial || options.tcp.is_some()).then(|| bell.as_fd()),
                 announcements.as_ref().map(AsFd::as_fd),
+                devices.as_ref().map(AsFd::as_fd),
             ];
             let watch = |fd| PollFd::from_borrowed_fd(fd, PollFlags::IN);
             let mut fds: Vec<_> = sources.into_iter().flatten().map(watch).collect();
@@ -110,6 +116,10 @@ pub fn run(options: &Options) -> io::Result<()> {
         }
         if let Some(announcements) = announcements.as_ref().filter(|_| ready[4]) {
             rustix::io::read(announcements, &mut [0; 4096])?;
+            state.tell();
+        }
+        if ready[5] && devices.as_ref().is_some_and(cpus::has_come_online) {
+            state.cpu_onlinings += 1;
             state.tell();
         }
     }
@@ -238,6 +248,8 @@ impl Supervisor<'_> {
             can_hold: true,
             hold_problem: self.holds.problem.clone(),
             confirmed: self.confirmed,
+            cpu_onlinings: self.cpu_onlinings,
+            needs_program: false,
             unheld: self.holds.unheld.clone(),
             monotonic_ns: sys::clock_ns(ClockId::Monotonic),
             boottime_ns: sys::clock_ns(ClockId::Boottime),

@@ -66,6 +66,8 @@ pub struct Config {
     pub(crate) proxy_timeout: Live<Span>,
     /// How long a guest's reboot waits for a tool to let go of its memory before killing it.
     pub(crate) release_timeout: Live<Span>,
+    /// How long each step of a switch-over may take before the migration is rolled back.
+    pub(crate) switchover_timeout: Live<Span>,
     /// The address on which VMs arrive. Without one, none does.
     pub(crate) listen: Option<String>,
     /// The file from `yagura enrol`.
@@ -113,6 +115,7 @@ impl Default for Config {
             qemu_user: "nobody".into(),
             proxy_timeout: Span(Duration::from_secs(5)).into(),
             release_timeout: Span(Duration::from_secs(10)).into(),
+            switchover_timeout: Span(Duration::from_secs(60)).into(),
             listen: None,
             identity: identity::SYSTEM_HOST.into(),
             pages_in_tls: Live::default(),
@@ -167,6 +170,7 @@ impl Config {
         let new = Self::load(self.file.as_deref())?;
         self.proxy_timeout.follow(&new.proxy_timeout);
         self.release_timeout.follow(&new.release_timeout);
+        self.switchover_timeout.follow(&new.switchover_timeout);
         self.pages_in_tls.follow(&new.pages_in_tls);
         self.hosts.follow(&new.hosts);
         self.stores.follow(&new.stores);

@@ -97,6 +97,10 @@ pub enum Error {
     Declined { host: String, why: String },
     #[error("{0}: {1}")]
     Migration(String, yagura_migration::Error),
+    #[error("{cause}. The migration was rolled back from the phase \"{phase}\"")]
+    RolledBack { cause: Box<Error>, phase: String },
+    #[error("{vm}: timed out after {timeout:?} waiting for {awaited}")]
+    Timeout { vm: String, timeout: std::time::Duration, awaited: &'static str },
     #[error("{0}: {1}")]
     Watch(String, yagura_watchdog::Error),
     #[error("{vm}: it has moved to {to}, whose daemon has it now")]

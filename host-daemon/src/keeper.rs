@@ -9,15 +9,16 @@ use std::fs::{self, File};
 use std::io;
 use std::path::Path;
 use std::process::{Child, Command, Stdio};
+use std::sync::Arc;
 use std::time::Duration;
 
 use tokio::time::{sleep, timeout};
 use yagura_guest_ram::GuestRam;
 use yagura_migration::switchover::Departure;
 use yagura_qemu::args::VmDir;
-use yagura_qemu::{Error, Qmp};
+use yagura_qemu::{Error, Process, Qmp};
 
-use crate::error::About;
+use crate::error::{About, Context};
 use crate::loans::Hold;
 use crate::moves::ledger::{Ledger, Outgoing};
 use crate::record::{Moving, Record};
@@ -95,9 +96,11 @@ async fn continue_all(dir: &VmDir) -> Result<bool, crate::Error> {
     let name = &spec.name;
     let (qmp, _events) = Qmp::connect(&dir.monitor()).await.about(name)?;
     let ram = GuestRam::open(&ram_file, qmp.ram_regions().await.about(name)?).about(name)?;
-    let mut journal = Journal::open(name, dir, &ram)?;
+    let Some(qemu) = Process::find(dir).at(&dir.0)? else { return Ok(true) };
+    let ram = Arc::new(ram);
+    let mut journal = Journal::reopen(name, dir, &ram, (&qmp, &qemu)).await?;
     loop {
-        match journal.undo(&qmp, &ram).await? {
+        match journal.undo(&qmp, &ram.with_hotplugged()).await? {
             Step::Sent => sleep(Duration::from_millis(10)).await,
             step => return Ok(step == Step::Done),
         }

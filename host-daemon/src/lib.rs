@@ -12,6 +12,7 @@ mod config;
 mod console;
 mod deliver;
 mod doctor;
+mod drain;
 mod error;
 mod jobs;
 mod keeper;
@@ -28,6 +29,7 @@ mod record;
 mod registry;
 mod sched;
 mod service;
+mod shutdown;
 pub mod sight;
 mod sockets;
 mod stored;
@@ -64,7 +66,8 @@ pub use watch::MonitorCommand;
 /// The `yagura` command, of this very build.
 pub type Ourselves = fn() -> Command;
 
-/// Runs until SIGTERM or SIGINT, and reloads its config on SIGHUP. VMs keep running afterwards. The process must then exit.
+/// Runs until SIGTERM or SIGINT, and reloads its config on SIGHUP. VMs keep running afterwards, unless the host is
+/// shutting down. The process must then exit.
 ///
 /// `keeper` is a command that calls [`keep`] with the one argument that is added to it.
 pub async fn run(
@@ -91,7 +94,7 @@ pub async fn run(
     let config = Arc::new(config);
     let port =
         config.listen.as_ref().map(|address| port::Port::open(&config, address)).transpose()?;
-    let registry = Registry::recover(config.clone(), meter, monitor).await?;
+    let registry = Registry::recover(config.clone(), meter, monitor, ours).await?;
     port.map(|port| port.serve(registry.clone())).transpose()?;
     tokio::spawn(adopt::follow::follow(registry.clone()));
     let (tools, tool_file) = sockets::listen(&config, TOOL_SOCKET)?;
@@ -119,14 +122,17 @@ pub async fn run(
             served.map_err(|error| Error::Serve(std::io::Error::other(error)))?;
         }
         () = lease::serve(tools, registry.clone(), operators) => {}
-        never = tools::tend(&registry, ours) => match never {},
+        never = tools::tend(&registry) => match never {},
         () = reloads => {}
         _ = terminate.recv() => {}
         _ = interrupt.recv() => {}
     }
     systemd::stopping();
-    tracing::info!("stopping; VMs keep running");
     registry.tools.save();
+    match systemd::is_shutting_down().await {
+        true => shutdown::stop_guests(&registry).await,
+        false => tracing::info!("stopping; VMs keep running"),
+    }
     registry.leave().await;
     Ok(())
 }

@@ -85,6 +85,9 @@ const PAGING: &[Metric<Paging>] = &[
     }),
     ("page_ins_total", "Pages fetched from stores", |it| it.page_ins as f64),
     ("page_outs_total", "Pages evicted", |it| it.page_outs as f64),
+    ("page_uploads_total", "Those of them that had to be sent to a store", |it| {
+        it.page_uploads as f64
+    }),
 ];
 
 const PROXY: &[Metric<Proxy>] = &[

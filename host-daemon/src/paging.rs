@@ -5,13 +5,12 @@ use std::sync::atomic::{AtomicBool, Ordering::SeqCst};
 use std::sync::{Arc, Mutex, Weak};
 use std::time::Duration;
 
-use tokio::runtime::Handle;
 use tokio::sync::Notify;
 use tokio::task::spawn_blocking;
 use yagura_guest_ram::{PAGE, RamFile, split_marker};
 use yagura_migration::pager::{Pager, Parts, Split};
 use yagura_migration::policy::Protect;
-use yagura_migration::{Drain, Judge, Progress, Secret, Table, Uffd};
+use yagura_migration::{Judge, Progress, Secret, Table, Uffd};
 use yagura_qemu::{Mapping, Process};
 
 use crate::error::{About, Error};
@@ -19,7 +18,7 @@ use crate::moves::{self, Leftovers};
 use crate::record::Record;
 use crate::registry::Registry;
 use crate::vm::Vm;
-use crate::{Config, block_on, lock, preflight, sight, stores};
+use crate::{Config, lock, preflight, sight, stores};
 
 #[derive(Default)]
 pub struct Paging {
@@ -140,28 +139,27 @@ impl Vm {
         judge
     }
 
-    /// `None` if no disk needs it.
-    pub fn drain(self: &Arc<Self>) -> Result<Option<Drain>, Error> {
-        let (vm, runtime) = (Arc::downgrade(self), Handle::current());
-        let drain = move || {
-            let vm = vm.upgrade().ok_or(yagura_migration::Error::Cancelled)?;
-            let drained = runtime.block_on(vm.qmp.drain());
-            drained.map_err(|error| yagura_migration::Error::Machine(error.to_string()))
-        };
-        Ok(block_on(self.qmp.prepare_drain()).about(self.name())?.then(|| Box::new(drain) as Drain))
-    }
-
     /// Splits a VM whose memory is still empty.
     pub fn split(&self, split: Split, secret: &Secret, epoch: u32) -> Result<Arc<Pager>, Error> {
         let (name, file, mapping) = (self.name(), self.ram.file(), self.mapping()?);
         let table = Table::create(&split_marker(file.path()), file.size() / PAGE, secret, epoch)
             .about(name)?;
+        mapping.allow_sharing(false).about(name)?;
         let uffd = (mapping.new_userfaultfd().about(name)?, mapping.base);
         let parts = parts(&self.config, &self.record(), &split, file, table, uffd)?;
         parts.stores.room().about(name)?;
         let pager = Pager::new(&split, parts).about(name)?;
         *lock(&self.paging.pager) = Some(pager.clone());
         self.change_record(|record| record.split = Some(split)).map(|()| pager)
+    }
+
+    /// An earlier daemon may have died between splitting or unsplitting the VM and seeing to this.
+    pub fn match_sharing_to_split(&self) {
+        let is_split = self.record().split.is_some();
+        let mapping = self.ram.file().is_shared().then(|| self.mapping().ok()).flatten();
+        if let Some(Err(error)) = mapping.map(|mapping| mapping.allow_sharing(!is_split)) {
+            tracing::warn!(vm = self.name(), %error, "a vhost-user device must not be hot-plugged");
+        }
     }
 
     /// For a VM that is certainly this host's. Other hosts have used no epoch above `epoch`.
@@ -197,5 +195,6 @@ pub fn unsplit(registry: &Arc<Registry>, vm: &Vm, progress: &Progress) -> Result
     }
     Table::destroy(&split_marker(&record.ram_file));
     progress.update(|job| job.main_bytes = yagura_guest_ram::allocated_bytes(&record.ram_file));
-    vm.mapping()?.close_userfaultfds().about(vm.name())
+    let mapping = vm.mapping()?;
+    mapping.close_userfaultfds().and_then(|()| mapping.allow_sharing(true)).about(vm.name())
 }

@@ -1,12 +1,9 @@
 //! What a host checks of itself before it takes a VM, or gives one up.
 
-use std::fs::{self, File};
-use std::io::{Seek, SeekFrom};
+use std::fs;
 use std::os::unix::fs::MetadataExt;
 use std::path::Path;
 
-use rustix::process::{Flock, FlockType, fcntl_getlk};
-use yagura_api::peer::Disk;
 use yagura_qemu::files::Size;
 use yagura_qemu::spec::VmSpec;
 
@@ -70,33 +67,6 @@ fn huge_option(mountinfo: &str, device: &str) -> Option<String> {
     options.find(|option| option.starts_with("huge=") && *option != "huge=never").map(Into::into)
 }
 
-/// A disk as this host sees it.
-pub fn describe_disk(path: &Path) -> Result<Disk, Error> {
-    let mut file = File::open(path).at(path)?;
-    // Hosts that share a block device do not share its locks.
-    let lock = fcntl_getlk(&file, &Flock::from(FlockType::WriteLock));
-    let locked = file.metadata().at(path)?.is_file() && lock.is_ok_and(|lock| lock.is_some());
-    Ok(Disk {
-        path: path.display().to_string(),
-        len: file.seek(SeekFrom::End(0)).at(path)?,
-        locked,
-    })
-}
-
-/// Why this host's file of the same path cannot be the source's disk.
-pub fn disk_obstacle(theirs: &Disk) -> Option<String> {
-    let why = match describe_disk(theirs.path.as_ref()) {
-        Err(error) => return Some(format!("it cannot reach the disk {error}")),
-        // An image grows as the guest writes to it.
-        Ok(ours) if ours.len < theirs.len => "is shorter there",
-        Ok(ours) if theirs.locked && !ours.locked => {
-            "is another file there, or its file system does not share locks"
-        }
-        Ok(_) => return None,
-    };
-    Some(format!("the disk {} {why}. Disks must be on shared storage", theirs.path))
-}
-
 /// The instruction sets of this host's CPU that a guest may have come to rely on.
 pub fn cpu_flags() -> Vec<String> {
     const FAMILIES: &[&str] = &[
@@ -157,20 +127,5 @@ mod tests {
         let mounts = "30 1 0:25 / /dev/shm rw - tmpfs tmpfs rw,size=4k\n31 1 0:26 / /ram rw shared:2 - tmpfs none rw,huge=within_size\n";
         assert_eq!(huge_option(mounts, "0:25"), None);
         assert_eq!(huge_option(mounts, "0:26").unwrap(), "huge=within_size");
-    }
-
-    #[test]
-    fn a_copy_of_a_disk_is_not_the_disk() {
-        let copy = tempfile::NamedTempFile::new().unwrap();
-        let seen = describe_disk(copy.path()).unwrap();
-        assert_eq!(disk_obstacle(&seen), None);
-        assert!(
-            disk_obstacle(&Disk { locked: true, ..seen.clone() })
-                .unwrap()
-                .contains("is another file")
-        );
-        assert!(disk_obstacle(&Disk { len: 1, ..seen.clone() }).unwrap().contains("is shorter"));
-        drop(copy);
-        assert!(disk_obstacle(&seen).unwrap().contains("cannot reach the disk"));
     }
 }

@@ -30,7 +30,7 @@ use crate::record::{self, Moving, Record};
 use crate::sched::{MeterCommand, Scheduler};
 use crate::tools::Tools;
 use crate::vm::{Supervisor, Vm};
-use crate::{Config, MonitorCommand, launch, lock};
+use crate::{Config, MonitorCommand, Ourselves, launch, lock};
 
 #[derive(Clone)]
 enum Entry {
@@ -45,6 +45,7 @@ pub struct Registry {
     pub jobs: Jobs,
     pub scheduler: Scheduler,
     pub monitor: MonitorCommand,
+    pub ours: Ourselves,
     pub tools: Tools,
     pub ledger: Ledger,
     pub arrivals: Arrivals,
@@ -63,6 +64,7 @@ impl Registry {
         config: Arc<Config>,
         meter: MeterCommand,
         monitor: MonitorCommand,
+        ours: Ourselves,
     ) -> Result<Arc<Self>, Error> {
         let vms = config.vms_dir();
         let (ledger, (jobs, arrivals, adopting, entries, changes, turn)) =
@@ -74,6 +76,7 @@ impl Registry {
             jobs,
             scheduler,
             monitor,
+            ours,
             ledger,
             arrivals,
             adopting,
@@ -234,17 +237,16 @@ impl Registry {
             Entry::Live(vm) => vm.qmp.domain().cloned(),
             _ => record.adopted.as_ref().and_then(|adopted| adopted.owner.domain()).map(Arc::new),
         };
-        match (domain, &record.moving, &entry) {
-            // What runs under its UUID by now is another run, and not ours to end.
-            (Some(domain), Some(Moving::Out(_)), Entry::Down(_)) => {
-                domain.undefine().await.about(&record.spec.name)?
+        if let Some(domain) = domain {
+            let is_incoming = matches!(record.moving, Some(Moving::In(_)));
+            // What runs under its UUID after its QEMU has ended is another run, and not ours to end. If
+            // libvirt is away, this fails: after a signal, it would take the disks from the other copy.
+            if !matches!(entry, Entry::Down(_)) {
+                moves::domain::stop_copy(&domain, is_incoming).await.about(&record.spec.name)?;
             }
-            (Some(domain), Some(Moving::Out(_)), _) => {
-                domain.leave().await.about(&record.spec.name)?
+            if !is_incoming {
+                domain.undefine().await.about(&record.spec.name)?;
             }
-            // The signal does as well, if libvirt is away.
-            (Some(domain), _, Entry::Live(_)) => _ = domain.destroy().await,
-            _ => {}
         }
         // It has nothing to flush, and may be waiting for a page.
         match &entry {

@@ -9,6 +9,7 @@ use tokio::time::{sleep, timeout, timeout_at};
 use yagura_api::{Log, LogLine, Memory, Process, Thread};
 use yagura_guest_ram::PAGE;
 use yagura_introspect::{Fault, GuestOs, PageClass, Result};
+use yagura_qemu::accel::Accel;
 
 use crate::error::Error;
 use crate::vm::Vm;
@@ -49,6 +50,8 @@ impl Sight {
         vm.require_readable()?;
         let (failed, deadline) = (|error| Error::Introspect(vm.name().into(), error), deadline());
         let turn = timeout_at(deadline.into(), self.0.clone().lock_owned()).await;
+        // Memory that was plugged in a moment ago has had no event yet. Without QEMU's word, what is known must do.
+        let _ = timeout(Duration::from_secs(1), vm.follow_memory()).await;
         let (mut known, ram) = (turn.map_err(|_| failed(Fault::Deadline.into()))?, vm.ram.clone());
         let find = move || {
             let os = match known.take().filter(|os| os.is_current()) {
@@ -69,15 +72,17 @@ impl Sight {
     }
 }
 
-/// Whether one of the first `cpus` vCPUs runs `os`. It looks several times, since a vCPU may be in a
-/// nested guest, or its process gone by now.
+/// Whether one of the first `cpus` vCPUs runs `os`. It looks several times, since a vCPU's process may be
+/// gone by now. One that is in a nested guest does not show its own page tables, but firmware runs no such guest.
 pub(crate) async fn has_a_cpu(
     vm: &Vm,
     os: &dyn GuestOs,
     cpus: usize,
 ) -> Result<bool, yagura_qemu::Error> {
     for _ in 0..20 {
-        if vm.qmp.page_tables().await?.into_iter().take(cpus).any(|cr3| os.runs_on(cr3)) {
+        if vm.qmp.page_tables().await?.into_iter().take(cpus).any(|cr3| os.runs_on(cr3))
+            || vm.record().accel == Accel::Kvm && vm.qmp.is_in_nested_guest().await
+        {
             return Ok(true);
         }
         sleep(Duration::from_millis(5)).await;
@@ -120,6 +125,8 @@ pub fn memory(os: &dyn GuestOs, deadline: Instant) -> Result<Memory> {
     let (mut slices, mut done) = (vec![[0; PageClass::ALL.len()]; SLICES], 0);
     os.classify(deadline, &mut |run| {
         let end = done + run.pages;
+        // Memory may have been hot-plugged since it was counted.
+        slices.resize(slices.len().max(end.div_ceil(per_slice) as usize), Default::default());
         while done < end {
             let part = (per_slice - done % per_slice).min(end - done);
             slices[(done / per_slice) as usize][run.class as usize] += part;

@@ -25,3 +25,13 @@ pub fn feed_watchdog(probe: impl Fn() + Send + 'static) {
         });
     }
 }
+
+/// Whether we are being stopped because the whole host is.
+pub async fn is_shutting_down() -> bool {
+    let mut ask = tokio::process::Command::new("systemctl");
+    let answer = tokio::time::timeout(Duration::from_secs(30), async {
+        ask.arg("is-system-running").kill_on_drop(true).output().await
+    });
+    std::env::var_os("NOTIFY_SOCKET").is_some()
+        && matches!(answer.await, Ok(Ok(output)) if output.stdout == b"stopping\n")
+}

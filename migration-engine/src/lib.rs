@@ -70,6 +70,8 @@ pub enum Error {
     /// In the daemon's words.
     #[error("{0}")]
     Machine(String),
+    #[error("its memory can be neither copied nor evicted while {0}")]
+    Pinned(String),
     #[error("no other store is sound enough to take its pages")]
     NoSoundStore,
     #[error(
@@ -82,11 +84,18 @@ pub enum Error {
 
 pub type Result<T, E = Error> = std::result::Result<T, E>;
 
-/// Waits until all disk I/O that is under way has ended.
+/// Waits for the writes that write-protection does not see.
 ///
-/// A direct read pins its page first and writes to it later, past any write-protection that came in
-/// between. So the order is always: protect, drain, copy.
-pub type Drain = Box<dyn Fn() -> Result<()> + Send + Sync>;
+/// A direct read from a disk pins its page first and writes to it later, past any protection that came
+/// in between. So does a CPU that runs a nested guest. The order is always: protect, drain, copy.
+/// Either call fails with [`Error::Pinned`] if such writes do not end.
+pub trait Drain: Send + Sync {
+    /// Whether there can be any. It is asked each time, since devices come and go, and never waits for a page.
+    fn is_needed(&self) -> Result<bool>;
+
+    /// Returns once those that were under way have ended.
+    fn wait(&self) -> Result<()>;
+}
 
 /// Has large buffers go back to the system when they are freed. By default glibc learns to keep them,
 /// in each of the many threads that migrations start, and a daemon grows with every one.

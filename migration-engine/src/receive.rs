@@ -1,6 +1,7 @@
 //! The destination's end of the page streams.
 
 use std::sync::{Arc, Mutex, PoisonError, RwLock};
+use std::time::{Duration, Instant};
 
 use yagura_api::channel::Channel;
 use yagura_api::peer::{Pages, Reply, Request, reply, request};
@@ -24,11 +25,18 @@ pub struct Receiver {
     sink: RwLock<Option<Sink>>,
     /// The kernel lets one writer at a tmpfs file at a time, and has the others spin.
     writing: Mutex<()>,
+    last_message: Mutex<Instant>,
 }
 
 impl Receiver {
     pub fn new(keys: Keys, epoch: u32, sink: Sink) -> Self {
-        Self { keys, epoch, sink: Some(sink).into(), writing: Mutex::default() }
+        let (sink, last_message) = (Some(sink).into(), Instant::now().into());
+        Self { keys, epoch, sink, writing: Mutex::default(), last_message }
+    }
+
+    /// For how long no stream has had a message.
+    pub fn idle_time(&self) -> Duration {
+        lock(&self.last_message).elapsed()
     }
 
     /// When this returns, no stream changes the VM's memory any more.
@@ -54,6 +62,7 @@ impl Receiver {
         let mut outcome = channel.set_patience(None).map_err(Error::from);
         while outcome.is_ok() {
             outcome = next(&mut channel);
+            *lock(&self.last_message) = Instant::now();
         }
         if let Err(error) = outcome {
             let _ = answer(&mut channel, reply::Reply::Refused(error.to_string()));

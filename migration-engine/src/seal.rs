@@ -66,6 +66,10 @@ fn check_tag(key: &LessSafeKey, page: u64, version: u64, data: &[u8]) -> u128 {
     encrypt(key, page, version, &mut copy)
 }
 
+fn tag_of(stamp: &Stamp) -> u128 {
+    u128::from(stamp.tag_high) << 64 | u128::from(stamp.tag_low)
+}
+
 pub struct Keys {
     root: Prk,
     derived: Mutex<BTreeMap<u32, Arc<LessSafeKey>>>,
@@ -91,13 +95,34 @@ impl Keys {
         Writer { key: self.key(epoch), next: AtomicU64::new(*versions_of(epoch).start()) }
     }
 
+    /// The tag that `data` would have as this version of this page. That uses the nonce a second time, so
+    /// only those who have the key may see the result.
+    fn tag_for(&self, stamp: &Stamp, data: &[u8]) -> u128 {
+        let key = self.key((stamp.version >> COUNT_BITS) as u32);
+        check_tag(&key, stamp.number, stamp.version, data)
+    }
+
+    /// Whether the copy has just this data. An unprotected one needs [`Self::tag_bare`] first.
+    pub(crate) fn is_copy_of(&self, stamp: &Stamp, data: &[u8]) -> bool {
+        self.tag_for(stamp, data) ^ tag_of(stamp) == 0
+    }
+
+    /// Gives unprotected copies, which are stored without a tag, that of the data that came from them.
+    pub(crate) fn tag_bare(&self, stamps: &mut [Stamp], data: &[u8]) {
+        let pages = stamps.iter_mut().zip(data.chunks_exact(PAGE));
+        for (stamp, data) in pages.filter(|(stamp, _)| stamp.protection() == Protection::Bare) {
+            let tag = self.tag_for(stamp, data);
+            (stamp.tag_low, stamp.tag_high) = (tag as u64, (tag >> 64) as u64);
+        }
+    }
+
     /// Opens pages in place. Fails with the number of the first that is not what was sealed.
     pub fn open(&self, stamps: &[Stamp], data: &mut [u8]) -> Result<(), u64> {
         let mut pages = data.chunks_exact_mut(PAGE);
         for batch in stamps.chunk_by(|a, b| a.version == b.version) {
             let key = self.key((batch[0].version >> COUNT_BITS) as u32);
             for (stamp, data) in batch.iter().zip(&mut pages) {
-                let tag = u128::from(stamp.tag_high) << 64 | u128::from(stamp.tag_low);
+                let tag = tag_of(stamp);
                 let good = match stamp.protection() {
                     Protection::Bare => true,
                     Protection::Checked => {

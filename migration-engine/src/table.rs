@@ -38,7 +38,7 @@ const PENDING: usize = 8;
 pub enum Status {
     /// It holds zeros, and takes up no room anywhere.
     Zero,
-    /// Resident. A copy in a store, if there is one, is out of date.
+    /// Resident. A copy in a store, if there is one, may be out of date.
     Dirty,
     /// Resident, write-protected, and the same as its copy.
     Clean,
@@ -211,6 +211,15 @@ impl Table {
     pub(crate) fn mark(&self, page: u64, status: Status) {
         let head = &self.entry(page)[0];
         head.store(head.load(Relaxed) & !3 | status as u64, Release);
+    }
+
+    /// Changes a version's tag alone. Only that of an unprotected copy, which nothing checks, may differ.
+    pub(crate) fn set_tag(&self, stamp: &Stamp) {
+        let [_, version, tag_low, tag_high] = self.entry(stamp.number);
+        if version.load(Relaxed) == stamp.version {
+            tag_low.store(stamp.tag_low, Relaxed);
+            tag_high.store(stamp.tag_high, Relaxed);
+        }
     }
 
     /// Returns the stamp that it replaces.

@@ -77,6 +77,11 @@ impl Uffd {
 
     /// Once in a descriptor's life, though it may be tried again after a failure.
     pub fn register(&self, mode: Mode) -> Result<()> {
+        self.enable(mode).and_then(|()| self.watch(mode))
+    }
+
+    /// The first half of [`Self::register`], which agrees on features with the kernel and changes no memory.
+    pub fn enable(&self, mode: Mode) -> Result<()> {
         let features = UFFD_FEATURE_WP_HUGETLBFS_SHMEM
             | if mode == Mode::NoteWrites {
                 UFFD_FEATURE_WP_ASYNC | UFFD_FEATURE_WP_UNPOPULATED
@@ -86,8 +91,8 @@ impl Uffd {
         let mut api = uffdio_api { api: UFFD_API.into(), features: features.into(), ioctls: 0 };
         // SAFETY: the request's own type, which points to nothing of ours.
         unsafe { ioctl(self.as_fd(), UFFDIO_API, &mut api) }
-            .doing("write-protect shared memory, which takes Linux 5.19")?;
-        self.watch(mode)
+            .doing("write-protect shared memory, which takes Linux 5.19")
+            .map(drop)
     }
 
     /// Registers the range for a descriptor that has been through [`Self::register`].

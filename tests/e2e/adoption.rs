@@ -3,7 +3,7 @@
 use std::process::Command;
 
 use serde_json::Value;
-use yagura_testkit::{Domain, Image, Lab, Libvirt, Mode, Run, eventually};
+use yagura_testkit::{Domain, Image, Lab, Libvirt, Mode, Run, Virsh, eventually};
 
 use crate::sched::tally;
 use crate::workload::number;

@@ -181,11 +181,16 @@ fn nothing_is_lost_or_doubled_or_left_behind() {
         }
         if fault % 8 == 0 || fault == faults {
             let (host, vm) = (world.settle(), world.lab.guest("web"));
+            moves += usize::from(std::mem::replace(&mut home, host) != host);
             (0..host).for_each(|_| vm.has_moved());
             audit(&vm);
         }
     }
     eprintln!("{faults} faults, and {moves} moves that went through");
+    assert!(
+        moves as u64 >= faults.div_ceil(16),
+        "too few migrations went through to test anything"
+    );
 
     world.lab.yagura(&format!("--host {} vm stop web --force", HOSTS[world.settle()])).ok();
     let folders = NODES.map(|name| world.lab.store_dir(name)).into_iter();

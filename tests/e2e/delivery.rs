@@ -4,8 +4,6 @@ use std::fs::{self, Permissions};
 use std::os::unix::fs::PermissionsExt;
 use std::path::PathBuf;
 
-use base64::Engine;
-use base64::prelude::BASE64_STANDARD;
 use yagura_testkit::{Guest, Lab, Mode, Run, eventually};
 
 use crate::sched::comes_to_rest;
@@ -63,13 +61,15 @@ fn outside_the_guests_container_its_root_can_neither_see_nor_kill_it() {
 }
 
 #[test]
+fn the_user_data_for_cloud_init_fits_what_openstack_takes() {
+    // The limit counts after base64.
+    assert!(new_lab().yagura("cloud-init").ok().len().div_ceil(3) * 4 < 1 << 16);
+}
+
+#[test]
 fn an_older_proxy_is_upgraded_unless_its_owner_forbids_that() {
     let lab = new_lab();
-    let user_data = lab.yagura("cloud-init").ok();
-    let config: serde_json::Value =
-        serde_json::from_str(user_data.strip_prefix("#cloud-config\n").unwrap()).unwrap();
-    let mut proxy =
-        BASE64_STANDARD.decode(config["write_files"][0]["content"].as_str().unwrap()).unwrap();
+    let mut proxy = fs::read(lab.yagura("proxy-path").ok().trim()).unwrap();
     let ours = env!("CARGO_PKG_VERSION");
     let name = format!("yagura-proxy/{ours}");
     let at = proxy.windows(name.len()).position(|part| part == name.as_bytes()).unwrap();

@@ -3,7 +3,7 @@
 use std::fs;
 use std::process::Command;
 
-use yagura_testkit::{Domain, Image, Lab, Libvirt, Mode, Relay, Run, eventually};
+use yagura_testkit::{Domain, Image, Lab, Libvirt, Mode, Relay, Run, Virsh, eventually};
 
 use crate::adoption::{job_moves, lack};
 use crate::migration::pages_in;

@@ -54,6 +54,18 @@ pub fn check(options: &str) {
         }
     };
 
+    // Longer than the arguments that it is written over.
+    let title = "sshd: /usr/sbin/sshd -D [listener] 0 of 10-100 startups";
+    let pid: u64 = vm
+        .sh(&format!("T='{title}' client retitle T >/tmp/pid 2>&1; cat /tmp/pid"))
+        .ok()
+        .trim()
+        .parse()
+        .unwrap();
+    let processes = lab.yagura("ps web --json").json();
+    let retitled = processes.as_array().unwrap().iter().find(|process| process["pid"] == pid);
+    assert_eq!(retitled.unwrap()["cmdline"], title);
+
     // With a process spinning in user mode, a vCPU's page tables are mostly that one's.
     let mut spinner = vm.sh("echo spinning; taskset -c 0 sh -c 'while :; do :; done'").start();
     spinner.expect("spinning");

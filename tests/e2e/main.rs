@@ -13,6 +13,7 @@ mod domains;
 mod hooks;
 mod hostile;
 mod introspect;
+mod kvm;
 mod lab;
 mod lifetimes;
 mod migration;

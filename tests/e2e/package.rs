@@ -41,19 +41,12 @@ state_dir = "source"
 ram_dir = "/dev/shm/source"
 "#;
 
-#[track_caller]
-fn patiently(command: &mut Command) -> String {
-    let (status, output, errors) = command.start().finish_within(LONG);
-    assert!(status.success(), "{command:?}\n{output}\n{errors}");
-    output
-}
-
 /// A disk with Debian, two versions of the package, and the files of a VM.
 fn make_disk(lab: &Lab, disk: &Path) {
     let root = lab.scratch().join("root");
     let mut debian = Command::new("mmdebstrap");
     debian.args(["--variant=essential", "--include=systemd,qemu-system-x86,bpftool", "bookworm"]);
-    patiently(debian.arg(&root).arg(debian_mirror()));
+    debian.arg(&root).arg(debian_mirror()).ok_within(LONG);
     for version in ["1", "2"] {
         let mut build = Command::new(checkout("packaging/build-deb"));
         build.args([YAGURA, version]).arg(root.join(format!("srv/{version}.deb")));
@@ -98,7 +91,7 @@ fn the_package_starts_restarts_and_upgrades_under_systemd() {
     let sh = |script: &str| {
         let logged =
             "trap '[ $? = 0 ] || journalctl -n 60 >&2' EXIT; set -e; export HOME=/root; cd /srv";
-        patiently(&mut host.sh(&format!("{logged}\n{script}")))
+        host.sh(&format!("{logged}\n{script}")).ok_within(LONG)
     };
     assert_eq!(sh("cat /proc/1/comm"), "systemd\n");
 

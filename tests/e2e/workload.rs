@@ -3,6 +3,7 @@
 use std::collections::HashMap;
 use std::net::TcpListener;
 use std::ops::RangeInclusive;
+use std::path::Path;
 use std::sync::{Arc, Mutex};
 use std::{fs, thread};
 
@@ -18,16 +19,22 @@ pub fn number(value: &Value) -> u64 {
     value.as_u64().unwrap_or_else(|| panic!("{value} is not a number"))
 }
 
-/// Makes a disk whose pages `client churn` can check, and returns QEMU's arguments for it.
-pub fn direct_disk(lab: &Lab) -> String {
-    let (mut bytes, path) = (Vec::new(), lab.scratch().join("disk"));
+/// Makes a disk whose pages `client churn` can check.
+pub fn write_pattern_disk(path: &Path) {
+    let mut bytes = Vec::new();
     for mut seed in 0..2048u64 {
         for _ in 0..PAGE / 8 {
             seed = seed.wrapping_mul(6364136223846793005).wrapping_add(1442695040888963407);
             bytes.extend(seed.to_le_bytes());
         }
     }
-    fs::write(&path, bytes).unwrap();
+    fs::write(path, bytes).unwrap();
+}
+
+/// Makes such a disk in the lab, and returns QEMU's arguments for it.
+pub fn direct_disk(lab: &Lab) -> String {
+    let path = lab.scratch().join("disk");
+    write_pattern_disk(&path);
     format!(
         "-drive id=d,if=none,format=raw,cache=none,file={} -device virtio-blk-pci,drive=d",
         path.display()

@@ -45,6 +45,9 @@ static const struct {
 	{ "each", each },
 	{ "events", events },
 	{ "strain", strain },
+	{ "reread", reread },
+	{ "nest", nest },
+	{ "retitle", retitle },
 };
 
 struct client_bpf *load(int use_perf, unsigned ring_bytes)

@@ -246,3 +246,18 @@ int strain(char **args)
 	checkpoint("done");
 	return 0;
 }
+
+// reread MIB: leaves a process that reads a word from each page of so much random data, for ever, and writes
+// nothing. It ends if one is wrong.
+int reread(char **args)
+{
+	size_t pages = atol(args[0]) * MIB / PAGE;
+	uint64_t (*area)[WORDS] = map(pages * PAGE);
+
+	for (size_t i = 0; i < pages; i++)
+		fill(area[i], i);
+	if (fork())
+		return 0;
+	for (size_t i = 0;; i = (i + 1) % pages)
+		CHECK(*(volatile uint64_t *)area[i] == step(i));
+}

@@ -170,3 +170,17 @@ int kexec(char **args)
 	CHECK(!syscall(SYS_kexec_file_load, open(args[0], O_RDONLY), open(args[1], O_RDONLY), sizeof(line), line, 0));
 	return reboot(LINUX_REBOOT_CMD_KEXEC);
 }
+
+// retitle VARIABLE: leaves a process that has written a title over its arguments and on into its environment,
+// as sshd does, and prints its pid. The title is the variable's value.
+int retitle(char **args)
+{
+	char *title = strdup(getenv(args[0]));
+	pid_t pid;
+
+	strcpy(args[-2], title);
+	if (!(pid = fork()))
+		rest("retitled");
+	printf("%d\n", pid);
+	return 0;
+}

@@ -3,6 +3,8 @@
 
 mod apt;
 mod client;
+mod domain;
+mod kvm;
 mod lab;
 mod libvirt;
 mod monitor;
@@ -15,8 +17,10 @@ use std::time::{Duration, Instant};
 
 pub use apt::{debian_mirror, download_kernel, unpack_package, unpack_qemu};
 pub use client::{Client, build_client, build_gopher};
+pub use domain::{Domain, Virsh};
+pub use kvm::{Host, KvmLab, Release};
 pub use lab::{Guest, Lab, Mode};
-pub use libvirt::{Domain, Image, Libvirt};
+pub use libvirt::{Image, Libvirt};
 pub use monitor::Monitor;
 pub use process::{Run, Running};
 pub use redis::Redis;
@@ -27,8 +31,13 @@ pub const PATIENCE: Duration = Duration::from_secs(240);
 
 /// Waits for something that happens in its own time.
 #[track_caller]
-pub fn eventually(what: &str, mut holds: impl FnMut() -> bool) {
-    let deadline = Instant::now() + PATIENCE;
+pub fn eventually(what: &str, holds: impl FnMut() -> bool) {
+    eventually_within(PATIENCE, what, holds);
+}
+
+#[track_caller]
+pub fn eventually_within(timeout: Duration, what: &str, mut holds: impl FnMut() -> bool) {
+    let deadline = Instant::now() + timeout;
     while !holds() {
         assert!(Instant::now() < deadline, "it never came true that {what}");
         sleep(Duration::from_millis(50));

@@ -7,12 +7,9 @@ use std::os::unix::process::CommandExt;
 use std::path::{Path, PathBuf};
 use std::process::{Child, Command, Stdio};
 
-use base64::Engine;
-use base64::prelude::BASE64_STANDARD;
-use serde_json::{Value, json};
 use tempfile::TempDir;
 
-use crate::{Lab, Run, eventually};
+use crate::{Domain, Lab, Run, Virsh, eventually};
 
 const NOBODY: u32 = 65534;
 
@@ -159,12 +156,6 @@ impl Libvirt {
         )
     }
 
-    pub fn virsh(&self, line: &str) -> Command {
-        let mut virsh = as_nobody("virsh", self.home.path());
-        virsh.args(["--quiet", "--connect", &self.uri()]).args(line.split_whitespace());
-        virsh
-    }
-
     /// Kills it, does something meanwhile, and starts it again.
     pub fn while_dead(&mut self, meanwhile: impl FnOnce()) {
         self.daemon.kill().and_then(|()| self.daemon.wait()).unwrap();
@@ -182,7 +173,15 @@ impl Libvirt {
     }
 
     pub fn domain<'a>(&'a self, name: &'a str) -> Domain<'a> {
-        Domain { libvirt: self, name }
+        Domain::new(self, name)
+    }
+}
+
+impl Virsh for Libvirt {
+    fn virsh(&self, line: &str) -> Command {
+        let mut virsh = as_nobody("virsh", self.home.path());
+        virsh.args(["--quiet", "--connect", &self.uri()]).args(line.split_whitespace());
+        virsh
     }
 }
 
@@ -200,55 +199,5 @@ impl Drop for Libvirt {
             self.virsh("destroy").arg(name).start().finish();
         }
         let _ = self.daemon.kill().and_then(|()| self.daemon.wait());
-    }
-}
-
-pub struct Domain<'a> {
-    libvirt: &'a Libvirt,
-    name: &'a str,
-}
-
-impl Domain<'_> {
-    fn agent(&self, command: &str, arguments: Value) -> Option<Value> {
-        let command = json!({ "execute": command, "arguments": arguments }).to_string();
-        let answer = self
-            .libvirt
-            .virsh("qemu-agent-command --timeout 60")
-            .args([self.name, &command])
-            .start()
-            .finish()
-            .1;
-        Some(serde_json::from_str::<Value>(&answer).ok()?["return"].take())
-    }
-
-    /// Starts a script, once the agent answers.
-    pub fn spawn(&self, script: &str) -> Value {
-        let script = format!(
-            "PATH=/bin:/sbin:/usr/bin:/usr/sbin; ({script}) >/tmp/out.$$ 2>&1; status=$?; cat /tmp/out.$$; exit $status"
-        );
-        eventually("the agent answers", || self.agent("guest-ping", json!({})).is_some());
-        let command = json!({ "path": "/bin/sh", "arg": ["-c", script], "capture-output": true });
-        self.agent("guest-exec", command).unwrap_or_default()
-    }
-
-    /// The output of a script, which must succeed.
-    #[track_caller]
-    pub fn sh(&self, script: &str) -> String {
-        let (process, mut status) = (self.spawn(script), Value::Null);
-        assert!(process.is_object(), "the agent did not start {script}");
-        eventually("the script ends", || {
-            status = self.agent("guest-exec-status", process.clone()).unwrap_or_default();
-            status["exited"] == true
-        });
-        let output =
-            BASE64_STANDARD.decode(status["out-data"].as_str().unwrap_or_default()).unwrap();
-        let output = String::from_utf8_lossy(&output).into_owned();
-        assert_eq!(status["exitcode"], 0, "{script}: {output}");
-        output
-    }
-
-    /// With its reason; empty if libvirt does not know the domain.
-    pub fn state(&self) -> String {
-        self.libvirt.virsh("domstate --reason").arg(self.name).start().finish().1.trim().into()
     }
 }

@@ -18,6 +18,12 @@ pub trait Run {
         self.start().succeeds()
     }
 
+    /// The same, for a command that takes long.
+    #[track_caller]
+    fn ok_within(&mut self, timeout: Duration) -> String {
+        self.start().succeeds_within(timeout)
+    }
+
     /// Its error output, which must come with failure.
     #[track_caller]
     fn fails(&mut self) -> String {
@@ -131,7 +137,12 @@ impl Running {
 
     #[track_caller]
     pub fn succeeds(&mut self) -> String {
-        let (status, stdout, stderr) = self.finish();
+        self.succeeds_within(PATIENCE)
+    }
+
+    #[track_caller]
+    fn succeeds_within(&mut self, timeout: Duration) -> String {
+        let (status, stdout, stderr) = self.finish_within(timeout);
         assert!(status.success(), "{} failed ({status})\n{stdout}\n{stderr}", self.name);
         stdout
     }

@@ -23,6 +23,9 @@ enum Task {
         /// Also those that take minutes, and the others again under QEMU 10
         #[arg(long)]
         all: bool,
+        /// Only the tests on KVM hosts, and all of those
+        #[arg(long, conflicts_with = "all")]
+        kvm: bool,
         /// Only tests whose names contain this
         filter: Option<String>,
     },
@@ -49,29 +52,22 @@ fn main() -> Result<()> {
             let [yagura] = build(&[], ["yagura"])?;
             run(setup::as_root(yagura).arg("demo"))
         }
-        Task::Test { all, filter } => {
+        Task::Test { all, kvm, filter } => {
             let go: &[_] = if Command::new("go").arg("version").output().is_ok() {
                 &[]
             } else {
                 &["golang-go"]
             };
-            setup::install(
-                &[setup::DEMO, setup::TESTS, go, if all { setup::SLOW_TESTS } else { &[] }]
-                    .concat(),
-            )?;
-            let usual = run(tests(&[]).args(&filter).args(all.then_some("--include-ignored")));
-            if all { usual.and(with_qemu_10(filter)) } else { usual }
+            let slow = if all { setup::SLOW_TESTS } else { &[] };
+            setup::install(&[setup::DEMO, setup::TESTS, setup::KVM_TESTS, go, slow].concat())?;
+            if kvm {
+                return on_kvm_hosts(&filter, true);
+            }
+            let usual = run(in_the_lab(&filter).args(all.then_some("--include-ignored")));
+            let usual = usual.and(on_kvm_hosts(&filter, all));
+            if all { usual.and(with_qemu_10(&filter)) } else { usual }
         }
-        Task::Dist => {
-            setup::install(setup::DIST)?;
-            let version = env!("CARGO_PKG_VERSION");
-            let package = format!("target/dist/yagura_{version}_amd64.deb");
-            let [binary] = build(&["--release"], ["yagura"])?;
-            std::fs::create_dir_all("target/dist")?;
-            run(Command::new("packaging/build-deb").arg(binary).args([version, &package]))?;
-            println!("{package}");
-            Ok(())
-        }
+        Task::Dist => dist().map(|package| println!("{}", package.display())),
         Task::Chaos { seed, faults } => {
             setup::install(&[setup::DEMO, setup::TESTS].concat())?;
             let mut test = tests(&["chaos::", "--nocapture"]);
@@ -84,30 +80,73 @@ fn main() -> Result<()> {
     }
 }
 
+/// Makes the Debian package, and returns where it is.
+fn dist() -> Result<PathBuf> {
+    setup::install(setup::DIST)?;
+    let version = env!("CARGO_PKG_VERSION");
+    let package = format!("target/dist/yagura_{version}_amd64.deb");
+    let [binary] = build(&["--release"], ["yagura"])?;
+    std::fs::create_dir_all("target/dist")?;
+    run(Command::new("packaging/build-deb").arg(binary).args([version, &package]))?;
+    Ok(package.into())
+}
+
+/// The start of the names of the tests on KVM hosts.
+const KVM_TESTS: &str = "kvm::";
+
+fn in_the_lab(filter: &Option<String>) -> Command {
+    let mut test = tests(&["--skip", KVM_TESTS]);
+    test.args(filter);
+    test
+}
+
+/// These run one at a time and after the others, since each keeps two cores busy.
+fn on_kvm_hosts(filter: &Option<String>, all: bool) -> Result<()> {
+    let ignored = all.then_some("--include-ignored");
+    let e2e = || cargo_test(&["--test", "e2e"]);
+    let listed = e2e().args(["--list", KVM_TESTS]).stderr(Stdio::inherit()).output()?;
+    ensure!(listed.status.success(), "the build failed");
+    let listed = String::from_utf8_lossy(&listed.stdout);
+    let names = listed.lines().filter_map(|line| line.strip_suffix(": test"));
+    let names = Vec::from_iter(names.filter(|name| name.contains(filter.as_deref().unwrap_or(""))));
+    if names.is_empty() {
+        return Ok(());
+    }
+    let mut test = e2e();
+    test.args(["--test-threads=1", "--exact"]).args(ignored).args(names);
+    run(test.env("YAGURA_TEST_PACKAGE", std::path::absolute(dist()?)?))
+}
+
 /// The ordinary tests again, with the QEMU of Debian 12's backports first on the PATH.
-fn with_qemu_10(filter: Option<String>) -> Result<()> {
+fn with_qemu_10(filter: &Option<String>) -> Result<()> {
     let dir = tempfile::Builder::new().prefix("yagura-qemu-").tempdir()?;
     // libvirt runs it as another user.
     std::fs::set_permissions(&dir, PermissionsExt::from_mode(0o755))?;
     let bin = yagura_testkit::unpack_qemu("bookworm-backports", dir.path());
     run(Command::new(bin.join("qemu-system-x86_64")).arg("--version"))?;
     let path = env::var_os("PATH").unwrap_or_default();
-    run(tests(&[])
-        .args(filter)
+    run(in_the_lab(filter)
         .env("PATH", env::join_paths([bin].into_iter().chain(env::split_paths(&path)))?))
 }
 
 fn tests(options: &[&str]) -> Command {
-    let mut test = cargo(&["test", "--workspace", "--locked", "--no-fail-fast", "--"]);
+    let mut test = cargo_test(&[]);
+    test.args(options);
+    test
+}
+
+/// What is added to it goes to the tests themselves.
+fn cargo_test(targets: &[&str]) -> Command {
+    let mut test = cargo(&["test", "--workspace", "--locked", "--no-fail-fast"]);
+    test.args(targets).arg("--");
     // Migration takes userfaultfd and ptrace. Only the tests run as root, not the build.
     if !rustix::process::geteuid().is_root() {
-        let kept = "PATH,CARGO_HOME,RUSTUP_HOME,YAGURA_CHAOS_SEED,YAGURA_CHAOS_FAULTS,YAGURA_TEST_OUTAGE,YAGURA_TEST_TOOLS";
+        let kept = "PATH,CARGO_HOME,RUSTUP_HOME,YAGURA_CHAOS_SEED,YAGURA_CHAOS_FAULTS,YAGURA_TEST_OUTAGE,YAGURA_TEST_PACKAGE,YAGURA_TEST_TOOLS";
         test.env(
             "CARGO_TARGET_X86_64_UNKNOWN_LINUX_GNU_RUNNER",
             format!("sudo --preserve-env={kept}"),
         );
     }
-    test.args(options);
     test
 }
 

@@ -20,7 +20,17 @@ pub const TESTS: &[&str] = &[
     "libvirt-clients",
     "qemu-utils",
 ];
-pub const SLOW_TESTS: &[&str] = &["bpfcc-tools", "mmdebstrap", "e2fsprogs"];
+/// To build the images of KVM hosts and their guests, and to reach those hosts.
+pub const KVM_TESTS: &[&str] = &[
+    "mmdebstrap",
+    "e2fsprogs",
+    "fdisk",
+    "mtools",
+    "syslinux",
+    "syslinux-common",
+    "openssh-client",
+];
+pub const SLOW_TESTS: &[&str] = &["bpfcc-tools"];
 pub const BENCH: &[&str] = &["python3-venv"];
 pub const DIST: &[&str] = &["clang", "libbpf-dev", "binutils"];
 

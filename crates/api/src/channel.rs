@@ -19,6 +19,7 @@ use std::thread;
 use std::time::{Duration, Instant};
 
 use prost::Message;
+use rustix::event::{PollFd, PollFlags, Timespec, poll};
 use rustix::net::sockopt;
 use rustls::{AlertDescription, CertificateError, ClientConnection, Connection, ServerConnection};
 
@@ -177,6 +178,13 @@ impl Channel {
     /// How long [`Self::receive`] waits.
     pub fn set_patience(&self, patience: Option<Duration>) -> Result<(), Error> {
         Ok(self.socket.get_ref().set_read_timeout(patience)?)
+    }
+
+    /// Waits for the start of a message, or the end of the connection. Returns false at the timeout.
+    pub fn has_message_within(&self, timeout: Duration) -> bool {
+        let mut socket = [PollFd::new(self.socket.get_ref(), PollFlags::IN)];
+        !self.socket.buffer().is_empty()
+            || poll(&mut socket, Timespec::try_from(timeout).ok().as_ref()) == Ok(1)
     }
 
     pub fn cutter(&self) -> Result<Cutter, Error> {

@@ -12,8 +12,8 @@ use yagura_walk::{AddressMap, PAGE, PageTables};
 #[derive(Clone, Copy, Pod, Zeroable)]
 #[repr(C)]
 pub struct Plan {
-    /// Each one's physical address, length, and offset in the RAM file.
-    pub regions: [[u64; 3]; 16],
+    /// Each one's physical address, length, and offset in the RAM file. QEMU has 256 slots for DIMMs.
+    pub regions: [[u64; 3]; 512],
     pub map: [u64; 6],
     pub vitals: Vitals,
     pub patches: Patches,

@@ -1,20 +1,22 @@
 //! `yagura cloud-init`: user data that installs the proxy as a service.
+//!
+//! OpenStack takes only 64 KiB of user data, so the proxy is not in it. An installer in Python, which
+//! cloud-init itself needs, receives it from the daemon over the VM's link.
 
 use std::io::{self, Write};
 
 use anyhow::Result;
-use base64::Engine;
-use base64::prelude::BASE64_STANDARD;
 use serde_json::json;
 
-use crate::embedded::GUEST;
+const INSTALLER: &str = include_str!("install_proxy.py");
 
 /// Its workers must outlive a stop until the host has let go of their pages. A guest may lack vsock.
 const UNIT: &str = "[Unit]
 Description=Yagura's guest proxy
 
 [Service]
-ExecStart=/bin/sh -c 'modprobe -q vsock; [ -e /dev/vsock ] && set -- --vsock; exec /usr/local/sbin/yagura-proxy --serial $$1'
+Environment=PROXY=/usr/local/sbin/yagura-proxy
+ExecStart=/bin/sh -c 'modprobe -q vsock; [ -e /dev/vsock ] && set -- --vsock; [ -x $$PROXY ] || python3 /usr/local/lib/yagura/install_proxy.py $$PROXY; exec $$PROXY --serial $$1'
 KillMode=mixed
 Restart=always
 RestartSec=1
@@ -25,10 +27,9 @@ WantedBy=multi-user.target
 
 /// JSON is YAML too.
 pub fn print() -> Result<()> {
-    let program = BASE64_STANDARD.encode(GUEST.proxy);
     let config = json!({
         "write_files": [
-            { "path": "/usr/local/sbin/yagura-proxy", "permissions": "0755", "encoding": "b64", "content": program },
+            { "path": "/usr/local/lib/yagura/install_proxy.py", "content": INSTALLER },
             { "path": "/etc/systemd/system/yagura-proxy.service", "content": UNIT },
         ],
         "runcmd": [["systemctl", "enable", "--now", "--no-block", "yagura-proxy.service"]],

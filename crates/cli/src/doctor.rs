@@ -44,7 +44,11 @@ pub fn run(args: Args, run_dir: &Path, format: Format) -> Result<()> {
     let checks = tokio::runtime::Runtime::new()?.block_on(ask(args, run_dir))?;
     let mut rows = Vec::new();
     for (index, check) in checks.iter().enumerate() {
-        let verdict = check.why.as_ref().map_or("works".into(), |why| format!("NO: {why}"));
+        let verdict = match &check.why {
+            Some(why) => format!("NO: {why}"),
+            None if check.tried => "works".into(),
+            None => "not tried; no obstacle found".into(),
+        };
         rows.push([check.subject.clone(), check.feature.clone(), verdict]);
         if checks[..index].iter().all(|earlier| earlier.remedy != check.remedy) {
             let more = [("remedy", &check.remedy), ("cost", &check.cost)].into_iter();

@@ -146,9 +146,10 @@ fn show(vm: &Vm) -> String {
         ("split", paging.keep_bytes.map(split)),
         (
             "paging",
-            paging
-                .keep_bytes
-                .map(|_| format!("{} pages in, {} out", paging.page_ins, paging.page_outs)),
+            paging.keep_bytes.map(|_| {
+                let (ins, outs, uploads) = (paging.page_ins, paging.page_outs, paging.page_uploads);
+                format!("{ins} pages in, {outs} out, of which {uploads} were uploaded")
+            }),
         ),
         ("copies", paging.replicas.map(copies)),
         ("stores", Some(paging.problems.join("; ")).filter(|problems| !problems.is_empty())),

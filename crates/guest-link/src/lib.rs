@@ -73,12 +73,13 @@ pub struct Link {
 }
 
 impl Link {
-    /// Starts connecting. `vm` is for the log.
-    pub fn start(vm: &str, transport: Transport) -> Self {
+    /// Starts connecting. `vm` is for the log, and `program` for a guest that asks for the proxy.
+    pub fn start(vm: &str, transport: Transport, program: &'static [u8]) -> Self {
         let (dialer, hurry) = (Arc::new(Dialer::new(transport)), Arc::new(Notify::new()));
         let status = watch::Sender::new(Err(LinkError::NoProxy));
         let (commands, inbox) = mpsc::unbounded_channel();
-        let keeper = keep_up(vm.into(), dialer.clone(), status.clone(), inbox, hurry.clone());
+        let keeper =
+            keep_up(vm.into(), (dialer.clone(), program), status.clone(), inbox, hurry.clone());
         Self { dialer, status, commands, hurry, keeper: tokio::spawn(keeper) }
     }
 
@@ -149,12 +150,7 @@ impl Link {
     /// Offers the proxy a program to replace itself with. Returns when it has hung up.
     pub async fn upgrade(&self, program: &'static [u8]) -> Result<(), LinkError> {
         let dialer = self.dialer.clone();
-        blocking(move || {
-            let mut stream = greet(&dialer, Purpose::Upgrade, 0)?;
-            frame::write(&stream, &Program { file: program.into() })?;
-            Ok(io::Read::read(&mut stream, &mut [0]).map(drop)?)
-        })
-        .await
+        blocking(move || send_program(greet(&dialer, Purpose::Upgrade, 0)?, program)).await
     }
 
     /// Starts over by another way.
@@ -189,9 +185,20 @@ fn greet(dialer: &Dialer, purpose: Purpose, session: u64) -> Result<File, LinkEr
     Ok(stream)
 }
 
-fn connect(dialer: &Dialer) -> Result<(File, Welcome), LinkError> {
+/// Returns when the guest has hung up.
+fn send_program(mut stream: File, program: &[u8]) -> Result<(), LinkError> {
+    frame::write(&stream, &Program { file: program.into() })?;
+    Ok(io::Read::read(&mut stream, &mut [0]).map(drop)?)
+}
+
+fn connect(dialer: &Dialer, program: &[u8]) -> Result<(File, Welcome), LinkError> {
     let stream = greet(dialer, Purpose::Control, 0)?;
-    read_welcome(&stream).map(|welcome| (stream, welcome))
+    match read_welcome(&stream)? {
+        welcome if welcome.needs_program => {
+            send_program(stream, program).and(Err(LinkError::NoProxy))
+        }
+        welcome => Ok((stream, welcome)),
+    }
 }
 
 fn read_welcome(stream: &File) -> Result<Welcome, LinkError> {
@@ -208,7 +215,7 @@ fn read_welcome(stream: &File) -> Result<Welcome, LinkError> {
 
 async fn keep_up(
     vm: String,
-    dialer: Arc<Dialer>,
+    (dialer, program): (Arc<Dialer>, &'static [u8]),
     status: watch::Sender<Status>,
     mut commands: mpsc::UnboundedReceiver<Command>,
     hurry: Arc<Notify>,
@@ -218,7 +225,7 @@ async fn keep_up(
         // Whatever was asked before now is settled by connecting afresh.
         while commands.try_recv().is_ok() {}
         let dialer = dialer.clone();
-        let error = match blocking(move || connect(&dialer)).await {
+        let error = match blocking(move || connect(&dialer, program)).await {
             Ok((stream, welcome)) => {
                 tracing::info!(vm, kernel = welcome.kernel, "the proxy is connected");
                 let since = Instant::now();
@@ -295,7 +302,7 @@ mod tests {
                 open.push(stream);
             }
         });
-        let link = Link::start("test", Transport::VhostUser(path));
+        let link = Link::start("test", Transport::VhostUser(path), &[]);
         let mut status = link.status();
         status.wait_for(|status| *status != Err(LinkError::NoProxy)).await.unwrap().clone()
     }

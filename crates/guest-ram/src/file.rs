@@ -45,6 +45,8 @@ pub struct RamFile {
     view: View,
     pub(crate) pins: Arc<Pins>,
     private: Option<Private>,
+    /// What comes before the private pieces, if those are hot-plugged memory.
+    boot: Option<Arc<RamFile>>,
     /// How many pages the mirror of private memory may have before it is emptied. Zero until that is known.
     mirror_limit: AtomicU64,
     /// Whether the file may lack pages. If not, reads take no lock.
@@ -77,17 +79,26 @@ impl RamFile {
     }
 
     pub(crate) fn new(path: &Path, file: io::Result<File>) -> Result<Arc<Self>, Error> {
-        Self::with(path, file, None)
+        Self::with(path, file, None, None)
     }
 
     /// For memory that only process `pid` maps.
     pub fn of_process(pid: u32, pieces: Vec<Piece>) -> Result<Arc<Self>, Error> {
+        Self::mirror_of(None, pid, pieces)
+    }
+
+    /// The offsets within `boot` are that file's, and the others are those of the `pieces`.
+    pub(crate) fn mirror_of(
+        boot: Option<Arc<Self>>,
+        pid: u32,
+        pieces: Vec<Piece>,
+    ) -> Result<Arc<Self>, Error> {
         let size = pieces.iter().map(|(extent, _)| extent.end()).max().unwrap_or(0);
         let private = Private::open(pid, pieces).map_err(Error::Process)?;
         let mirror = memfd_create("yagura-mirror", MemfdFlags::CLOEXEC)
             .map_err(|errno| Error::Process(errno.into()))?;
         let (path, mirror) = (format!("/proc/self/fd/{}", mirror.as_raw_fd()), File::from(mirror));
-        Self::with(path.as_ref(), mirror.set_len(size).map(|()| mirror), Some(private))
+        Self::with(path.as_ref(), mirror.set_len(size).map(|()| mirror), Some(private), boot)
     }
 
     /// Whether the guest's own pages can be mapped.
@@ -98,7 +109,10 @@ impl RamFile {
     /// Brings the mirror of private memory up to date, for a gaze that is about to look.
     pub fn refresh(&self) -> Result<(), Error> {
         const STEP: u64 = 64;
-        let (Some(private), mut runs) = (&self.private, Vec::new()) else { return Ok(()) };
+        if self.is_shared() {
+            return Ok(());
+        }
+        let mut runs = Vec::new();
         self.filled(|run| runs.push(run))?;
         let pages: u64 = runs.iter().map(|run| run.end - run.start).sum();
         // Much of it is no longer looked at by the time that it has doubled.
@@ -116,12 +130,12 @@ impl RamFile {
         let mut buffer = Vec::new();
         runs.into_iter()
             .flat_map(steps)
-            .try_for_each(|run| self.mirror(private, Extent::of(run), &mut buffer))
+            .try_for_each(|run| self.mirror(Extent::of(run), &mut buffer))
     }
 
-    fn mirror(&self, private: &Private, extent: Extent, buffer: &mut Vec<u8>) -> Result<(), Error> {
+    fn mirror(&self, extent: Extent, buffer: &mut Vec<u8>) -> Result<(), Error> {
         buffer.resize(extent.len as usize, 0);
-        private.read(extent.offset, buffer).map_err(Error::Process)?;
+        self.read(extent.offset, buffer, true)?;
         self.file.write_all_at(buffer, extent.offset).map_err(|error| self.error(error))
     }
 
@@ -129,6 +143,7 @@ impl RamFile {
         path: &Path,
         file: io::Result<File>,
         private: Option<Private>,
+        boot: Option<Arc<Self>>,
     ) -> Result<Arc<Self>, Error> {
         let parts = file.and_then(|file| Ok((file.metadata()?.len(), View::new(&file)?, file)));
         let (size, view, file) = parts.map_err(file_error(path))?;
@@ -140,6 +155,7 @@ impl RamFile {
             view,
             pins,
             private,
+            boot,
             mirror_limit,
             paged,
             pager,
@@ -179,7 +195,7 @@ impl RamFile {
         let (extent, pager) = (Extent::of(page..page + 1), self.steady().pager()?);
         match (pager, &self.private) {
             (Some(pager), _) => pager.fetch(extent, Access::Read),
-            (_, Some(private)) => self.mirror(private, extent, &mut Vec::new()),
+            (_, Some(_)) => self.mirror(extent, &mut Vec::new()),
             _ => fallocate(&self.file, FallocateFlags::KEEP_SIZE, extent.offset, extent.len)
                 .map_err(|errno| self.error(errno)),
         }
@@ -196,6 +212,9 @@ impl RamFile {
 
     /// Writes to the file, without telling the pager or the log of writes.
     pub fn fill(&self, offset: u64, bytes: &[u8]) -> Result<(), Error> {
+        if let Some(boot) = self.boot.as_ref().filter(|boot| offset < boot.size) {
+            return boot.fill(offset, bytes);
+        }
         match &self.private {
             Some(private) => private.write(offset, bytes).map_err(Error::Process),
             None => self.file.write_all_at(bytes, offset).map_err(|error| self.error(error)),
@@ -256,6 +275,11 @@ impl RamFile {
     }
 
     pub(crate) fn pin(&self, extents: Arc<[Extent]>, access: Access) -> Result<Pin, Error> {
+        if let Some(boot) = &self.boot {
+            // Hot-plugged memory is never evicted.
+            let within = extents.iter().copied().filter(|extent| extent.offset < boot.size);
+            return boot.pin(within.collect(), access);
+        }
         let pager = self.steady().pager()?;
         // Several tools may pin the same ring, so the limit can be above the RAM's size.
         let limit = pager.as_ref().map_or(self.size.saturating_mul(4), |pager| pager.pin_limit());
@@ -290,6 +314,12 @@ impl RamFile {
 
     #[inline(never)]
     fn read_paged(&self, mut offset: u64, mut buffer: &mut [u8], fetch: bool) -> Result<(), Error> {
+        if let Some(boot) = self.boot.as_ref().filter(|boot| offset < boot.size) {
+            let (within, rest) =
+                buffer.split_at_mut(buffer.len().min((boot.size - offset) as usize));
+            boot.read(offset, within, fetch)?;
+            (offset, buffer) = (boot.size, rest);
+        }
         if let Some(private) = &self.private {
             return private.read(offset, buffer).map_err(Error::Process);
         }

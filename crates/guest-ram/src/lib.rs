@@ -7,7 +7,8 @@
 //! [`RamFile`]. A monitor, which reads too much to ask each time, has a [`Gaze`].
 //!
 //! Where QEMU shares no file, its own memory is read and written instead. The file is then only a mirror of the
-//! pages that a gaze has asked for.
+//! pages that a gaze has asked for. Hot-plugged memory is reached in the same way, and comes and goes while the
+//! [`GuestRam`] lives.
 
 mod file;
 mod gaze;
@@ -28,7 +29,9 @@ pub use layout::{Extent, Layout, Region};
 pub use loan::Loan;
 pub use pins::{Access, Pin};
 pub use private::Piece;
-pub use ram::{GuestRam, allocated_bytes, create_file, free_bytes, is_lent, split_marker};
+pub use ram::{
+    GuestRam, Hotplugged, allocated_bytes, create_file, free_bytes, is_lent, split_marker,
+};
 pub use vm_memory::GuestAddress;
 pub use window::Window;
 

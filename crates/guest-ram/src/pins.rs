@@ -69,6 +69,10 @@ impl Pins {
         self.state().pinned_bytes
     }
 
+    pub fn count(&self) -> u64 {
+        self.state().next_id
+    }
+
     pub fn extents(&self) -> Vec<Extent> {
         self.state().pins.values().flat_map(|(_, extents)| extents.iter().copied()).collect()
     }

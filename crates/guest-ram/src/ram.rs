@@ -4,12 +4,15 @@ use std::fs::File;
 use std::io;
 use std::os::unix::fs::{MetadataExt, OpenOptionsExt};
 use std::path::{Path, PathBuf};
-use std::sync::Arc;
+use std::sync::{Arc, PoisonError, RwLock};
 
 use vm_memory::GuestAddress;
 
 use crate::file::{file_error, open};
 use crate::{Access, Error, Extent, Layout, Loan, Pin, RamFile, Region, loan};
+
+/// As many as the kernel follows.
+const MOST_LINKS: usize = 40;
 
 /// Makes a sparse RAM file that only its owner can open.
 pub fn create_file(path: &Path, len: u64) -> Result<(), Error> {
@@ -43,16 +46,27 @@ pub fn split_marker(path: &Path) -> PathBuf {
 pub struct GuestRam {
     file: Arc<RamFile>,
     layout: Layout,
+    /// The same memory with what is hot-plugged just now, if anything is.
+    extended: RwLock<Option<Arc<GuestRam>>>,
+}
+
+/// Memory outside the RAM file, such as a DIMM.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct Hotplugged {
+    pub start: GuestAddress,
+    pub len: u64,
+    /// Where QEMU's process has it.
+    pub host_address: u64,
 }
 
 impl GuestRam {
     pub fn new(file: Arc<RamFile>, regions: Vec<Region>) -> Result<Self, Error> {
-        Ok(Self { layout: Layout::new(regions, file.size())?, file })
+        Ok(Self { layout: Layout::new(regions, file.size())?, file, extended: None.into() })
     }
 
     /// Memory of which no address can be read, written or pinned.
     pub fn opaque(file: Arc<RamFile>) -> Self {
-        Self { file, layout: Layout::default() }
+        Self { file, layout: Layout::default(), extended: None.into() }
     }
 
     pub fn open(path: &Path, regions: Vec<Region>) -> Result<Self, Error> {
@@ -61,10 +75,41 @@ impl GuestRam {
 
     /// Opens a RAM file, or a copy of one, for reading only.
     pub fn inspect(path: &Path, regions: Vec<Region>) -> Result<Self, Error> {
-        if split_marker(&path.canonicalize().map_err(file_error(path))?).exists() {
+        // An adopted VM's is a chain of links, which for a memfd ends in no path at all.
+        let target = |link: &PathBuf| Some(link.parent()?.join(link.read_link().ok()?));
+        let names = std::iter::successors(Some(path.to_owned()), target);
+        if names.take(MOST_LINKS).any(|name| split_marker(&name).exists()) {
             return Err(Error::Split(path.into()));
         }
         Self::new(RamFile::new(path, File::open(path))?, regions)
+    }
+
+    /// Replaces the hot-plugged memory, which lies in process `pid`. Reads and writes follow at once.
+    pub fn set_hotplugged(&self, pid: u32, all: &[Hotplugged]) -> Result<(), Error> {
+        let (mut regions, mut pieces, mut offset) = (self.regions().to_vec(), vec![], self.size());
+        let is_new = |one: &&Hotplugged| self.layout.extent(one.start, 1).is_err();
+        for &Hotplugged { start, len, host_address } in all.iter().filter(is_new) {
+            regions.push(Region { start, extent: Extent { offset, len } });
+            pieces.push((Extent { offset, len }, host_address));
+            offset += len;
+        }
+        let extend =
+            || Self::new(RamFile::mirror_of(Some(self.file.clone()), pid, pieces)?, regions);
+        let extended = (offset > self.size()).then(extend).transpose();
+        // Also after a failure, since what was there before may be unplugged.
+        let mut slot = self.extended.write().unwrap_or_else(PoisonError::into_inner);
+        *slot = None;
+        extended.map(|extended| *slot = extended.map(Arc::new))
+    }
+
+    fn extended(&self) -> Option<Arc<Self>> {
+        self.extended.read().unwrap_or_else(PoisonError::into_inner).clone()
+    }
+
+    /// The memory as it is now, with the hot-plugged part among its regions and in its file. It is another
+    /// `Arc` after each change.
+    pub fn with_hotplugged(self: &Arc<Self>) -> Arc<Self> {
+        self.extended().unwrap_or_else(|| self.clone())
     }
 
     pub fn file(&self) -> &Arc<RamFile> {
@@ -76,6 +121,7 @@ impl GuestRam {
         self.file.size()
     }
 
+    /// Those in the file. See [`Self::with_hotplugged`].
     pub fn regions(&self) -> &[Region] {
         self.layout.regions()
     }
@@ -101,28 +147,44 @@ impl GuestRam {
     /// unallocated.
     #[inline(always)]
     pub fn read(&self, address: GuestAddress, buffer: &mut [u8]) -> Result<(), Error> {
-        self.file.read(self.layout.extent(address, buffer.len() as u64)?.offset, buffer, true)
+        self.read_any(address, buffer, true)
     }
 
     /// The same, but a remote page is an error, and stays where it is.
     #[inline(always)]
     pub fn read_resident(&self, address: GuestAddress, buffer: &mut [u8]) -> Result<(), Error> {
-        self.file.read(self.layout.extent(address, buffer.len() as u64)?.offset, buffer, false)
+        self.read_any(address, buffer, false)
+    }
+
+    #[inline(always)]
+    fn read_any(&self, address: GuestAddress, buffer: &mut [u8], fetch: bool) -> Result<(), Error> {
+        match self.layout.extent(address, buffer.len() as u64) {
+            Ok(extent) => self.file.read(extent.offset, buffer, fetch),
+            Err(_) => self.read_hotplugged(address, buffer),
+        }
+    }
+
+    #[cold]
+    #[inline(never)]
+    fn read_hotplugged(&self, address: GuestAddress, buffer: &mut [u8]) -> Result<(), Error> {
+        let not_ram = Error::NotRam { address: address.0, len: buffer.len() as u64 };
+        self.extended().ok_or(not_ram)?.read(address, buffer)
     }
 
     /// The same as [`Self::read`], but slower, and it leaves nothing mapped unless the VM is split.
     pub fn read_unmapped(&self, address: GuestAddress, buffer: &mut [u8]) -> Result<(), Error> {
-        match self.file.is_paged() {
-            true => self.read(address, buffer),
-            false => {
-                self.file.load(self.layout.extent(address, buffer.len() as u64)?.offset, buffer)
-            }
+        match self.layout.extent(address, buffer.len() as u64) {
+            Ok(extent) if !self.file.is_paged() => self.file.load(extent.offset, buffer),
+            _ => self.read(address, buffer),
         }
     }
 
     /// Copies into guest memory, and logs the write.
     pub fn write(&self, address: GuestAddress, bytes: &[u8]) -> Result<(), Error> {
-        let extent = self.layout.extent(address, bytes.len() as u64)?;
+        let extent = match self.layout.extent(address, bytes.len() as u64) {
+            Ok(extent) => extent,
+            Err(not_ram) => return self.extended().ok_or(not_ram)?.write(address, bytes),
+        };
         let _pin = self.file.pin([extent].into(), Access::Write)?;
         self.file.fill(extent.offset, bytes)
     }
@@ -139,6 +201,11 @@ impl GuestRam {
 
     pub fn pinned_bytes(&self) -> u64 {
         self.file.pins.pinned_bytes()
+    }
+
+    /// How many pins there have been, whether or not they still are.
+    pub fn pins_made(&self) -> u64 {
+        self.file.pins.count()
     }
 
     /// Opens the file for a borrower, which maps only what has been pinned for it.
@@ -189,6 +256,42 @@ mod tests {
         assert_eq!(ram.file.pinned(), [page(9)]);
         assert_eq!(ram.file.take_host_writes(), [70]);
         assert!(ram.file.take_host_writes().is_empty());
+    }
+
+    #[test]
+    fn hotplugged_memory_is_followed_as_it_comes_and_goes() {
+        let ((_dir, ram), dimm) = (ram(), memmap2::MmapMut::map_anon(PAGE as usize).unwrap());
+        let (ram, start, mut word) = (Arc::new(ram), GuestAddress(1 << 32), [0; 4]);
+        let dimm = Hotplugged { start, len: PAGE, host_address: dimm.as_ptr() as u64 };
+        ram.set_hotplugged(std::process::id(), &[dimm]).unwrap();
+        ram.write(start, b"dimm").and(ram.write(GuestAddress(LEN - 4), b"boot")).unwrap();
+        ram.read(start, &mut word).unwrap();
+        assert_eq!(&word, b"dimm");
+
+        // A monitor sees both in one file.
+        let (whole, mut seam) = (ram.with_hotplugged(), [0; 8]);
+        assert_eq!(whole.extent(start, PAGE).unwrap().offset, LEN);
+        whole.file().bring(LEN / PAGE - 1).and(whole.file().bring(LEN / PAGE)).unwrap();
+        ram.write(start, b"DIMM").and_then(|()| whole.file().refresh()).unwrap();
+        whole.file().load(LEN - 4, &mut seam).unwrap();
+        assert_eq!(&seam, b"bootDIMM");
+
+        ram.set_hotplugged(std::process::id(), &[]).unwrap();
+        assert!(matches!(ram.read(start, &mut word), Err(Error::NotRam { .. })));
+        assert!(Arc::ptr_eq(&ram.with_hotplugged(), &ram));
+    }
+
+    #[test]
+    fn a_link_to_a_memfd_is_read_unless_its_vm_is_split() {
+        let (dir, ram) = ram();
+        let memfd =
+            File::from(rustix::fs::memfd_create("ram", rustix::fs::MemfdFlags::CLOEXEC).unwrap());
+        memfd.set_len(LEN).unwrap();
+        let (link, number) = (dir.path().join("link"), std::os::fd::AsRawFd::as_raw_fd(&memfd));
+        std::os::unix::fs::symlink(format!("/proc/self/fd/{number}"), &link).unwrap();
+        assert_eq!(GuestRam::inspect(&link, ram.regions().into()).unwrap().size(), LEN);
+        File::create(split_marker(&link)).unwrap();
+        assert!(matches!(GuestRam::inspect(&link, ram.regions().into()), Err(Error::Split(_))));
     }
 
     #[test]

@@ -12,22 +12,24 @@ use crate::xdr::{In, Out};
 use crate::xml::{LINK_ALIAS, LINK_XML, Makeup};
 use crate::{Error, Result, Uri};
 
-const DEFINE_XML: Procedure = remote(11);
-const DESTROY: Procedure = remote(12);
-const GET_XML_DESC: Procedure = remote(14);
-const LOOKUP_BY_NAME: Procedure = remote(23);
-const RESUME: Procedure = remote(28);
-const SUSPEND: Procedure = remote(34);
-const IS_PERSISTENT: Procedure = remote(151);
-const ATTACH_DEVICE_FLAGS: Procedure = remote(160);
-const GET_STATE: Procedure = remote(212);
-const UNDEFINE_FLAGS: Procedure = remote(231);
-const LIST_ALL_DOMAINS: Procedure = remote(273);
-const DETACH_DEVICE_ALIAS: Procedure = remote(392);
-const MONITOR_COMMAND: Procedure = qemu(1);
-const AGENT_COMMAND: Procedure = qemu(3);
-const MONITOR_EVENT_REGISTER: Procedure = qemu(4);
-const MONITOR_EVENT: Procedure = qemu(6);
+const DEFINE_XML: Procedure = remote(11, "DefineXml");
+const DESTROY: Procedure = remote(12, "Destroy");
+const GET_XML_DESC: Procedure = remote(14, "GetXmlDesc");
+const GET_AUTOSTART: Procedure = remote(15, "GetAutostart");
+const LOOKUP_BY_NAME: Procedure = remote(23, "LookupByName");
+const RESUME: Procedure = remote(28, "Resume");
+const SET_AUTOSTART: Procedure = remote(29, "SetAutostart");
+const SUSPEND: Procedure = remote(34, "Suspend");
+const IS_PERSISTENT: Procedure = remote(151, "IsPersistent");
+const ATTACH_DEVICE_FLAGS: Procedure = remote(160, "AttachDeviceFlags");
+const GET_STATE: Procedure = remote(212, "GetState");
+const UNDEFINE_FLAGS: Procedure = remote(231, "UndefineFlags");
+const LIST_ALL_DOMAINS: Procedure = remote(273, "ListAllDomains");
+const DETACH_DEVICE_ALIAS: Procedure = remote(392, "DetachDeviceAlias");
+const MONITOR_COMMAND: Procedure = qemu(1, "MonitorCommand");
+const AGENT_COMMAND: Procedure = qemu(3, "AgentCommand");
+const MONITOR_EVENT_REGISTER: Procedure = qemu(4, "MonitorEventRegister");
+const MONITOR_EVENT: Procedure = qemu(6, "MonitorEvent");
 
 const LIVE: u32 = 1;
 
@@ -159,6 +161,15 @@ impl Domain {
         self.tell(DEFINE_XML, Out::default().bytes(xml)).await
     }
 
+    pub(crate) async fn has_autostart(&self) -> Result<bool> {
+        Ok(self.hypervisor.call(GET_AUTOSTART, self.it()).await?.word()? != 0)
+    }
+
+    /// It must be defined.
+    pub async fn set_autostart(&self, autostart: bool) -> Result<()> {
+        self.tell(SET_AUTOSTART, self.it().word(autostart.into())).await
+    }
+
     /// Leaves its firmware's variables and its TPM's state, which may be on shared storage.
     pub async fn undefine(&self) -> Result<()> {
         const METADATA_KEEP_NVRAM: u32 = 2 | 8 | 16;
@@ -253,7 +264,7 @@ impl Domain {
             let follow = async {
                 loop {
                     while let Some((procedure, body)) = subscription.1.recv().await {
-                        let event = (procedure == MONITOR_EVENT).then(|| read_event(body).ok());
+                        let event = (procedure == MONITOR_EVENT.0).then(|| read_event(body).ok());
                         event.flatten().map(|event| notify.send(Notice::Event(event)));
                     }
                     let _ = notify.send(Notice::Lost);

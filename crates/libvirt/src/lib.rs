@@ -31,8 +31,8 @@ pub enum Error {
     Password,
     #[error("libvirt has hung up")]
     Closed,
-    #[error("libvirt does not answer")]
-    Silent,
+    #[error("libvirt does not answer: timed out after {1:?} waiting for its call {0}")]
+    Timeout(&'static str, std::time::Duration),
     #[error("libvirt's answer makes no sense")]
     Garbled,
     #[error("libvirt: {message}")]

@@ -16,13 +16,15 @@ use crate::rpc::{Connection, Procedure, remote};
 use crate::xdr::Out;
 use crate::{Domain, Error, Hypervisor, Listed, Result, Uri};
 
-const BEGIN: Procedure = remote(302);
-const PREPARE_TUNNEL: Procedure = remote(304);
-const PERFORM: Procedure = remote(305);
-const FINISH: Procedure = remote(306);
-const CONFIRM: Procedure = remote(307);
+const BEGIN: Procedure = remote(302, "MigrateBegin");
+const PREPARE_TUNNEL: Procedure = remote(304, "MigratePrepareTunnel");
+const PERFORM: Procedure = remote(305, "MigratePerform");
+const FINISH: Procedure = remote(306, "MigrateFinish");
+const CONFIRM: Procedure = remote(307, "MigrateConfirm");
 
 const TUNNELLED: u32 = 4;
+/// Has Begin start the job, which otherwise Perform does.
+const CHANGE_PROTECTION: u32 = 256;
 /// Live, paused and "unsafe". The last turns off libvirt's guess, from the kind of file system, at whether
 /// disks are shared. The caller must know better.
 const FLAGS: u32 = 1 | 32 | 512;
@@ -35,15 +37,17 @@ pub struct Passport {
     cookie: Vec<u8>,
     /// Unless it is transient.
     pub definition: Option<String>,
+    #[serde(default)]
+    pub autostart: bool,
 }
 
 impl Domain {
     /// Changes nothing. A migration that fails puts the domain back as it was at the last such call.
     pub async fn begin(&self) -> Result<Passport> {
-        let definition = self.definition().await?;
+        let (definition, autostart) = (self.definition().await?, self.has_autostart().await?);
         let mut answer = self.hypervisor.call(BEGIN, self.it().parameters(&[]).word(FLAGS)).await?;
         let (cookie, xml) = (answer.bytes()?, answer.text()?);
-        Ok(Passport { name: self.listed.name.clone(), xml, cookie, definition })
+        Ok(Passport { name: self.listed.name.clone(), xml, cookie, definition, autostart })
     }
 
     /// Whom a socket must belong to for libvirt to reach it.
@@ -76,11 +80,21 @@ impl Domain {
         self.confirm(true).await;
     }
 
-    /// It runs elsewhere now: ends it here, and sees that nobody starts it again. It may be repeated.
-    pub async fn leave(&self) -> Result<()> {
+    /// Stops it as the source of a migration that has succeeded. It may be repeated.
+    ///
+    /// After a plain destroy, libvirt gives shared disks back to their owner, and so takes them from the copy
+    /// that runs on the other host. So without a job of ours to confirm, an empty one is begun.
+    pub async fn stop_as_migrated(&self) -> Result<()> {
         self.confirm(false).await;
-        self.destroy().await?;
-        self.undefine().await
+        let begin = self.it().parameters(&[]).word(FLAGS | CHANGE_PROTECTION);
+        match self.hypervisor.call(BEGIN, begin).await {
+            Ok(_) => self.is_leaving.store(true, SeqCst),
+            // It has stopped, or is still arriving, in which case a destroy is safe.
+            Err(Error::Refused { .. }) => {}
+            Err(error) => return Err(error),
+        }
+        self.confirm(false).await;
+        self.destroy().await
     }
 }
 

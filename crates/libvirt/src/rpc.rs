@@ -19,20 +19,23 @@ use crate::xdr::{In, Out};
 use crate::{Error, Result, Uri};
 
 /// A program, and a number in it.
-#[derive(Clone, Copy, PartialEq, Eq)]
-pub struct Procedure(u32, u32);
+pub type Number = (u32, u32);
 
-pub const fn remote(number: u32) -> Procedure {
-    Procedure(0x2000_8086, number)
+/// With its name, for messages.
+#[derive(Clone, Copy)]
+pub struct Procedure(pub Number, &'static str);
+
+pub const fn remote(number: u32, name: &'static str) -> Procedure {
+    Procedure((0x2000_8086, number), name)
 }
 
-pub const fn qemu(number: u32) -> Procedure {
-    Procedure(0x2000_8087, number)
+pub const fn qemu(number: u32, name: &'static str) -> Procedure {
+    Procedure((0x2000_8087, number), name)
 }
 
-const OPEN: Procedure = remote(1);
-const AUTH_LIST: Procedure = remote(66);
-const AUTH_POLKIT: Procedure = remote(70);
+const OPEN: Procedure = remote(1, "Open");
+const AUTH_LIST: Procedure = remote(66, "AuthList");
+const AUTH_POLKIT: Procedure = remote(70, "AuthPolkit");
 
 const CALL: u32 = 0;
 const MESSAGE: u32 = 2;
@@ -47,7 +50,7 @@ const PATIENCE: Duration = Duration::from_secs(90);
 
 /// `None` once the connection has ended.
 type Waiting = Mutex<Option<HashMap<u32, oneshot::Sender<Result<In>>>>>;
-pub type Messages = mpsc::UnboundedReceiver<(Procedure, In)>;
+pub type Messages = mpsc::UnboundedReceiver<(Number, In)>;
 
 /// Dropping it hangs up.
 pub struct Connection {
@@ -104,7 +107,7 @@ impl Connection {
 
     fn send(
         &self,
-        Procedure(program, number): Procedure,
+        Procedure((program, number), _): Procedure,
         [kind, serial, status]: [u32; 3],
         body: &[u8],
     ) {
@@ -113,13 +116,13 @@ impl Connection {
     }
 
     /// Waits for the answer to what `ask` sends.
-    async fn answer(&self, serial: u32, ask: impl FnOnce()) -> Result<In> {
+    async fn answer(&self, serial: u32, procedure: Procedure, ask: impl FnOnce()) -> Result<In> {
         let (answer, answered) = oneshot::channel();
         let waiting = || self.waiting.lock().unwrap_or_else(PoisonError::into_inner);
         waiting().as_mut().ok_or(Error::Closed)?.insert(serial, answer);
         ask();
         let answer = tokio::time::timeout(PATIENCE, answered).await;
-        answer.map_err(|_| Error::Silent)?.map_err(|_| Error::Closed)?
+        answer.map_err(|_| Error::Timeout(procedure.1, PATIENCE))?.map_err(|_| Error::Closed)?
     }
 
     pub async fn call(&self, procedure: Procedure, arguments: Out) -> Result<In> {
@@ -128,7 +131,8 @@ impl Connection {
 
     /// For a call that opens a stream, which goes by its serial.
     pub async fn call_as(&self, serial: u32, procedure: Procedure, arguments: Out) -> Result<In> {
-        self.answer(serial, || self.send(procedure, [CALL, serial, OK], &arguments.0)).await
+        self.answer(serial, procedure, || self.send(procedure, [CALL, serial, OK], &arguments.0))
+            .await
     }
 
     /// Writes all that there is to a stream, and ends it.
@@ -139,14 +143,14 @@ impl Connection {
             }
             self.send(procedure, [STREAM, serial, OK], &[]);
         };
-        self.answer(serial, pour).await.map(drop)
+        self.answer(serial, procedure, pour).await.map(drop)
     }
 }
 
 async fn sort(
     reader: OwnedReadHalf,
     waiting: &Waiting,
-    messages: mpsc::UnboundedSender<(Procedure, In)>,
+    messages: mpsc::UnboundedSender<(Number, In)>,
 ) -> Option<()> {
     let mut reader = BufReader::new(reader);
     loop {
@@ -160,7 +164,7 @@ async fn sort(
         let [program, _, number, kind, serial, status] =
             [word()?, word()?, word()?, word()?, word()?, word()?];
         if kind == MESSAGE {
-            let _ = messages.send((Procedure(program, number), body));
+            let _ = messages.send(((program, number), body));
         } else if status != CONTINUE {
             let caller =
                 waiting.lock().unwrap_or_else(PoisonError::into_inner).as_mut()?.remove(&serial);

@@ -31,8 +31,9 @@ pub struct Makeup {
     /// With its version, such as `pc-q35-7.2`.
     pub machine_type: String,
     pub version: (u32, u32),
-    /// The files and devices behind its disks.
-    pub disks: Vec<PathBuf>,
+    /// The files and devices behind its disks, each with whether it is read-only. Firmware and NVRAM are
+    /// not among them, since QEMU migrates their contents.
+    pub disks: Vec<(PathBuf, bool)>,
     /// Whether the guest can have holes punched in its memory.
     pub balloon: bool,
     /// Why it cannot be moved.
@@ -56,7 +57,51 @@ fn device_obstacle(devices: &[(String, String)]) -> Option<String> {
     })
 }
 
+/// Whether an image of `query-block` is this file, or is stacked on it. Where QEMU cannot give an image
+/// a plain name, it gives its options in JSON.
+fn has_file(image: &Value, file: &str) -> bool {
+    let name = text(&image["filename"]);
+    let is_among_options = || name.starts_with("json:") && name.contains(&json!(file).to_string());
+    !image.is_null()
+        && (name == file || is_among_options() || has_file(&image["backing-image"], file))
+}
+
+/// `nodes` are from `query-named-block-nodes`, and `drives` from `query-block`.
+fn disks(nodes: &Value, drives: &Value) -> Vec<(PathBuf, bool)> {
+    let is_flash = |drive: &Value| text(&drive["qdev"]).starts_with("/machine/system.flash");
+    let describe = |file: &str| {
+        let users = || list(drives).filter(|drive| has_file(&drive["inserted"]["image"], file));
+        let only_reads = |drive: &Value| {
+            drive["inserted"]["ro"] == true
+                || has_file(&drive["inserted"]["image"]["backing-image"], file)
+        };
+        let is_read_only = users().count() > 0 && users().all(only_reads);
+        (!users().any(is_flash)).then(|| (file.into(), is_read_only))
+    };
+    let is_local = |node: &&Value| ["file", "host_device"].contains(&text(&node["drv"]));
+    list(nodes).filter(is_local).filter_map(|node| describe(text(&node["file"]))).collect()
+}
+
 impl Qmp {
+    /// The type of a device that needs another process to map guest memory, if it has one.
+    pub async fn vhost_user_device(&self) -> Result<Option<String>, Error> {
+        let mut kinds = self.devices().await?.into_iter().map(|(_, kind)| kind);
+        Ok(kinds.find(|kind| kind.starts_with("vhost-user")).map(|kind| printable(&kind)))
+    }
+
+    /// Why its nested guests would write to its memory unseen.
+    async fn nesting_obstacle(&self, version: (u32, u32)) -> Result<Option<String>, Error> {
+        let why = match () {
+            () if !self.can_nest().await? => return Ok(None),
+            () if version < (7, 1) => "QEMU before 7.1 does not tell when it does",
+            () if self.cpu_has("hv-evmcs").await? || self.cpu_has("hv-passthrough").await? => {
+                "with hv-evmcs, KVM keeps pages pinned for them"
+            }
+            () => return Ok(None),
+        };
+        Ok(Some(format!("its CPU has vmx or svm, so it can run nested guests, and {why}")))
+    }
+
     /// The id and type of each device that was asked for.
     pub(crate) async fn devices(&self) -> Result<Vec<(String, String)>, Error> {
         let mut devices = Vec::new();
@@ -78,7 +123,9 @@ impl Qmp {
             (self.human("info network").await?, self.run("query-migrate").await?);
         let machine =
             self.execute("qom-get", json!({ "path": "/machine", "property": "type" })).await?;
-        let version = self.run("query-version").await?;
+        let (version, drives) = (self.run("query-version").await?, self.run("query-block").await?);
+        let number = |part| version["qemu"][part].as_u64().unwrap_or(0) as u32;
+        let version = (number("major"), number("minor"));
 
         let network = NETWORKS.iter().find(|(sign, _)| networks.contains(sign));
         let disk = DISKS.iter().find(|(driver, _)| list(&nodes).any(|node| node["drv"] == *driver));
@@ -98,18 +145,17 @@ impl Qmp {
             .or(network.map(|(sign, why)| format!("its network of {sign} {why}")))
             .or(disk.map(|(driver, why)| format!("its {driver} disk {why}")))
             .or(shared.then(|| "a second shared memory back end would be left behind".into()))
+            .or(self.nesting_obstacle(version).await?)
             .or(blocker.map(|why| format!("QEMU cannot migrate it: {why}")));
 
         let locks = qemu_args.iter().any(|arg| arg.contains("mem-lock=on"));
         let fills = list(&backends).any(|b| b["share"] == true && b["prealloc"] == true);
         let setting = fills.then_some("prealloc=on").or(locks.then_some("mem-lock=on"));
 
-        let is_local = |node: &&Value| ["file", "host_device"].contains(&text(&node["drv"]));
-        let number = |part| version["qemu"][part].as_u64().unwrap_or(0) as u32;
         Ok(Makeup {
             machine_type: text(&machine).trim_end_matches("-machine").into(),
-            version: (number("major"), number("minor")),
-            disks: list(&nodes).filter(is_local).map(|node| text(&node["file"]).into()).collect(),
+            version,
+            disks: disks(&nodes, &drives),
             balloon: devices.iter().any(|(_, kind)| kind.starts_with("virtio-balloon")),
             obstacle: obstacle.map(|why| printable(&why)),
             split_obstacle: setting
@@ -121,6 +167,26 @@ impl Qmp {
 #[cfg(test)]
 mod tests {
     use super::*;
+
+    #[test]
+    fn only_what_the_guest_can_write_is_a_writable_disk_and_flash_is_no_disk() {
+        let files = ["/top", "/middle", "/base", "/iso", "/vars", "/data"];
+        let nodes = Value::from_iter(files.map(|file| json!({ "drv": "file", "file": file })));
+        let base = json!({ "filename": "/base" });
+        let middle = json!({ "filename": r#"json:{"file": {"filename": "/middle"}}"#, "backing-image": base });
+        let drives = json!([
+            { "inserted": { "ro": false, "image": { "filename": "/top", "backing-image": middle } } },
+            { "inserted": { "ro": true, "image": { "filename": "/iso" } } },
+            { "qdev": "/machine/system.flash1", "inserted": { "image": { "filename": "/vars" } } },
+            { "qdev": "an empty drive" },
+        ]);
+        let expected =
+            [("/top", false), ("/middle", true), ("/base", true), ("/iso", true), ("/data", false)];
+        assert_eq!(
+            disks(&nodes, &drives),
+            expected.map(|(file, read_only)| (file.into(), read_only))
+        );
+    }
 
     #[test]
     fn devices_that_go_around_qemus_page_tables_are_named() {

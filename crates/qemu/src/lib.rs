@@ -6,12 +6,14 @@ mod bell;
 pub mod files;
 mod handover;
 pub mod hazards;
+mod lend;
 mod link;
 mod mapping;
 mod migrate;
 pub mod mtree;
 mod peer;
 mod pid_file;
+mod pinning;
 mod process;
 mod qmp;
 pub mod spec;
@@ -22,9 +24,11 @@ pub mod trace;
 use std::io;
 
 pub use bell::Bell;
+pub use handover::try_migration_socket;
 pub use mapping::Mapping;
 pub use peer::groups_behind;
 pub use pid_file::PidFile;
+pub use pinning::Pinning;
 pub use process::{Process, Program, tail, trim};
 pub use qmp::{Event, Events, Qmp, send_with_fds};
 pub use stream::{DeviceStream, Saved};
@@ -41,6 +45,8 @@ pub enum Error {
     Refused { command: String, reason: String },
     #[error("QEMU does not answer on its monitor, which serves one client at a time")]
     Silent,
+    #[error("timed out after {0:?} waiting for QEMU to {1}")]
+    Timeout(std::time::Duration, String),
     #[error("QEMU closed its monitor")]
     Closed,
     #[error("QEMU could not move its devices: {0}")]

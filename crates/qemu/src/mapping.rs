@@ -7,8 +7,8 @@ use std::os::unix::fs::MetadataExt;
 use std::path::Path;
 use std::sync::Arc;
 
-use crate::trace::{inject, inject_with};
-use crate::{Error, Process, send_with_fds};
+use crate::trace::inject;
+use crate::{Error, Process};
 
 const DEVICE: &str = "/dev/userfaultfd";
 const USERFAULTFD_IOC_NEW: u64 = 0xaa00;
@@ -20,7 +20,7 @@ pub struct Mapping {
     qemu: Arc<Process>,
     /// Where the file starts in QEMU's address space.
     pub base: u64,
-    len: u64,
+    file: fs::Metadata,
 }
 
 impl Mapping {
@@ -39,7 +39,7 @@ impl Mapping {
                 .then(|| hex(range.split_once('-')?.0)?.checked_sub(hex(offset)?))?
         });
         let base = base.ok_or_else(|| io::Error::other("it does not map its RAM file"))?;
-        Ok(Self { qemu, base, len: file.len() })
+        Ok(Self { qemu, base, file })
     }
 
     pub fn pagemap(&self) -> io::Result<File> {
@@ -49,48 +49,57 @@ impl Mapping {
     /// Has QEMU make a userfaultfd, which only it can do for its own memory. QEMU keeps a copy, and
     /// while it does, a fault waits even if ours is closed.
     pub fn new_userfaultfd(&self) -> Result<OwnedFd, Error> {
+        let _turn = self.qemu.turn();
+        Ok(self.qemu.take_fd(self.make_userfaultfd()?)?)
+    }
+
+    /// The same, but ours is the only copy. So our death frees the guest rather than stalls it.
+    pub fn new_private_userfaultfd(&self) -> Result<OwnedFd, Error> {
+        let _turn = self.qemu.turn();
+        let number = self.make_userfaultfd()?;
+        let ours = self.qemu.take_fd(number);
+        self.qemu.close(number as u64)?;
+        Ok(ours?)
+    }
+
+    fn make_userfaultfd(&self) -> io::Result<i32> {
         let made = match File::options().read(true).write(true).open(DEVICE) {
             Ok(device) => self.by_device(device.as_fd()),
             Err(_) => inject(self.qemu.pid(), libc::SYS_userfaultfd, [FLAGS, 0, 0]),
         };
-        let number = made.map_err(|error| match error.raw_os_error() {
-            Some(libc::EPERM | libc::ENOSYS) => io::Error::other(format!(
-                "it gets no userfaultfd. The daemon must be able to open {DEVICE}, which takes Linux 6.1, and root or a rule that lets it, and no security module may keep it from QEMU"
+        made.map(|number| number as i32).map_err(|error| match error.raw_os_error() {
+            Some(libc::EPERM | libc::EACCES | libc::ENOSYS) => io::Error::other(format!(
+                "it gets no userfaultfd. The daemon must be able to open {DEVICE}, which takes Linux 6.1, and root or a rule that lets it, and neither AppArmor nor SELinux may keep it from QEMU"
             )),
             _ => error,
-        })?;
-        Ok(self.qemu.take_fd(number as i32)?)
+        })
+    }
+
+    /// Whether QEMU can let another process map the RAM file, as it does for a vhost-user device such as
+    /// virtiofs. That process would fill the holes of a split VM with zeros, and no event comes in time to
+    /// stop it. So QEMU's descriptor is swapped for a write-only one, which cannot be mapped. Its own mapping
+    /// and a balloon go on working.
+    pub fn allow_sharing(&self, allow: bool) -> Result<(), Error> {
+        let (_turn, mode) = (self.qemu.turn(), if allow { libc::O_RDWR } else { libc::O_WRONLY });
+        for number in self.qemu.descriptors_of(&self.file)? {
+            if self.qemu.fd_flags(number)? & libc::O_ACCMODE != mode {
+                let file =
+                    File::options().read(allow).write(true).open(self.qemu.fd_path(number))?;
+                let lent = self.qemu.lend(file.as_fd()).map_err(|error| {
+                    io::Error::other(format!("it cannot be handed its RAM file anew: {error}"))
+                })?;
+                let arguments = [lent, number as u64, libc::O_CLOEXEC as u64];
+                inject(self.qemu.pid(), libc::SYS_dup3, arguments).and(self.qemu.close(lent))?;
+            }
+        }
+        Ok(())
     }
 
     /// An unprivileged QEMU is refused the system call, so it is lent the device for a moment.
     fn by_device(&self, device: BorrowedFd) -> io::Result<u64> {
-        let (pid, lent) = (self.qemu.pid(), self.lend(device)?);
+        let (pid, lent) = (self.qemu.pid(), self.qemu.lend(device)?);
         let made = inject(pid, libc::SYS_ioctl, [lent, USERFAULTFD_IOC_NEW, FLAGS]);
-        inject(pid, libc::SYS_close, [lent, 0, 0]).and(made)
-    }
-
-    /// Gives QEMU a copy of a descriptor, and returns its number. The monitor could, but libvirt lets
-    /// nobody at that of a domain that is arriving.
-    fn lend(&self, fd: BorrowedFd) -> io::Result<u64> {
-        let (pid, kind) = (self.qemu.pid(), (libc::SOCK_DGRAM | libc::SOCK_CLOEXEC) as u64);
-        let (_, [pair]) = inject_with(pid, libc::SYS_socketpair, |at| {
-            ([libc::AF_UNIX as u64, kind, 0, at], [0])
-        })?;
-        let ends = [pair as u32 as u64, pair >> 32];
-        let pass = || {
-            send_with_fds(self.qemu.take_fd(ends[0] as i32)?, &[], &[fd])?;
-            // A `msghdr` with no data, and after it room for the control message.
-            let flags = (libc::MSG_DONTWAIT | libc::MSG_CMSG_CLOEXEC) as u64;
-            let receive = |at| ([ends[1], at, flags, 0], [0, 0, 0, 0, at + 56, 24, 0, 0, 0, 0]);
-            match inject_with(pid, libc::SYS_recvmsg, receive)?.1 {
-                [.., 20, _, number] => Ok(number as u32 as u64),
-                _ => Err(io::Error::from_raw_os_error(libc::EPERM)),
-            }
-        };
-        let passed = pass();
-        ends.into_iter()
-            .try_for_each(|end| inject(pid, libc::SYS_close, [end, 0, 0]).map(drop))
-            .and(passed)
+        self.qemu.close(lent).and(made)
     }
 
     /// The one that QEMU has kept.
@@ -102,8 +111,9 @@ impl Mapping {
 
     /// Has QEMU close its copies. When ours goes too, holes read as zeros again.
     pub fn close_userfaultfds(&self) -> Result<(), Error> {
+        let _turn = self.qemu.turn();
         for number in self.qemu.descriptors(USERFAULTFD)? {
-            inject(self.qemu.pid(), libc::SYS_close, [number as u64, 0, 0])?;
+            self.qemu.close(number as u64)?;
         }
         Ok(())
     }
@@ -113,9 +123,9 @@ impl Mapping {
     pub fn forget_use(&self) -> Result<(), Error> {
         // In steps, since QEMU's main loop waits meanwhile.
         const STEP: u64 = 2 << 30;
-        for offset in (0..self.len).step_by(STEP as usize) {
-            let args =
-                [self.base + offset, STEP.min(self.len - offset), libc::MADV_DONTNEED as u64];
+        let (_turn, len) = (self.qemu.turn(), self.file.len());
+        for offset in (0..len).step_by(STEP as usize) {
+            let args = [self.base + offset, STEP.min(len - offset), libc::MADV_DONTNEED as u64];
             inject(self.qemu.pid(), libc::SYS_madvise, args)?;
         }
         Ok(())

@@ -16,7 +16,6 @@ use crate::{DeviceStream, Error, Qmp};
 pub(crate) const CAPABILITIES: [&str; 4] =
     ["x-ignore-shared", "events", "pause-before-switchover", "late-block-activate"];
 const STREAM: &str = "yagura-stream";
-const DRAIN_NODE: &str = "yagura-drain";
 pub(crate) const POLL: Duration = Duration::from_millis(5);
 
 impl Qmp {
@@ -26,12 +25,17 @@ impl Qmp {
             return self.set_capabilities(&CAPABILITIES, false).await;
         }
         // The others are libvirt's, and someone else's migration may be under way.
-        let all = self.run("query-migrate-capabilities").await?;
-        let is_on = |one: &Value| one["capability"] == CAPABILITIES[0] && one["state"] == true;
-        match all.as_array().is_some_and(|all| all.iter().any(is_on)) {
-            true => self.set_capabilities(&CAPABILITIES[..1], false).await,
-            false => Ok(()),
+        match self.capability(CAPABILITIES[0]).await? {
+            Some(true) => self.set_capabilities(&CAPABILITIES[..1], false).await,
+            _ => Ok(()),
         }
+    }
+
+    /// Whether it is on. `None` if this QEMU does not have it.
+    pub(crate) async fn capability(&self, name: &str) -> Result<Option<bool>, Error> {
+        let all = self.run("query-migrate-capabilities").await?;
+        let found = all.as_array().into_iter().flatten().find(|one| one["capability"] == name);
+        Ok(found.map(|one| one["state"] == true))
     }
 
     pub(crate) async fn set_capabilities(&self, names: &[&str], on: bool) -> Result<(), Error> {
@@ -62,7 +66,7 @@ impl Qmp {
 
     /// Waits until the VM has stopped and its disks are idle. Returns when it last stopped.
     pub async fn stopped(&self) -> Result<Option<SystemTime>, Error> {
-        self.migration_reaches("pre-switchover").await?;
+        self.migration_reaches("pre-switchover", "stop the VM").await?;
         Ok(self.news.borrow().last_stop)
     }
 
@@ -79,14 +83,15 @@ impl Qmp {
 
     /// Waits until all devices are saved, or loaded.
     pub async fn migrated(&self) -> Result<(), Error> {
-        self.migration_reaches("completed").await
+        self.migration_reaches("completed", "finish migrating the devices").await
     }
 
     /// An earlier attempt's status is gone by the time that `migrate` is answered.
-    async fn migration_reaches(&self, wanted: &str) -> Result<(), Error> {
+    async fn migration_reaches(&self, wanted: &str, step: &str) -> Result<(), Error> {
         let mut news = self.news.clone();
         let ended = news.wait_for(|news| [wanted, "failed", "cancelled"].contains(&&*news.status));
-        let ended = timeout(PATIENCE, ended).await.map_err(|_| Error::Silent)?;
+        let ended =
+            timeout(PATIENCE, ended).await.map_err(|_| Error::Timeout(PATIENCE, step.into()))?;
         if ended.map(|news| news.status == wanted).map_err(|_| Error::Closed)? {
             return Ok(());
         }
@@ -118,42 +123,10 @@ impl Qmp {
         Ok(())
     }
 
-    /// Whether any disk moves data straight between the device and guest memory. Returns true once
-    /// [`Self::drain`] is ready for use.
-    pub async fn prepare_drain(&self) -> Result<bool, Error> {
-        let nodes = self.execute("query-named-block-nodes", json!({ "flat": true })).await?;
-        let nodes = || nodes.as_array().into_iter().flatten();
-        let direct = nodes().any(|node| node["cache"]["direct"] == true);
-        if direct && !nodes().any(|node| node["node-name"] == DRAIN_NODE) {
-            let node = json!({ "driver": "null-co", "node-name": DRAIN_NODE, "read-only": true });
-            self.execute("blockdev-add", node).await?;
-        }
-        Ok(direct)
-    }
-
-    /// Undoes [`Self::prepare_drain`], if that did anything.
-    pub async fn end_drain(&self) {
-        let _ = self.execute("blockdev-del", json!({ "node-name": DRAIN_NODE })).await;
-    }
-
-    /// Waits for all disk I/O that is under way. The command drains every node, and is given one of
-    /// its own because on a node with an I/O thread it hangs QEMU 7.2.
-    pub async fn drain(&self) -> Result<(), Error> {
-        match self.human(&format!("qemu-io {DRAIN_NODE} aio_flush")).await?.trim() {
-            "" => Ok(()),
-            reason => Err(Error::Refused {
-                command: "to drain its disks".into(),
-                reason: printable(reason),
-            }),
-        }
-    }
-
-    pub async fn vcpu_threads(&self) -> Result<Vec<u32>, Error> {
+    /// The id of each vCPU's thread.
+    pub async fn vcpus(&self) -> Result<Vec<u32>, Error> {
         let cpus = self.run("query-cpus-fast").await?;
         let thread = |cpu: &Value| u32::try_from(cpu["thread-id"].as_u64()?).ok();
-        let mut threads: Vec<_> =
-            cpus.as_array().into_iter().flatten().filter_map(thread).collect();
-        threads.dedup();
-        Ok(threads)
+        Ok(cpus.as_array().into_iter().flatten().filter_map(thread).collect())
     }
 }

@@ -42,6 +42,8 @@ impl Program {
 pub struct Process {
     pid: Pid,
     fd: AsyncFd<OwnedFd>,
+    /// Held through a series of injected system calls, since a thread can have only one tracer.
+    pub(crate) tracing: std::sync::Mutex<()>,
 }
 
 impl Process {
@@ -49,7 +51,7 @@ impl Process {
         let pid = pid.and_then(Pid::from_raw).ok_or(io::ErrorKind::NotFound)?;
         let fd = rustix::process::pidfd_open(pid, PidfdFlags::empty())?;
         // SAFETY: the descriptor is owned, so it stays open and the same.
-        Ok(Self { pid, fd: unsafe { AsyncFd::register(fd)? } })
+        Ok(Self { pid, fd: unsafe { AsyncFd::register(fd)? }, tracing: Default::default() })
     }
 
     pub fn with_pid(pid: u32) -> io::Result<Self> {
@@ -81,13 +83,29 @@ impl Process {
         String::from_utf8_lossy(&all).split_terminator('\0').map(Into::into).collect()
     }
 
-    /// Those that lead to something whose name starts so.
-    pub(crate) fn descriptors(&self, start: &str) -> io::Result<Vec<i32>> {
+    /// Its descriptors that lead to something whose name starts so, each with that name.
+    pub(crate) fn open_files(&self, start: &str) -> io::Result<Vec<(i32, String)>> {
         let entries = fs::read_dir(format!("/proc/{}/fd", self.pid()))?.flatten();
-        let wanted = entries.filter(|entry| {
-            entry.path().read_link().is_ok_and(|to| to.to_string_lossy().starts_with(start))
+        let open = entries.filter_map(|entry| {
+            let name = entry.path().read_link().ok()?.to_string_lossy().into_owned();
+            Some((entry.file_name().to_str()?.parse().ok()?, name))
         });
-        Ok(wanted.filter_map(|entry| entry.file_name().to_str()?.parse().ok()).collect())
+        Ok(open.filter(|(_, name)| name.starts_with(start)).collect())
+    }
+
+    pub(crate) fn descriptors(&self, start: &str) -> io::Result<Vec<i32>> {
+        Ok(self.open_files(start)?.into_iter().map(|(number, _)| number).collect())
+    }
+
+    pub(crate) fn fd_path(&self, number: i32) -> PathBuf {
+        format!("/proc/{}/fd/{number}", self.pid()).into()
+    }
+
+    /// What a descriptor was opened with.
+    pub(crate) fn fd_flags(&self, number: i32) -> io::Result<i32> {
+        let info = fs::read_to_string(format!("/proc/{}/fdinfo/{number}", self.pid()))?;
+        let flags = info.lines().find_map(|line| line.strip_prefix("flags:")).unwrap_or_default();
+        i32::from_str_radix(flags.trim(), 8).map_err(io::Error::other)
     }
 
     /// The process at the other end of a socket.

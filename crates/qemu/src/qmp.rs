@@ -38,6 +38,8 @@ pub enum Event {
     Blind(bool),
     /// The guest closed the proxy's serial port.
     LinkClosed,
+    /// Memory, a vCPU or a device may have come or gone.
+    Hotplug,
 }
 
 pub type Events = mpsc::UnboundedReceiver<Event>;
@@ -71,6 +73,7 @@ pub struct Qmp {
     way: Way,
     expects_stop: Arc<AtomicBool>,
     pub(crate) news: watch::Receiver<News>,
+    pub(crate) has_drain_node: AtomicBool,
 }
 
 /// Sends a few descriptors with the first of `bytes`.
@@ -89,7 +92,7 @@ impl Qmp {
             (mpsc::unbounded_channel(), watch::channel(News::default()));
         let expects_stop = Arc::new(AtomicBool::new(false));
         let listener = Listener { events, news, expects_stop: expects_stop.clone() };
-        (Self { way, expects_stop, news: known }, listener, heard)
+        (Self { way, expects_stop, news: known, has_drain_node: false.into() }, listener, heard)
     }
 
     pub async fn new(socket: UnixStream) -> Result<(Self, Events), Error> {
@@ -197,7 +200,11 @@ impl Qmp {
             }
         };
         let reply = tokio::time::timeout(PATIENCE, exchange).await;
-        reply.map_err(|_| Error::Silent)?.ok_or(Error::Closed)
+        let timed_out = |_| match request["execute"].as_str().unwrap_or_default() {
+            "qmp_capabilities" => Error::Silent,
+            command => Error::Timeout(PATIENCE, format!("answer {command}")),
+        };
+        reply.map_err(timed_out)?.ok_or(Error::Closed)
     }
 
     /// QEMU's name for the run state, such as `running`, `paused` or `shutdown`.
@@ -317,6 +324,7 @@ impl Listener {
                 Event::Copied(is_under_way(text("status")))
             }
             "RESUME" => Event::Resume,
+            "ACPI_DEVICE_OST" | "DEVICE_DELETED" | "MEMORY_DEVICE_SIZE_CHANGE" => Event::Hotplug,
             "VSERPORT_CHANGE"
                 if text("id").ends_with("yagura-link") && message["data"]["open"] == false =>
             {

@@ -3,6 +3,9 @@
 use std::io::{self, Read, Write};
 use std::net::Shutdown;
 use std::os::unix::net::UnixStream;
+use std::time::{Duration, Instant};
+
+use crate::Error;
 
 /// What follows the last device in the stream: two marks and a length, and a description of all
 /// devices in JSON.
@@ -45,9 +48,31 @@ impl DeviceStream {
         Ok((Self { awaits_answer, ..Self::new(socket) }, head))
     }
 
+    /// Tells QEMU that it may stop the VM. With `switchover-ack` on, it waits for that, and with it off it
+    /// takes no notice. A QEMU that lacks the capability takes this for an error.
+    pub(crate) fn acknowledge_switchover(&mut self) -> io::Result<()> {
+        if self.awaits_answer { self.socket.write_all(&SWITCHOVER_ACK) } else { Ok(()) }
+    }
+
     /// Makes QEMU's migration fail rather than wait for a reader.
     pub fn abandon(&self) {
         let _ = self.socket.shutdown(Shutdown::Both);
+    }
+
+    /// Like [`Self::next_piece`], but it fails once `timeout` has passed since `start`. A QEMU that waits
+    /// for something may well go on writing empty sections.
+    pub fn next_piece_within(
+        &mut self,
+        start: Instant,
+        timeout: Duration,
+    ) -> Result<(Vec<u8>, Saved), Error> {
+        let timed_out = || Error::Timeout(timeout, "send the state of its devices".into());
+        let left = timeout.checked_sub(start.elapsed()).filter(|left| !left.is_zero());
+        self.socket.set_read_timeout(Some(left.ok_or_else(timed_out)?))?;
+        self.next_piece().map_err(|error| match error.kind() {
+            io::ErrorKind::WouldBlock => timed_out(),
+            _ => error.into(),
+        })
     }
 
     /// The next piece. An empty one is the end.
@@ -97,6 +122,7 @@ const SUBSECTION: u8 = 5;
 const COMMAND: u8 = 8;
 /// What a destination says on the return path when it has loaded all: a type, a length, and no error.
 const ALL_IS_WELL: [u8; 8] = [0, 1, 0, 4, 0, 0, 0, 0];
+const SWITCHOVER_ACK: [u8; 4] = [0, 7, 0, 0];
 
 struct Head<R>(R);
 

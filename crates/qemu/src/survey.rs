@@ -6,7 +6,7 @@ use std::path::PathBuf;
 
 use serde::{Deserialize, Serialize};
 use serde_json::Value;
-use yagura_guest_ram::{Extent, GuestAddress, Piece, Region};
+use yagura_guest_ram::{Extent, GuestAddress, Hotplugged, Piece, Region};
 
 use crate::{Error, Process, Qmp, mtree};
 
@@ -29,7 +29,7 @@ impl std::fmt::Display for Unshared {
     }
 }
 
-/// The back ends count as one file, end to end.
+/// The back ends count as one file, end to end. Those of DIMMs are not among them, since they can be unplugged.
 #[derive(Clone, Debug, PartialEq, Eq, Deserialize, Serialize)]
 pub struct Memory {
     pub bytes: u64,
@@ -68,10 +68,7 @@ impl Process {
                 |words| matches!(words[..], [_, "rw-s", _, _, its, ..] if its == inode.to_string()),
             )
         };
-        let paths = self
-            .descriptors("/")?
-            .into_iter()
-            .map(|fd| PathBuf::from(format!("/proc/{}/fd/{fd}", self.pid())));
+        let paths = self.descriptors("/")?.into_iter().map(|fd| self.fd_path(fd));
         let is_it = |path: &PathBuf| {
             path.metadata().is_ok_and(|file| file.len() == len && is_mapped(file.ino()))
         };
@@ -83,11 +80,47 @@ impl Process {
 }
 
 impl Qmp {
+    /// The `data` of each DIMM, NVDIMM and virtio memory device.
+    async fn memory_devices(&self) -> Result<Vec<Value>, Error> {
+        let devices = self.run("query-memory-devices").await?;
+        Ok(devices.as_array().into_iter().flatten().map(|device| device["data"].clone()).collect())
+    }
+
+    /// Where QEMU's process has a guest address.
+    async fn host_address(&self, address: GuestAddress) -> Result<u64, Error> {
+        let answer = self.human(&format!("gpa2hva {:#x}", address.0)).await?;
+        let hex = answer.trim().rsplit_once(" is 0x").map(|(_, hex)| hex);
+        hex.and_then(|hex| u64::from_str_radix(hex, 16).ok()).ok_or_else(|| Error::Refused {
+            command: "gpa2hva".into(),
+            reason: answer.trim().into(),
+        })
+    }
+
+    /// The memory of devices, whether plugged in before the boot or after it.
+    pub async fn hotplugged_memory(&self) -> Result<Vec<Hotplugged>, Error> {
+        let mut all = Vec::new();
+        for device in self.memory_devices().await? {
+            let number = |keys: [&str; 2]| keys.iter().find_map(|key| device[key].as_u64());
+            // virtio-mem's size is that of its plugged blocks, which may lie anywhere up to its maximum.
+            let place = number(["addr", "memaddr"]).zip(number(["max-size", "size"]));
+            if let Some((start, len)) = place.filter(|_| device["size"] != 0) {
+                let start = GuestAddress(start);
+                all.push(Hotplugged { start, len, host_address: self.host_address(start).await? });
+            }
+        }
+        Ok(all)
+    }
+
     pub async fn memory(&self, qemu: &Process) -> Result<Memory, Error> {
         const HUGETLBFS: i64 = 0x9584_58f6;
         let (backends, tree) =
             (self.run("query-memdev").await?, self.human("info mtree -f").await?);
         let mut backends: Vec<&Value> = backends.as_array().into_iter().flatten().collect();
+        let devices = self.memory_devices().await?;
+        backends.retain(|backend| {
+            let path = format!("/objects/{}", backend["id"].as_str().unwrap_or_default());
+            devices.iter().all(|device| device["memdev"] != path)
+        });
         backends.sort_by_key(|backend| backend["id"].as_str());
         let mut memory =
             Memory { bytes: 0, regions: Vec::new(), unshared: None, pieces: Vec::new() };
@@ -98,15 +131,8 @@ impl Qmp {
             let regions =
                 [id, &format!("/objects/{id}")].map(|id| mtree::regions(&tree, id)).concat();
             let Some(Region { start, extent }) = regions.last() else { continue };
-            let answer = self.human(&format!("gpa2hva {:#x}", start.0)).await?;
-            let address = answer
-                .trim()
-                .rsplit_once(" is 0x")
-                .and_then(|(_, hex)| u64::from_str_radix(hex, 16).ok());
-            let address = address.and_then(|address| address.checked_sub(extent.offset));
-            let unknown =
-                || Error::Refused { command: "gpa2hva".into(), reason: answer.trim().into() };
-            memory.pieces.push([address.ok_or_else(unknown)?, memory.bytes, size]);
+            let address = self.host_address(*start).await?.wrapping_sub(extent.offset);
+            memory.pieces.push([address, memory.bytes, size]);
             let offset = memory.bytes;
             memory.regions.extend(
                 regions.iter().map(|one| [one.start.0, offset + one.extent.offset, one.extent.len]),
@@ -136,7 +162,7 @@ impl Qmp {
 
     /// The process that the monitor belongs to, whoever made its socket.
     pub async fn process(&self) -> Result<Process, Error> {
-        let thread = self.vcpu_threads().await?.first().copied().unwrap_or(0);
+        let thread = self.vcpus().await?.first().copied().unwrap_or(0);
         let status = fs::read_to_string(format!("/proc/{thread}/status")).unwrap_or_default();
         let pid = status.lines().find_map(|line| line.strip_prefix("Tgid:")?.trim().parse().ok());
         let is_qemu = |process: &Process| {
@@ -155,10 +181,6 @@ impl Qmp {
 
     pub async fn uses_kvm(&self) -> Result<bool, Error> {
         Ok(self.run("query-kvm").await?["enabled"] == true)
-    }
-
-    pub async fn cpu_count(&self) -> Result<usize, Error> {
-        Ok(self.run("query-cpus-fast").await?.as_array().map_or(1, Vec::len))
     }
 
     /// Whether anyone is migrating or saving it.

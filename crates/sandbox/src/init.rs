@@ -11,6 +11,7 @@ use nix::sys::signal::{SigSet, Signal};
 use nix::sys::signalfd::SignalFd;
 use nix::unistd::{setgid, setgroups, setuid};
 use rustix::net::{self, SocketAddrUnix};
+use rustix::thread::{CapabilitySets, capabilities, set_capabilities};
 
 use crate::{BROKER, Doing, Error, PASSED_ON, SHIM, Sandbox, Sockets, mounts, syslog};
 
@@ -56,10 +57,17 @@ fn prepare(sandbox: &Sandbox, ids: (u32, u32), sockets: &Sockets) -> Result<(), 
         .and_then(|most| most.trim().parse::<u32>().ok());
     most.map(|most| fs::write("/proc/sys/kernel/ns_last_pid", (most - most / 8).to_string()));
     if let Some(user) = &sandbox.user {
-        setgroups(&[])
+        // Hosts such as Ubuntu's let only the privileged make a user namespace. Making it takes away the
+        // capabilities that are kept until then.
+        (prctl::set_keepcaps(true).and(setgroups(&[])))
             .and(setgid(user.gid))
             .and(setuid(user.uid))
             .doing(format!("become {}", user.name))?;
+        capabilities(None)
+            .and_then(|sets| {
+                set_capabilities(None, CapabilitySets { effective: sets.permitted, ..sets })
+            })
+            .doing("keep the right to make a user namespace")?;
         prctl::set_dumpable(true)
             .and(unshare(CloneFlags::CLONE_NEWUSER))
             .doing("make a user namespace")?;

@@ -35,6 +35,8 @@ pub struct Offsets {
     pub end_code: Offset,
     pub arg_start: Offset,
     pub arg_end: Offset,
+    pub env_start: Offset,
+    pub env_end: Offset,
     /// The counts of file, anonymous and shared pages.
     pub rss: [Offset; 3],
     /// Where those are per-CPU counters.
@@ -313,11 +315,19 @@ impl<M: Memory> Tasks<'_, M> {
     }
 
     /// A process's arguments, each ended by a NUL. Empty if it has none, if they are swapped out,
-    /// or if it is in the middle of an exec.
+    /// or if it is in the middle of an exec. As in /proc/PID/cmdline, a process that has written a
+    /// title over their last NUL has that instead, which may run on into its environment.
     pub fn arguments<'b>(&self, task: &Task, buffer: &'b mut [u8]) -> Result<&'b [u8]> {
         let (kernel, o) = (&self.kernel, self.offsets);
         let read = |mm, tables: PageTables| {
             let (start, end) = (kernel.u64(mm, o.arg_start)?, kernel.u64(mm, o.arg_end)?);
+            let mut last = [0];
+            let has_title = start < end
+                && tables.read(kernel.memory, end - 1, &mut last).is_ok_and(|()| last != [0]);
+            let end = match has_title && kernel.u64(mm, o.env_start)? == end {
+                true => kernel.u64(mm, o.env_end)?.max(end),
+                false => end,
+            };
             let len = end.saturating_sub(start).min(buffer.len() as u64) as usize;
             // A page that was copied on write meanwhile may be someone else's by now.
             let ends = || {
@@ -326,7 +336,8 @@ impl<M: Memory> Tasks<'_, M> {
             };
             let before = ends();
             tables.read(kernel.memory, start, &mut buffer[..len])?;
-            Ok(if ends() == before { len } else { 0 })
+            let title = || buffer[..len].iter().position(|&byte| byte == 0).filter(|_| has_title);
+            Ok(if ends() == before { title().unwrap_or(len) } else { 0 })
         };
         let len = raced(self.in_space(task, read))?.flatten().unwrap_or(0);
         Ok(&buffer[..len])

@@ -24,7 +24,7 @@ pub const FILE: &str = "baseline";
 const FORMAT: u32 = 1;
 const MOST_MODULES: usize = 1024;
 
-#[derive(Deserialize, Serialize)]
+#[derive(Clone, Deserialize, Serialize)]
 struct Header {
     format: u32,
     boot: Vec<u64>,
@@ -109,6 +109,14 @@ impl Baseline {
         let fill =
             |_, _: &Unit, bytes: &mut [u8]| file.read_exact(bytes).map_err(|error| bad(&error));
         (header.boot == boot).then(|| Self::assemble(plan, header, fill)).transpose()
+    }
+
+    /// The same bytes, in a brief with another plan.
+    pub(crate) fn with_plan(&self, plan: &Plan) -> Result<Self> {
+        let mut rest = self.brief().bytes;
+        Self::assemble(plan, self.header.clone(), |_, _, bytes| {
+            rest.read_exact(bytes).doing("copy a baseline")
+        })
     }
 
     pub(crate) fn save(&self, folder: &Path) -> Result<()> {

@@ -86,11 +86,20 @@ fn keys(report: &Report, ailments: &[Ailment]) -> BTreeSet<Key> {
         .collect()
 }
 
-/// Pauses the VM, if this boot is what it runs.
-fn pause<'a>(machine: &'a dyn Machine, os: &dyn GuestOs) -> Result<Box<dyn Pause + 'a>> {
+/// Pauses the VM, if this boot is what it runs and `ram` is all of its memory. A pointer into memory that
+/// the checks do not know of would look like a wild one.
+fn pause<'a>(
+    machine: &'a dyn Machine,
+    os: &dyn GuestOs,
+    ram: &Arc<GuestRam>,
+) -> Result<Box<dyn Pause + 'a>> {
     let resets = machine.resets();
     let pause = machine.pause()?.ok_or(Error::NotNow("paused, or migrating"))?;
-    let runs = pause.cpus().iter().any(|&(tables, _)| os.runs_on(tables));
+    if !Arc::ptr_eq(&machine.ram(), ram) {
+        return Err(Error::NotNow("gaining or losing memory"));
+    }
+    let runs =
+        pause.cpus().iter().any(|&(tables, _)| os.runs_on(tables)) || pause.is_in_nested_guest();
     match runs && os.is_current() && machine.resets() == resets {
         true => Ok(pause),
         false => Err(yagura_introspect::Error::NoKernel.into()),
@@ -99,15 +108,14 @@ fn pause<'a>(machine: &'a dyn Machine, os: &dyn GuestOs) -> Result<Box<dyn Pause
 
 fn take(
     machine: &dyn Machine,
-    os: &dyn GuestOs,
+    (os, ram): (&dyn GuestOs, &Arc<GuestRam>),
     profile: &Profile,
     old: Option<&Baseline>,
 ) -> Result<Baseline> {
-    let attempt =
-        || pause(machine, os).and_then(|_pause| Baseline::take(profile, machine.ram(), old));
-    if machine.ram().file().is_paged() {
+    let attempt = || pause(machine, os, ram).and_then(|_pause| Baseline::take(profile, ram, old));
+    if ram.file().is_paged() {
         // Brings its pages home while the guest still runs.
-        drop(Baseline::take(profile, machine.ram(), old));
+        drop(Baseline::take(profile, ram, old));
     }
     let baseline = (1..TRIES).fold(attempt(), |outcome, _| match outcome {
         Err(Error::NotNow(_)) => {
@@ -126,19 +134,25 @@ impl Guard {
     /// Also returns whether the baseline is new.
     pub fn new(
         machine: &dyn Machine,
-        os: Arc<dyn GuestOs>,
+        (os, ram): (Arc<dyn GuestOs>, Arc<GuestRam>),
         profile: Profile,
     ) -> Result<(Self, bool)> {
         let stored = Baseline::load(machine.folder(), &profile.plan, &profile.boot)?;
         let is_new = stored.is_none();
-        let baseline = stored.map_or_else(|| take(machine, &*os, &profile, None), Ok)?;
-        let (ram, desk, liveness) =
-            (machine.ram().clone(), Desk::new()?, Liveness::after(baseline.oopses()));
+        let baseline = stored.map_or_else(|| take(machine, (&*os, &ram), &profile, None), Ok)?;
+        let (desk, liveness) = (Desk::new()?, Liveness::after(baseline.oopses()));
         Ok((Self { os, ram, profile, baseline, monitor: None, desk, liveness, pin: None }, is_new))
     }
 
+    /// After memory has been plugged in or out. `profile` is for `ram`, and the baseline's bytes stay.
+    pub fn change_memory(&mut self, ram: Arc<GuestRam>, profile: Profile) -> Result<()> {
+        self.baseline = self.baseline.with_plan(&profile.plan)?;
+        (self.ram, self.profile, self.monitor) = (ram, profile, None);
+        Ok(())
+    }
+
     pub fn take_new_modules(&mut self, machine: &dyn Machine) -> Result<()> {
-        self.baseline = take(machine, &*self.os, &self.profile, Some(&self.baseline))?;
+        self.baseline = take(machine, (&*self.os, &self.ram), &self.profile, Some(&self.baseline))?;
         self.monitor = None;
         Ok(())
     }
@@ -214,7 +228,13 @@ impl Guard {
                 tracing::info!(vm = machine.name(), ?suspects, "pausing for a closer look");
             }
             if suspects.is_empty()
-                || self.confirm(&*pause(machine, &*self.os)?, settings, known, tries == 0, round)?
+                || self.confirm(
+                    &*pause(machine, &*self.os, &self.ram)?,
+                    settings,
+                    known,
+                    tries == 0,
+                    round,
+                )?
             {
                 break;
             }

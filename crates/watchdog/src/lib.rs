@@ -84,7 +84,8 @@ pub trait Machine: Send {
     /// For the baseline and for saved logs.
     fn folder(&self) -> &Path;
 
-    fn ram(&self) -> &Arc<GuestRam>;
+    /// With the hot-plugged memory among its regions. It is another `Arc` after each change to that.
+    fn ram(&self) -> Arc<GuestRam>;
 
     fn resets(&self) -> u64;
 
@@ -92,7 +93,7 @@ pub trait Machine: Send {
 
     fn condition(&self) -> Condition;
 
-    /// `None` if it is not ours to pause just now.
+    /// `None` if it is not ours to pause just now. Until the pause ends, [`Self::ram`] is all of its memory.
     fn pause(&self) -> Result<Option<Box<dyn Pause + '_>>>;
 
     /// Returns once it has been reset.
@@ -105,6 +106,9 @@ pub trait Machine: Send {
 pub trait Pause {
     /// Each vCPU's CR3 and RIP.
     fn cpus(&self) -> &[(GuestAddress, u64)];
+
+    /// Whether a vCPU is inside a VM that the guest runs, and so shows that VM's registers.
+    fn is_in_nested_guest(&self) -> bool;
 
     /// An emulator must be told of code that was written behind its back.
     fn has_written(&self, address: GuestAddress, bytes: &[u8]) -> Result<()>;

@@ -208,18 +208,22 @@ impl Loop {
     }
 
     fn find_kernel(&mut self) -> Result<()> {
-        if self.lost.is_zero() && self.guard.as_ref().is_some_and(|guard| guard.os.is_current()) {
+        let is_current =
+            |guard: &Guard| guard.os.is_current() && Arc::ptr_eq(&guard.ram, &self.machine.ram());
+        if self.lost.is_zero() && self.guard.as_ref().is_some_and(is_current) {
             return Ok(());
         }
         let start = Instant::now();
         let os = self.machine.os().inspect_err(|_| self.spent += start.elapsed())?;
-        let profile = Profile::new(&*os, self.machine.ram())?;
+        let ram = self.machine.ram();
+        let profile = Profile::new(&*os, &ram)?;
         if let Some(guard) = self.guard.as_mut().filter(|guard| guard.profile.boot == profile.boot)
         {
             guard.os = os;
-            return Ok(());
+            let is_same = Arc::ptr_eq(&guard.ram, &ram);
+            return if is_same { Ok(()) } else { guard.change_memory(ram, profile) };
         }
-        let (guard, is_new) = Guard::new(&*self.machine, os, profile)?;
+        let (guard, is_new) = Guard::new(&*self.machine, (os, ram), profile)?;
         if is_new {
             self.status().history.ongoing.clear();
         }

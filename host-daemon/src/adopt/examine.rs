@@ -47,7 +47,7 @@ pub async fn examine(
     };
     process.check_access().map_err(yagura_guest_ram::Error::Process).about(name)?;
     let (memory, cpus) =
-        (qmp.memory(&process).await.about(name)?, qmp.cpu_count().await.about(name)?);
+        (qmp.memory(&process).await.about(name)?, qmp.vcpus().await.about(name)?.len());
     let cpus = NonZeroU16::new(cpus as u16).unwrap_or(NonZeroU16::MIN);
     let (mut spec, words) =
         (VmSpec::bare(name.into(), Size(memory.bytes), cpus), process.arguments());
@@ -87,6 +87,7 @@ pub fn record(
         link: makeup.link,
         wishes: Wishes::default(),
         definition: None,
+        autostart: false,
     };
     let ram_file = config.ram_file(&spec.name);
     Ok(Record { adopted: Some(adopted), ..Record::new(spec, accel, None, ram_file) })

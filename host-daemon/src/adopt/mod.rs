@@ -49,6 +49,8 @@ pub struct Adopted {
     pub wishes: Wishes,
     /// What a domain that is arriving is to be defined as, once it runs here.
     pub definition: Option<String>,
+    #[serde(default)]
+    pub autostart: bool,
 }
 
 impl Owner {

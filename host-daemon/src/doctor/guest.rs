@@ -1,5 +1,6 @@
 //! What works on one VM: ours, adopted, or a domain that could be.
 
+use std::path::Path;
 use std::sync::Arc;
 
 use tokio::task::block_in_place;
@@ -13,12 +14,16 @@ use yagura_qemu::survey::Unshared;
 use yagura_qemu::{Process, Qmp};
 
 use super::host::{Host, ram_place};
-use super::{Lack, check};
+use super::{Lack, Verdict, check, trials};
 use crate::adopt::{self, Owner};
 use crate::error::{About, Context, Error};
 use crate::record::Record;
 use crate::registry::Registry;
+use crate::vm::Vm;
+use crate::vm::heartbeat::NO_ANSWER;
 use crate::{Config, sight};
+
+pub const WRITE_TRACKING: &str = "write-tracking";
 
 const SHARED_XML: &str =
     "<memoryBacking><source type='file'/><access mode='shared'/></memoryBacking>";
@@ -28,11 +33,11 @@ const BACKING_DIR: &str = "memory_backing_dir in libvirt's qemu.conf";
 
 struct Patient<'a> {
     record: &'a Record,
-    process: &'a Process,
+    process: &'a Arc<Process>,
     qmp: &'a Qmp,
     ram: Result<Arc<GuestRam>, Lack>,
     /// `None` if no daemon has it.
-    proxy: Option<yagura_api::Proxy>,
+    managed: Option<(&'a Registry, &'a Vm)>,
 }
 
 pub async fn examine(
@@ -42,8 +47,9 @@ pub async fn examine(
     host: &Host,
 ) -> Result<Vec<Check>, Error> {
     if let Some(vm) = daemon.and_then(|registry| registry.live(name).ok()) {
-        let (record, ram, proxy) = (&vm.record(), Ok(vm.ram.clone()), vm.report().proxy);
-        return Patient { record, process: &vm.process, qmp: &vm.qmp, ram, proxy }
+        let ram = vm.follow_memory().await.map(|()| vm.ram.clone()).map_err(unreadable);
+        let (record, managed) = (&vm.record(), daemon.zip(Some(&*vm)));
+        return Patient { record, process: &vm.process, qmp: &vm.qmp, ram, managed }
             .examine(host, None)
             .await;
     }
@@ -77,7 +83,11 @@ pub async fn examine(
                         error,
                         "Run the daemon as root, and let no security module confine it",
                     );
-                    return Ok(vec![check(name, "adopt", host.ptrace.clone().or(Some(denied)))]);
+                    return Ok(vec![check(
+                        name,
+                        "adopt",
+                        Verdict::No(host.ptrace.clone().unwrap_or(denied)),
+                    )]);
                 }
                 Err(error) => return Err(error),
             }
@@ -86,7 +96,7 @@ pub async fn examine(
     if record.split.is_some() {
         let stalls =
             Lack::new("it is split, and stalls on every remote page", "Start `yagura daemon`");
-        return Ok(vec![check(name, "paging", Some(stalls))]);
+        return Ok(vec![check(name, "paging", Verdict::No(stalls))]);
     }
     let (qmp, _events) = record.monitor(&dir).await.about(name)?;
     let open = async {
@@ -100,16 +110,25 @@ pub async fn examine(
         };
         file.and_then(|file| GuestRam::new(file, adopted.memory.regions())).about(name)
     };
-    let ram = open.await.map(Arc::new).map_err(|error| Lack::new(error, "Run the daemon as root"));
-    Patient { record: &record, process: &process, qmp: &qmp, ram, proxy: None }
+    let follow = async {
+        let (ram, hotplugged) = (open.await?, qmp.hotplugged_memory().await.about(name)?);
+        ram.set_hotplugged(process.pid(), &hotplugged).about(name).map(|()| Arc::new(ram))
+    };
+    let ram = follow.await.map_err(unreadable);
+    Patient { record: &record, process: &process.into(), qmp: &qmp, ram, managed: None }
         .examine(host, adoption)
         .await
 }
 
-/// Whether its kernel, if that can be found at all, is locked down so far that eBPF may not read it.
+fn unreadable(error: Error) -> Lack {
+    Lack::new(error, "Run the daemon as root")
+}
+
+/// Lists its processes, and returns whether its kernel is locked down so far that eBPF may not read it.
 fn look_inside(ram: &Arc<GuestRam>) -> Result<bool, yagura_introspect::Error> {
     let deadline = sight::deadline();
-    let description = yagura_introspect::discover(ram, deadline)?.describe(deadline)?;
+    let os = yagura_introspect::discover(ram, deadline)?;
+    let description = os.processes(deadline).and_then(|_| os.describe(deadline))?;
     let kernel = yagura_walk::Kernel { memory: &Query::new(ram, deadline), map: description.map };
     let level = description
         .symbols
@@ -139,6 +158,42 @@ impl Patient<'_> {
         lack.map(|lack| lack.costing(SHARING_COSTS))
     }
 
+    fn unanswered(&self, why: &str) -> Lack {
+        let name = &self.record.spec.name;
+        Lack::new(why, format!("See `yagura dmesg {name}`, and the daemon's log"))
+    }
+
+    /// The verdicts on running a tool, and on its mapping guest memory.
+    async fn try_tool(&self, no_bpf: Option<Lack>, no_mapping: Option<Lack>) -> [Verdict; 2] {
+        let has_mapped = match (no_bpf, self.managed) {
+            (Some(lack), _) => Err(lack),
+            (None, Some((registry, vm))) => {
+                trials::tool(registry, vm).await.map_err(|why| self.unanswered(&why))
+            }
+            (None, None) => return [Verdict::Untried, Verdict::untried(no_mapping)],
+        };
+        // One whose ring lay in hot-plugged memory has copied, and the next may not have to.
+        let mapping =
+            if matches!(has_mapped, Ok(true)) { Verdict::tried } else { Verdict::untried };
+        [Verdict::tried(has_mapped.clone().err()), mapping(no_mapping.or(has_mapped.err()))]
+    }
+
+    /// The verdicts on what a security module may keep from a migrating QEMU.
+    async fn try_migration(&self, ram_file: &Path, obstacle: Option<Lack>) -> [Verdict; 2] {
+        // In a switch-over, QEMU makes no system call for us.
+        if obstacle.is_some() || self.record.moving.is_some() {
+            return [(); 2].map(|()| Verdict::untried(obstacle.clone()));
+        }
+        let socket = match self.qmp.domain() {
+            Some(domain) => {
+                let failure = yagura_qemu::try_migration_socket(domain, self.process).await.err();
+                Verdict::tried(failure.map(|error| Lack::new(error, trials::SECURITY_RULES)))
+            }
+            None => Verdict::Untried,
+        };
+        [block_in_place(|| trials::write_tracking(self.process, ram_file)), socket]
+    }
+
     async fn no_proxy(&self) -> Result<Option<Lack>, Error> {
         let name = &self.record.spec.name;
         let by_hand = "Copy the file that `yagura proxy-path` names into the guest, and run it as root with --vsock --serial";
@@ -166,9 +221,12 @@ impl Patient<'_> {
             }
             _ => (by_hand.into(), None),
         };
-        let why = match &self.proxy {
+        let why = match self.managed.and_then(|(_, vm)| vm.report().proxy) {
             _ if is_unlinked => "it has no link to a proxy".into(),
             Some(proxy) if proxy.connected => return Ok(None),
+            Some(proxy) if proxy.problem() == NO_ANSWER => {
+                return Ok(Some(self.unanswered(NO_ANSWER)));
+            }
             Some(proxy) => proxy.problem().to_owned(),
             None => {
                 return Ok(Some(Lack::new(
@@ -235,28 +293,38 @@ impl Patient<'_> {
         let in_the_way = |why| {
             Lack::new(why, "Take that out of the VM").costing("The VM may have to be started anew")
         };
+        let has_dimm =
+            record.adopted.is_some() && !qmp.hotplugged_memory().await.about(name)?.is_empty();
+        let untrackable = (unshared.clone())
+            .or_else(|| ram_place(&file, 0, false, setting))
+            .or(host.ptrace.clone().or(host.tracking.clone()));
+        let [tracking, socket] = self.try_migration(&file, untrackable).await;
         let immobile = (opaque.clone().or(ownerless).or(unshared.clone()))
+            .or(has_dimm.then(|| in_the_way(Unshared::SeveralBackEnds.to_string())))
             .or_else(|| ram_place(&file, to_grow, false, setting))
             .or(unnamed)
             .or(makeup.obstacle.map(in_the_way))
-            .or(host.ptrace.clone().or(host.tracking.clone()).or(host.leaving.clone()));
+            .or(tracking.lack().or(socket.lack()).or(host.certificate.clone()));
         let whole = immobile.clone().or(makeup.split_obstacle.map(in_the_way));
+        let [bpf, mapped] = self.try_tool(no_bpf, opaque.clone().or(unshared.clone())).await;
+        let is_watched =
+            self.managed.is_some_and(|(_, vm)| vm.watch.report(vm).state == "watching");
+        let watch = if is_watched { Verdict::tried } else { Verdict::untried };
 
-        let adoption = record.adopted.as_ref().map(|_| ("adopt", adoption));
+        let adoption = record.adopted.as_ref().map(|_| ("adopt", Verdict::tried(adoption)));
+        let socket = qmp.domain().map(|_| ("migration-socket", socket));
         let all = [
-            ("ps", blind.clone()),
-            ("watch", blind.clone()),
-            ("repair", blind.clone().or(unshared.clone()).or(emulated)),
-            ("bpf", no_bpf.clone()),
-            ("bpf-mapped", opaque.clone().or(unshared).or(no_bpf)),
-            ("sched", no_holds.or(blind.filter(|_| opaque.is_none()))),
-            ("migrate", immobile),
-            ("split", whole),
+            ("ps", Verdict::tried(blind.clone())),
+            ("watch", watch(blind.clone())),
+            ("repair", Verdict::untried(blind.clone().or(unshared).or(emulated))),
+            ("bpf", bpf),
+            ("bpf-mapped", mapped),
+            ("sched", Verdict::untried(no_holds.or(blind.filter(|_| opaque.is_none())))),
+            ("migrate", Verdict::untried(immobile)),
+            ("split", Verdict::untried(whole)),
+            (WRITE_TRACKING, tracking),
         ];
-        Ok(adoption
-            .into_iter()
-            .chain(all)
-            .map(|(feature, lack)| check(name, feature, lack))
-            .collect())
+        let all = adoption.into_iter().chain(all).chain(socket);
+        Ok(all.map(|(feature, verdict)| check(name, feature, verdict)).collect())
     }
 }

@@ -3,12 +3,13 @@
 use std::fs::{self, File};
 use std::path::Path;
 
+use tokio::task::block_in_place;
 use yagura_api::Check;
 use yagura_libvirt::Hypervisor;
 use yagura_qemu::files::Size;
 use yagura_qemu::{Program, accel};
 
-use super::{Lack, check};
+use super::{Lack, Verdict, check, trials};
 use crate::registry::Registry;
 use crate::{Config, preflight};
 
@@ -16,13 +17,14 @@ pub struct Host {
     pub daemon: Option<Lack>,
     qemu: Option<Lack>,
     kvm: Option<Lack>,
-    ram_dir: Option<Lack>,
+    ram_dir: Verdict,
     libvirt: Option<Lack>,
     pub ptrace: Option<Lack>,
     pub tracking: Option<Lack>,
-    pub leaving: Option<Lack>,
-    arriving: Option<Lack>,
-    stores: Option<Lack>,
+    pub certificate: Option<Lack>,
+    leaving: Verdict,
+    arriving: Verdict,
+    stores: Verdict,
 }
 
 /// Of a RAM file, or a folder of them, that is still to grow by `needed`. `setting` is what names the folder.
@@ -90,7 +92,7 @@ impl Host {
             },
             (Err(_), _) => Some("there is no QEMU to try it with".into()),
         };
-        let leaving = config.identity().err().map(|error| {
+        let certificate = config.identity().err().map(|error| {
             Lack::new(error, "Make an identity with `yagura enrol NAME`, and put it where `identity` in the daemon's config says")
         });
         let deaf = || {
@@ -107,39 +109,60 @@ impl Host {
             )
         });
         let promised = daemon.map_or(0, Registry::promised).max(256 << 20);
+        let ram_dir =
+            match ram_place(&config.ram_dir, promised, true, "`ram_dir` in the daemon's config") {
+                None if tempfile::tempfile_in(&config.ram_dir).is_ok() => Verdict::Works,
+                lack => Verdict::untried(lack),
+            };
+        let leaving = match certificate.clone() {
+            None => block_in_place(|| trials::hosts(config, config.hosts.get().values())),
+            lack => Verdict::untried(lack),
+        };
+        let arriving = match certificate.clone().or(config.listen.is_none().then(deaf)) {
+            None if daemon.is_some() => block_in_place(|| trials::hosts(config, &config.listen)),
+            lack => Verdict::untried(lack),
+        };
+        let stores = match config.stores.get().is_empty() {
+            true => Verdict::No(Lack::new(
+                "the daemon knows no store",
+                "Run `yagura store serve` somewhere, and add stores.NAME = \"ADDRESS:PORT\" to the config",
+            )),
+            false => block_in_place(|| trials::stores(config)),
+        };
         Self {
             daemon: daemon.is_none().then(|| Lack::new("no daemon is running", "Start `yagura daemon`")),
             qemu: program.err().map(|error| Lack::new(error, "Install it, or set `qemu` in the daemon's config")),
             kvm: kvm.map(|why| {
                 Lack::new(why, "Turn virtualisation on in the firmware, or in the outer hypervisor, and load kvm_intel or kvm_amd")
             }),
-            ram_dir: ram_place(&config.ram_dir, promised, true, "`ram_dir` in the daemon's config"),
+            ram_dir,
             libvirt: Hypervisor::new(config.libvirt.clone()).running().await.err().map(|error| {
                 Lack::new(error, "Start libvirtd or virtqemud, if this host is to have libvirt")
             }),
             ptrace: ptrace(),
-            arriving: leaving.clone().or(config.listen.is_none().then(deaf)),
-            stores: config.stores.get().is_empty().then(|| {
-                Lack::new("the daemon knows no store", "Run `yagura store serve` somewhere, and add stores.NAME = \"ADDRESS:PORT\" to the config")
-            }),
+            arriving,
+            stores,
             tracking,
+            certificate,
             leaving,
         }
     }
 
-    pub fn checks(&self) -> Vec<Check> {
+    /// `has_tracked` is whether a VM's QEMU has just been given a userfaultfd, which takes ptrace.
+    pub fn checks(&self, has_tracked: bool) -> Vec<Check> {
+        let by_a_vm = if has_tracked { Verdict::tried } else { Verdict::untried };
         let all = [
-            ("daemon", &self.daemon),
-            ("qemu", &self.qemu),
-            ("kvm", &self.kvm),
-            ("ram-dir", &self.ram_dir),
-            ("libvirt", &self.libvirt),
-            ("ptrace", &self.ptrace),
-            ("userfaultfd", &self.tracking),
-            ("migrate-out", &self.leaving),
-            ("migrate-in", &self.arriving),
-            ("stores", &self.stores),
+            ("daemon", Verdict::tried(self.daemon.clone())),
+            ("qemu", Verdict::tried(self.qemu.clone())),
+            ("kvm", Verdict::tried(self.kvm.clone())),
+            ("ram-dir", self.ram_dir.clone()),
+            ("libvirt", Verdict::tried(self.libvirt.clone())),
+            ("ptrace", by_a_vm(self.ptrace.clone())),
+            ("userfaultfd", by_a_vm(self.tracking.clone())),
+            ("migrate-out", self.leaving.clone()),
+            ("migrate-in", self.arriving.clone()),
+            ("stores", self.stores.clone()),
         ];
-        all.into_iter().map(|(feature, lack)| check("host", feature, lack.clone())).collect()
+        all.into_iter().map(|(feature, verdict)| check("host", feature, verdict)).collect()
     }
 }

@@ -1,7 +1,8 @@
-//! Which features work, and what to do about those that do not. It needs no daemon, and changes nothing.
+//! Which features work, and what to do about those that do not. It needs no daemon, and leaves nothing changed.
 
 mod guest;
 mod host;
+mod trials;
 
 use yagura_api::Check;
 
@@ -26,11 +27,36 @@ impl Lack {
     }
 }
 
-fn check(subject: &str, feature: &str, lack: Option<Lack>) -> Check {
+#[derive(Clone)]
+enum Verdict {
+    /// It was tried just now.
+    Works,
+    /// Nothing was found in its way, but only using it would show that it works.
+    Untried,
+    No(Lack),
+}
+
+impl Verdict {
+    fn tried(lack: Option<Lack>) -> Self {
+        lack.map_or(Self::Works, Self::No)
+    }
+
+    fn untried(lack: Option<Lack>) -> Self {
+        lack.map_or(Self::Untried, Self::No)
+    }
+
+    fn lack(&self) -> Option<Lack> {
+        if let Self::No(lack) = self { Some(lack.clone()) } else { None }
+    }
+}
+
+fn check(subject: &str, feature: &str, verdict: Verdict) -> Check {
+    let lack = verdict.lack();
     Check {
         subject: subject.into(),
         feature: feature.into(),
         works: lack.is_none(),
+        tried: matches!(verdict, Verdict::Works),
         cost: lack.as_ref().and_then(|lack| lack.cost).map(Into::into),
         why: lack.as_ref().map(|lack| lack.why.clone()),
         remedy: lack.map(|lack| lack.remedy),
@@ -47,7 +73,9 @@ pub(crate) async fn examine(
         Some(name) => guest::examine(config, daemon, name, &host).await?,
         None => Vec::new(),
     };
-    Ok([host.checks(), guest].concat())
+    let has_tracked =
+        guest.iter().any(|check| check.feature == guest::WRITE_TRACKING && check.tried);
+    Ok([host.checks(has_tracked), guest].concat())
 }
 
 /// For when no daemon runs.

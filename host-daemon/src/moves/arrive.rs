@@ -6,11 +6,12 @@ use std::io::Write;
 use std::net::SocketAddr;
 use std::os::unix::net::UnixStream;
 use std::sync::{Arc, Mutex, Weak};
+use std::time::{Duration, Instant};
 
 use yagura_api::channel::Channel;
 use yagura_api::peer::reply::Reply;
 use yagura_api::peer::request::Request;
-use yagura_api::peer::{self, DeviceState, Load, Offer, Verdict};
+use yagura_api::peer::{self, Compare, DeviceState, Disk, Load, Offer, Verdict};
 use yagura_migration::Error::Protocol;
 use yagura_migration::pager::Split;
 use yagura_migration::switchover::{Arrival, Fate};
@@ -21,7 +22,7 @@ use yagura_watchdog::History;
 
 use super::domain::{self, Traveller};
 use super::ledger::Incoming;
-use super::{in_background, persevere};
+use super::{disks, in_background, persevere};
 use crate::error::{About, Context, Error};
 use crate::launch::Newcomer;
 use crate::record::Record;
@@ -31,6 +32,8 @@ use crate::{block_on, lock, preflight, watch};
 
 /// How much of QEMU's stream may wait here for the last pages.
 const MOST_HELD: usize = 512 << 20;
+/// For how long a source that is still connected may send nothing.
+const IDLE_TIMEOUT: Duration = Duration::from_secs(300);
 const SOURCE: &str = "the source";
 
 #[derive(Default)]
@@ -110,8 +113,50 @@ enum Inlet {
 
 type Admitted = (Arc<Vm>, Option<Split>, Option<yagura_libvirt::Arrival>);
 
+/// Waits for the source's next request, for as long as `idle_time` stays below the timeout.
+fn next_within(
+    channel: &mut Channel,
+    (timeout, awaited): (Duration, &'static str),
+    idle_time: impl Fn() -> Duration,
+) -> Result<Request, Error> {
+    let start = Instant::now();
+    while !channel.has_message_within(Duration::from_secs(1)) {
+        if start.elapsed().min(idle_time()) > timeout {
+            return Err(Error::Timeout { vm: SOURCE.into(), timeout, awaited });
+        }
+    }
+    next(channel)
+}
+
+/// Refuses disks that this host does not have, and asks for the digests of those that it has copies of.
+fn check_disks(vm: &str, offered: &[Disk], channel: &mut Channel) -> Result<(), Error> {
+    let (refuse, mut copies) = (|why| Error::Refused(format!("{vm}: {why}")), Vec::new());
+    for (place, disk) in (0..).zip(offered) {
+        copies.extend(disks::check(disk).map_err(refuse)?.then_some((place, disk)));
+    }
+    if copies.is_empty() {
+        return Ok(());
+    }
+    let (places, copies): (Vec<u32>, Vec<&Disk>) = copies.into_iter().unzip();
+    reply(channel, Reply::Compare(Compare { disks: places }))?;
+    let ours = copies.iter().map(|disk| disks::digest(disk.path.as_ref(), || Ok(())));
+    let ours = ours.collect::<Result<Vec<_>, _>>()?;
+    let wait = (IDLE_TIMEOUT + disks::digest_time(copies.clone()), "the digests of its images");
+    let Request::Digests(theirs) = next_within(channel, wait, || Duration::MAX)? else {
+        return Err(Protocol("digests were expected")).about(SOURCE);
+    };
+    match (0..ours.len()).find(|&index| theirs.sha256.get(index) != Some(&ours[index])) {
+        Some(index) => Err(refuse(disks::differs(copies[index]))),
+        None => Ok(()),
+    }
+}
+
 /// Checks the offer, and starts a QEMU that waits for the VM.
-fn admit(registry: &Arc<Registry>, offer: &Offer) -> Result<Admitted, Error> {
+fn admit(
+    registry: &Arc<Registry>,
+    offer: &Offer,
+    channel: &mut Channel,
+) -> Result<Admitted, Error> {
     let too_new = |error| {
         Error::Refused(format!(
             "it does not understand the VM's description, and may need an upgrade: {error}"
@@ -131,10 +176,9 @@ fn admit(registry: &Arc<Registry>, offer: &Offer) -> Result<Admitted, Error> {
     let lacking: Vec<_> =
         offer.cpu_flags.iter().filter(|flag| !ours.contains(flag)).cloned().collect();
     let mut boot_files = spec.kernel.iter().chain(&spec.initrd);
-    let obstacle = (offer.disks.iter().find_map(preflight::disk_obstacle))
-        .or(boot_files
-            .find(|file| !file.exists())
-            .map(|file| format!("{} is not there", file.display())))
+    let obstacle = boot_files
+        .find(|file| !file.exists())
+        .map(|file| format!("{} is not there", file.display()))
         .or((!lacking.is_empty()).then(|| {
             format!(
                 "its CPU lacks {}. Give the VM a `cpu` that both hosts have",
@@ -147,6 +191,8 @@ fn admit(registry: &Arc<Registry>, offer: &Offer) -> Result<Admitted, Error> {
             .map_or(Ok(None), |_| preflight::ram_dir_obstacle(&registry.config.ram_dir, true))?
             .map(|why| format!("{why}. See `ram_dir` in the daemon's config")));
     obstacle.map_or(Ok(()), |why| Err(Error::Refused(format!("{}: {why}", spec.name))))?;
+
+    check_disks(&spec.name, &offer.disks, channel)?;
 
     let watched: Option<History> =
         offer.watch.as_deref().map(serde_json::from_str).transpose().map_err(too_new)?;
@@ -183,7 +229,7 @@ fn receive(
         .map(Secret)
         .map_err(|_| Protocol("a secret has 32 bytes"))
         .about(SOURCE)?;
-    let (vm, split, arrival) = admit(registry, offer)?;
+    let (vm, split, arrival) = admit(registry, offer, channel)?;
     tracing::info!(target: "audit", vm = vm.name(), %peer, what = "arrive", "audit");
     let pager = split.map(|split| vm.split(split, &secret, offer.epoch)).transpose()?;
     let (accepted, mut inlet) = match arrival {
@@ -198,11 +244,12 @@ fn receive(
     let receiver = Arc::new(Receiver::new(Keys::new(&secret, &offer.space), offer.epoch, sink));
     lock(&registry.arrivals.receivers).insert(offer.id.clone(), receiver.clone());
     reply(channel, accepted)?;
-    channel.set_patience(None).map_err(yagura_migration::Error::from).about(SOURCE)?;
 
+    let timeout = IDLE_TIMEOUT.saturating_add(Duration::from_millis(offer.observe_ms));
     let mut waiting = Vec::new();
     let Load { resume, epoch, cookie } = loop {
-        match (next(channel)?, &mut inlet) {
+        let wait = (timeout, "pages or the state of the devices");
+        match (next_within(channel, wait, || receiver.idle_time())?, &mut inlet) {
             (Request::DeviceState(DeviceState { data, held: false }), Inlet::Qemu(devices))
                 if waiting.is_empty() =>
             {
@@ -243,7 +290,7 @@ fn receive(
             .save(&offer.id, &Incoming { phase: Arrival::Ready, resume, epoch, ..note })?;
     }
     reply(channel, Reply::Ok(true))?;
-    match next(channel)? {
+    match next_within(channel, (IDLE_TIMEOUT, "its verdict"), || Duration::MAX)? {
         Request::Verdict(verdict) => Ok(verdict),
         _ => Err(Protocol("a verdict was expected")).about(SOURCE),
     }
@@ -259,7 +306,8 @@ fn heed(registry: &Arc<Registry>, verdict: &Verdict, channel: &mut Channel) -> R
         |phase| phase.told(verdict.commit),
         |fate| told = reply(channel, Reply::Fate(fate.into())),
     )?;
-    if let Request::Done(_) = told.and_then(|()| next(channel))? {
+    let wait = (IDLE_TIMEOUT, "it to drop its copy");
+    if let Request::Done(_) = told.and_then(|()| next_within(channel, wait, || Duration::MAX))? {
         registry.ledger.remove::<Incoming>(id);
     }
     reply(channel, Reply::Ok(true))

@@ -9,11 +9,11 @@ use std::time::{Duration, Instant, SystemTime};
 
 use tokio::runtime::Handle;
 use tokio::sync::Notify;
-use yagura_api::channel::{Channel, PATIENCE};
+use yagura_api::channel::Channel;
 use yagura_api::identity::Role;
 use yagura_api::peer::reply::Reply;
 use yagura_api::peer::request::Request;
-use yagura_api::peer::{DeviceState, Load};
+use yagura_api::peer::{Compare, DeviceState, Digests, Disk, Load};
 use yagura_guest_ram::PAGE;
 use yagura_introspect::GuestOs;
 use yagura_migration::send::{self, Machine, Sender, answer, tell};
@@ -23,7 +23,7 @@ use yagura_qemu::{DeviceStream, Saved};
 
 use super::plan::{self, Plan};
 use super::settle::Settlement;
-use super::{Order, persevere};
+use super::{Order, disks, persevere};
 use crate::error::{About, Context, Error};
 use crate::jobs::millis;
 use crate::record::Moving;
@@ -34,6 +34,8 @@ use crate::{block_on, lock, sight, watch};
 
 /// The destination may first have to find out whether its KVM works.
 const OFFER_PATIENCE: Duration = Duration::from_secs(120);
+/// The phase in which nothing has changed yet.
+const CHECKING: &str = "checking";
 
 struct Source<'a> {
     vm: &'a Arc<Vm>,
@@ -41,7 +43,6 @@ struct Source<'a> {
     progress: &'a Arc<Progress>,
     settlement: Mutex<Settlement>,
     runtime: Handle,
-    vcpus: Vec<u32>,
 }
 
 /// What takes long to free, and need not hold up the job's end.
@@ -54,7 +55,7 @@ pub fn migrate(
     progress: &Arc<Progress>,
 ) -> Result<Remains, Error> {
     let started = Instant::now();
-    progress.phase("checking");
+    progress.phase(CHECKING);
     vm.require_readable()?;
     let _suspension = block_on(Signals::suspend(&vm))?;
     let plan = Plan::new(&vm, order, progress)?;
@@ -63,14 +64,12 @@ pub fn migrate(
         id: plan.offer.id.clone(),
         note: plan.note.clone(),
     };
-    let vcpus = block_on(vm.qmp.vcpu_threads()).about(vm.name())?;
     let source = Source {
         vm: &vm,
         order,
         progress,
         settlement: settlement.into(),
         runtime: Handle::current(),
-        vcpus,
     };
     let mut control = source.connect()?;
 
@@ -80,6 +79,7 @@ pub fn migrate(
     let (sender, stopped_at) = match outcome {
         Ok(Some(committed)) => committed,
         aborted => {
+            let phase = progress.report().phase;
             progress.phase("rolling back");
             progress.hang_up();
             if let Err(error) = settlement.deliver(None, &mut || {}) {
@@ -87,7 +87,11 @@ pub fn migrate(
                     .warn(format!("the daemon goes on undoing it, and cannot finish yet. {error}"));
                 settlement.finish_later();
             }
-            return aborted.map(|_| (vm, None));
+            let rolled_back = |cause: Error| match &*phase {
+                CHECKING => cause,
+                _ => Error::RolledBack { cause: cause.into(), phase },
+            };
+            return aborted.map(|_| (vm, None)).map_err(rolled_back);
         }
     };
 
@@ -147,6 +151,7 @@ impl Source<'_> {
         let (&Self { vm, order, progress, .. }, name) = (self, self.vm.name());
         let (id, space, epoch) =
             (plan.offer.id.clone(), plan.offer.space.clone(), plan.offer.epoch);
+        let disks = plan.offer.disks.clone();
         tell(control, Request::Offer(plan.offer), &[]).map_err(|error| self.far(error))?;
         let seen = vm.clone();
         let os = self.runtime.spawn(async move { seen.sight.os(&seen).await });
@@ -156,16 +161,10 @@ impl Source<'_> {
             progress
                 .warn(format!("no page can be left out as free, or exempted by a rule. {error}"));
         });
-        let drain = (!order.dry_run).then(|| vm.drain()).transpose()?.flatten();
+        let drain = vm.drain()?;
         let early =
             early.map(|tracker| self.watch_reads().map(|reads| (tracker, reads))).transpose()?;
-        let accepted = control
-            .set_patience(Some(OFFER_PATIENCE))
-            .map_err(Into::into)
-            .and_then(|()| answer(control));
-        let accepted = accepted
-            .and_then(|reply| Ok(control.set_patience(Some(PATIENCE)).map(|()| reply)?))
-            .map_err(|error| self.far(error))?;
+        let accepted = self.await_acceptance(control, &disks)?;
         if order.dry_run {
             self.track().map(drop)?;
             let (used, free) = plan::estimate(vm)?;
@@ -233,13 +232,42 @@ impl Source<'_> {
         let pager = vm.paging.pager().filter(|_| order.keep_bytes.is_some());
         let load =
             Load { resume, epoch: pager.map_or(0, |pager| pager.table().last_epoch()), cookie };
-        tell(control, Request::Load(load), &[])
-            .and_then(|()| answer(control))
-            .map_err(|error| self.far(error))?;
+        tell(control, Request::Load(load), &[]).map_err(|error| self.far(error))?;
+        let timeout = vm.config.switchover_timeout.get().0;
+        self.answer_within(control, timeout, "the destination to load the state of the devices")?;
         let stopped_at = stopped_at.filter(|_| resume);
         progress.commit().about(name)?;
         lock(&self.settlement).enter(Departure::Committed)?;
         Ok(Some((sender, stopped_at)))
+    }
+
+    fn answer_within(
+        &self,
+        control: &mut Channel,
+        timeout: Duration,
+        awaited: &'static str,
+    ) -> Result<Reply, Error> {
+        if !control.has_message_within(timeout) {
+            return Err(Error::Timeout { vm: self.vm.name().into(), timeout, awaited });
+        }
+        answer(control).map_err(|error| self.far(error))
+    }
+
+    /// Returns the destination's answer to the offer, after the digests that it asks for.
+    fn await_acceptance(&self, control: &mut Channel, disks: &[Disk]) -> Result<Reply, Error> {
+        const AWAITED: &str = "the destination to check the VM and start its QEMU";
+        let wanted = match self.answer_within(control, OFFER_PATIENCE, AWAITED)? {
+            Reply::Compare(Compare { disks }) => disks,
+            accepted => return Ok(accepted),
+        };
+        self.progress.phase("comparing read-only images");
+        let wanted: Vec<_> = wanted.iter().filter_map(|&place| disks.get(place as usize)).collect();
+        let check = || self.progress.check().about(self.vm.name());
+        let digests = wanted.iter().map(|disk| disks::digest(disk.path.as_ref(), check));
+        let digests = Digests { sha256: digests.collect::<Result<_, _>>()? };
+        self.progress.phase(CHECKING);
+        tell(control, Request::Digests(digests), &[]).map_err(|error| self.far(error))?;
+        self.answer_within(control, OFFER_PATIENCE + disks::digest_time(wanted), AWAITED)
     }
 
     /// So that the other host's watch does not take a changed kernel for the true one.
@@ -261,9 +289,9 @@ impl Source<'_> {
             return Tracker::paged(pager).about(name);
         }
         let mapping = vm.mapping()?;
-        let fd = mapping.new_userfaultfd().about(name)?;
-        // With ours the only copy, our death frees the guest rather than stalls it.
+        // One that an earlier daemon left in QEMU would still have the memory registered.
         mapping.close_userfaultfds().about(name)?;
+        let fd = mapping.new_private_userfaultfd().about(name)?;
         let pagemap = mapping.pagemap().map_err(yagura_qemu::Error::from).about(name)?;
         Tracker::new(
             vm.ram.file().clone(),
@@ -303,9 +331,10 @@ impl Source<'_> {
         held: &AtomicBool,
         until_saved: bool,
     ) -> Result<(), Error> {
+        let (start, timeout) = (Instant::now(), self.vm.config.switchover_timeout.get().0);
         loop {
-            let (data, saved) =
-                devices.next_piece().map_err(yagura_qemu::Error::from).about(self.vm.name())?;
+            let piece = devices.next_piece_within(start, timeout);
+            let (data, saved) = piece.inspect_err(|_| devices.abandon()).about(self.vm.name())?;
             if data.is_empty() {
                 return Ok(());
             }
@@ -346,6 +375,7 @@ impl Source<'_> {
         drop(devices);
         match (relayed, block_on(performance)?.about(name)) {
             (Ok(()), Ok(cookie)) => Ok((vm.qmp.last_stop(), cookie)),
+            (Err(timeout @ Error::Qemu(_, yagura_qemu::Error::Timeout(..))), _) => Err(timeout),
             // If the stream has failed, libvirt knows why.
             (Err(Error::Qemu(..)) | Ok(()), Err(error)) | (Err(error), _) => Err(error),
         }
@@ -395,7 +425,9 @@ fn in_our_words(error: impl ToString) -> yagura_migration::Error {
 
 impl Machine for Source<'_> {
     fn hold(&self, time: Duration) -> yagura_migration::Result<()> {
-        yagura_qemu::trace::hold(&self.vcpus, time).map_err(in_our_words)
+        let mut threads = self.vm.hardware.vcpus().to_vec();
+        threads.dedup();
+        yagura_qemu::trace::hold(&threads, time).map_err(in_our_words)
     }
 
     fn quiesce(&self) -> yagura_migration::Result<()> {

@@ -3,14 +3,16 @@
 use std::sync::Arc;
 
 use serde::{Deserialize, Serialize};
+use tokio::task::block_in_place;
 use yagura_api::peer::Offer;
-use yagura_libvirt::{Arrival, Domain, Passport};
+use yagura_libvirt::{Arrival, Domain, Passport, State};
 use yagura_migration::pager::Split;
 use yagura_qemu::Process;
 use yagura_qemu::accel::Accel;
 use yagura_qemu::spec::VmSpec;
-use yagura_qemu::survey::Memory;
+use yagura_qemu::survey::{Memory, Unshared};
 
+use super::ownership::OwnershipGuard;
 use crate::adopt::{Owner, Wishes, examine};
 use crate::error::{About, Context, Error};
 use crate::preflight;
@@ -41,6 +43,9 @@ impl Traveller {
         // It may have been given more since it was adopted.
         if let Some(why) = vm.qmp.memory(&vm.process).await.about(name)?.unshared {
             return Err(lacking(why.to_string()));
+        }
+        if !vm.qmp.hotplugged_memory().await.about(name)?.is_empty() {
+            return Err(lacking(Unshared::SeveralBackEnds.to_string()));
         }
         Ok(Some(Self {
             passport: domain.begin().await.about(name)?,
@@ -85,12 +90,13 @@ impl Traveller {
         let mut record = Record { moving: Some(Moving::In(offer.id.clone())), ..record };
         if let Some(adopted) = &mut record.adopted {
             (adopted.wishes, adopted.definition) = (self.wishes, self.passport.definition);
+            adopted.autostart = self.passport.autostart;
         }
         Ok((registry.take_in(record, process).await?, arrival))
     }
 }
 
-/// Once it runs here for good, makes it as persistent as it was.
+/// Once it runs here for good, makes it as persistent as it was, and start with the host if it did.
 pub async fn define(registry: &Registry, record: &Record) -> Result<(), Error> {
     let (vm, Some(adopted)) = (&record.spec.name, &record.adopted) else { return Ok(()) };
     let Some((domain, xml)) = adopted.owner.domain().zip(adopted.definition.as_ref()) else {
@@ -103,6 +109,22 @@ pub async fn define(registry: &Registry, record: &Record) -> Result<(), Error> {
             tracing::error!(vm, %error, definition = %file.display(), "a domain that has arrived stays transient");
             Ok(())
         }
-        defined => defined.about(vm),
+        Ok(()) => domain.set_autostart(adopted.autostart).await.about(vm),
+        failed => failed.about(vm),
+    }
+}
+
+/// Stops this host's copy of a domain, and leaves the disks to the other host's. It may be repeated.
+pub async fn stop_copy(domain: &Domain, is_incoming: bool) -> Result<(), yagura_libvirt::Error> {
+    let state = match domain.state().await {
+        Err(yagura_libvirt::Error::Refused { .. }) | Ok(State::Off) => return Ok(()),
+        state => state?,
+    };
+    let files = domain.makeup().await.map(|makeup| makeup.writable_files).unwrap_or_default();
+    let _guard = block_in_place(|| OwnershipGuard::new(files));
+    match state {
+        // libvirt still knows that it is a migration's.
+        State::InTransit if is_incoming => domain.destroy().await,
+        _ => domain.stop_as_migrated().await,
     }
 }

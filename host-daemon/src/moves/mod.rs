@@ -5,9 +5,11 @@
 
 mod arrive;
 mod depart;
-mod domain;
+mod disks;
+pub mod domain;
 pub mod ledger;
 mod order;
+mod ownership;
 mod plan;
 mod settle;
 

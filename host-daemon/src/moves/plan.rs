@@ -12,9 +12,9 @@ use yagura_qemu::accel::Accel;
 use yagura_qemu::files::Size;
 use yagura_qemu::spec::{Link, LinkKind};
 
-use super::Order;
 use super::domain::Traveller;
 use super::ledger::{Leftovers, Outgoing};
+use super::{Order, disks};
 use crate::error::{About, Error};
 use crate::vm::Vm;
 use crate::{block_on, preflight, stores};
@@ -124,13 +124,14 @@ impl Plan {
             disks: makeup
                 .disks
                 .iter()
-                .map(|disk| preflight::describe_disk(disk))
+                .map(|(path, read_only)| disks::describe(path, *read_only))
                 .collect::<Result<_, _>>()?,
             secret: secret.0.into(),
             epoch,
             space,
             split: split.as_ref().map(serde_json::to_string).transpose().map_err(json)?,
             paused,
+            observe_ms: order.observe.as_millis() as u64,
             domain: traveller.as_ref().map(serde_json::to_string).transpose().map_err(json)?,
             watch: block_on(vm.watch.export(vm))?
                 .as_ref()

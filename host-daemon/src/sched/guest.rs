@@ -1,7 +1,5 @@
 //! A VM as the scheduler sees it.
 
-use std::fs::File;
-use std::os::unix::fs::FileExt;
 use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering};
 use std::time::{Duration, Instant};
@@ -17,14 +15,16 @@ use super::aloof::Aloof;
 use super::forecast::Forecast;
 use super::probe::Probe;
 use super::signals::Order;
-use crate::error::{About, Context, Error};
+use crate::error::Error;
 use crate::vm::Vm;
+use crate::vm::vcpu_times::VcpuTimes;
 
 /// The longest that one reading may take.
 const PATIENCE: Duration = Duration::from_millis(100);
 
 /// Of readings, in ten seconds.
 const MOST_FAILURES: usize = 8;
+const HOTPLUG_DELAY: Duration = Duration::from_millis(500);
 /// For how many quanta after each order we look for the proxy's quota, which a frozen process never gets.
 const TRIES: u32 = 10;
 
@@ -38,8 +38,7 @@ pub struct Scheduled {
     running_ns: u64,
     /// If its processes are held through its memory.
     signalled: Option<Arc<dyn GuestOs>>,
-    /// Each vCPU thread's `schedstat`.
-    vcpus: Vec<File>,
+    vcpus: VcpuTimes,
     /// Held by the proxy's quota, which has yet to be made zero.
     to_starve: Vec<Id>,
     tries: u32,
@@ -66,18 +65,6 @@ impl Scheduled {
                 vm.is_signalled().then_some(os),
             )
         };
-        let open = |thread| {
-            let path = format!("/proc/{}/task/{thread}/schedstat", vm.process.pid());
-            File::open(&path).at(path.as_ref())
-        };
-        let vcpus = vm
-            .qmp
-            .vcpu_threads()
-            .await
-            .about(vm.name())?
-            .into_iter()
-            .map(open)
-            .collect::<Result<_, _>>()?;
         let (lost, gone) = oneshot::channel();
         Ok((
             Self {
@@ -87,7 +74,7 @@ impl Scheduled {
                 forecast: vm.record().spec.is_opaque().then(Forecast::default),
                 running_ns: 0,
                 signalled,
-                vcpus,
+                vcpus: VcpuTimes::default(),
                 to_starve: Vec::new(),
                 tries: 0,
                 failures: Vec::new(),
@@ -117,17 +104,7 @@ fn profile(Identity { pid, start_ns, ppid, uid, name, cgroup, in_kernel }: Ident
 
 impl Guest for Scheduled {
     fn host_time(&mut self) -> HostTime {
-        let mut time = HostTime::default();
-        for vcpu in &self.vcpus {
-            let mut text = [0; 64];
-            let len = vcpu.read_at(&mut text, 0).unwrap_or(0);
-            let mut numbers = str::from_utf8(&text[..len])
-                .unwrap_or("")
-                .split(' ')
-                .map(|word| word.parse().unwrap_or(0));
-            time.running_ns += numbers.next().unwrap_or(0);
-            time.waiting_ns += numbers.next().unwrap_or(0);
-        }
+        let time = self.vcpus.read(&self.vm);
         self.running_ns = time.running_ns;
         time
     }
@@ -152,7 +129,14 @@ impl Guest for Scheduled {
         };
         // One slow walk on a busy host must not cost the books, and the holds by hand with them.
         self.failures.retain(|&at| now < at + Duration::from_secs(10));
-        self.failures.push(now);
+        // Nor must new memory, which the guest uses a moment before QEMU's event tells of it.
+        let is_unknown_memory = matches!(error, yagura_introspect::Error::Fault(Fault::NotRam(_)));
+        if is_unknown_memory {
+            self.vm.hardware.may_have_changed();
+        }
+        if !is_unknown_memory || self.failures.last().is_none_or(|&at| now > at + HOTPLUG_DELAY) {
+            self.failures.push(now);
+        }
         if self.failures.len() > MOST_FAILURES
             || matches!(
                 error,

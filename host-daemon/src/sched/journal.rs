@@ -6,12 +6,14 @@
 //! ```
 
 use std::path::PathBuf;
+use std::sync::Arc;
 
 use serde::{Deserialize, Serialize};
+use tokio::task::spawn_blocking;
 use yagura_guest_ram::{Access, GuestRam, Pin};
 use yagura_introspect::{Addressee, Letter, Mailbox};
 use yagura_qemu::args::VmDir;
-use yagura_qemu::{Bell, Qmp};
+use yagura_qemu::{Bell, Process, Qmp};
 
 use crate::error::{About, Error};
 use crate::stored::{self, Durability};
@@ -49,7 +51,23 @@ impl Journal {
         dir.0.join("holds.json").exists()
     }
 
-    pub fn open(vm: &str, dir: &VmDir, ram: &GuestRam) -> Result<Self, Error> {
+    /// Takes over from an earlier daemon. The processes that it has stopped may lie in hot-plugged memory.
+    pub async fn reopen(
+        vm: &str,
+        dir: &VmDir,
+        ram: &Arc<GuestRam>,
+        (qmp, qemu): (&Qmp, &Process),
+    ) -> Result<Self, Error> {
+        if Self::exists(dir) {
+            let hotplugged = qmp.hotplugged_memory().await.about(vm)?;
+            ram.set_hotplugged(qemu.pid(), &hotplugged).about(vm)?;
+        }
+        let (vm, dir, ram) = (vm.to_owned(), dir.clone(), ram.with_hotplugged());
+        // On a split VM, it waits for pages.
+        spawn_blocking(move || Self::open(&vm, &dir, &ram)).await?
+    }
+
+    fn open(vm: &str, dir: &VmDir, ram: &GuestRam) -> Result<Self, Error> {
         let file = dir.0.join("holds.json");
         let entry = file.exists().then(|| stored::load(&file, FORMAT)).transpose()?;
         let mut journal =

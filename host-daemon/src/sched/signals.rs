@@ -131,26 +131,27 @@ impl Signals {
     /// let a guest keep us busy.
     async fn step(&self, vm: &Vm, insists: bool) -> Result<Step, Error> {
         let State { journal, resets } = &mut *self.state.lock().await;
-        journal.resume(&vm.qmp, &vm.ram).await?;
+        let ram = &vm.ram.with_hotplugged();
+        journal.resume(&vm.qmp, ram).await?;
         if std::mem::replace(resets, vm.resets()) != *resets {
-            journal.void(&vm.ram)?;
+            journal.void(ram)?;
         }
         let is_in_force = |order: &Order| {
             order.resets == *resets && order.given.elapsed() < LEASE && !order.processes.is_empty()
         };
         let order = lock(&self.order).clone().filter(is_in_force);
         let Some(order) = order.filter(|_| !self.is_suspended(vm)) else {
-            return journal.undo(&vm.qmp, &vm.ram).await;
+            return journal.undo(&vm.qmp, ram).await;
         };
         if order.processes.len() > MOST_HELD {
-            journal.undo(&vm.qmp, &vm.ram).await?;
+            journal.undo(&vm.qmp, ram).await?;
             return Err(Error::TooManyHeld(vm.name().into(), MOST_HELD));
         }
         let mailbox = order.os.mailbox().about(vm.name())?;
         if journal.is_about_another(mailbox) {
-            journal.void(&vm.ram)?;
+            journal.void(ram)?;
         }
-        if !journal.is_read(&vm.ram, mailbox).await? {
+        if !journal.is_read(ram, mailbox).await? {
             return Ok(Step::Waiting);
         }
 
@@ -158,7 +159,7 @@ impl Signals {
         let found =
             block_in_place(|| order.os.addressees(&(&ours | &order.processes), sight::deadline()));
         if found.is_err() {
-            journal.undo(&vm.qmp, &vm.ram).await?;
+            journal.undo(&vm.qmp, ram).await?;
         }
         let (mut stopped, mut letters) = (Vec::new(), Vec::new());
         for (to, is_stopped) in found.about(vm.name())? {
@@ -171,6 +172,6 @@ impl Signals {
                 false => letters.push((to, Letter::Continue)),
             }
         }
-        journal.send((&vm.qmp, &vm.ram), mailbox, stopped, &letters).await
+        journal.send((&vm.qmp, ram), mailbox, stopped, &letters).await
     }
 }

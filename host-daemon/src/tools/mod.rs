@@ -21,6 +21,7 @@ use crate::lock;
 use crate::registry::Registry;
 use crate::stored::{self, Durability};
 use crate::vm::Vm;
+use crate::vm::heartbeat::NO_ANSWER;
 
 const FORMAT: u32 = 1;
 /// So a gap that a crash of the daemon begins is dated at most this much too early.
@@ -149,10 +150,17 @@ impl Tools {
                 detail: Some(why.into()),
                 ..Coverage::default()
             };
+            // This is no gap yet: if the guest answers again, its tools have missed nothing.
+            let is_silent = registry.live(vm).is_ok_and(|vm| vm.heartbeat.silent_since().is_some());
             let report =
                 |Tool { name, .. }: &Tool| match book.records.get(vm).and_then(|its| its.get(name))
                 {
-                    Some(record) => record.report(vm, name),
+                    Some(record) => match record.report(vm, name) {
+                        report if report.covered && is_silent => {
+                            Coverage { covered: false, detail: Some(NO_ANSWER.into()), ..report }
+                        }
+                        report => report,
+                    },
                     None => bare(Some(name.clone()), NOT_YET),
                 };
             let its: Vec<_> = tools.iter().filter(|tool| tool.is_for(vm)).map(report).collect();
@@ -192,7 +200,7 @@ impl Tools {
 const NOT_YET: &str = "the tool had not been started yet";
 
 /// Follows the VMs and the config.
-pub async fn tend(registry: &Arc<Registry>, ours: crate::Ourselves) -> Infallible {
+pub async fn tend(registry: &Arc<Registry>) -> Infallible {
     let (book, mut kept, mut saved) = (&registry.tools, Vec::<Keeping>::new(), Instant::now());
     loop {
         let (tools, vms) = (registry.config.tools.get(), registry.all_live());
@@ -209,12 +217,8 @@ pub async fn tend(registry: &Arc<Registry>, ours: crate::Ourselves) -> Infallibl
         for vm in vms.iter().filter(|vm| !vm.is_arriving()) {
             for tool in tools.iter().filter(|tool| tool.is_for(vm.name())) {
                 if !kept.iter().any(|one| Arc::ptr_eq(&one.vm, vm) && one.tool == *tool) {
-                    let run = run::Run {
-                        registry: registry.clone(),
-                        vm: vm.clone(),
-                        tool: tool.clone(),
-                        ours,
-                    };
+                    let run =
+                        run::Run { registry: registry.clone(), vm: vm.clone(), tool: tool.clone() };
                     kept.push(Keeping {
                         vm: vm.clone(),
                         tool: tool.clone(),

@@ -8,8 +8,13 @@ use yagura_api::Coverage;
 
 const MOST_GAPS: usize = 32;
 
+/// Since 1970.
+pub fn millis(time: SystemTime) -> u64 {
+    time.duration_since(SystemTime::UNIX_EPOCH).unwrap_or_default().as_millis() as u64
+}
+
 pub fn now_ms() -> u64 {
-    SystemTime::UNIX_EPOCH.elapsed().unwrap_or_default().as_millis() as u64
+    millis(SystemTime::now())
 }
 
 #[derive(Clone, Deserialize, Serialize)]

@@ -14,14 +14,14 @@ use tokio::net::unix::pipe::Receiver;
 use tokio::process::{Child, Command};
 use tokio::sync::watch;
 use tokio::time::{sleep, timeout};
-use yagura_guest_link::Link;
+use yagura_guest_link::{Link, Status};
 use yagura_wire::text::{escaped, printable};
 
 use super::Tool;
-use super::record::{Record, now_ms};
+use super::record::{Record, millis, now_ms};
+use crate::lock;
 use crate::registry::Registry;
 use crate::vm::Vm;
-use crate::{Ourselves, lock};
 
 const LONGEST_LINE: u64 = 32 << 10;
 const LEAST_PAUSE: Duration = Duration::from_millis(250);
@@ -46,7 +46,6 @@ pub struct Run {
     pub registry: Arc<Registry>,
     pub vm: Arc<Vm>,
     pub tool: Tool,
-    pub ours: Ourselves,
 }
 
 /// What one run has said.
@@ -111,7 +110,7 @@ impl Run {
         let theirs = pty::unlockpt(&ours).and_then(|()| pty::ioctl_tiocgptpeer(&ours, flags))?;
         rustix::io::ioctl_fionbio(&ours, true)?;
         let output = Receiver::from_owned_fd_unchecked(ours)?;
-        let mut command = Command::from((self.ours)());
+        let mut command = Command::from((self.registry.ours)());
         command.arg("--host").arg(&self.registry.config.run_dir);
         command.args(self.tool.line(self.vm.name())).current_dir("/").kill_on_drop(true);
         let inherited = std::env::vars_os().filter(|(name, _)| name == "PATH" || name == "LANG");
@@ -122,6 +121,9 @@ impl Run {
     /// Returns whether the end was the tool's own doing.
     async fn once(&self, link: &Link) -> bool {
         let (mut recalls, mut status) = (self.vm.loans.recalls(), link.status());
+        let mut news = link.status();
+        let onlinings = |status: &Status| status.as_ref().ok().map(|welcome| welcome.cpu_onlinings);
+        let before = onlinings(&news.borrow());
         let (counter, sessions) = watch::channel(0);
         // Under the lock, so that its first session finds it.
         let spawned = {
@@ -147,10 +149,12 @@ impl Run {
                 biased;
                 _ = recalls.changed() => *recalls.borrow(),
                 _ = status.wait_for(Result::is_err) => "the proxy went away",
+                _ = news.wait_for(|now| onlinings(now) > before) => "a CPU came online",
                 ended = child.wait() => return Some((now_ms(), ended)),
                 () = self.follow(sessions) => "it is not attached",
             };
-            self.uncover(now_ms(), why);
+            // A guest that had stopped answering was not covered from then on.
+            self.uncover(self.vm.heartbeat.silent_since().map_or(now_ms(), millis), why);
             Pid::from_raw(running.1 as i32).map(|pid| kill_process(pid, Signal::TERM));
             if timeout(GRACE, child.wait()).await.is_err() {
                 let _ = child.kill().await;

@@ -9,7 +9,10 @@
 //!
 //! The [`Supervisor`] alone follows QEMU's events and changes the state.
 
+mod hardware;
+pub mod heartbeat;
 mod supervisor;
+pub mod vcpu_times;
 
 use std::sync::atomic::{AtomicBool, AtomicU64, Ordering};
 use std::sync::{Arc, Mutex};
@@ -24,6 +27,8 @@ use yagura_qemu::args::VmDir;
 use yagura_qemu::spec::{self, LinkKind};
 use yagura_qemu::{Event, Process, Qmp};
 
+use self::hardware::Hardware;
+use self::heartbeat::Heartbeat;
 pub use self::supervisor::Supervisor;
 use crate::adopt::aside::{Aside, Cause};
 use crate::console::Console;
@@ -63,6 +68,8 @@ pub struct Vm {
     pub dir: VmDir,
     pub qmp: Qmp,
     pub ram: Arc<GuestRam>,
+    pub hardware: Hardware,
+    pub heartbeat: Heartbeat,
     pub sight: Sight,
     pub link: Option<Link>,
     /// An adopted VM's is its owner's.
@@ -97,6 +104,7 @@ impl Vm {
         let managed = async {
             let supervisor = Self::connect(config, record, dir, process, file, paging).await?;
             if supervisor.vm.record().moving.is_none() {
+                block_in_place(|| supervisor.vm.match_sharing_to_split());
                 block_in_place(|| supervisor.vm.start_evicting(0))?;
             }
             supervisor.vm.take_stock().await;
@@ -139,8 +147,9 @@ impl Vm {
             true => GuestRam::opaque(file),
             false => GuestRam::new(file, regions).about(&name)?,
         };
+        let ram = Arc::new(ram);
         // Before anything is evicted.
-        let signals = Signals::new(block_in_place(|| Journal::open(&name, &dir, &ram))?);
+        let signals = Signals::new(Journal::reopen(&name, &dir, &ram, (&qmp, &process)).await?);
         let console = match record.adopted {
             Some(_) => None,
             None => Some(Console::connect(&dir).await?),
@@ -161,8 +170,10 @@ impl Vm {
         };
         // An adopted VM can be given its device later.
         let to_come = record.adopted.as_ref().map(|_| Transport::Serial(dir.serial_link()));
-        let link =
-            record.transport(&dir).or(to_come).map(|transport| Link::start(&name, transport));
+        let link = record
+            .transport(&dir)
+            .or(to_come)
+            .map(|transport| Link::start(&name, transport, config.proxy));
         let (state, cut_off, loans) = (Mutex::new(state), AtomicBool::new(false), Loans::new(hold));
         let vm = Self {
             config,
@@ -173,7 +184,9 @@ impl Vm {
             signals,
             dir,
             qmp,
-            ram: ram.into(),
+            ram,
+            hardware: Hardware::default(),
+            heartbeat: Heartbeat::default(),
             sight: Sight::default(),
             link,
             console,
@@ -289,6 +302,10 @@ impl Vm {
         let (state, record) = (self.state(), self.record());
         let mut report = record.report(if self.is_arriving() { "arriving" } else { state.name() });
         report.qemu_pid = Some(self.process.pid());
+        report.memory_bytes += self.hardware.hotplugged_bytes();
+        if let cpus @ 1.. = self.hardware.vcpus().len() {
+            report.cpus = cpus as u32;
+        }
         report.detail = match state {
             State::Rebooting => Some("waiting for tools to let go of its memory".into()),
             State::Paused { by_fault: true } => Some(self.lack_of_room().unwrap_or_else(|| {
@@ -297,7 +314,7 @@ impl Vm {
             State::Paused { .. } if record.moving.is_some() => {
                 Some("its migration is not settled yet".into())
             }
-            _ => self.aside.why().map(Into::into),
+            _ => self.aside.why().map(Into::into).or(self.hardware.unusable_device()),
         };
         let paging = report.paging.get_or_insert_default();
         if record.unshared().is_some() {
@@ -308,6 +325,8 @@ impl Vm {
             let stats = pager.stats();
             (paging.remote_bytes, paging.stall) = (stats.remote_bytes, stats.stall);
             (paging.page_ins, paging.page_outs) = (stats.page_ins, stats.page_outs);
+            paging.page_uploads = stats.uploads;
+            report.detail = report.detail.take().or(stats.pinned);
             (paging.short_bytes, paging.problems) = (stats.short_bytes, pager.stores().problems());
             let since = stats
                 .stalled_since
@@ -322,6 +341,9 @@ impl Vm {
             .filter(|_| !record.is_unlinked())
             .map(|link| link.status().borrow().clone())
         {
+            Some(Ok(_)) if self.heartbeat.silent_since().is_some() => {
+                proxy.problem = Some(heartbeat::NO_ANSWER.into())
+            }
             Some(Ok(welcome)) => {
                 proxy.connected = true;
                 proxy.version = Some(welcome.proxy_version.clone());

@@ -5,7 +5,7 @@ use std::sync::atomic::Ordering;
 
 use yagura_qemu::{Event, Events};
 
-use super::{State, Vm};
+use super::{State, Vm, hardware, heartbeat};
 use crate::adopt::aside::{self, Cause};
 use crate::error::{About, Error};
 use crate::{console, deliver, lock};
@@ -26,6 +26,8 @@ impl Supervisor {
             () = vm.released.notified() => return None,
             () = self.follow(&mut powered_off) => {}
             never = aside::tend(&vm) => match never {},
+            never = hardware::follow(&vm) => match never {},
+            never = heartbeat::follow(&vm) => match never {},
             never = deliver::tend(&vm) => match never {},
             () = vm.loans.tend(&vm) => {}
             () = vm.paging.tend(&vm) => {}
@@ -82,11 +84,14 @@ impl Supervisor {
                 Event::Blind(is_blind) => {
                     if !is_blind {
                         vm.take_stock().await;
+                        vm.hardware.may_have_changed();
                     }
                     vm.step_aside(Cause::Blind, is_blind).await;
                 }
                 Event::LinkClosed => vm.reset_link(),
+                Event::Hotplug => vm.hardware.may_have_changed(),
                 Event::Reset => {
+                    vm.hardware.may_have_changed();
                     vm.resets.fetch_add(1, Ordering::SeqCst);
                     vm.paging.forget_os();
                     vm.signals.wake();

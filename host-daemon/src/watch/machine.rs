@@ -17,12 +17,13 @@ use yagura_watchdog::{Condition, Error, History, Machine, Pause, Result};
 
 use crate::sched::Turn;
 use crate::vm::Vm;
+use crate::vm::vcpu_times::VcpuTimes;
 
 pub struct Watched {
     vm: Arc<Vm>,
     runtime: Handle,
-    /// As of the last look: each vCPU's thread and how long it had waited for a CPU, and the last stop.
-    delays: RefCell<Vec<(u32, Duration)>>,
+    vcpus: RefCell<VcpuTimes>,
+    /// As of the last look.
     last_stop: Cell<Option<SystemTime>>,
 }
 
@@ -58,29 +59,16 @@ impl Watched {
         Self {
             vm: vm.clone(),
             runtime: Handle::current(),
-            delays: RefCell::default(),
+            vcpus: RefCell::default(),
             last_stop: Cell::new(None),
         }
     }
 
     /// The longest that a vCPU has waited since the last call.
-    fn delay(&self) -> Option<Duration> {
-        let mut delays = self.delays.borrow_mut();
-        if delays.is_empty() {
-            let threads = self.runtime.block_on(self.vm.qmp.vcpu_threads()).ok()?;
-            delays.extend(threads.into_iter().map(|thread| (thread, Duration::ZERO)));
-        }
-        let growth = |(thread, last): &mut (u32, Duration)| {
-            let counts =
-                fs::read_to_string(format!("/proc/{thread}/schedstat")).unwrap_or_default();
-            let now = counts
-                .split(' ')
-                .nth(1)
-                .and_then(|ns| ns.parse().ok())
-                .map_or(*last, Duration::from_nanos);
-            now.saturating_sub(std::mem::replace(last, now))
-        };
-        delays.iter_mut().map(growth).max()
+    fn delay(&self) -> Duration {
+        let mut vcpus = self.vcpus.borrow_mut();
+        vcpus.read(&self.vm);
+        vcpus.longest_wait
     }
 
     /// Keeps a migration from starting, and holds from pausing the VM. `None` if it is not running here.
@@ -102,8 +90,8 @@ impl Machine for Watched {
         &self.vm.dir.0
     }
 
-    fn ram(&self) -> &Arc<GuestRam> {
-        &self.vm.ram
+    fn ram(&self) -> Arc<GuestRam> {
+        self.vm.ram.with_hotplugged()
     }
 
     fn resets(&self) -> u64 {
@@ -138,7 +126,7 @@ impl Machine for Watched {
             },
         };
         let (delay, has_stopped) = (
-            excuse.is_none().then(|| self.delay()).flatten(),
+            excuse.is_none().then(|| self.delay()),
             self.last_stop.replace(vm.qmp.last_stop()) != vm.qmp.last_stop(),
         );
         // Holds pause it for a millisecond, and may do so in every period.
@@ -156,6 +144,7 @@ impl Machine for Watched {
             Paused { watched: self, cpus: Vec::new(), is_ours: true, turn: turn.into() };
         paused.is_ours = self.runtime.block_on(vm.qmp.pause()).map_err(failed)?;
         paused.cpus = self.runtime.block_on(vm.qmp.cpus()).map_err(failed)?;
+        self.runtime.block_on(vm.follow_memory()).map_err(failed)?;
         Ok(paused.is_ours.then(|| Box::new(paused) as Box<dyn Pause>))
     }
 
@@ -192,6 +181,10 @@ struct Paused<'a> {
 impl Pause for Paused<'_> {
     fn cpus(&self) -> &[(GuestAddress, u64)] {
         &self.cpus
+    }
+
+    fn is_in_nested_guest(&self) -> bool {
+        self.watched.runtime.block_on(self.watched.vm.qmp.is_in_nested_guest())
     }
 
     fn has_written(&self, address: GuestAddress, bytes: &[u8]) -> Result<()> {

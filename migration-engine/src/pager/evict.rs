@@ -6,7 +6,7 @@ use std::time::{Duration, Instant};
 
 use super::{Busy, Evictor, Shared, State};
 use crate::table::Status;
-use crate::{Error, PAGE, Result, Stamp, is_zero, load, retain, runs};
+use crate::{Drain, Error, PAGE, Result, Stamp, is_zero, load, retain, runs};
 
 /// How many pages go to a store at a time: few enough to stay in the CPU's cache.
 const PART: usize = 128;
@@ -79,28 +79,46 @@ impl Shared {
         Some((evictor, clean, dirty))
     }
 
-    fn write_out(&self, evictor: &Evictor, dirty: &[u64], buffer: &mut [u8]) -> Result<()> {
-        runs(dirty).try_for_each(|(_, run)| self.uffd.protect(run, true))?;
-        if let Some(drain) = evictor.drain.as_ref().filter(|_| !dirty.is_empty()) {
+    fn drain(&self, drain: &dyn Drain) -> Result<()> {
+        let wait = || {
             self.state().draining = Some(Instant::now());
             self.settled.notify_all();
-            let drained = drain();
+            let drained = drain.wait();
             self.state().draining = None;
-            drained?;
+            drained
+        };
+        let drained = drain.is_needed().and_then(|needed| if needed { wait() } else { Ok(()) });
+        let pinned = drained.as_ref().err().filter(|error| matches!(error, Error::Pinned(_)));
+        self.state().pinned = pinned.map(Error::to_string);
+        drained
+    }
+
+    fn write_out(&self, evictor: &Evictor, dirty: &[u64], buffer: &mut [u8]) -> Result<()> {
+        if dirty.is_empty() {
+            return Ok(());
         }
+        runs(dirty).try_for_each(|(_, run)| self.uffd.protect(run, true))?;
+        self.drain(&*evictor.drain)?;
         for part in dirty.chunks(PART) {
-            let (mut pages, mut zero) = (part.to_vec(), Vec::new());
+            let (mut pages, mut unsent, standard) = (part.to_vec(), Vec::new(), self.standard());
             load(&self.file, &pages, buffer)?;
             retain(&mut pages, buffer, |page, data| {
-                zero.extend(is_zero(data).then_some((page, None)));
-                zero.last().is_none_or(|&(last, _)| last != page)
+                let is_current =
+                    |copy: &Stamp| standard.suffices(copy) && self.keys.is_copy_of(copy, data);
+                let copy = match is_zero(data) {
+                    true => Some(None),
+                    false => self.table.stamp(page).filter(is_current).map(Some),
+                };
+                unsent.extend(copy.map(|copy| (page, copy)));
+                copy.is_none()
             });
-            self.commit(zero.into_iter())?;
+            self.commit(unsent.into_iter())?;
             if !pages.is_empty() {
                 let contents = &mut buffer[..pages.len() * PAGE];
                 let protections = evictor.judge.protections(&pages, contents);
                 let mut stamps = evictor.writer.seal(&pages, &protections, contents);
                 self.stores.put(&mut stamps, contents)?;
+                self.state().uploads += stamps.len() as u64;
                 self.commit(stamps.into_iter().map(|stamp| (stamp.number, Some(stamp))))?;
             }
         }

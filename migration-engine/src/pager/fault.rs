@@ -208,7 +208,7 @@ impl Shared {
             .count();
         let (run, writable) = (page..page + len as u64, write || status == Status::Zero);
         run.clone().try_for_each(|page| self.table.make_room(page))?;
-        let stamps: Vec<_> = run.clone().filter_map(|page| self.table.stamp(page)).collect();
+        let mut stamps: Vec<_> = run.clone().filter_map(|page| self.table.stamp(page)).collect();
         state.busy.extend(run.clone().map(|page| (page, Busy::Fetching)));
         state.occupied += len as u64;
         state.ahead.brought(run.clone());
@@ -226,12 +226,19 @@ impl Shared {
                 buffer.resize(buffer.len().max(len * PAGE), 0);
                 let contents = &mut buffer[..len * PAGE];
                 let got = self.stores.get(&self.keys, &stamps, contents, true);
-                got.and_then(|()| self.install(&mut left, Some(contents), !writable))
+                let got = got.and_then(|()| self.install(&mut left, Some(contents), !writable));
+                if writable {
+                    self.keys.tag_bare(&mut stamps, contents);
+                }
+                got
             }
         };
 
         let mut state = self.state();
         for page in run.start..left.start {
+            if writable && status == Status::Remote {
+                self.table.set_tag(&stamps[(page - run.start) as usize]);
+            }
             match writable {
                 true => self.soil(&mut state, page),
                 false => self.table.mark(page, Status::Clean),
@@ -292,7 +299,7 @@ impl State {
     /// QEMU reads the last part of a copy under its big lock, and answers no drain until it has it all.
     fn is_unbound(&self) -> bool {
         let is_stuck = |since: Instant| since.elapsed() > 5 * DRAIN_PATIENCE;
-        self.held || self.paused && self.draining.is_some_and(is_stuck)
+        self.held || self.pinned.is_some() || self.paused && self.draining.is_some_and(is_stuck)
     }
 
     /// Calls off the page's eviction, if it is under way.

@@ -6,6 +6,9 @@
 //!   `--evict------+------------------evict----------'
 //! ```
 //!
+//! KVM's asynchronous page faults ask for write access even when the guest only reads. So a dirty page may
+//! well be unchanged, and is compared with its copy's tag before it is sent again.
+//!
 //! The [`Table`] is the truth, and changes under one lock. A page comes in before the table says so,
 //! and is punched after the table says so. So after a crash at any point, a page that is in the file
 //! is good, and so is the table's word on all others. A page that cannot be had is never made up:
@@ -104,7 +107,7 @@ enum Busy {
 struct Evictor {
     writer: Writer,
     judge: Arc<Judge>,
-    drain: Option<Drain>,
+    drain: Box<dyn Drain>,
 }
 
 struct State {
@@ -117,6 +120,7 @@ struct State {
     page_ins: u64,
     latency: Latency,
     page_outs: u64,
+    uploads: u64,
     evictor: Option<Arc<Evictor>>,
     /// While it is, nothing is evicted or deleted, and no fault waits for room.
     held: bool,
@@ -126,6 +130,8 @@ struct State {
     short: u64,
     /// Since when.
     draining: Option<Instant>,
+    /// Why no drain can succeed. Nothing that may have been written is evicted, and no fault waits for room.
+    pinned: Option<String>,
     /// The guest stands still, so that only QEMU itself can fault.
     paused: bool,
     stopping: bool,
@@ -167,6 +173,10 @@ pub struct Stats {
     /// Of each fetch from a store, which may bring several pages.
     pub latency: Latency,
     pub page_outs: u64,
+    /// How many of those had to be sent to a store.
+    pub uploads: u64,
+    /// Why it may have more resident than its budget.
+    pub pinned: Option<String>,
     pub stall: Option<String>,
     pub stalled_since: Option<SystemTime>,
     /// What has fewer good copies than it should.
@@ -241,6 +251,8 @@ impl Pager {
             page_ins: 0,
             latency: Latency::default(),
             page_outs: 0,
+            uploads: 0,
+            pinned: None,
             evictor: None,
             held: true,
             evicting: false,
@@ -289,7 +301,7 @@ impl Pager {
         &self,
         epoch: u32,
         judge: Arc<Judge>,
-        drain: Option<Drain>,
+        drain: Box<dyn Drain>,
     ) -> Result<()> {
         let writer = self.shared.keys.writer(self.shared.table.new_epoch(epoch)?);
         self.shared.state().evictor = Some(Arc::new(Evictor { writer, judge, drain }));
@@ -316,7 +328,7 @@ impl Pager {
 
     pub fn stats(&self) -> Stats {
         let state = self.shared.state();
-        let State { page_ins, page_outs, latency, .. } = *state;
+        let State { page_ins, page_outs, uploads, latency, .. } = *state;
         let (stalled_since, stall) = state.stalls.values().min().cloned().unzip();
         let short_bytes = state.short * PAGE as u64;
         let is_busy = !state.busy.is_empty() || state.trouble.is_some();
@@ -325,6 +337,8 @@ impl Pager {
             page_ins,
             latency,
             page_outs,
+            uploads,
+            pinned: state.pinned.clone(),
             stall,
             stalled_since,
             short_bytes,

@@ -25,6 +25,20 @@ struct Guest {
     split: Split,
 }
 
+type Wait = Box<dyn Fn() -> Result<()> + Send + Sync>;
+
+struct FakeDrain(Option<Wait>);
+
+impl Drain for FakeDrain {
+    fn is_needed(&self) -> Result<bool> {
+        Ok(self.0.is_some())
+    }
+
+    fn wait(&self) -> Result<()> {
+        self.0.iter().try_for_each(|wait| wait())
+    }
+}
+
 impl Guest {
     fn new(replicas: u32, store_pages: u64, random_eviction: bool) -> (Self, Arc<Pager>) {
         let dir = tempfile::tempdir_in("/dev/shm").unwrap();
@@ -74,8 +88,13 @@ impl Guest {
             Parts { file: self.ram.file().clone(), uffd, table, stores, threads: 4 },
         )
         .unwrap();
-        pager.start_evicting(0, Judge::new(Protect::All, self.ram.clone()).into(), None).unwrap();
+        self.evict(&pager, Protect::All, None);
         pager
+    }
+
+    fn evict(&self, pager: &Pager, protect: Protect, wait: Option<Wait>) {
+        let judge = Judge::new(protect, self.ram.clone()).into();
+        pager.start_evicting(0, judge, Box::new(FakeDrain(wait))).unwrap();
     }
 
     fn word(&self, page: u64) -> &AtomicU64 {
@@ -161,6 +180,57 @@ fn clean_pages_are_not_sent_again_and_pinned_ones_stay() {
     assert_eq!(guest.resident(), PAGES);
 }
 
+#[test]
+fn pages_that_came_in_for_a_write_are_sent_again_only_if_they_changed() {
+    for protect in [Protect::All, Protect::None] {
+        let (guest, pager) = Guest::new(1, 2 * PAGES, false);
+        guest.evict(&pager, protect, None);
+        let add = |amount: u64, expected: u64| {
+            for page in 0..PAGES {
+                assert_eq!(guest.word(page).fetch_add(amount, Relaxed), expected, "page {page}");
+            }
+        };
+        // As with KVM's asynchronous faults, each page is asked for as if to write it.
+        let touch = |value| (0..PAGES).for_each(|page| guest.word(page).store(value, Relaxed));
+        add(1, 0);
+        while (0..PAGES).any(|page| pager.table().stamp(page).is_none()) {
+            touch(1);
+        }
+        let before = pager.stats();
+        touch(1);
+        let after = pager.stats();
+        assert!(after.page_outs > before.page_outs + KEEP);
+        assert!(
+            after.uploads <= before.uploads + KEEP / 16,
+            "{} {}",
+            before.uploads,
+            after.uploads
+        );
+        add(1, 1);
+        add(1, 2);
+    }
+}
+
+#[test]
+fn while_a_device_pins_memory_the_guest_runs_on_and_nothing_written_is_evicted() {
+    let ((guest, pager), is_pinned) =
+        (Guest::new(1, 2 * PAGES, false), Arc::new(AtomicBool::new(true)));
+    let its = is_pinned.clone();
+    let wait = move || match its.load(Relaxed) {
+        true => Err(crate::Error::Pinned("it has a VFIO device".into())),
+        false => Ok(()),
+    };
+    guest.evict(&pager, Protect::All, Some(Box::new(wait)));
+    (0..PAGES).for_each(|page| guest.word(page).store(1, Relaxed));
+    assert_eq!(guest.resident(), PAGES);
+    assert!(pager.stats().pinned.unwrap().contains("VFIO"));
+    is_pinned.store(false, Relaxed);
+    while guest.resident() > KEEP {
+        thread::sleep(std::time::Duration::from_millis(10));
+    }
+    assert_eq!(pager.stats().pinned, None);
+}
+
 /// Has each drain wait for QEMU's big lock, and the first fail if asked to. Returns the lock.
 fn drain_behind_a_lock(guest: &Guest, pager: &Pager, first_fails: bool) -> Arc<Mutex<()>> {
     let (big_lock, fails) = (Arc::new(Mutex::new(())), AtomicBool::new(first_fails));
@@ -172,8 +242,7 @@ fn drain_behind_a_lock(guest: &Guest, pager: &Pager, first_fails: bool) -> Arc<M
             Ok(())
         }
     };
-    let judge = Judge::new(Protect::All, guest.ram.clone()).into();
-    pager.start_evicting(0, judge, Some(Box::new(drain))).unwrap();
+    guest.evict(pager, Protect::All, Some(Box::new(drain)));
     big_lock
 }
 

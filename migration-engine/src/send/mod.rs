@@ -50,7 +50,7 @@ pub struct Parts {
     pub tracker: Tracker,
 
     pub reads: Option<Reads>,
-    pub drain: Option<Drain>,
+    pub drain: Box<dyn Drain>,
     /// Whether the guest can have holes punched, which no tracker sees.
     pub balloon: bool,
     pub judge: Arc<Judge>,
@@ -199,7 +199,9 @@ impl Sender {
     /// Whether a page is free for good is known only when the VM has stopped, but what can be found
     /// out before then need not be sent while it stands still.
     fn in_use(&mut self, written: &Bitmap) -> Result<Bitmap> {
-        self.parts.drain.iter().try_for_each(|drain| drain())?;
+        if self.parts.drain.is_needed()? {
+            self.parts.drain.wait()?;
+        }
         let candidates = self.skipped.take().or(written);
         self.skipped = match written.count() > LARGE_ROUND {
             true => self.census.sweep_free(&candidates),

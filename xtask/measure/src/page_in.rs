@@ -83,7 +83,7 @@ pub fn run(store: &str, identity: &Path) -> Result<()> {
         &split,
         Parts { file: ram.file().clone(), uffd, table, stores: stores()?, threads: 4 },
     )?;
-    pager.start_evicting(0, Judge::new(Protect::All, ram).into(), None)?;
+    pager.start_evicting(0, Judge::new(Protect::All, ram).into(), Box::new(NoDevices))?;
     // SAFETY: within the mapping.
     (0..PAGES).for_each(|page| unsafe { first_byte(&paged, page).write_volatile(1) });
     (0..PAGES).for_each(|page| read(&paged, page));
@@ -132,4 +132,17 @@ pub fn run(store: &str, identity: &Path) -> Result<()> {
         println!("{name} {}", crate::median(times));
     }
     Ok(())
+}
+
+/// Only this process's own threads write to the memory.
+struct NoDevices;
+
+impl yagura_migration::Drain for NoDevices {
+    fn is_needed(&self) -> yagura_migration::Result<bool> {
+        Ok(false)
+    }
+
+    fn wait(&self) -> yagura_migration::Result<()> {
+        Ok(())
+    }
 }

@@ -131,7 +131,8 @@ fn attach(ram: &Arc<GuestRam>, offset: u64, must_fit: bool, deadline: Instant) -
     let direct_base = base("page_offset_base", 0xffff_8880_0000_0000)?;
     let vmemmap = base("vmemmap_base", 0xffff_ea00_0000_0000)?;
     symbols.find("__start_BTF").ok_or(Error::NoBtf)?;
-    let direct_len = kernel.u64(symbols.require("max_pfn")?, 0)?.saturating_mul(PAGE);
+    let max_pfn = symbols.require("max_pfn")?;
+    let direct_len = kernel.u64(max_pfn, 0)?.saturating_mul(PAGE);
     if must_fit
         && ram.regions().iter().all(|region| region.start.0 + region.extent.len < direct_len)
     {
@@ -173,6 +174,7 @@ fn attach(ram: &Arc<GuestRam>, offset: u64, must_fit: bool, deadline: Instant) -
             .collect(),
         map: kernel.map,
         anchor,
+        max_pfn,
         // The image's text, and the area of modules and compiled eBPF up to the fixed mappings.
         code: [text..symbols.require("_etext")?, IMAGE_BASE + map.image_len..0xffff_ffff_ff00_0000],
         tasks: offsets::tasks(&kernel, &btf, &symbols),

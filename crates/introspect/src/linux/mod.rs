@@ -36,6 +36,8 @@ struct Linux {
     release: String,
     map: AddressMap,
     anchor: discover::Anchor,
+    /// The address of `max_pfn`, which grows when memory is hot-plugged.
+    max_pfn: u64,
     /// The virtual ranges in which the kernel has code.
     code: [Range<u64>; 2],
     /// Whether it fills free pages with a pattern, and complains when that has changed.
@@ -89,7 +91,7 @@ impl GuestOs for Linux {
     }
 
     fn pages(&self) -> u64 {
-        self.ram.regions().iter().map(|region| region.extent.len / PAGE).sum()
+        self.ram.with_hotplugged().regions().iter().map(|region| region.extent.len / PAGE).sum()
     }
 
     // Neither of these two has a loop, and so any use for a deadline.
@@ -140,13 +142,14 @@ impl GuestOs for Linux {
         code.sort_unstable_by_key(|frames| frames.start);
 
         let pages = self.page_walker(&memory, &code)?;
-        for region in self.ram.regions() {
+        let max_pfn = self.kernel(&memory).u64(self.max_pfn, 0)?;
+        for region in self.ram.with_hotplugged().regions() {
             let (mut frame, end) =
                 (region.start.0 / PAGE, (region.start.0 + region.extent.len) / PAGE);
             while frame < end {
                 memory.tick()?;
                 // It has no records of what it was told to leave alone.
-                let is_known = frame < self.map.direct_len / PAGE;
+                let is_known = frame < max_pfn;
                 let (class, count) =
                     if is_known { pages.classify(frame)? } else { (Class::Kernel, end - frame) };
                 let class = match class {

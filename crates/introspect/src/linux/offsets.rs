@@ -72,6 +72,8 @@ pub fn tasks<M: Memory>(
         end_code: mm("end_code")?,
         arg_start: mm("arg_start")?,
         arg_end: mm("arg_end")?,
+        env_start: mm("env_start")?,
+        env_end: mm("env_end")?,
         rss: [rss("MM_FILEPAGES")?, rss("MM_ANONPAGES")?, rss("MM_SHMEMPAGES")?],
         rss_per_cpu,
         cgroups: cgroups().ok(),

@@ -1,0 +1,188 @@
+//! Who writes to guest memory through a pin on a page, and so past userfaultfd's write-protection.
+//!
+//! Each such writer takes its pin by an ordinary write fault. So it is enough to protect a page, and then
+//! to wait for the pins that are older than the protection.
+
+use std::os::unix::fs::{FileTypeExt, MetadataExt};
+use std::sync::atomic::Ordering::SeqCst;
+use std::time::Duration;
+use std::{fs, io};
+
+use serde_json::{Value, json};
+use tokio::time::{Instant, sleep};
+use yagura_wire::text::printable;
+
+use crate::{Error, Process, Qmp};
+
+const DRAIN_NODE: &str = "yagura-drain";
+/// A guest's own timer brings a vCPU out of a nested guest many times in a second.
+const NESTED_TIMEOUT: Duration = Duration::from_secs(5);
+
+/// Drivers that pin all of guest memory, or let hardware write to it at any time.
+const LASTING: [&str; 4] = ["/dev/vfio/", "/dev/iommu", "/dev/vhost-vdpa", "/dev/vhost-scsi"];
+/// Those that pass SCSI and NVMe commands through, with no O_DIRECT.
+const PASSTHROUGH: [&str; 3] = ["/dev/sg", "/dev/bsg/", "/dev/ng"];
+
+#[derive(Debug, PartialEq, Eq)]
+pub enum Pinning {
+    None,
+    /// For the length of one disk request. See [`Qmp::drain_disks`].
+    DiskIo,
+    /// For as long as QEMU has this device open.
+    Lasting(String),
+}
+
+impl Process {
+    /// By the files that it has open. A hot-plugged device has those before it touches guest memory, so
+    /// unlike QEMU's events this is never late.
+    pub fn pinning(&self) -> io::Result<Pinning> {
+        let mut found = Pinning::None;
+        for (number, path) in self.open_files("/")? {
+            if LASTING.iter().any(|start| path.starts_with(start)) {
+                return Ok(Pinning::Lasting(printable(&path)));
+            }
+            // Not by stat alone, which on a file of an unreachable NFS server would hang.
+            let is_block_device = || {
+                let file = fs::metadata(self.fd_path(number));
+                file.is_ok_and(|file| file.file_type().is_block_device())
+            };
+            let is_direct = || self.fd_flags(number).is_ok_and(|flags| flags & libc::O_DIRECT != 0);
+            if found == Pinning::None
+                && (PASSTHROUGH.iter().any(|start| path.starts_with(start))
+                    || path.starts_with("/dev/") && is_block_device()
+                    || is_direct())
+            {
+                found = Pinning::DiskIo;
+            }
+        }
+        Ok(found)
+    }
+
+    /// Its descriptors of the file with this metadata.
+    pub(crate) fn descriptors_of(&self, file: &fs::Metadata) -> io::Result<Vec<i32>> {
+        let is_it = |number: &i32| {
+            let its = fs::metadata(self.fd_path(*number));
+            its.is_ok_and(|its| (its.dev(), its.ino()) == (file.dev(), file.ino()))
+        };
+        Ok(self.descriptors("/")?.into_iter().filter(is_it).collect())
+    }
+}
+
+/// One vCPU, by KVM's statistics.
+struct Nesting {
+    is_inside: bool,
+    entries: u64,
+}
+
+impl Qmp {
+    /// Waits for all disk I/O that is under way. The command drains every node, and is given one of
+    /// its own because on a node with an I/O thread it hangs QEMU 7.2.
+    pub async fn drain_disks(&self) -> Result<(), Error> {
+        if !self.has_drain_node.load(SeqCst) {
+            let nodes = self.execute("query-named-block-nodes", json!({ "flat": true })).await?;
+            if !nodes.as_array().into_iter().flatten().any(|node| node["node-name"] == DRAIN_NODE) {
+                let node =
+                    json!({ "driver": "null-co", "node-name": DRAIN_NODE, "read-only": true });
+                self.execute("blockdev-add", node).await?;
+            }
+            self.has_drain_node.store(true, SeqCst);
+        }
+        match self.human(&format!("qemu-io {DRAIN_NODE} aio_flush")).await?.trim() {
+            "" => Ok(()),
+            reason => Err(Error::Refused {
+                command: "to drain its disks".into(),
+                reason: printable(reason),
+            }),
+        }
+    }
+
+    /// Removes the node that [`Self::drain_disks`] has added, if it has.
+    pub async fn end_drain(&self) {
+        let _ = self.execute("blockdev-del", json!({ "node-name": DRAIN_NODE })).await;
+    }
+
+    /// Whether a boolean property of the vCPUs is on. One that this QEMU lacks is off.
+    pub(crate) async fn cpu_has(&self, property: &str) -> Result<bool, Error> {
+        let path = self.run("query-cpus-fast").await?[0]["qom-path"].take();
+        match self.execute("qom-get", json!({ "path": path, "property": property })).await {
+            Err(Error::Refused { .. }) => Ok(false),
+            value => Ok(value? == true),
+        }
+    }
+
+    /// Whether the guest can run VMs of its own on the host's hardware.
+    pub async fn can_nest(&self) -> Result<bool, Error> {
+        Ok(self.uses_kvm().await? && (self.cpu_has("vmx").await? || self.cpu_has("svm").await?))
+    }
+
+    async fn nesting(&self) -> Result<Vec<Nesting>, Error> {
+        let provider = json!({ "provider": "kvm", "names": ["guest_mode", "nested_run"] });
+        let all = self.execute("query-stats", json!({ "target": "vcpu", "providers": [provider] }));
+        let parse = |vcpu: &Value| {
+            let find = |name: &str| {
+                Some(&vcpu["stats"].as_array()?.iter().find(|stat| stat["name"] == name)?["value"])
+            };
+            // A number, or from Linux 6.0 on a boolean.
+            let mode = find("guest_mode")?;
+            Some(Nesting {
+                is_inside: *mode == true || *mode == 1,
+                entries: find("nested_run")?.as_u64()?,
+            })
+        };
+        let all = all.await?.as_array().and_then(|all| all.iter().map(parse).collect());
+        all.filter(|all: &Vec<_>| !all.is_empty())
+            .ok_or_else(|| io::Error::other("KVM keeps no statistics of nested guests").into())
+    }
+
+    /// Whether some vCPU is running one of the guest's own VMs, so that its registers are that VM's.
+    pub async fn is_in_nested_guest(&self) -> bool {
+        self.nesting().await.is_ok_and(|all| all.iter().any(|vcpu| vcpu.is_inside))
+    }
+
+    /// While a vCPU is in a nested guest, KVM keeps some of the guest's pages pinned for the CPU to write
+    /// to, such as the virtual APIC's. This waits until each vCPU has been out of it. Returns the index of
+    /// one that stays in.
+    pub async fn drain_nested_guests(&self) -> Result<Option<usize>, Error> {
+        let (before, deadline) = (self.nesting().await?, Instant::now() + NESTED_TIMEOUT);
+        if before.iter().all(|vcpu| vcpu.entries == 0 && !vcpu.is_inside) {
+            return Ok(None);
+        }
+        let mut inside: Vec<_> = (0..before.len()).filter(|&cpu| before[cpu].is_inside).collect();
+        while let Some(&cpu) = inside.first() {
+            if Instant::now() > deadline {
+                return Ok(Some(cpu));
+            }
+            sleep(Duration::from_millis(1)).await;
+            let now = self.nesting().await?;
+            // An entry is counted late, so the first that we see may be the old one.
+            let stays =
+                |now: &Nesting, before: &Nesting| now.is_inside && now.entries < before.entries + 2;
+            inside.retain(|&cpu| now.get(cpu).is_some_and(|now| stays(now, &before[cpu])));
+        }
+        // On AMD, KVM still writes to a pinned page just after an exit. To give its registers, a vCPU
+        // must have finished that.
+        self.cpus().await.map(|_| None)
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use std::os::unix::fs::OpenOptionsExt;
+    use std::process::{Command, Stdio};
+
+    use super::*;
+
+    #[tokio::test]
+    async fn only_a_process_with_a_direct_file_pins_pages() {
+        let dir = tempfile::tempdir_in(env!("CARGO_MANIFEST_DIR")).unwrap();
+        for (flags, expected) in [(0, Pinning::None), (libc::O_DIRECT, Pinning::DiskIo)] {
+            let mut options = fs::File::options();
+            let file =
+                options.write(true).create(true).custom_flags(flags).open(dir.path().join("disk"));
+            let mut cat = Command::new("cat");
+            let mut cat = cat.stdin(Stdio::piped()).stdout(file.unwrap()).spawn().unwrap();
+            assert_eq!(Process::with_pid(cat.id()).unwrap().pinning().unwrap(), expected);
+            cat.wait().unwrap();
+        }
+    }
+}

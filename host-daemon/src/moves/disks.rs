@@ -1,0 +1,122 @@
+//! Whether the destination has the VM's disks.
+//!
+//! A disk that the guest can write must be the very same file, which the source's lock on it shows. A
+//! read-only one, such as a base image or an ISO, may be a copy, which its digest shows. Its lock would
+//! prove nothing: an NFSv4 client with a read delegation keeps its locks to itself.
+
+use std::collections::BTreeMap;
+use std::fs::File;
+use std::io::{Read, Seek, SeekFrom};
+use std::os::unix::fs::MetadataExt;
+use std::path::Path;
+use std::sync::Mutex;
+use std::time::Duration;
+
+use ring::digest::{Context as Hasher, SHA256};
+use rustix::process::{Flock, FlockType, fcntl_getlk};
+use yagura_api::peer::Disk;
+
+use crate::error::{Context, Error};
+use crate::lock;
+
+/// Slower than this, storage counts as hung. In bytes a second.
+const LEAST_READ_RATE: u64 = 4 << 20;
+const MOST_CACHED: usize = 1024;
+
+/// By device, inode, length and time of modification, so that a base image is read once for all of its VMs.
+static DIGESTS: Mutex<BTreeMap<[u64; 5], Vec<u8>>> = Mutex::new(BTreeMap::new());
+
+/// A disk as this host sees it.
+pub fn describe(path: &Path, read_only: bool) -> Result<Disk, Error> {
+    let mut file = File::open(path).at(path)?;
+    let metadata = file.metadata().at(path)?;
+    // Hosts that share a block device share neither its locks nor its inode.
+    let is_locked =
+        || fcntl_getlk(&file, &Flock::from(FlockType::WriteLock)).is_ok_and(|lock| lock.is_some());
+    let stamp = format!("{} {}.{}", metadata.ino(), metadata.ctime(), metadata.ctime_nsec());
+    Ok(Disk {
+        path: path.display().to_string(),
+        locked: metadata.is_file() && !read_only && is_locked(),
+        read_only_inode: (metadata.is_file() && read_only).then_some(stamp),
+        len: file.seek(SeekFrom::End(0)).at(path)?,
+    })
+}
+
+/// Returns whether this host's file of the same path has yet to be compared with the source's, or else
+/// why it cannot be that disk.
+pub fn check(theirs: &Disk) -> Result<bool, String> {
+    let read_only = theirs.read_only_inode.is_some();
+    let why = match describe(theirs.path.as_ref(), read_only) {
+        Err(error) => return Err(format!("it cannot reach the disk {error}")),
+        Ok(ours) if read_only && ours.len != theirs.len => return Err(differs(theirs)),
+        // An image grows as the guest writes to it.
+        Ok(ours) if ours.len < theirs.len => "is shorter there",
+        Ok(ours) if theirs.locked && !ours.locked => {
+            "is another file there, or its file system does not share locks"
+        }
+        Ok(ours) => return Ok(ours.read_only_inode != theirs.read_only_inode),
+    };
+    Err(format!("the disk {} {why}. Disks must be on shared storage", theirs.path))
+}
+
+pub fn differs(theirs: &Disk) -> String {
+    format!("the read-only image {} has other contents there. Copy it from the source", theirs.path)
+}
+
+/// How long the other host may take over the digests of these disks.
+pub fn digest_time<'a>(disks: impl IntoIterator<Item = &'a Disk>) -> Duration {
+    let bytes = disks.into_iter().fold(0, |sum: u64, disk| sum.saturating_add(disk.len));
+    Duration::from_secs(bytes / LEAST_READ_RATE)
+}
+
+/// A file's SHA-256. `check` is called as it is read, and can end that.
+pub fn digest(path: &Path, check: impl Fn() -> Result<(), Error>) -> Result<Vec<u8>, Error> {
+    let mut file = File::open(path).at(path)?;
+    let it = file.metadata().at(path)?;
+    let key = [it.dev(), it.ino(), it.len(), it.mtime() as u64, it.mtime_nsec() as u64];
+    if let Some(digest) = lock(&DIGESTS).get(&key) {
+        return Ok(digest.clone());
+    }
+    let (mut hasher, mut buffer) = (Hasher::new(&SHA256), vec![0; 256 << 10]);
+    while let len @ 1.. = file.read(&mut buffer).at(path)? {
+        check()?;
+        hasher.update(&buffer[..len]);
+    }
+    let mut cache = lock(&DIGESTS);
+    if cache.len() >= MOST_CACHED {
+        cache.clear();
+    }
+    Ok(cache.entry(key).or_insert(hasher.finish().as_ref().into()).clone())
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_copy_of_a_writable_disk_is_not_the_disk() {
+        let copy = tempfile::NamedTempFile::new().unwrap();
+        let seen = describe(copy.path(), false).unwrap();
+        assert_eq!(check(&seen), Ok(false));
+        let refusal = |theirs: Disk| check(&theirs).unwrap_err();
+        assert!(refusal(Disk { locked: true, ..seen.clone() }).contains("is another file"));
+        assert!(refusal(Disk { len: 1, ..seen.clone() }).contains("is shorter"));
+        drop(copy);
+        assert!(refusal(seen).contains("cannot reach the disk"));
+    }
+
+    #[test]
+    fn a_copy_of_a_read_only_image_is_compared_by_its_digest() {
+        let dir = tempfile::tempdir().unwrap();
+        let file = |name: &str, text: &str| {
+            std::fs::write(dir.path().join(name), text).map(|()| dir.path().join(name)).unwrap()
+        };
+        let (base, copy, other) = (file("base", "abc"), file("copy", "abc"), file("other", "abd"));
+        let seen = describe(&base, true).unwrap();
+        let at = |path: &Path| Disk { path: path.display().to_string(), ..seen.clone() };
+        assert_eq!([&base, &copy].map(|path| check(&at(path))), [Ok(false), Ok(true)]);
+        assert!(check(&at(&file("long", "abcd"))).unwrap_err().contains("other contents"));
+        let [base, copy, other] = [base, copy, other].map(|path| digest(&path, || Ok(())).unwrap());
+        assert!(base == copy && base != other && base.starts_with(&[0xba, 0x78, 0x16, 0xbf]));
+    }
+}

@@ -1,0 +1,40 @@
+//! When the host shuts down, so do the guests that cannot outlive the daemon.
+
+use std::sync::Arc;
+use std::time::Duration;
+
+use tokio::task::JoinSet;
+use tokio::time::{Instant, sleep};
+
+use crate::registry::Registry;
+
+/// As long as libvirt-guests gives a domain. The unit's `TimeoutStopSec` allows for it.
+const GRACE: Duration = Duration::from_secs(300);
+/// For stores to delete the pages. What is left is deleted after the next boot.
+const CLEAN_UP: Duration = Duration::from_secs(5);
+
+/// Presses the power button of each VM from `vm start`, and waits. libvirt-guests has dealt with the domains
+/// by now, but if it has left one that is split, that is shut down too.
+pub async fn stop_guests(registry: &Arc<Registry>) {
+    let mut stopping = JoinSet::new();
+    for vm in registry.all_live() {
+        if vm.record().adopted.is_none() || vm.record().split.is_some() {
+            tracing::info!(vm = vm.name(), "the host is shutting down; pressing the power button");
+            registry.jobs.abandon(vm.name(), "the host is shutting down");
+            stopping.spawn(async move {
+                if vm.stop(GRACE).await {
+                    tracing::warn!(vm = vm.name(), "it did not shut down, and was powered off");
+                }
+            });
+        }
+    }
+    stopping.join_all().await;
+    let deadline = Instant::now() + CLEAN_UP;
+    let has_pages = || {
+        registry.records().iter().any(|record| record.split.is_some())
+            || !registry.ledger.undone().leftovers.is_empty()
+    };
+    while has_pages() && Instant::now() < deadline {
+        sleep(Duration::from_millis(100)).await;
+    }
+}

@@ -1,0 +1,58 @@
+//! Notices a guest that has stopped answering, such as one whose kernel has panicked.
+//!
+//! No connection closes then. The link is left as it is, since a guest that is merely slow must not lose its
+//! tools and holds. Only what is reported of it changes.
+
+use std::convert::Infallible;
+use std::sync::Mutex;
+use std::time::{Duration, SystemTime};
+
+use tokio::time::{sleep, timeout};
+
+use super::{State, Vm};
+use crate::lock;
+
+const INTERVAL: Duration = Duration::from_secs(2);
+pub const TIMEOUT: Duration = Duration::from_secs(4);
+
+pub const NO_ANSWER: &str = "the proxy has stopped answering. The guest may have panicked or hung";
+
+#[derive(Default)]
+pub struct Heartbeat(Mutex<Option<SystemTime>>);
+
+impl Heartbeat {
+    /// When the proxy last answered, if its next answer is overdue.
+    pub fn silent_since(&self) -> Option<SystemTime> {
+        *lock(&self.0)
+    }
+}
+
+pub async fn follow(vm: &Vm) -> Infallible {
+    let Some(link) = &vm.link else { return std::future::pending().await };
+    let mut status = link.status();
+    loop {
+        let _ = status.wait_for(Result::is_ok).await;
+        let beat = async {
+            loop {
+                *lock(&vm.heartbeat.0) = None;
+                let answered = SystemTime::now();
+                sleep(INTERVAL).await;
+                // A paused guest reads nothing, so it is sent one question and no more.
+                let mut answer = std::pin::pin!(link.confirm());
+                let mut last_stop = vm.qmp.last_stop();
+                while timeout(TIMEOUT, &mut answer).await.is_err() {
+                    let has_run = std::mem::replace(&mut last_stop, vm.qmp.last_stop())
+                        == last_stop
+                        && vm.state() == State::Running;
+                    if has_run && lock(&vm.heartbeat.0).replace(answered).is_none() {
+                        tracing::warn!(vm = vm.name(), "{NO_ANSWER}");
+                    }
+                }
+            }
+        };
+        tokio::select! {
+            () = beat => {}
+            _ = status.wait_for(Result::is_err) => {}
+        }
+    }
+}

@@ -1,0 +1,76 @@
+//! Getting the proxy into a guest, tools on a host that restricts namespaces, and the host's shutdown.
+
+use yagura_testkit::{Release, Run};
+
+use super::*;
+use crate::assert_contains;
+
+#[test]
+#[ignore = "run by `cargo xtask test --kvm`"]
+fn cloud_init_installs_the_proxy_over_either_link_and_tools_start_without_unprivileged_namespaces()
+{
+    let host = kvm_lab().host(Release::Debian13);
+    let options = format!("{SMALL} --memorybacking source.type=memfd,access.mode=shared");
+    let web = host.virt_install("web", LOCAL_DISK, &options);
+    host.yagura("vm adopt web --link").ok();
+    let user_data = host.yagura("cloud-init").ok();
+    web.sh(&format!("cat >/tmp/user-data <<'END'\n{user_data}END\n"));
+    for module in ["write_files", "runcmd", "scripts_user"] {
+        web.sh(&format!(
+            "cloud-init --file /tmp/user-data single --name {module} --frequency always"
+        ));
+    }
+    let is_connected = |link: &str| {
+        let proxy = host.show("web")["proxy"].take();
+        proxy["connected"] == true && proxy["link"] == link
+    };
+    poll("the proxy is installed over the serial port", || is_connected("serial"));
+
+    step("over vsock");
+    host.yagura("vm forget web").ok();
+    host.sh(
+        r#"echo "<vsock><cid auto='yes'/></vsock>" | virsh attach-device web /dev/stdin --live"#,
+    )
+    .ok();
+    web.sh("until [ -e /dev/vsock ]; do sleep 1; done; rm /usr/local/sbin/yagura-proxy; systemctl restart yagura-proxy");
+    host.yagura("vm adopt web").ok();
+    poll("the proxy is installed over vsock", || is_connected("vsock"));
+
+    step("a tool");
+    // Debian's switch asks for the same capability, at the same moment, as Ubuntu's AppArmor rule.
+    host.sh("sysctl kernel.unprivileged_userns_clone=0").ok();
+    assert_contains(host.yagura("bpf web -- bpftool btf list").ok(), "vmlinux");
+    assert_contains(
+        host.yagura("bpf web -- grep CapEff /proc/self/status").ok(),
+        "0000000000000000",
+    );
+
+    step("sshd, read from the memfd");
+    web.sh("systemctl start ssh");
+    let (title, ram) =
+        (web.sh("tr -d '\\0' </proc/$(pidof sshd)/cmdline"), host.show("web")["ram_file"].take());
+    assert_contains(&title, "[listener]");
+    assert_contains(host.yagura(&format!("ps --ram {}", ram.as_str().unwrap())).ok(), &title);
+}
+
+#[test]
+#[ignore = "run by `cargo xtask test --kvm`"]
+fn a_vm_from_a_file_outlives_the_daemon_and_is_shut_down_with_the_host() {
+    let host = kvm_lab().host(Release::Debian13);
+    host.sh(r#"cd /srv; qemu-img create -f qcow2 -F qcow2 -b /var/lib/libvirt/images/base.qcow2 own.qcow2
+        printf 'memory = "512MiB"\n[[disk]]\npath = "own.qcow2"\nformat = "qcow2"\n' >own.toml; yagura vm start own.toml"#)
+        .ok();
+    assert_eq!(host.show("own")["accel"], "kvm");
+    // logind is what answers the power button.
+    let has_booted = || {
+        let processes = host.yagura("ps own").start().finish().1;
+        processes.contains("systemd-logind") && !processes.contains("(udev-worker)")
+    };
+    poll("the guest has booted", has_booted);
+    let qemu = host.show("own")["qemu_pid"].take();
+    host.sh("systemctl restart yagura").ok();
+    assert_eq!(host.show("own")["qemu_pid"], qemu);
+
+    host.reboot();
+    assert_contains(host.yagura("vm console own --log").ok(), "reboot: Power down");
+}

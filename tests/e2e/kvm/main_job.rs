@@ -1,0 +1,146 @@
+//! What an operator does with Yagura, from the package to a reboot of the host.
+
+use std::thread;
+
+use yagura_testkit::{Host, Release, Run, Virsh};
+
+use super::hotplug::{self, HOTPLUGGABLE};
+use super::*;
+use crate::assert_contains;
+use crate::workload::MIB;
+
+/// A variable of our own, which is not volatile.
+const UEFI_VARIABLE: &str = "/sys/firmware/efi/efivars/Test-12345678-1234-1234-1234-123456789abc";
+
+#[test]
+fn the_main_job() {
+    step("booting two hosts");
+    let [a, b] = kvm_lab().two_hosts(Release::Debian13);
+    make_disks(&[&a, &b]);
+    thread::scope(|scope| {
+        scope.spawn(|| adopt_and_watch_a_default_domain(&b));
+        start_a_busy_domain(&a);
+    });
+    split_and_bring_back(&a, &b);
+    page_by_reading_alone(&a, &b);
+    reboot_the_host_of_a_split_domain(&b);
+}
+
+fn adopt_and_watch_a_default_domain(host: &Host) {
+    step("installing a default domain");
+    let web = host.virt_install("web", LOCAL_DISK, HOTPLUGGABLE);
+    step("adopting it");
+    host.yagura("vm adopt web --proxy").ok();
+    assert_contains(host.yagura("ps web").ok(), "/usr/sbin/qemu-ga");
+    assert_contains(host.yagura("bpf web -- bpftool btf list").ok(), "vmlinux");
+    hotplug::add_standing_tool(host);
+    host.yagura("watch start web --period 3s --stall 120s").ok();
+
+    step("rebooting it");
+    let boot = || web.sh("cat /proc/sys/kernel/random/boot_id");
+    let (first_boot, starts) = (boot(), hotplug::coverage(host)["starts"].clone());
+    web.spawn("systemctl reboot");
+    poll("the tool is not covered", || hotplug::coverage(host)["covered"] == false);
+    poll("the tool is started again", || hotplug::coverage(host)["starts"] != starts);
+    assert_ne!(boot(), first_boot);
+    poll("the new boot is watched", || hotplug::watch(host)["state"] == "watching");
+
+    step("adding a DIMM");
+    hotplug::add_a_dimm(host, &web);
+    step("adding a vCPU");
+    hotplug::add_a_vcpu(host, &web);
+    hotplug::assert_no_findings(host);
+    host.virsh("destroy web").ok();
+    step("done with the default domain");
+}
+
+pub fn start_a_busy_domain(host: &Host) {
+    let options = format!(
+        "{SMALL} {SHARED_RAM} {CLIENT_CD} --autostart --vsock cid.auto=yes \
+         --disk /srv/shared/pattern,format=raw,cache=none,bus=virtio \
+         --boot loader=/usr/share/OVMF/OVMF_CODE_4M.fd,loader.readonly=yes,loader.type=pflash,\
+nvram.template=/usr/share/OVMF/OVMF_VARS_4M.fd"
+    );
+    let db = host.virt_install("db", (SHARED_DISK.0, ",cache=none"), &options);
+    step("the UEFI domain has booted");
+    assert_contains(
+        host.sh("cat /proc/$(cat /run/libvirt/qemu/db.pid)/cmdline").ok(),
+        r#""vhost":true"#,
+    );
+    install_client(&db);
+    db.sh(&format!(
+        "printf '\\7\\0\\0\\0set on a' >{UEFI_VARIABLE}; client churn 48 20000 /dev/vdb"
+    ));
+    host.yagura("vm adopt db --proxy").ok();
+    let verdict = doctor(host, "db");
+    for feature in ["ps", "bpf", "bpf-mapped", "write-tracking", "migration-socket", "stores"] {
+        assert_eq!(verdict(feature), "works", "{feature}");
+    }
+    assert_eq!(verdict("split"), "untried");
+    step("the UEFI domain is adopted");
+}
+
+pub fn split_and_bring_back(a: &Host, b: &Host) {
+    step("splitting");
+    let report = migrate(a, "db", b, "--keep 128M --downtime 2s");
+    assert!(number(&report["store_bytes"]) > 32 * MIB, "{report}");
+    assert_eq!(a.domain("db").state(), "");
+    let db = b.domain("db");
+    assert_contains(
+        b.virsh("dominfo db").ok().split_whitespace().collect::<String>(),
+        "Autostart:enable",
+    );
+    step("paging");
+    pages_in(b, "db", 3000);
+    audit(&db);
+
+    step("killing the daemon and a store");
+    b.sh("systemctl kill --signal KILL --kill-whom main yagura").ok();
+    a.sh("systemctl kill --signal KILL --kill-whom main yagura-store").ok();
+    poll("the daemon is back", || b.yagura("ps db").start().finish().0.success());
+    pages_in(b, "db", 1000);
+
+    step("hot-plugging a disk");
+    b.sh("qemu-img create /srv/shared/added 8M").ok();
+    b.virsh("attach-disk db /srv/shared/added vdc --cache none --live").ok();
+    db.sh("until [ -e /dev/vdc ]; do sleep 1; done
+        dd if=/dev/vdb of=/dev/vdc bs=256k count=4 iflag=direct oflag=direct");
+    db.sh(&format!("chattr -i {UEFI_VARIABLE}; printf '\\7\\0\\0\\0set on b' >{UEFI_VARIABLE}"));
+    audit(&db);
+
+    step("bringing it back whole");
+    assert_eq!(migrate(b, "db", a, "--downtime 2s")["store_bytes"], 0);
+    assert_eq!(b.domain("db").state(), "");
+    let db = a.domain("db");
+    audit(&db);
+    db.sh("dd if=/dev/vdc bs=256k count=4 iflag=direct | cmp -n 1M - /dev/vdb");
+    assert_contains(db.sh(&format!("cat {UEFI_VARIABLE}")), "set on b");
+    a.sh("grep -qa 'set on b' /var/lib/libvirt/qemu/nvram/db_VARS.fd").ok();
+    poll("the proxy is connected", || a.show("db")["proxy"]["connected"] == true);
+    assert_eq!(a.show("db")["proxy"]["link"], "vsock");
+}
+
+fn page_by_reading_alone(a: &Host, b: &Host) {
+    const PAGES: u64 = 96 * MIB / 4096;
+    step("splitting a guest that only reads");
+    a.domain("db").sh("pkill client; client reread 96");
+    migrate(a, "db", b, "--keep 96M --downtime 2s");
+    // What came to b with the migration has no copy in a store before it is first evicted.
+    let before = pages_in(b, "db", 2 * PAGES);
+    let after = pages_in(b, "db", 2 * PAGES);
+    let [ins, uploads] =
+        ["page_ins", "page_uploads"].map(|key| number(&after[key]) - number(&before[key]));
+    step(&format!("{uploads} pages were uploaded for {ins} paged in"));
+    assert!(uploads * 20 < ins);
+    // It ends at the first wrong word.
+    b.domain("db").sh("pkill client");
+}
+
+fn reboot_the_host_of_a_split_domain(host: &Host) {
+    step("rebooting its host");
+    assert!(number(&host.show("db")["paging"]["remote_bytes"]) > 0);
+    host.virsh("autostart db --disable").ok();
+    host.reboot();
+    assert_contains(host.sh("cat /var/log/libvirt/qemu/db.console").ok(), "reboot: Power down");
+    step("done");
+}

@@ -1,0 +1,134 @@
+//! Migrations that fail, the host's security rules, nested guests, and an older host.
+
+use std::sync::mpsc;
+
+use yagura_testkit::{Host, Relay, Release, Run, Virsh};
+
+use super::main_job::{split_and_bring_back, start_a_busy_domain};
+use super::*;
+use crate::assert_contains;
+use crate::switchover::{Stage, at};
+
+const RULES: &str = "/etc/apparmor.d/abstractions/libvirt-qemu.d/yagura";
+
+#[test]
+#[ignore = "run by `cargo xtask test --kvm`"]
+fn on_debian_12_a_domain_is_split_and_brought_back_by_the_packages_apparmor_rules() {
+    let [a, b] = kvm_lab().two_hosts(Release::Debian12);
+    make_disks(&[&a, &b]);
+    start_a_busy_domain(&a);
+
+    let reload = "/usr/share/yagura/security-rules add";
+    a.sh(&format!("mv {RULES} /tmp; {reload}")).ok();
+    assert_contains(doctor(&a, "db")("migrate"), "AppArmor");
+    a.sh(&format!("mv /tmp/yagura {RULES}; {reload}")).ok();
+    split_and_bring_back(&a, &b);
+}
+
+#[test]
+#[ignore = "run by `cargo xtask test --kvm`"]
+fn on_debian_12_the_copy_that_survives_a_failure_keeps_its_disks() {
+    fail_at_each_stage(Release::Debian12);
+}
+
+#[test]
+#[ignore = "run by `cargo xtask test --kvm`"]
+fn on_debian_13_the_copy_that_survives_a_failure_keeps_its_disks() {
+    fail_at_each_stage(Release::Debian13);
+}
+
+/// The domain runs on `host` alone, and can write to its disk.
+#[track_caller]
+fn assert_runs_on(host: &Host, other: &Host) {
+    let notes = |host: &Host| host.sh("ls /var/lib/yagura/moves").ok();
+    poll("one copy is left, and runs", || {
+        host.domain("db").state().starts_with("running")
+            && other.domain("db").state().is_empty()
+            && (notes(host) + &notes(other)).is_empty()
+    });
+    assert_eq!(host.sh("stat -c %U /srv/shared/db.qcow2").ok(), "libvirt-qemu\n");
+    audit(&host.domain("db"));
+}
+
+fn fail_at_each_stage(release: Release) {
+    let [a, b] = kvm_lab().two_hosts(release);
+    make_disks(&[&a, &b]);
+    let db = a.virt_install(
+        "db",
+        SHARED_DISK,
+        &format!("--memory 256 --vcpus 1 {SHARED_RAM} {CLIENT_CD}"),
+    );
+    install_client(&db);
+    db.sh("client churn 8 50000");
+    a.yagura("vm adopt db").ok();
+
+    step("a local image that differs");
+    b.sh("cp /srv/client.iso /tmp; printf x | dd of=/srv/client.iso conv=notrunc").ok();
+    assert_contains(a.yagura("migrate db --to b").fails(), "/srv/client.iso has other contents");
+    a.virsh("change-media db sda --eject --force --live").ok();
+
+    step("a switch-over that takes too long");
+    let set_timeout = |timeout: &str| {
+        let edit = format!("sed -i '/^switchover/d; 1i switchover_timeout = \"{timeout}\"'");
+        a.sh(&format!("{edit} /etc/yagura/daemon.toml; systemctl reload yagura")).ok();
+    };
+    set_timeout("1ms");
+    let (_, _, complaint) =
+        a.yagura("migrate db --to b --downtime 2s").start().finish_within(MIGRATION_TIMEOUT);
+    assert_contains(
+        &complaint,
+        "timed out after 1ms waiting for QEMU to send the state of its devices",
+    );
+    assert_contains(complaint, "rolled back from the phase \"switching over\"");
+    assert_runs_on(&a, &b);
+    set_timeout("60s");
+
+    // Host a uses the images as local files, and host b by NFS, so each direction is another case.
+    for (from, to) in [(&a, &b), (&b, &a)] {
+        let relay = Relay::to(to.expose(7471));
+        let line = format!("migrate db --to {} --downtime 2s --detach", from.reach(&relay.address));
+
+        step("an arrival that is aborted after libvirt's Finish");
+        relay.mend(at(Stage::Ready, || false));
+        from.yagura(&line).ok();
+        yagura_testkit::eventually_within(MIGRATION_TIMEOUT, "the link is cut", || relay.is_cut());
+        relay.mend(|_| true);
+        assert_runs_on(from, to);
+
+        step("a source whose daemon dies before libvirt's Confirm");
+        let (reached, has_reached) = mpsc::channel();
+        let (killed, is_killed) = mpsc::channel();
+        relay.mend(at(Stage::Fate, move || reached.send(()).is_ok() && is_killed.recv().is_ok()));
+        from.yagura(&line).ok();
+        has_reached.recv_timeout(MIGRATION_TIMEOUT).unwrap();
+        from.sh("systemctl kill --signal KILL --kill-whom main yagura").ok();
+        killed.send(()).unwrap();
+        assert_runs_on(to, from);
+    }
+}
+
+#[test]
+#[ignore = "run by `cargo xtask test --kvm`"]
+fn a_guest_that_runs_a_vm_of_its_own_is_read_watched_and_split() {
+    let [a, b] = kvm_lab().two_hosts(Release::Debian13);
+    make_disks(&[&a, &b]);
+    let db = a.virt_install("db", SHARED_DISK, &format!("{SMALL} {SHARED_RAM} {CLIENT_CD}"));
+    install_client(&db);
+    db.sh("modprobe kvm_amd || modprobe kvm_intel; client churn 48 20000; client nest /tmp/rounds");
+    // It ends if its VM has lost a count.
+    let nested_guest_runs = |host: &Host| {
+        let rounds = || host.domain("db").sh("wc -c </tmp/rounds");
+        let before = rounds();
+        poll("the nested guest finishes a round", || rounds() != before);
+    };
+    nested_guest_runs(&a);
+
+    a.yagura("vm adopt db").ok();
+    assert_contains(a.yagura("ps db").ok(), "client nest");
+    assert_eq!(a.yagura("watch start db --stall 120s --json").json()["state"], "watching");
+    migrate(&a, "db", &b, "--keep 96M --downtime 2s");
+    pages_in(&b, "db", 5000);
+    nested_guest_runs(&b);
+    audit(&b.domain("db"));
+    assert_eq!(b.yagura("watch status db --json").json()["total_findings"], 0);
+}

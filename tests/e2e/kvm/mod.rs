@@ -1,0 +1,125 @@
+//! The package on real KVM hosts, with `qemu:///system`, AppArmor, systemd and domains from virt-install.
+//!
+//! `cargo xtask test` runs the main job, and `cargo xtask test --kvm` the others too.
+
+mod guests;
+mod hotplug;
+mod main_job;
+mod migration;
+
+use std::time::Duration;
+
+use serde_json::Value;
+use yagura_testkit::{Domain, Host, KvmLab, Run, eventually};
+
+use crate::CLIENT;
+use crate::workload::{number, write_pattern_disk};
+
+/// For a migration between two emulated hosts.
+const MIGRATION_TIMEOUT: Duration = Duration::from_secs(900);
+
+/// virt-install would give it two vCPUs, which take five times as long to boot on a host that has one.
+const SMALL: &str = "--memory 512 --vcpus 1";
+const SHARED_RAM: &str = "--memorybacking source.type=file,access.mode=shared";
+/// For [`Host::virt_install`].
+const LOCAL_DISK: (Option<&str>, &str) = (None, "");
+const SHARED_DISK: (Option<&str>, &str) = (Some("/srv/shared"), "");
+/// A CD in the guest's /dev/sr0, with the test client. See [`make_disks`].
+const CLIENT_CD: &str =
+    "--controller scsi,model=virtio-scsi --disk /srv/client.iso,device=cdrom,bus=scsi";
+
+fn kvm_lab() -> KvmLab {
+    let package = std::env::var_os("YAGURA_TEST_PACKAGE");
+    let cache = yagura_lab::cache_dir().unwrap();
+    KvmLab {
+        package: package
+            .expect("`cargo xtask test --kvm` builds the package for these tests")
+            .into(),
+        has_nested_kvm: has_nested_kvm(),
+        cache: cache.join("kvm-hosts"),
+    }
+}
+
+fn has_nested_kvm() -> bool {
+    let allows_nesting = ["kvm_amd", "kvm_intel"].iter().any(|module| {
+        let nested = std::fs::read_to_string(format!("/sys/module/{module}/parameters/nested"));
+        nested.is_ok_and(|nested| nested.starts_with(['1', 'Y']))
+    });
+    let probe = async {
+        let qemu = yagura_qemu::Program::find("qemu-system-x86_64".as_ref()).await?;
+        yagura_qemu::accel::kvm_obstacle(&qemu, tempfile::tempdir()?.path()).await
+    };
+    allows_nesting && tokio::runtime::Runtime::new().unwrap().block_on(probe).unwrap().is_none()
+}
+
+/// Gives each host its own /srv/client.iso, which is really a tar file, and the first the disk
+/// /srv/shared/pattern for `client churn`.
+fn make_disks(hosts: &[&Host]) {
+    let [archive, pattern] = ["client.iso", "pattern"].map(|name| hosts[0].scratch().join(name));
+    let client = std::path::Path::new(&CLIENT.static_program);
+    let mut tar = std::process::Command::new("tar");
+    tar.args(["--transform=s/static-//", "-cf"])
+        .arg(&archive)
+        .arg("-C")
+        .arg(client.parent().unwrap());
+    tar.arg(client.file_name().unwrap()).ok();
+    hosts.iter().for_each(|host| host.upload(&archive, "cat >/srv/client.iso"));
+    write_pattern_disk(&pattern);
+    hosts[0].upload(&pattern, "cat >/srv/shared/pattern");
+}
+
+fn install_client(domain: &Domain) {
+    domain.sh("until [ -e /dev/sr0 ]; do sleep 1; done; tar -xf /dev/sr0 -C /usr/bin");
+}
+
+/// Has `client churn` check all of its memory, and writes to the root disk past the guest's cache.
+#[track_caller]
+fn audit(domain: &Domain) {
+    let report = domain.sh("set -e; client audit; date >/root/written; sync /root/written
+        dd if=/root/written iflag=direct status=none | cmp - /root/written");
+    assert!(report.starts_with("0 "), "the workload found bad pages: {report}");
+}
+
+#[track_caller]
+fn migrate(from: &Host, vm: &str, to: &Host, options: &str) -> Value {
+    let mut command = from.yagura(&format!("migrate {vm} --json --to {} {options}", to.name));
+    serde_json::from_str(&command.ok_within(MIGRATION_TIMEOUT)).unwrap()
+}
+
+/// Like `eventually`, but it leaves the host's one CPU some time between two questions.
+#[track_caller]
+fn poll(what: &str, mut holds: impl FnMut() -> bool) {
+    eventually(what, || holds() || (std::thread::sleep(Duration::from_secs(2)), false).1);
+}
+
+/// Waits until so many more pages have been fetched, and returns the counters.
+#[track_caller]
+fn pages_in(host: &Host, vm: &str, count: u64) -> Value {
+    let mut paging = host.show(vm)["paging"].take();
+    let enough = number(&paging["page_ins"]) + count;
+    poll("the guest pages", || {
+        paging = host.show(vm)["paging"].take();
+        number(&paging["page_ins"]) >= enough
+    });
+    paging
+}
+
+/// What `doctor` says of each feature of a VM: "works", "untried", or why not.
+fn doctor(host: &Host, vm: &str) -> impl Fn(&str) -> String + use<> {
+    let checks = host.yagura(&format!("doctor {vm} --json")).json();
+    move |feature| {
+        let check =
+            checks.as_array().unwrap().iter().find(|check| check["feature"] == feature).unwrap();
+        check["why"]
+            .as_str()
+            .unwrap_or(if check["tried"] == true { "works" } else { "untried" })
+            .into()
+    }
+}
+
+/// Says how far a long test has come, and when.
+fn step(what: &str) {
+    static START: std::sync::LazyLock<std::time::Instant> =
+        std::sync::LazyLock::new(std::time::Instant::now);
+    eprintln!("[{:4} s] {what}", START.elapsed().as_secs());
+}

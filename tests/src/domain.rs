@@ -1,0 +1,80 @@
+//! A libvirt domain, and commands in it through its guest agent.
+
+use std::process::Command;
+use std::time::Duration;
+
+use base64::Engine;
+use base64::prelude::BASE64_STANDARD;
+use serde_json::{Value, json};
+
+use crate::{Run, eventually, eventually_within};
+
+const BOOT_TIMEOUT: Duration = Duration::from_secs(900);
+
+/// A libvirt daemon.
+pub trait Virsh {
+    /// `virsh` with the words of `line`.
+    fn virsh(&self, line: &str) -> Command;
+}
+
+pub struct Domain<'a> {
+    libvirt: &'a dyn Virsh,
+    name: &'a str,
+}
+
+impl<'a> Domain<'a> {
+    pub(crate) fn new(libvirt: &'a dyn Virsh, name: &'a str) -> Self {
+        Self { libvirt, name }
+    }
+
+    /// Waits for the guest agent, which under two levels of emulation can take some minutes.
+    pub fn wait_for_boot(&self) {
+        eventually_within(BOOT_TIMEOUT, "the guest has booted", || {
+            std::thread::sleep(Duration::from_secs(1));
+            self.agent("guest-ping", json!({})).is_some()
+        });
+    }
+
+    fn agent(&self, command: &str, arguments: Value) -> Option<Value> {
+        let command = json!({ "execute": command, "arguments": arguments }).to_string();
+        let answer = self
+            .libvirt
+            .virsh("qemu-agent-command --timeout 60")
+            .args([self.name, &command])
+            .start()
+            .finish()
+            .1;
+        Some(serde_json::from_str::<Value>(&answer).ok()?["return"].take())
+    }
+
+    /// Starts a script, once the agent answers.
+    pub fn spawn(&self, script: &str) -> Value {
+        let script = format!(
+            "PATH=/bin:/sbin:/usr/bin:/usr/sbin; ({script}) >/tmp/out.$$ 2>&1; status=$?; cat /tmp/out.$$; exit $status"
+        );
+        eventually("the agent answers", || self.agent("guest-ping", json!({})).is_some());
+        let command = json!({ "path": "/bin/sh", "arg": ["-c", script], "capture-output": true });
+        self.agent("guest-exec", command).unwrap_or_default()
+    }
+
+    /// The output of a script, which must succeed.
+    #[track_caller]
+    pub fn sh(&self, script: &str) -> String {
+        let (process, mut status) = (self.spawn(script), Value::Null);
+        assert!(process.is_object(), "the agent did not start {script}");
+        eventually("the script ends", || {
+            status = self.agent("guest-exec-status", process.clone()).unwrap_or_default();
+            status["exited"] == true
+        });
+        let output =
+            BASE64_STANDARD.decode(status["out-data"].as_str().unwrap_or_default()).unwrap();
+        let output = String::from_utf8_lossy(&output).into_owned();
+        assert_eq!(status["exitcode"], 0, "{script}: {output}");
+        output
+    }
+
+    /// With its reason; empty if libvirt does not know the domain.
+    pub fn state(&self) -> String {
+        self.libvirt.virsh("domstate --reason").arg(self.name).start().finish().1.trim().into()
+    }
+}

@@ -1,0 +1,91 @@
+//! KVM hosts: Debian VMs with systemd, AppArmor, `qemu:///system` and Yagura's package.
+//!
+//! ```text
+//! tests --ssh on loopback--> host a, 192.0.2.1 <--Unix socket--> host b, 192.0.2.2
+//!                            exports /srv/shared by NFS          mounts it
+//! ```
+//!
+//! Where the machine has no working nested KVM, QEMU's emulator provides AMD's SVM, and the host's real
+//! kvm_amd runs on that. So KVM's own code is tested everywhere, but not at the speed of hardware.
+
+mod host;
+mod image;
+
+use std::path::PathBuf;
+use std::thread;
+
+pub use host::Host;
+pub use image::Release;
+
+use crate::Run;
+
+/// What hosts are made from.
+pub struct KvmLab {
+    /// Where images are kept between runs.
+    pub cache: PathBuf,
+    /// Yagura's Debian package.
+    pub package: PathBuf,
+    /// Whether this machine can run a hypervisor under its own KVM.
+    pub has_nested_kvm: bool,
+}
+
+const CONFIG: &str = r#"
+listen = "0.0.0.0:7471"
+hosts.a = "192.0.2.1:7471"
+hosts.b = "192.0.2.2:7471"
+stores.s1 = "192.0.2.1:7472"
+stores.s2 = "192.0.2.2:7472"
+"#;
+
+/// What docs/libvirt.md asks of a host whose domains are to migrate.
+const SHARED_RAM: &str = r#"
+echo 'memory_backing_dir = "/dev/shm"' >>/etc/libvirt/qemu.conf
+systemctl try-restart libvirtd"#;
+
+impl KvmLab {
+    /// One host, with the package installed and nothing configured.
+    pub fn host(&self, release: Release) -> Host {
+        let host = Host::start(self, release, 1, None);
+        host.install_package(&self.package);
+        host
+    }
+
+    /// Hosts `a` and `b`, set up for migration. Each also has a page store: `s1` and `s2`.
+    pub fn two_hosts(&self, release: Release) -> [Host; 2] {
+        let a = Host::start(self, release, 1, None);
+        let b = Host::start(self, release, 2, Some(&a));
+        on_both(&a, &b, |host| host.install_package(&self.package));
+
+        let enrol = "cd /etc/yagura; yagura enrol a --out host.pem; yagura enrol s1 --store --out store.pem
+            mkdir /tmp/b; yagura enrol b --out /tmp/b/host.pem; yagura enrol s2 --store --out /tmp/b/store.pem";
+        a.sh(enrol).ok();
+        let certificates = a.scratch().join("certificates.tar");
+        a.download("tar -cC /tmp/b host.pem store.pem", &certificates);
+        b.upload(&certificates, "tar -xC /etc/yagura");
+
+        // As on a small site, the NFS server is itself a KVM host, and uses the files directly.
+        a.sh("echo /srv/export /srv/shared none bind >>/etc/fstab; mount /srv/shared
+              systemctl enable --now nfs-server")
+            .ok();
+        b.sh(
+            "echo 192.0.2.1:/srv/export /srv/shared nfs4 defaults >>/etc/fstab; mount /srv/shared",
+        )
+        .ok();
+        on_both(&a, &b, |host| {
+            host.sh(&format!(
+                "echo '{CONFIG}' >>/etc/yagura/daemon.toml; {SHARED_RAM}
+                systemctl enable --now yagura-store; systemctl restart yagura"
+            ))
+            .ok();
+        });
+        [a, b]
+    }
+}
+
+/// Does the same on two hosts at once.
+fn on_both(a: &Host, b: &Host, work: impl Fn(&Host) + Sync) {
+    thread::scope(|scope| {
+        scope.spawn(|| work(a));
+        work(b);
+    });
+}
