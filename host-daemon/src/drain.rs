@@ -3,6 +3,7 @@
 use std::sync::{Arc, Weak};
 
 use tokio::runtime::Handle;
+use yagura_guest_ram::{allocated_bytes, free_bytes};
 use yagura_migration::{Drain, Error, Result};
 use yagura_qemu::Pinning;
 
@@ -20,36 +21,53 @@ fn failed(error: impl ToString) -> Error {
     Error::Machine(error.to_string())
 }
 
+/// A pager answers [`Error::Pinned`] by letting the VM grow, which takes room for all of it. Without that,
+/// the guest waits: it must not fill the host at the expense of others.
+fn pinned(vm: &Vm, why: String) -> Error {
+    let file = vm.ram.file();
+    let growth = file.size().saturating_sub(allocated_bytes(file.path()));
+    match Error::Pinned(why) {
+        error if free_bytes(file.path()).is_ok_and(|free| free >= growth) => error,
+        error => failed(error),
+    }
+}
+
 impl QemuDrain {
     fn vm(&self) -> Result<Arc<Vm>> {
         self.vm.upgrade().ok_or(Error::Cancelled)
     }
 
-    fn has_direct_io(&self) -> Result<bool> {
-        match self.vm()?.process.pinning().map_err(failed)? {
-            Pinning::Lasting(device) => Err(Error::Pinned(format!(
-                "QEMU has {device} open, through which a device can write to any page"
-            ))),
-            pinning => Ok(pinning == Pinning::DiskIo),
-        }
+    fn may_have_nested(&self, vm: &Vm) -> bool {
+        self.can_nest && !vm.process.has_never_nested()
+    }
+}
+
+fn has_direct_io(vm: &Vm) -> Result<bool> {
+    match vm.process.pinning().map_err(failed)? {
+        Pinning::Lasting(device) => Err(pinned(
+            vm,
+            format!("QEMU has {device} open, through which a device can write to any page"),
+        )),
+        pinning => Ok(pinning == Pinning::DiskIo),
     }
 }
 
 impl Drain for QemuDrain {
     fn is_needed(&self) -> Result<bool> {
-        Ok(self.has_direct_io()? || self.can_nest)
+        let vm = self.vm()?;
+        Ok(has_direct_io(&vm)? || self.may_have_nested(&vm))
     }
 
     fn wait(&self) -> Result<()> {
         let vm = self.vm()?;
-        if self.has_direct_io()? {
+        if has_direct_io(&vm)? {
             self.runtime.block_on(vm.qmp.drain_disks()).map_err(failed)?;
         }
-        if self.can_nest
+        if self.may_have_nested(&vm)
             && let Some(cpu) =
                 self.runtime.block_on(vm.qmp.drain_nested_guests()).map_err(failed)?
         {
-            return Err(Error::Pinned(format!("vCPU {cpu} stays inside a nested guest")));
+            return Err(pinned(&vm, format!("vCPU {cpu} stays inside a nested guest")));
         }
         Ok(())
     }

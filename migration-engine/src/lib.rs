@@ -88,7 +88,7 @@ pub type Result<T, E = Error> = std::result::Result<T, E>;
 ///
 /// A direct read from a disk pins its page first and writes to it later, past any protection that came
 /// in between. So does a CPU that runs a nested guest. The order is always: protect, drain, copy.
-/// Either call fails with [`Error::Pinned`] if such writes do not end.
+/// Either call fails with [`Error::Pinned`] if such writes do not end, and the VM may grow instead.
 pub trait Drain: Send + Sync {
     /// Whether there can be any. It is asked each time, since devices come and go, and never waits for a page.
     fn is_needed(&self) -> Result<bool>;

@@ -182,9 +182,11 @@ impl Channel {
 
     /// Waits for the start of a message, or the end of the connection. Returns false at the timeout.
     pub fn has_message_within(&self, timeout: Duration) -> bool {
-        let mut socket = [PollFd::new(self.socket.get_ref(), PollFlags::IN)];
+        let (mut socket, start) =
+            ([PollFd::new(self.socket.get_ref(), PollFlags::IN)], Instant::now());
+        let left = || Timespec::try_from(timeout.saturating_sub(start.elapsed())).ok();
         !self.socket.buffer().is_empty()
-            || poll(&mut socket, Timespec::try_from(timeout).ok().as_ref()) == Ok(1)
+            || rustix::io::retry_on_intr(|| poll(&mut socket, left().as_ref())) == Ok(1)
     }
 
     pub fn cutter(&self) -> Result<Cutter, Error> {

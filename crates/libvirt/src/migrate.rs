@@ -9,6 +9,7 @@
 
 use std::path::Path;
 use std::sync::atomic::Ordering::SeqCst;
+use std::time::Duration;
 
 use serde::{Deserialize, Serialize};
 
@@ -56,13 +57,14 @@ impl Domain {
     }
 
     /// Has QEMU write its stream to a socket. Afterwards the domain stands still. Cookies go in and out.
-    pub async fn perform(&self, socket: &Path, cookie: &[u8]) -> Result<Vec<u8>> {
+    /// `time` is how long our reading of the stream may take.
+    pub async fn perform(&self, socket: &Path, cookie: &[u8], time: Duration) -> Result<Vec<u8>> {
         let uri = format!("unix://{}", socket.display());
         let arguments =
             self.it().word(0).parameters(&[("migrate_uri", &uri)]).bytes(cookie).word(FLAGS);
         // Beforehand, since libvirt goes on with it even if nobody waits for the answer.
         self.is_leaving.store(true, SeqCst);
-        let answer = self.hypervisor.call(PERFORM, arguments).await;
+        let answer = self.hypervisor.call(PERFORM.taking(time), arguments).await;
         self.is_leaving.fetch_and(!matches!(answer, Err(Error::Refused { .. })), SeqCst);
         answer?.bytes()
     }
@@ -118,13 +120,13 @@ impl Arrival {
         Ok(Self { connection, serial, listed, cookie })
     }
 
-    /// Returns once QEMU has loaded the stream. `cookie` is from [`Domain::perform`].
-    pub async fn finish(self, stream: &[u8], cookie: &[u8]) -> Result<()> {
+    /// Returns once QEMU has loaded the stream, which may take `time`. `cookie` is from [`Domain::perform`].
+    pub async fn finish(self, stream: &[u8], cookie: &[u8], time: Duration) -> Result<()> {
         let poured = self.connection.pour(self.serial, PREPARE_TUNNEL, stream).await;
         let arguments = Out::default().parameters(&[("destination_name", &self.listed.name)]);
         let arguments =
             arguments.bytes(cookie).word(FLAGS | TUNNELLED).word(poured.is_err().into());
         // Its complaint has QEMU's words.
-        self.connection.call(FINISH, arguments).await.and(poured)
+        self.connection.call(FINISH.taking(time), arguments).await.and(poured)
     }
 }

@@ -21,16 +21,23 @@ use crate::{Error, Result, Uri};
 /// A program, and a number in it.
 pub type Number = (u32, u32);
 
-/// With its name, for messages.
+/// With its name, for messages, and its timeout.
 #[derive(Clone, Copy)]
-pub struct Procedure(pub Number, &'static str);
+pub struct Procedure(pub Number, &'static str, Duration);
+
+impl Procedure {
+    /// For a call whose work may itself take so long.
+    pub fn taking(self, time: Duration) -> Self {
+        Self(self.0, self.1, self.2.saturating_add(time))
+    }
+}
 
 pub const fn remote(number: u32, name: &'static str) -> Procedure {
-    Procedure((0x2000_8086, number), name)
+    Procedure((0x2000_8086, number), name, PATIENCE)
 }
 
 pub const fn qemu(number: u32, name: &'static str) -> Procedure {
-    Procedure((0x2000_8087, number), name)
+    Procedure((0x2000_8087, number), name, PATIENCE)
 }
 
 const OPEN: Procedure = remote(1, "Open");
@@ -107,7 +114,7 @@ impl Connection {
 
     fn send(
         &self,
-        Procedure((program, number), _): Procedure,
+        Procedure((program, number), ..): Procedure,
         [kind, serial, status]: [u32; 3],
         body: &[u8],
     ) {
@@ -121,8 +128,8 @@ impl Connection {
         let waiting = || self.waiting.lock().unwrap_or_else(PoisonError::into_inner);
         waiting().as_mut().ok_or(Error::Closed)?.insert(serial, answer);
         ask();
-        let answer = tokio::time::timeout(PATIENCE, answered).await;
-        answer.map_err(|_| Error::Timeout(procedure.1, PATIENCE))?.map_err(|_| Error::Closed)?
+        let answer = tokio::time::timeout(procedure.2, answered).await;
+        answer.map_err(|_| Error::Timeout(procedure.1, procedure.2))?.map_err(|_| Error::Closed)?
     }
 
     pub async fn call(&self, procedure: Procedure, arguments: Out) -> Result<In> {

@@ -22,8 +22,6 @@ pub struct Makeup {
     /// Whether its memory is encrypted.
     pub is_opaque: bool,
     pub never_reboots: bool,
-    /// Its writable disk images and its NVRAM, which libvirt gives to QEMU's user while it runs.
-    pub writable_files: Vec<PathBuf>,
 }
 
 fn child<'a>(of: Node<'a, 'a>, name: &str) -> Option<Node<'a, 'a>> {
@@ -43,12 +41,7 @@ impl Makeup {
             all("channel").find(is_it)
         };
         let source = channel(PROXY_PORT_NAME).and_then(|link| child(link, "source"));
-        let disks = all("disk").filter(|disk| child(*disk, "readonly").is_none());
-        let nvram = child(root, "os").and_then(|os| child(os, "nvram"));
-        let file = |node| child(node, "source").and_then(|source| source.attribute("file"));
-        let nvram = nvram.and_then(|node| file(node).or(node.text()));
         Ok(Self {
-            writable_files: disks.filter_map(file).chain(nvram).map(Into::into).collect(),
             link: source
                 .filter(|one| one.attribute("mode") == Some("bind"))
                 .and_then(|one| one.attribute("path"))

@@ -4,6 +4,7 @@ use std::os::fd::AsFd;
 use std::os::unix::fs::lchown;
 use std::os::unix::net::UnixStream;
 use std::path::{Path, PathBuf};
+use std::time::Duration;
 use std::{fs, io};
 
 use rustix::net::{SocketAddrUnix, getpeername, sockopt};
@@ -72,12 +73,13 @@ pub async fn try_migration_socket(domain: &Domain, qemu: &Process) -> Result<(),
 
 impl Qmp {
     /// `xml` is what the other host was offered, and `cookie` its answer. libvirt goes on to stop the VM
-    /// and save its devices. Also returns the stream's first piece.
+    /// and save its devices. Also returns the stream's first piece. The rest must be read within `time`.
     pub async fn hand_over(
         &self,
         qemu: &Process,
         xml: &str,
         cookie: Vec<u8>,
+        time: Duration,
     ) -> Result<(DeviceStream, Vec<u8>, Performance), Error> {
         let domain = self.domain().ok_or(Error::Migration("it is not a libvirt domain".into()))?;
         // The balloon and the guest's clock may move meanwhile.
@@ -97,7 +99,8 @@ impl Qmp {
         let knows_ack = self.capability("switchover-ack").await?.is_some();
         self.set_capabilities(&CAPABILITIES[..1], true).await?;
         let (theirs, place) = (domain.clone(), path.clone());
-        let mut performance = tokio::spawn(async move { theirs.perform(&place, &cookie).await });
+        let mut performance =
+            tokio::spawn(async move { theirs.perform(&place, &cookie, time).await });
         let socket = tokio::select! {
             accepted = listener.accept() => accepted.and_then(|(socket, _)| socket.into_std()),
             ended = &mut performance => {

@@ -3,6 +3,7 @@
 use std::path::PathBuf;
 
 use serde_json::{Value, json};
+use yagura_libvirt::Domain;
 use yagura_wire::text::printable;
 
 use crate::{Error, Qmp};
@@ -66,20 +67,38 @@ fn has_file(image: &Value, file: &str) -> bool {
         && (name == file || is_among_options() || has_file(&image["backing-image"], file))
 }
 
+/// Whether the file is a backing file of this image. What lies under a filter, such as copy-on-read, is
+/// reported in the same way, and is written to.
+fn is_backing(image: &Value, file: &str) -> bool {
+    match text(&image["format"]) {
+        "qcow2" | "qcow" | "qed" | "vmdk" => has_file(&image["backing-image"], file),
+        _ => !image.is_null() && is_backing(&image["backing-image"], file),
+    }
+}
+
+fn files(nodes: &Value) -> impl Iterator<Item = &str> {
+    let is_local = |node: &&Value| ["file", "host_device"].contains(&text(&node["drv"]));
+    list(nodes).filter(is_local).map(|node| text(&node["file"]))
+}
+
+/// The files behind a domain's disks, firmware and NVRAM.
+pub async fn image_files(domain: &Domain) -> Result<Vec<PathBuf>, Error> {
+    let query = json!({ "execute": "query-named-block-nodes", "arguments": { "flat": true } });
+    Ok(files(&domain.monitor(&query).await?["return"]).map(Into::into).collect())
+}
+
 /// `nodes` are from `query-named-block-nodes`, and `drives` from `query-block`.
 fn disks(nodes: &Value, drives: &Value) -> Vec<(PathBuf, bool)> {
     let is_flash = |drive: &Value| text(&drive["qdev"]).starts_with("/machine/system.flash");
     let describe = |file: &str| {
         let users = || list(drives).filter(|drive| has_file(&drive["inserted"]["image"], file));
         let only_reads = |drive: &Value| {
-            drive["inserted"]["ro"] == true
-                || has_file(&drive["inserted"]["image"]["backing-image"], file)
+            drive["inserted"]["ro"] == true || is_backing(&drive["inserted"]["image"], file)
         };
         let is_read_only = users().count() > 0 && users().all(only_reads);
         (!users().any(is_flash)).then(|| (file.into(), is_read_only))
     };
-    let is_local = |node: &&Value| ["file", "host_device"].contains(&text(&node["drv"]));
-    list(nodes).filter(is_local).filter_map(|node| describe(text(&node["file"]))).collect()
+    files(nodes).filter_map(describe).collect()
 }
 
 impl Qmp {
@@ -174,8 +193,9 @@ mod tests {
         let nodes = Value::from_iter(files.map(|file| json!({ "drv": "file", "file": file })));
         let base = json!({ "filename": "/base" });
         let middle = json!({ "filename": r#"json:{"file": {"filename": "/middle"}}"#, "backing-image": base });
+        let top = json!({ "filename": "/top", "format": "qcow2", "backing-image": middle });
         let drives = json!([
-            { "inserted": { "ro": false, "image": { "filename": "/top", "backing-image": middle } } },
+            { "inserted": { "ro": false, "image": { "format": "copy-on-read", "backing-image": top } } },
             { "inserted": { "ro": true, "image": { "filename": "/iso" } } },
             { "qdev": "/machine/system.flash1", "inserted": { "image": { "filename": "/vars" } } },
             { "qdev": "an empty drive" },

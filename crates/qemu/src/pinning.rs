@@ -3,7 +3,7 @@
 //! Each such writer takes its pin by an ordinary write fault. So it is enough to protect a page, and then
 //! to wait for the pins that are older than the protection.
 
-use std::os::unix::fs::{FileTypeExt, MetadataExt};
+use std::os::unix::fs::FileTypeExt;
 use std::sync::atomic::Ordering::SeqCst;
 use std::time::Duration;
 use std::{fs, io};
@@ -58,13 +58,16 @@ impl Process {
         Ok(found)
     }
 
-    /// Its descriptors of the file with this metadata.
-    pub(crate) fn descriptors_of(&self, file: &fs::Metadata) -> io::Result<Vec<i32>> {
-        let is_it = |number: &i32| {
-            let its = fs::metadata(self.fd_path(*number));
-            its.is_ok_and(|its| (its.dev(), its.ino()) == (file.dev(), file.ino()))
+    /// Whether its guest has certainly never run a VM of its own. This spares most VMs the monitor, which
+    /// is slow and needs libvirt, but takes a debugfs that the kernel's lockdown has left open.
+    pub fn has_never_nested(&self) -> bool {
+        let vms = self.descriptors("anon_inode:kvm-vm").unwrap_or_default();
+        let is_zero = |name: &str| {
+            let path = |vm| format!("/sys/kernel/debug/kvm/{}-{vm}/{name}", self.pid());
+            vms.iter().any(|vm| fs::read(path(vm)).is_ok_and(|count| count == b"0\n"))
         };
-        Ok(self.descriptors("/")?.into_iter().filter(is_it).collect())
+        // In this order, since an entry is counted before it ends.
+        is_zero("guest_mode") && is_zero("nested_run")
     }
 }
 
@@ -148,8 +151,13 @@ impl Qmp {
             return Ok(None);
         }
         let mut inside: Vec<_> = (0..before.len()).filter(|&cpu| before[cpu].is_inside).collect();
+        let is_paused = !inside.is_empty() && self.status().await? != "running";
+        if is_paused && !self.cpu_has("vmx").await? {
+            // On AMD, pages are pinned only for the moment of an entry or an exit.
+            return Ok(None);
+        }
         while let Some(&cpu) = inside.first() {
-            if Instant::now() > deadline {
+            if is_paused || Instant::now() > deadline {
                 return Ok(Some(cpu));
             }
             sleep(Duration::from_millis(1)).await;

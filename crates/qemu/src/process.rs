@@ -3,6 +3,7 @@
 use std::fs::{self, File};
 use std::io::{self, Read, Seek, SeekFrom};
 use std::os::fd::{AsFd, OwnedFd};
+use std::os::unix::fs::MetadataExt;
 use std::path::{Path, PathBuf};
 use std::time::Duration;
 
@@ -101,11 +102,25 @@ impl Process {
         format!("/proc/{}/fd/{number}", self.pid()).into()
     }
 
+    fn fd_info(&self, number: i32, key: &str, radix: u32) -> io::Result<u64> {
+        let info = fs::read_to_string(format!("/proc/{}/fdinfo/{number}", self.pid()))?;
+        let value = info.lines().find_map(|line| line.strip_prefix(key)).unwrap_or_default();
+        u64::from_str_radix(value.trim(), radix).map_err(io::Error::other)
+    }
+
     /// What a descriptor was opened with.
     pub(crate) fn fd_flags(&self, number: i32) -> io::Result<i32> {
-        let info = fs::read_to_string(format!("/proc/{}/fdinfo/{number}", self.pid()))?;
-        let flags = info.lines().find_map(|line| line.strip_prefix("flags:")).unwrap_or_default();
-        i32::from_str_radix(flags.trim(), 8).map_err(io::Error::other)
+        self.fd_info(number, "flags:", 8).map(|flags| flags as i32)
+    }
+
+    /// Its descriptors of the file with this metadata.
+    pub(crate) fn descriptors_of(&self, file: &fs::Metadata) -> io::Result<Vec<i32>> {
+        // The inode first, since a stat of a disk on an unreachable NFS server would hang.
+        let is_it = |number: &i32| {
+            self.fd_info(*number, "ino:", 10).is_ok_and(|inode| inode == file.ino())
+                && fs::metadata(self.fd_path(*number)).is_ok_and(|its| its.dev() == file.dev())
+        };
+        Ok(self.descriptors("/")?.into_iter().filter(is_it).collect())
     }
 
     /// The process at the other end of a socket.

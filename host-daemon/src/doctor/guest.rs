@@ -180,8 +180,9 @@ impl Patient<'_> {
 
     /// The verdicts on what a security module may keep from a migrating QEMU.
     async fn try_migration(&self, ram_file: &Path, obstacle: Option<Lack>) -> [Verdict; 2] {
-        // In a switch-over, QEMU makes no system call for us.
-        if obstacle.is_some() || self.record.moving.is_some() {
+        // In a switch-over, QEMU makes no system call for us. And should we die in the trial, the next
+        // daemon could not tell a split VM's own userfaultfd from the new one.
+        if obstacle.is_some() || self.record.moving.is_some() || self.record.split.is_some() {
             return [(); 2].map(|()| Verdict::untried(obstacle.clone()));
         }
         let socket = match self.qmp.domain() {

@@ -139,9 +139,8 @@ fn check_disks(vm: &str, offered: &[Disk], channel: &mut Channel) -> Result<(), 
     }
     let (places, copies): (Vec<u32>, Vec<&Disk>) = copies.into_iter().unzip();
     reply(channel, Reply::Compare(Compare { disks: places }))?;
-    let ours = copies.iter().map(|disk| disks::digest(disk.path.as_ref(), || Ok(())));
-    let ours = ours.collect::<Result<Vec<_>, _>>()?;
-    let wait = (IDLE_TIMEOUT + disks::digest_time(copies.clone()), "the digests of its images");
+    let ours = disks::digests(vm, &copies, || Ok(()))?;
+    let wait = (IDLE_TIMEOUT + disks::digest_time(&copies), "the digests of its images");
     let Request::Digests(theirs) = next_within(channel, wait, || Duration::MAX)? else {
         return Err(Protocol("digests were expected")).about(SOURCE);
     };
@@ -275,7 +274,10 @@ fn receive(
                 .and_then(|()| block_on(vm.qmp.migrated()))
                 .map_err(|error| block_on(vm.last_words(error)))?
         }
-        Inlet::Libvirt(arrival) => block_on(arrival.finish(&waiting, &cookie)).about(vm.name())?,
+        Inlet::Libvirt(arrival) => {
+            let time = registry.config.switchover_timeout.get().0;
+            block_on(arrival.finish(&waiting, &cookie, time)).about(vm.name())?
+        }
     }
     {
         let turn = registry.arrivals.turn(&offer.id);

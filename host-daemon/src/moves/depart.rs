@@ -263,11 +263,10 @@ impl Source<'_> {
         self.progress.phase("comparing read-only images");
         let wanted: Vec<_> = wanted.iter().filter_map(|&place| disks.get(place as usize)).collect();
         let check = || self.progress.check().about(self.vm.name());
-        let digests = wanted.iter().map(|disk| disks::digest(disk.path.as_ref(), check));
-        let digests = Digests { sha256: digests.collect::<Result<_, _>>()? };
+        let digests = Digests { sha256: disks::digests(self.vm.name(), &wanted, check)? };
         self.progress.phase(CHECKING);
         tell(control, Request::Digests(digests), &[]).map_err(|error| self.far(error))?;
-        self.answer_within(control, OFFER_PATIENCE + disks::digest_time(wanted), AWAITED)
+        self.answer_within(control, OFFER_PATIENCE + disks::digest_time(&wanted), AWAITED)
     }
 
     /// So that the other host's watch does not take a changed kernel for the true one.
@@ -358,8 +357,10 @@ impl Source<'_> {
         cookie: Vec<u8>,
     ) -> Result<(Option<SystemTime>, Vec<u8>), Error> {
         let (vm, name, held) = (self.vm, self.vm.name(), AtomicBool::new(true));
+        // The stream is relayed in two steps.
+        let time = vm.config.switchover_timeout.get().0.saturating_mul(2);
         let (mut devices, data, performance) =
-            block_on(vm.qmp.hand_over(&vm.process, xml, cookie)).about(name)?;
+            block_on(vm.qmp.hand_over(&vm.process, xml, cookie, time)).about(name)?;
         let mut relay = || {
             tell(
                 control,

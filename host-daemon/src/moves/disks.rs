@@ -6,11 +6,12 @@
 
 use std::collections::BTreeMap;
 use std::fs::File;
-use std::io::{Read, Seek, SeekFrom};
+use std::io::{self, Read, Seek, SeekFrom};
 use std::os::unix::fs::MetadataExt;
-use std::path::Path;
-use std::sync::Mutex;
-use std::time::Duration;
+use std::path::{Path, PathBuf};
+use std::sync::{Arc, Mutex, mpsc};
+use std::thread;
+use std::time::{Duration, Instant};
 
 use ring::digest::{Context as Hasher, SHA256};
 use rustix::process::{Flock, FlockType, fcntl_getlk};
@@ -19,6 +20,7 @@ use yagura_api::peer::Disk;
 use crate::error::{Context, Error};
 use crate::lock;
 
+const STORAGE_TIMEOUT: Duration = Duration::from_secs(60);
 /// Slower than this, storage counts as hung. In bytes a second.
 const LEAST_READ_RATE: u64 = 4 << 20;
 const MOST_CACHED: usize = 1024;
@@ -26,8 +28,36 @@ const MOST_CACHED: usize = 1024;
 /// By device, inode, length and time of modification, so that a base image is read once for all of its VMs.
 static DIGESTS: Mutex<BTreeMap<[u64; 5], Vec<u8>>> = Mutex::new(BTreeMap::new());
 
-/// A disk as this host sees it.
-pub fn describe(path: &Path, read_only: bool) -> Result<Disk, Error> {
+/// Runs `work` on a thread that is left behind at the timeout, since a call on hung storage never returns.
+/// `check` can end the wait sooner. `work` is told whether it is still wanted.
+fn within<T: Send + 'static>(
+    (vm, timeout): (&str, Duration),
+    check: impl Fn() -> Result<(), Error>,
+    work: impl FnOnce(&dyn Fn() -> bool) -> Result<T, Error> + Send + 'static,
+) -> Result<T, Error> {
+    let ((sender, outcome), start, waiter) = (mpsc::channel(), Instant::now(), Arc::new(()));
+    let waiting = Arc::downgrade(&waiter);
+    let run = move || sender.send(work(&|| waiting.strong_count() > 0));
+    thread::Builder::new().name("disks".into()).spawn(run).map_err(Error::Serve)?;
+    while start.elapsed() < timeout {
+        if let Ok(outcome) = outcome.recv_timeout(Duration::from_millis(100)) {
+            return outcome;
+        }
+        check()?;
+    }
+    Err(Error::Timeout { vm: vm.into(), timeout, awaited: "the storage that its disks are on" })
+}
+
+/// The disks as this host sees them. Each comes with whether it is read-only.
+pub fn describe_all(vm: &str, disks: Vec<(PathBuf, bool)>) -> Result<Vec<Disk>, Error> {
+    within(
+        (vm, STORAGE_TIMEOUT),
+        || Ok(()),
+        move |_| disks.iter().map(|(path, read_only)| describe(path, *read_only)).collect(),
+    )
+}
+
+fn describe(path: &Path, read_only: bool) -> Result<Disk, Error> {
     let mut file = File::open(path).at(path)?;
     let metadata = file.metadata().at(path)?;
     // Hosts that share a block device share neither its locks nor its inode.
@@ -63,14 +93,25 @@ pub fn differs(theirs: &Disk) -> String {
     format!("the read-only image {} has other contents there. Copy it from the source", theirs.path)
 }
 
-/// How long the other host may take over the digests of these disks.
-pub fn digest_time<'a>(disks: impl IntoIterator<Item = &'a Disk>) -> Duration {
-    let bytes = disks.into_iter().fold(0, |sum: u64, disk| sum.saturating_add(disk.len));
-    Duration::from_secs(bytes / LEAST_READ_RATE)
+/// How long a host may take over the digests of these disks.
+pub fn digest_time(disks: &[&Disk]) -> Duration {
+    let bytes = disks.iter().fold(0, |sum: u64, disk| sum.saturating_add(disk.len));
+    STORAGE_TIMEOUT + Duration::from_secs(bytes / LEAST_READ_RATE)
 }
 
-/// A file's SHA-256. `check` is called as it is read, and can end that.
-pub fn digest(path: &Path, check: impl Fn() -> Result<(), Error>) -> Result<Vec<u8>, Error> {
+/// The SHA-256 of this host's file for each disk. `check` is called meanwhile, and can end the wait.
+pub fn digests(
+    vm: &str,
+    disks: &[&Disk],
+    check: impl Fn() -> Result<(), Error>,
+) -> Result<Vec<Vec<u8>>, Error> {
+    let paths: Vec<PathBuf> = disks.iter().map(|disk| disk.path.clone().into()).collect();
+    within((vm, digest_time(disks)), check, move |is_wanted| {
+        paths.iter().map(|path| digest(path, is_wanted)).collect()
+    })
+}
+
+fn digest(path: &Path, is_wanted: &dyn Fn() -> bool) -> Result<Vec<u8>, Error> {
     let mut file = File::open(path).at(path)?;
     let it = file.metadata().at(path)?;
     let key = [it.dev(), it.ino(), it.len(), it.mtime() as u64, it.mtime_nsec() as u64];
@@ -79,7 +120,7 @@ pub fn digest(path: &Path, check: impl Fn() -> Result<(), Error>) -> Result<Vec<
     }
     let (mut hasher, mut buffer) = (Hasher::new(&SHA256), vec![0; 256 << 10]);
     while let len @ 1.. = file.read(&mut buffer).at(path)? {
-        check()?;
+        is_wanted().then_some(()).ok_or(io::ErrorKind::Interrupted).at(path)?;
         hasher.update(&buffer[..len]);
     }
     let mut cache = lock(&DIGESTS);
@@ -116,7 +157,7 @@ mod tests {
         let at = |path: &Path| Disk { path: path.display().to_string(), ..seen.clone() };
         assert_eq!([&base, &copy].map(|path| check(&at(path))), [Ok(false), Ok(true)]);
         assert!(check(&at(&file("long", "abcd"))).unwrap_err().contains("other contents"));
-        let [base, copy, other] = [base, copy, other].map(|path| digest(&path, || Ok(())).unwrap());
+        let [base, copy, other] = [base, copy, other].map(|path| digest(&path, &|| true).unwrap());
         assert!(base == copy && base != other && base.starts_with(&[0xba, 0x78, 0x16, 0xbf]));
     }
 }

@@ -9,6 +9,7 @@ use yagura_libvirt::{Arrival, Domain, Passport, State};
 use yagura_migration::pager::Split;
 use yagura_qemu::Process;
 use yagura_qemu::accel::Accel;
+use yagura_qemu::hazards::image_files;
 use yagura_qemu::spec::VmSpec;
 use yagura_qemu::survey::{Memory, Unshared};
 
@@ -120,7 +121,8 @@ pub async fn stop_copy(domain: &Domain, is_incoming: bool) -> Result<(), yagura_
         Err(yagura_libvirt::Error::Refused { .. }) | Ok(State::Off) => return Ok(()),
         state => state?,
     };
-    let files = domain.makeup().await.map(|makeup| makeup.writable_files).unwrap_or_default();
+    // The monitor is out of reach only while the domain arrives, when no file needs the guard.
+    let files = image_files(domain).await.unwrap_or_default();
     let _guard = block_in_place(|| OwnershipGuard::new(files));
     match state {
         // libvirt still knows that it is a migration's.

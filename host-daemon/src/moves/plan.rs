@@ -121,11 +121,7 @@ impl Plan {
             qemu_major: makeup.version.0,
             qemu_minor: makeup.version.1,
             cpu_flags: if follows_host { preflight::cpu_flags() } else { Vec::new() },
-            disks: makeup
-                .disks
-                .iter()
-                .map(|(path, read_only)| disks::describe(path, *read_only))
-                .collect::<Result<_, _>>()?,
+            disks: disks::describe_all(name, makeup.disks)?,
             secret: secret.0.into(),
             epoch,
             space,

@@ -37,14 +37,12 @@ pub async fn follow(vm: &Vm) -> Infallible {
                 *lock(&vm.heartbeat.0) = None;
                 let answered = SystemTime::now();
                 sleep(INTERVAL).await;
-                // A paused guest reads nothing, so it is sent one question and no more.
-                let mut answer = std::pin::pin!(link.confirm());
-                let mut last_stop = vm.qmp.last_stop();
-                while timeout(TIMEOUT, &mut answer).await.is_err() {
-                    let has_run = std::mem::replace(&mut last_stop, vm.qmp.last_stop())
-                        == last_stop
-                        && vm.state() == State::Running;
-                    if has_run && lock(&vm.heartbeat.0).replace(answered).is_none() {
+                // A paused guest reads nothing, so questions would only pile up.
+                let is_running = || vm.state() == State::Running;
+                while !is_running() || timeout(TIMEOUT, link.confirm()).await.is_err() {
+                    if !is_running() {
+                        sleep(INTERVAL).await;
+                    } else if lock(&vm.heartbeat.0).replace(answered).is_none() {
                         tracing::warn!(vm = vm.name(), "{NO_ANSWER}");
                     }
                 }

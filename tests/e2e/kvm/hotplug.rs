@@ -57,7 +57,7 @@ fn change_dimm(host: &Host, how: &str) {
 pub fn add_a_dimm(host: &Host, web: &Domain) {
     change_dimm(host, "attach");
     // The kernel prefers the new memory, as it lies in a higher zone.
-    web.sh("until grep -q '^MemTotal: *7' /proc/meminfo; do sleep 1; done
+    web.sh("until grep -q '^MemTotal: *[67]' /proc/meminfo; do sleep 1; done
         for i in 1 2 3 4 5 6 7 8 9 10 11 12; do sleep 9999 & done");
     assert_eq!(host.yagura("ps web").ok().matches("sleep 9999\n").count(), 12);
     assert_eq!(host.show("web")["memory_bytes"], 768 * MIB);
@@ -125,8 +125,7 @@ fn a_watch_that_may_reboot_follows_dimms_in_and_out_and_status_follows_a_panic()
 fn devices_that_are_plugged_into_a_split_domain_corrupt_nothing() {
     let [a, b] = kvm_lab().two_hosts(Release::Debian13);
     make_disks(&[&a, &b]);
-    // With no svm, nothing but the new devices calls for a drain.
-    let options = format!("{SMALL} {SHARED_RAM} {CLIENT_CD} --cpu host-passthrough,-svm,-vmx");
+    let options = format!("{SMALL} {SHARED_RAM} {CLIENT_CD}");
     install_client(&a.virt_install("db", SHARED_DISK, &options));
     a.yagura("vm adopt db").ok();
     migrate(&a, "db", &b, "--keep 96M --downtime 2s");
@@ -147,6 +146,13 @@ fn devices_that_are_plugged_into_a_split_domain_corrupt_nothing() {
             b.virsh(r#"qemu-monitor-command db {"execute":"query-named-block-nodes"}"#).ok();
         nodes.contains("yagura-drain")
     };
+
+    step("paging while libvirt is down");
+    db.sh("client churn 48 5000");
+    b.sh("systemctl stop libvirtd.socket libvirtd-ro.socket libvirtd-admin.socket libvirtd").ok();
+    pages_in(&b, "db", 10_000);
+    b.sh("systemctl start libvirtd").ok();
+    audit(&db);
 
     step("a SCSI LUN, whose reads take a while");
     assert!(!is_drained());

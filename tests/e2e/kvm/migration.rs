@@ -109,7 +109,7 @@ fn fail_at_each_stage(release: Release) {
 
 #[test]
 #[ignore = "run by `cargo xtask test --kvm`"]
-fn a_guest_that_runs_a_vm_of_its_own_is_read_watched_and_split() {
+fn a_guest_that_runs_a_vm_of_its_own_is_read_watched_split_and_shut_down() {
     let [a, b] = kvm_lab().two_hosts(Release::Debian13);
     make_disks(&[&a, &b]);
     let db = a.virt_install("db", SHARED_DISK, &format!("{SMALL} {SHARED_RAM} {CLIENT_CD}"));
@@ -123,6 +123,7 @@ fn a_guest_that_runs_a_vm_of_its_own_is_read_watched_and_split() {
     };
     nested_guest_runs(&a);
 
+    b.sh("systemctl disable --now libvirt-guests").ok();
     a.yagura("vm adopt db").ok();
     assert_contains(a.yagura("ps db").ok(), "client nest");
     assert_eq!(a.yagura("watch start db --stall 120s --json").json()["state"], "watching");
@@ -131,4 +132,8 @@ fn a_guest_that_runs_a_vm_of_its_own_is_read_watched_and_split() {
     nested_guest_runs(&b);
     audit(&b.domain("db"));
     assert_eq!(b.yagura("watch status db --json").json()["total_findings"], 0);
+
+    step("a shutdown of its host, without libvirt-guests");
+    b.reboot();
+    assert_contains(b.sh("cat /var/log/libvirt/qemu/db.console").ok(), "reboot: Power down");
 }

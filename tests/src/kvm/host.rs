@@ -94,7 +94,7 @@ impl Host {
     }
 
     fn ssh(&self) -> Command {
-        let mut ssh = tied_to_us("ssh");
+        let mut ssh = Command::new("ssh");
         ssh.args(["-F", "none", "-p", &self.ssh_port.to_string(), "-i"])
             .arg(self.image.join("key"));
         ssh.args([
