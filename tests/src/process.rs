@@ -109,6 +109,12 @@ impl Running {
         panic!("{} never printed {texts:?} ({status})\n{stdout}\n{stderr}", self.name)
     }
 
+    /// Returns its error output.
+    pub fn kill(&mut self) -> String {
+        let _ = self.child.kill();
+        self.finish().2
+    }
+
     pub fn send(&mut self, line: &str) {
         let _ = writeln!(self.child.stdin.as_ref().expect("its input is open"), "{line}");
     }

@@ -23,6 +23,7 @@ pub const TESTS: &[&str] = &[
 /// To build the images of KVM hosts and their guests, and to reach those hosts.
 pub const KVM_TESTS: &[&str] = &[
     "mmdebstrap",
+    "binutils",
     "e2fsprogs",
     "fdisk",
     "mtools",

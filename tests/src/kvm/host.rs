@@ -17,6 +17,10 @@ use crate::{Domain, Run, Running, Virsh, eventually};
 const KERNEL_OPTIONS: &str = "root=/dev/vda rw console=ttyS0 quiet mitigations=off no_timer_check \
      cryptomgr.notests nosoftlockup rcupdate.rcu_cpu_stall_suppress=1 fsck.mode=skip";
 
+/// The emulator aborts if a guest of the host writes CR8 while an interrupt is pending, as OVMF does at
+/// the end of each timer tick. OVMF boots without those, and Linux uses the TSC deadline timer.
+const NO_PERIODIC_TIMER: &str = "kvm.min_timer_period_us=2000000000";
+
 /// Where a host has its own copy of the guests' base image.
 const LOCAL_IMAGES: &str = "/var/lib/libvirt/images";
 
@@ -25,7 +29,7 @@ pub struct Host {
     pub name: &'static str,
     /// The master that all other ssh commands share. It also forwards libvirt's socket.
     connection: Mutex<Option<Running>>,
-    _qemu: Mutex<Running>,
+    qemu: Mutex<Running>,
     image: PathBuf,
     ssh_port: u16,
     scratch: TempDir,
@@ -66,9 +70,9 @@ impl Host {
         if peer.is_some() {
             eventually("the first host listens for the second", || cable.exists());
         }
-        let cpu = match lab.has_nested_kvm {
-            true => "-accel kvm -cpu host -smp 2",
-            false => "-accel tcg,tb-size=1024 -cpu EPYC,+svm,+npt,check=off",
+        let (cpu, workaround) = match lab.has_nested_kvm {
+            true => ("-accel kvm -cpu host -smp 2", ""),
+            false => ("-accel tcg,tb-size=1024 -cpu EPYC,+svm,+npt,check=off", NO_PERIODIC_TIMER),
         };
         let options = format!(
             "-nodefaults -display none -machine q35 {cpu} -m 4G -uuid 00000000-0000-4000-8000-10000000000{number}
@@ -84,8 +88,12 @@ impl Host {
         let mut qemu = emulator(lab);
         qemu.current_dir(&scratch).args(options.split_whitespace());
         qemu.arg("-kernel").arg(image.join("vmlinuz")).arg("-initrd").arg(image.join("initrd"));
-        let _qemu = qemu.arg("-append").arg(format!("{KERNEL_OPTIONS} {identity}")).start().into();
-        Self { name, connection: None.into(), _qemu, image, ssh_port, scratch }
+        let qemu = qemu
+            .arg("-append")
+            .arg(format!("{KERNEL_OPTIONS} {workaround} {identity}"))
+            .start()
+            .into();
+        Self { name, connection: None.into(), qemu, image, ssh_port, scratch }
     }
 
     /// A place for files on this machine.
@@ -229,7 +237,12 @@ impl Drop for Host {
                 "timeout 60 journalctl --no-pager -n 150 -u yagura -u libvirtd -u libvirt-guests
                 dmesg | grep -i denied | tail || :; tail -n 30 /var/log/libvirt/qemu/*";
             let logs = self.sh(logs).output().map(|output| output.stdout).unwrap_or_default();
-            eprintln!("host {}:\n{console}\n{}", self.name, String::from_utf8_lossy(&logs));
+            let emulator = self.qemu.get_mut().unwrap().kill();
+            eprintln!(
+                "host {}: {emulator}\n{console}\n{}",
+                self.name,
+                String::from_utf8_lossy(&logs)
+            );
         } else {
             assert!(
                 !["Kernel panic", "BUG:", "Oops"].iter().any(|sign| console.contains(sign)),
