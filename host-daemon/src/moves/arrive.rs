@@ -8,11 +8,11 @@ use std::os::unix::net::UnixStream;
 use std::sync::{Arc, Mutex, Weak};
 use std::time::{Duration, Instant};
 
-use yagura_api::channel::Channel;
+use yagura_api::channel::{self, Channel};
 use yagura_api::peer::reply::Reply;
 use yagura_api::peer::request::Request;
 use yagura_api::peer::{self, Compare, DeviceState, Disk, Load, Offer, Verdict};
-use yagura_migration::Error::Protocol;
+use yagura_migration::Error::{Link, Protocol};
 use yagura_migration::pager::Split;
 use yagura_migration::switchover::{Arrival, Fate};
 use yagura_migration::{Keys, Receiver, Secret, Sink};
@@ -97,6 +97,8 @@ pub fn attend(registry: &Arc<Registry>, mut channel: Channel, peer: SocketAddr) 
             }
         }
         Ok(_) => Err(Protocol("that cannot open a connection")).about(SOURCE),
+        // `doctor` only tries whether it is let in.
+        Err(Error::Migration(_, Link(channel::Error::Closed))) => return,
         Err(error) => Err(error),
     };
     if let Err(error) = outcome {

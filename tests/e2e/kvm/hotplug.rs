@@ -61,11 +61,6 @@ pub fn add_a_dimm(host: &Host, web: &Domain) {
         for i in 1 2 3 4 5 6 7 8 9 10 11 12; do sleep 9999 & done");
     assert_eq!(host.yagura("ps web").ok().matches("sleep 9999\n").count(), 12);
     assert_eq!(host.show("web")["memory_bytes"], 768 * MIB);
-    let memory = host.yagura("mem web --json").json();
-    assert!(
-        number(&memory["total_bytes"]) > 760 * MIB && number(&memory["free_bytes"]) > 450 * MIB,
-        "{memory}"
-    );
     assert_no_findings(host);
 }
 
@@ -94,6 +89,11 @@ fn a_watch_that_may_reboot_follows_dimms_in_and_out_and_status_follows_a_panic()
     step("a DIMM that can be unplugged");
     web.sh("echo online_movable >/sys/devices/system/memory/auto_online_blocks");
     add_a_dimm(&host, &web);
+    let memory = host.yagura("mem web --json").json();
+    assert!(
+        number(&memory["total_bytes"]) > 760 * MIB && number(&memory["free_bytes"]) > 450 * MIB,
+        "{memory}"
+    );
     web.sh("pkill sleep");
     change_dimm(&host, "detach");
     poll("the DIMM is gone", || host.show("web")["memory_bytes"] == 512 * MIB);
@@ -185,7 +185,7 @@ fn devices_that_are_plugged_into_a_split_domain_corrupt_nothing() {
     pages_in(&b, "db", 3000);
     assert_eq!(b.sh("grep -l /dev/shm/libvirt /proc/[0-9]*/maps | xargs -n1 dirname | xargs -I. cat ./comm | grep -c virtiofsd || :").ok(), "0\n");
     audit(&db);
-    b.yagura("unsplit db").ok_within(MIGRATION_TIMEOUT);
+    b.yagura("unsplit db").ok_within(LONG_TIMEOUT);
     attach(&virtiofs("late"));
     db.sh("until mount -t virtiofs late /mnt; do sleep 1; done; cmp /mnt/shared/pattern /dev/vdb");
     audit(&db);

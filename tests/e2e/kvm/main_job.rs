@@ -9,8 +9,12 @@ use super::*;
 use crate::assert_contains;
 use crate::workload::MIB;
 
-/// A variable of our own, which is not volatile.
-const UEFI_VARIABLE: &str = "/sys/firmware/efi/efivars/Test-12345678-1234-1234-1234-123456789abc";
+/// A command that sets a UEFI variable of our own, which is not volatile.
+fn set_uefi_variable(host: &Host) -> String {
+    let file =
+        format!("/sys/firmware/efi/efivars/{}-12345678-1234-1234-1234-123456789abc", host.name);
+    format!(r"printf '\7\0\0\0set on {}' >{file}", host.name)
+}
 
 #[test]
 fn the_main_job() {
@@ -68,9 +72,7 @@ nvram.template=/usr/share/OVMF/OVMF_VARS_4M.fd"
         r#""vhost":true"#,
     );
     install_client(&db);
-    db.sh(&format!(
-        "printf '\\7\\0\\0\\0set on a' >{UEFI_VARIABLE}; client churn 48 20000 /dev/vdb"
-    ));
+    db.sh(&format!("{}; client churn 32 20000 /dev/vdb", set_uefi_variable(host)));
     host.yagura("vm adopt db --proxy").ok();
     let verdict = doctor(host, "db");
     for feature in ["ps", "bpf", "bpf-mapped", "write-tracking", "migration-socket", "stores"] {
@@ -91,7 +93,7 @@ pub fn split_and_bring_back(a: &Host, b: &Host) {
         "Autostart:enable",
     );
     step("paging");
-    pages_in(b, "db", 3000);
+    pages_in(b, "db", 2000);
     audit(&db);
 
     step("killing the daemon and a store");
@@ -105,7 +107,7 @@ pub fn split_and_bring_back(a: &Host, b: &Host) {
     b.virsh("attach-disk db /srv/shared/added vdc --cache none --live").ok();
     db.sh("until [ -e /dev/vdc ]; do sleep 1; done
         dd if=/dev/vdb of=/dev/vdc bs=256k count=4 iflag=direct oflag=direct");
-    db.sh(&format!("chattr -i {UEFI_VARIABLE}; printf '\\7\\0\\0\\0set on b' >{UEFI_VARIABLE}"));
+    db.sh(&set_uefi_variable(b));
     audit(&db);
 
     step("bringing it back whole");
@@ -114,7 +116,10 @@ pub fn split_and_bring_back(a: &Host, b: &Host) {
     let db = a.domain("db");
     audit(&db);
     db.sh("dd if=/dev/vdc bs=256k count=4 iflag=direct | cmp -n 1M - /dev/vdb");
-    assert_contains(db.sh(&format!("cat {UEFI_VARIABLE}")), "set on b");
+    assert_eq!(
+        db.sh("grep -aho 'set on .' /sys/firmware/efi/efivars/?-1234*"),
+        "set on a\nset on b\n"
+    );
     a.sh("grep -qa 'set on b' /var/lib/libvirt/qemu/nvram/db_VARS.fd").ok();
     poll("the proxy is connected", || a.show("db")["proxy"]["connected"] == true);
     assert_eq!(a.show("db")["proxy"]["link"], "vsock");

@@ -74,7 +74,7 @@ fn fail_at_each_stage(release: Release) {
     };
     set_timeout("1ms");
     let (_, _, complaint) =
-        a.yagura("migrate db --to b --downtime 2s").start().finish_within(MIGRATION_TIMEOUT);
+        a.yagura("migrate db --to b --downtime 2s").start().finish_within(LONG_TIMEOUT);
     assert_contains(
         &complaint,
         "timed out after 1ms waiting for QEMU to send the state of its devices",
@@ -91,7 +91,7 @@ fn fail_at_each_stage(release: Release) {
         step("an arrival that is aborted after libvirt's Finish");
         relay.mend(at(Stage::Ready, || false));
         from.yagura(&line).ok();
-        yagura_testkit::eventually_within(MIGRATION_TIMEOUT, "the link is cut", || relay.is_cut());
+        eventually_within(LONG_TIMEOUT, "the link is cut", || relay.is_cut());
         relay.mend(|_| true);
         assert_runs_on(from, to);
 
@@ -100,7 +100,7 @@ fn fail_at_each_stage(release: Release) {
         let (killed, is_killed) = mpsc::channel();
         relay.mend(at(Stage::Fate, move || reached.send(()).is_ok() && is_killed.recv().is_ok()));
         from.yagura(&line).ok();
-        has_reached.recv_timeout(MIGRATION_TIMEOUT).unwrap();
+        has_reached.recv_timeout(LONG_TIMEOUT).unwrap();
         from.sh("systemctl kill --signal KILL --kill-whom main yagura").ok();
         killed.send(()).unwrap();
         assert_runs_on(to, from);

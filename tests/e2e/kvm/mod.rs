@@ -10,13 +10,13 @@ mod migration;
 use std::time::Duration;
 
 use serde_json::Value;
-use yagura_testkit::{Domain, Host, KvmLab, Run, eventually};
+use yagura_testkit::{Domain, Host, KvmLab, Run, eventually_within};
 
 use crate::CLIENT;
 use crate::workload::{number, write_pattern_disk};
 
-/// For a migration between two emulated hosts.
-const MIGRATION_TIMEOUT: Duration = Duration::from_secs(900);
+/// For what takes long on an emulated host, such as a migration or a reboot.
+const LONG_TIMEOUT: Duration = Duration::from_secs(900);
 
 /// virt-install would give it two vCPUs, which take five times as long to boot on a host that has one.
 const SMALL: &str = "--memory 512 --vcpus 1";
@@ -83,13 +83,15 @@ fn audit(domain: &Domain) {
 #[track_caller]
 fn migrate(from: &Host, vm: &str, to: &Host, options: &str) -> Value {
     let mut command = from.yagura(&format!("migrate {vm} --json --to {} {options}", to.name));
-    serde_json::from_str(&command.ok_within(MIGRATION_TIMEOUT)).unwrap()
+    serde_json::from_str(&command.ok_within(LONG_TIMEOUT)).unwrap()
 }
 
 /// Like `eventually`, but it leaves the host's one CPU some time between two questions.
 #[track_caller]
 fn poll(what: &str, mut holds: impl FnMut() -> bool) {
-    eventually(what, || holds() || (std::thread::sleep(Duration::from_secs(2)), false).1);
+    eventually_within(LONG_TIMEOUT, what, || {
+        holds() || (std::thread::sleep(Duration::from_secs(2)), false).1
+    });
 }
 
 /// Waits until so many more pages have been fetched, and returns the counters.

@@ -233,8 +233,8 @@ impl Drop for Host {
     fn drop(&mut self) {
         let console = self.console();
         if thread::panicking() {
-            let logs =
-                "timeout 60 journalctl --no-pager -n 150 -u yagura -u libvirtd -u libvirt-guests
+            let logs = "timeout 60 journalctl --no-pager -u yagura -u libvirtd -u libvirt-guests |
+                grep -v 'agent is not' | tail -n 80
                 dmesg | grep -i denied | tail || :; tail -n 30 /var/log/libvirt/qemu/*";
             let logs = self.sh(logs).output().map(|output| output.stdout).unwrap_or_default();
             let emulator = self.qemu.get_mut().unwrap().kill();
