@@ -1,7 +1,7 @@
 //! A libvirt domain, and commands in it through its guest agent.
 
 use std::process::Command;
-use std::time::Duration;
+use std::time::{Duration, Instant};
 
 use base64::Engine;
 use base64::prelude::BASE64_STANDARD;
@@ -9,7 +9,8 @@ use serde_json::{Value, json};
 
 use crate::{Run, eventually, eventually_within};
 
-const BOOT_TIMEOUT: Duration = Duration::from_secs(900);
+/// Under two levels of emulation, a boot or a script can take some minutes.
+const SLOW_TIMEOUT: Duration = Duration::from_secs(900);
 
 /// A libvirt daemon.
 pub trait Virsh {
@@ -27,10 +28,10 @@ impl<'a> Domain<'a> {
         Self { libvirt, name }
     }
 
-    /// Waits for the guest agent, which under two levels of emulation can take some minutes.
+    /// Waits for the guest agent.
     pub fn wait_for_boot(&self) {
-        eventually_within(BOOT_TIMEOUT, "the guest has booted", || {
-            std::thread::sleep(Duration::from_secs(1));
+        eventually_within(SLOW_TIMEOUT, "the guest has booted", || {
+            std::thread::sleep(Duration::from_secs(3));
             self.agent("guest-ping", json!({})).is_some()
         });
     }
@@ -62,7 +63,10 @@ impl<'a> Domain<'a> {
     pub fn sh(&self, script: &str) -> String {
         let (process, mut status) = (self.spawn(script), Value::Null);
         assert!(process.is_object(), "the agent did not start {script}");
-        eventually("the script ends", || {
+        let start = Instant::now();
+        eventually_within(SLOW_TIMEOUT, "the script ends", || {
+            // Each question takes CPU time from the script.
+            std::thread::sleep(Duration::from_secs(3).min(start.elapsed() / 4));
             status = self.agent("guest-exec-status", process.clone()).unwrap_or_default();
             status["exited"] == true
         });

@@ -10,31 +10,30 @@ use crate::assert_contains;
 fn cloud_init_installs_the_proxy_over_either_link_and_tools_start_without_unprivileged_namespaces()
 {
     let host = kvm_lab().host(Release::Debian13);
-    let options = format!("{SMALL} --memorybacking source.type=memfd,access.mode=shared");
+    let options = format!("{SMALL} {SHARED_MEMFD} --vsock cid.auto=yes");
     let web = host.virt_install("web", LOCAL_DISK, &options);
-    host.yagura("vm adopt web --link").ok();
+    host.yagura("vm adopt web").ok();
     let user_data = host.yagura("cloud-init").ok();
     web.sh(&format!("cat >/tmp/user-data <<'END'\n{user_data}END\n"));
-    for module in ["write_files", "runcmd", "scripts_user"] {
+    for module in ["write_files", "runcmd"] {
         web.sh(&format!(
             "cloud-init --file /tmp/user-data single --name {module} --frequency always"
         ));
     }
+    web.sh("sh /var/lib/cloud/instances/*/scripts/runcmd");
     let is_connected = |link: &str| {
         let proxy = host.show("web")["proxy"].take();
         proxy["connected"] == true && proxy["link"] == link
     };
-    poll("the proxy is installed over the serial port", || is_connected("serial"));
-
-    step("over vsock");
-    host.yagura("vm forget web").ok();
-    host.sh(
-        r#"echo "<vsock><cid auto='yes'/></vsock>" | virsh attach-device web /dev/stdin --live"#,
-    )
-    .ok();
-    web.sh("until [ -e /dev/vsock ]; do sleep 1; done; rm /usr/local/sbin/yagura-proxy; systemctl restart yagura-proxy");
-    host.yagura("vm adopt web").ok();
     poll("the proxy is installed over vsock", || is_connected("vsock"));
+
+    step("over a serial port");
+    host.yagura("vm forget web").ok();
+    let port = "<channel type='unix'><target type='virtio' name='org.yagura.proxy'/></channel>";
+    host.sh(&format!("echo \"{port}\" | virsh attach-device web /dev/stdin --live")).ok();
+    web.sh("rm /usr/local/sbin/yagura-proxy; systemctl restart yagura-proxy");
+    host.yagura("vm adopt web").ok();
+    poll("the proxy is installed over the serial port", || is_connected("serial"));
 
     step("a tool");
     // Debian's switch asks for the same capability, at the same moment, as Ubuntu's AppArmor rule.

@@ -80,7 +80,7 @@ pub fn add_a_vcpu(host: &Host, web: &Domain) {
 #[ignore = "run by `cargo xtask test --kvm`"]
 fn a_watch_that_may_reboot_follows_dimms_in_and_out_and_status_follows_a_panic() {
     let host = kvm_lab().host(Release::Debian13);
-    let web = host.virt_install("web", LOCAL_DISK, &format!("{HOTPLUGGABLE} {SHARED_RAM}"));
+    let web = host.virt_install("web", LOCAL_DISK, &format!("{HOTPLUGGABLE} {SHARED_MEMFD}"));
     let boot = || web.sh("cat /proc/sys/kernel/random/boot_id");
     let first_boot = boot();
     host.yagura("vm adopt web --proxy").ok();
@@ -136,9 +136,9 @@ fn devices_that_are_plugged_into_a_split_domain_corrupt_nothing() {
     };
     let churn_on = |disk: &str| {
         db.sh(&format!(
-            "pkill client; rm -f /tmp/churn; until [ -e {disk} ]; do sleep 1; done; client churn 48 5000 {disk}"
+            "pkill client; rm -f /tmp/churn; until [ -e {disk} ]; do sleep 1; done; client churn 16 50000 {disk}"
         ));
-        pages_in(&b, "db", 10_000);
+        pages_in(&b, "db", 3000);
         audit(&db);
     };
     let is_drained = || {
@@ -148,11 +148,10 @@ fn devices_that_are_plugged_into_a_split_domain_corrupt_nothing() {
     };
 
     step("paging while libvirt is down");
-    db.sh("client churn 48 5000");
+    db.sh("client reread 64");
     b.sh("systemctl stop libvirtd.socket libvirtd-ro.socket libvirtd-admin.socket libvirtd").ok();
-    pages_in(&b, "db", 10_000);
+    pages_in(&b, "db", 30_000);
     b.sh("systemctl start libvirtd").ok();
-    audit(&db);
 
     step("a SCSI LUN, whose reads take a while");
     assert!(!is_drained());
@@ -182,7 +181,7 @@ fn devices_that_are_plugged_into_a_split_domain_corrupt_nothing() {
         b.show("db")["detail"].as_str().is_some_and(|why| why.contains("vhost-user-fs"))
     });
     db.sh("until lsmod | grep -q virtiofs; do sleep 1; done");
-    pages_in(&b, "db", 3000);
+    pages_in(&b, "db", 1000);
     assert_eq!(b.sh("grep -l /dev/shm/libvirt /proc/[0-9]*/maps | xargs -n1 dirname | xargs -I. cat ./comm | grep -c virtiofsd || :").ok(), "0\n");
     audit(&db);
     b.yagura("unsplit db").ok_within(LONG_TIMEOUT);

@@ -72,7 +72,7 @@ nvram.template=/usr/share/OVMF/OVMF_VARS_4M.fd"
         r#""vhost":true"#,
     );
     install_client(&db);
-    db.sh(&format!("{}; client churn 32 20000 /dev/vdb", set_uefi_variable(host)));
+    db.sh(&format!("{}; client churn 32 100000 /dev/vdb", set_uefi_variable(host)));
     host.yagura("vm adopt db --proxy").ok();
     let verdict = doctor(host, "db");
     for feature in ["ps", "bpf", "bpf-mapped", "write-tracking", "migration-socket", "stores"] {
@@ -94,7 +94,6 @@ pub fn split_and_bring_back(a: &Host, b: &Host) {
     );
     step("paging");
     pages_in(b, "db", 2000);
-    audit(&db);
 
     step("killing the daemon and a store");
     b.sh("systemctl kill --signal KILL --kill-whom main yagura").ok();

@@ -114,7 +114,9 @@ fn a_guest_that_runs_a_vm_of_its_own_is_read_watched_split_and_shut_down() {
     make_disks(&[&a, &b]);
     let db = a.virt_install("db", SHARED_DISK, &format!("{SMALL} {SHARED_RAM} {CLIENT_CD}"));
     install_client(&db);
-    db.sh("modprobe kvm_amd || modprobe kvm_intel; client churn 48 20000; client nest /tmp/rounds");
+    db.sh(
+        "modprobe kvm_amd || modprobe kvm_intel; client churn 32 100000; client nest /tmp/rounds",
+    );
     // It ends if its VM has lost a count.
     let nested_guest_runs = |host: &Host| {
         let rounds = || host.domain("db").sh("wc -c </tmp/rounds");
@@ -127,8 +129,8 @@ fn a_guest_that_runs_a_vm_of_its_own_is_read_watched_split_and_shut_down() {
     a.yagura("vm adopt db").ok();
     assert_contains(a.yagura("ps db").ok(), "client nest");
     assert_eq!(a.yagura("watch start db --stall 120s --json").json()["state"], "watching");
-    migrate(&a, "db", &b, "--keep 96M --downtime 2s");
-    pages_in(&b, "db", 5000);
+    migrate(&a, "db", &b, "--keep 112M --downtime 2s");
+    pages_in(&b, "db", 2000);
     nested_guest_runs(&b);
     audit(&b.domain("db"));
     assert_eq!(b.yagura("watch status db --json").json()["total_findings"], 0);

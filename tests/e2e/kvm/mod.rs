@@ -21,6 +21,7 @@ const LONG_TIMEOUT: Duration = Duration::from_secs(900);
 /// virt-install would give it two vCPUs, which take five times as long to boot on a host that has one.
 const SMALL: &str = "--memory 512 --vcpus 1";
 const SHARED_RAM: &str = "--memorybacking source.type=file,access.mode=shared";
+const SHARED_MEMFD: &str = "--memorybacking source.type=memfd,access.mode=shared";
 /// For [`Host::virt_install`].
 const LOCAL_DISK: (Option<&str>, &str) = (None, "");
 const SHARED_DISK: (Option<&str>, &str) = (Some("/srv/shared"), "");
