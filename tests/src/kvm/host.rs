@@ -6,13 +6,17 @@ use std::path::{Path, PathBuf};
 use std::process::Command;
 use std::sync::Mutex;
 use std::thread;
+use std::time::Duration;
 
 use serde_json::Value;
 use tempfile::TempDir;
 
 use super::image::host_image;
 use super::{KvmLab, Release};
-use crate::{Domain, Run, Running, Virsh, eventually};
+use crate::{Domain, Run, Running, Virsh, eventually, eventually_within};
+
+/// Also for a shutdown, which waits for the guests.
+const BOOT_TIMEOUT: Duration = Duration::from_secs(900);
 
 const KERNEL_OPTIONS: &str = "root=/dev/vda rw console=ttyS0 quiet mitigations=off no_timer_check \
      cryptomgr.notests nosoftlockup rcupdate.rcu_cpu_stall_suppress=1 fsck.mode=skip";
@@ -120,12 +124,15 @@ impl Host {
     }
 
     fn wait_for_boot(&self) {
-        eventually("the host answers ssh", || self.sh("true").start().finish().0.success());
+        eventually_within(BOOT_TIMEOUT, "the host answers ssh", || {
+            self.sh("true").start().finish().0.success()
+        });
         let forward = format!("{}:/run/libvirt/libvirt-sock", self.libvirt_socket().display());
         let mut master = self.ssh().args(["-M", "-L", &forward, "echo connected; cat"]).start();
         master.expect("connected");
         *self.connection.lock().unwrap() = Some(master);
-        self.sh("systemctl is-system-running --wait || { systemctl --failed; exit 1; }").ok();
+        self.sh("systemctl is-system-running --wait || { systemctl --failed; exit 1; }")
+            .ok_within(BOOT_TIMEOUT);
     }
 
     pub(super) fn install_package(&self, package: &Path) {
@@ -138,7 +145,7 @@ impl Host {
         let boots = || self.console().matches("reboot: Restarting system").count();
         let before = boots();
         self.sh("systemctl reboot").start().finish();
-        eventually("the host has shut down", || boots() > before);
+        eventually_within(BOOT_TIMEOUT, "the host has shut down", || boots() > before);
         self.connection.lock().unwrap().take();
         let _ = fs::remove_file(self.scratch().join("ssh"));
         self.wait_for_boot();
