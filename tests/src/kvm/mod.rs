@@ -67,10 +67,8 @@ impl KvmLab {
         a.sh("echo /srv/export /srv/shared none bind >>/etc/fstab; mount /srv/shared
               systemctl enable --now nfs-server")
             .ok();
-        b.sh(
-            "echo 192.0.2.1:/srv/export /srv/shared nfs4 defaults >>/etc/fstab; mount /srv/shared",
-        )
-        .ok();
+        b.sh("echo 192.0.2.1:/srv/export /srv/shared nfs4 noauto >>/etc/fstab; mount /srv/shared")
+            .ok();
         on_both(&a, &b, |host| {
             host.sh(&format!(
                 "echo '{CONFIG}' >>/etc/yagura/daemon.toml; {SHARED_RAM}
