@@ -23,8 +23,8 @@ enum Task {
         /// Also those that take minutes, and the others again under QEMU 10
         #[arg(long)]
         all: bool,
-        /// Only the tests on KVM hosts, and all of those
-        #[arg(long, conflicts_with = "all")]
+        /// Only the tests on KVM hosts, and all of those. With --all, every test there is
+        #[arg(long)]
         kvm: bool,
         /// Only tests whose names contain this
         filter: Option<String>,
@@ -60,11 +60,11 @@ fn main() -> Result<()> {
             };
             let slow = if all { setup::SLOW_TESTS } else { &[] };
             setup::install(&[setup::DEMO, setup::TESTS, setup::KVM_TESTS, go, slow].concat())?;
-            if kvm {
+            if kvm && !all {
                 return on_kvm_hosts(&filter, true);
             }
             let usual = run(in_the_lab(&filter).args(all.then_some("--include-ignored")));
-            let usual = usual.and(on_kvm_hosts(&filter, all));
+            let usual = usual.and(on_kvm_hosts(&filter, kvm));
             if all { usual.and(with_qemu_10(&filter)) } else { usual }
         }
         Task::Dist => dist().map(|package| println!("{}", package.display())),

@@ -146,7 +146,6 @@ fn reboot_the_host_of_a_split_domain(host: &Host) {
     step("rebooting its host");
     assert!(number(&host.show("db")["paging"]["remote_bytes"]) > 0);
     host.virsh("autostart db --disable").ok();
-    host.reboot();
-    assert_contains(host.sh("cat /var/log/libvirt/qemu/db.console").ok(), "reboot: Power down");
+    assert_reboot_shuts_down_db(host);
     step("done");
 }

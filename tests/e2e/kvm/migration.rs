@@ -18,10 +18,22 @@ fn on_debian_12_a_domain_is_split_and_brought_back_by_the_packages_apparmor_rule
     make_disks(&[&a, &b]);
     start_a_busy_domain(&a);
 
+    // This kernel checks no descriptor that an unconfined process has opened, so the daemon gets a profile.
+    a.sh("echo 'profile anything flags=(attach_disconnected) {
+            file, capability, network, unix, signal, ptrace, mount, umount, pivot_root, }' | apparmor_parser
+        mkdir /run/systemd/system/yagura.service.d
+        printf '[Service]\\nAppArmorProfile=anything\\n' >/run/systemd/system/yagura.service.d/test.conf
+        systemctl daemon-reload; systemctl restart yagura")
+        .ok();
+    poll("the daemon is back", || a.yagura("ps db").start().finish().0.success());
+
     let reload = "/usr/share/yagura/security-rules add";
     a.sh(&format!("mv {RULES} /tmp; {reload}")).ok();
     assert_contains(doctor(&a, "db")("migrate"), "AppArmor");
     a.sh(&format!("mv /tmp/yagura {RULES}; {reload}")).ok();
+    assert_eq!(doctor(&a, "db")("write-tracking"), "works");
+    a.sh("systemctl revert yagura; systemctl restart yagura").ok();
+    poll("the daemon is back", || a.yagura("ps db").start().finish().0.success());
     split_and_bring_back(&a, &b);
 }
 
@@ -136,6 +148,5 @@ fn a_guest_that_runs_a_vm_of_its_own_is_read_watched_split_and_shut_down() {
     assert_eq!(b.yagura("watch status db --json").json()["total_findings"], 0);
 
     step("a shutdown of its host, without libvirt-guests");
-    b.reboot();
-    assert_contains(b.sh("cat /var/log/libvirt/qemu/db.console").ok(), "reboot: Power down");
+    assert_reboot_shuts_down_db(&b);
 }

@@ -87,6 +87,22 @@ fn migrate(from: &Host, vm: &str, to: &Host, options: &str) -> Value {
     serde_json::from_str(&command.ok_within(LONG_TIMEOUT)).unwrap()
 }
 
+/// Reboots host b. The guest's console would prove nothing, since virtlogd stops before the guest does.
+#[track_caller]
+fn assert_reboot_shuts_down_db(host: &Host) {
+    // ext4's `needs_recovery` flag in the root partition, which only an unmount clears.
+    let is_mounted = || {
+        let (offset, flag) = ((64 << 20) + 1024 + 0x60, 4);
+        let dump =
+            host.sh(&format!("qemu-io -rU -c 'read -v {offset} 1' /srv/shared/db.qcow2")).ok();
+        u8::from_str_radix(dump.split_whitespace().nth(1).unwrap(), 16).unwrap() & flag != 0
+    };
+    assert!(is_mounted());
+    host.reboot();
+    host.sh("mount /srv/shared").ok();
+    assert!(!is_mounted(), "the guest did not shut down cleanly");
+}
+
 /// Like `eventually`, but it leaves the host's one CPU some time between two questions.
 #[track_caller]
 fn poll(what: &str, mut holds: impl FnMut() -> bool) {
