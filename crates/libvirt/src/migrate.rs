@@ -110,12 +110,22 @@ pub struct Arrival {
 }
 
 impl Arrival {
-    pub async fn prepare(uri: &Uri, passport: &Passport) -> Result<Self> {
+    /// Has libvirt start the QEMU. One that is ready only after `timeout` is destroyed then.
+    pub async fn prepare(uri: &Uri, passport: &Passport, timeout: Duration) -> Result<Self> {
         let (connection, _) = Connection::open(uri).await?;
         let arguments = Out::default().parameters(&[("destination_xml", &passport.xml)]);
         let (arguments, serial) =
             (arguments.bytes(&passport.cookie).word(FLAGS | TUNNELLED), connection.next_serial());
-        let cookie = connection.call_as(serial, PREPARE_TUNNEL, arguments).await?.bytes()?;
+        // If we hung up before the answer, libvirt would keep that QEMU for good.
+        let call = tokio::spawn(async move {
+            let answer =
+                connection.call_as(serial, PREPARE_TUNNEL.taking(Duration::MAX), arguments);
+            (answer.await, connection)
+        });
+        let ended = tokio::time::timeout(timeout, call).await;
+        let ended = ended.map_err(|_| Error::Timeout(PREPARE_TUNNEL.1, timeout))?;
+        let (answer, connection) = ended.map_err(|_| Error::Closed)?;
+        let cookie = answer?.bytes()?;
         let listed = Hypervisor::new(uri.clone()).find(&passport.name).await?;
         Ok(Self { connection, serial, listed, cookie })
     }
@@ -128,5 +138,46 @@ impl Arrival {
             arguments.bytes(cookie).word(FLAGS | TUNNELLED).word(poured.is_err().into());
         // Its complaint has QEMU's words.
         self.connection.call(FINISH.taking(time), arguments).await.and(poured)
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use tokio::io::{AsyncReadExt, AsyncWriteExt};
+    use tokio::net::{UnixListener, UnixStream};
+
+    use super::*;
+
+    /// Reads a call, and returns an answer to it that is all zeros.
+    async fn next_call(client: &mut UnixStream) -> Vec<u8> {
+        let mut packet = vec![0; client.read_u32().await.unwrap() as usize - 4];
+        client.read_exact(&mut packet).await.unwrap();
+        [&32u32.to_be_bytes(), &packet[..12], &1u32.to_be_bytes(), &packet[16..20], &[0; 8]]
+            .concat()
+    }
+
+    #[tokio::test]
+    async fn after_a_timeout_we_hang_up_only_once_libvirt_has_started_the_qemu() {
+        let dir = tempfile::tempdir().unwrap();
+        let uri = format!("qemu:///system?socket={}/libvirt", dir.path().display());
+        let uri = Uri::try_from(uri).unwrap();
+        let listener = UnixListener::bind(uri.socket()).unwrap();
+        let libvirt = async {
+            let mut client = listener.accept().await.unwrap().0;
+            for _auth_list_and_open in 0..2 {
+                let answer = next_call(&mut client).await;
+                client.write_all(&answer).await.unwrap();
+            }
+            (next_call(&mut client).await, client)
+        };
+        let passport = serde_json::from_str(r#"{"name":"db","xml":"","cookie":[]}"#).unwrap();
+        let moment = Duration::from_millis(100);
+        let (arrival, (late_answer, mut client)) =
+            tokio::join!(Arrival::prepare(&uri, &passport, moment), libvirt);
+
+        assert!(matches!(arrival, Err(Error::Timeout("MigratePrepareTunnel", _))));
+        assert!(tokio::time::timeout(moment, client.read_u8()).await.is_err(), "we hung up early");
+        client.write_all(&late_answer).await.unwrap();
+        assert_eq!(client.read(&mut [0]).await.unwrap(), 0);
     }
 }

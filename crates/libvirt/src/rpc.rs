@@ -23,7 +23,7 @@ pub type Number = (u32, u32);
 
 /// With its name, for messages, and its timeout.
 #[derive(Clone, Copy)]
-pub struct Procedure(pub Number, &'static str, Duration);
+pub struct Procedure(pub Number, pub &'static str, Duration);
 
 impl Procedure {
     /// For a call whose work may itself take so long.

@@ -33,7 +33,8 @@ use crate::vm::Vm;
 use crate::{block_on, lock, sight, watch};
 
 /// The destination may first have to find out whether its KVM works.
-const OFFER_PATIENCE: Duration = Duration::from_secs(120);
+const OFFER_PATIENCE: Duration =
+    super::domain::START_TIMEOUT.saturating_add(Duration::from_secs(60));
 /// The phase in which nothing has changed yet.
 const CHECKING: &str = "checking";
 

@@ -1,6 +1,7 @@
 //! What differs when the VM that moves is a libvirt domain: each host's own libvirt ends or starts its QEMU.
 
 use std::sync::Arc;
+use std::time::Duration;
 
 use serde::{Deserialize, Serialize};
 use tokio::task::block_in_place;
@@ -20,6 +21,9 @@ use crate::preflight;
 use crate::record::{Moving, Record};
 use crate::registry::Registry;
 use crate::vm::Vm;
+
+/// libvirt compiles the domain's AppArmor profile anew for each device, and runs the host's hooks.
+pub const START_TIMEOUT: Duration = Duration::from_secs(240);
 
 /// It goes in the offer.
 #[derive(Deserialize, Serialize)]
@@ -65,7 +69,8 @@ impl Traveller {
     ) -> Result<(Arc<Vm>, Arrival), Error> {
         let (config, name) = (&registry.config, spec.name.clone());
         registry.check_name(&name)?;
-        let arrival = Arrival::prepare(&config.libvirt, &self.passport).await.about(&name)?;
+        let arrival =
+            Arrival::prepare(&config.libvirt, &self.passport, START_TIMEOUT).await.about(&name)?;
         let domain = Domain::new(config.libvirt.clone(), arrival.listed.clone());
         let process = Process::with_pid(domain.pid().about(&name)?).at("/proc".as_ref())?;
         let file = process
