@@ -126,7 +126,9 @@ fn devices_that_are_plugged_into_a_split_domain_corrupt_nothing() {
     let [a, b] = kvm_lab().two_hosts(Release::Debian13);
     make_disks(&[&a, &b]);
     let options = format!("{SMALL} {SHARED_RAM} {CLIENT_CD}");
-    install_client(&a.virt_install("db", SHARED_DISK, &options));
+    let db = a.virt_install("db", SHARED_DISK, &options);
+    install_client(&db);
+    prepare_pressure(&db);
     a.yagura("vm adopt db").ok();
     migrate(&a, "db", &b, "--keep 96M --downtime 2s");
     let db = b.domain("db");
@@ -136,9 +138,9 @@ fn devices_that_are_plugged_into_a_split_domain_corrupt_nothing() {
     };
     let churn_on = |disk: &str| {
         db.sh(&format!(
-            "pkill client; rm -f /tmp/churn; until [ -e {disk} ]; do sleep 1; done; client churn 16 50000 {disk}"
+            "pkill -f '^client churn'; rm -f /tmp/churn; until [ -e {disk} ]; do sleep 1; done; client churn 16 50000 {disk}"
         ));
-        pages_in(&b, "db", 3000);
+        under_pressure(&db, || drop(pages_in(&b, "db", 8000)));
         audit(&db);
     };
     let is_drained = || {
@@ -148,10 +150,12 @@ fn devices_that_are_plugged_into_a_split_domain_corrupt_nothing() {
     };
 
     step("paging while libvirt is down");
-    db.sh("client reread 64");
-    b.sh("systemctl stop libvirtd.socket libvirtd-ro.socket libvirtd-admin.socket libvirtd").ok();
-    pages_in(&b, "db", 30_000);
-    b.sh("systemctl start libvirtd").ok();
+    under_pressure(&db, || {
+        b.sh("systemctl stop libvirtd.socket libvirtd-ro.socket libvirtd-admin.socket libvirtd")
+            .ok();
+        pages_in(&b, "db", 30_000);
+        b.sh("systemctl start libvirtd").ok();
+    });
 
     step("a SCSI LUN, whose reads take a while");
     assert!(!is_drained());
@@ -181,7 +185,7 @@ fn devices_that_are_plugged_into_a_split_domain_corrupt_nothing() {
         b.show("db")["detail"].as_str().is_some_and(|why| why.contains("vhost-user-fs"))
     });
     db.sh("until lsmod | grep -q virtiofs; do sleep 1; done");
-    pages_in(&b, "db", 1000);
+    under_pressure(&db, || drop(pages_in(&b, "db", 1000)));
     assert_eq!(b.sh("grep -l /dev/shm/libvirt /proc/[0-9]*/maps | xargs -n1 dirname | xargs -I. cat ./comm | grep -c virtiofsd || :").ok(), "0\n");
     audit(&db);
     b.yagura("unsplit db").ok_within(LONG_TIMEOUT);

@@ -72,7 +72,8 @@ nvram.template=/usr/share/OVMF/OVMF_VARS_4M.fd"
         r#""vhost":true"#,
     );
     install_client(&db);
-    db.sh(&format!("{}; client churn 32 100000 /dev/vdb", set_uefi_variable(host)));
+    prepare_pressure(&db);
+    db.sh(&format!("{}; client churn 16 100000 /dev/vdb", set_uefi_variable(host)));
     host.yagura("vm adopt db --proxy").ok();
     let verdict = doctor(host, "db");
     for feature in ["ps", "bpf", "bpf-mapped", "write-tracking", "migration-socket", "stores"] {
@@ -84,7 +85,7 @@ nvram.template=/usr/share/OVMF/OVMF_VARS_4M.fd"
 
 pub fn split_and_bring_back(a: &Host, b: &Host) {
     step("splitting");
-    let report = migrate(a, "db", b, "--keep 128M --downtime 2s");
+    let report = migrate(a, "db", b, "--keep 112M --downtime 2s");
     assert!(number(&report["store_bytes"]) > 32 * MIB, "{report}");
     assert_eq!(a.domain("db").state(), "");
     let db = b.domain("db");
@@ -93,13 +94,14 @@ pub fn split_and_bring_back(a: &Host, b: &Host) {
         "Autostart:enable",
     );
     step("paging");
-    pages_in(b, "db", 2000);
-
-    step("killing the daemon and a store");
-    b.sh("systemctl kill --signal KILL --kill-whom main yagura").ok();
-    a.sh("systemctl kill --signal KILL --kill-whom main yagura-store").ok();
-    poll("the daemon is back", || b.yagura("ps db").start().finish().0.success());
-    pages_in(b, "db", 1000);
+    under_pressure(&db, || {
+        pages_in(b, "db", 2000);
+        step("killing the daemon and a store");
+        b.sh("systemctl kill --signal KILL --kill-whom main yagura").ok();
+        a.sh("systemctl kill --signal KILL --kill-whom main yagura-store").ok();
+        poll("the daemon is back", || b.yagura("ps db").start().finish().0.success());
+        pages_in(b, "db", 2000);
+    });
 
     step("hot-plugging a disk");
     b.sh("qemu-img create /srv/shared/added 8M").ok();
@@ -126,7 +128,7 @@ pub fn split_and_bring_back(a: &Host, b: &Host) {
 
 fn page_by_reading_alone(a: &Host, b: &Host) {
     step("splitting a guest that only reads");
-    a.domain("db").sh("pkill client; client reread 96");
+    a.domain("db").sh("pkill -KILL client; client reread 96");
     migrate(a, "db", b, "--keep 96M --downtime 2s");
     // What came to b with the migration has no copy in a store before it is first evicted, so the first
     // few measurements are high.

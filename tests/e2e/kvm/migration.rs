@@ -126,6 +126,7 @@ fn a_guest_that_runs_a_vm_of_its_own_is_read_watched_split_and_shut_down() {
     make_disks(&[&a, &b]);
     let db = a.virt_install("db", SHARED_DISK, &format!("{SMALL} {SHARED_RAM} {CLIENT_CD}"));
     install_client(&db);
+    prepare_pressure(&db);
     db.sh(
         "modprobe kvm_amd || modprobe kvm_intel; client churn 32 100000; client nest /tmp/rounds",
     );
@@ -142,7 +143,7 @@ fn a_guest_that_runs_a_vm_of_its_own_is_read_watched_split_and_shut_down() {
     assert_contains(a.yagura("ps db").ok(), "client nest");
     assert_eq!(a.yagura("watch start db --stall 120s --json").json()["state"], "watching");
     migrate(&a, "db", &b, "--keep 112M --downtime 2s");
-    pages_in(&b, "db", 2000);
+    under_pressure(&b.domain("db"), || drop(pages_in(&b, "db", 8000)));
     nested_guest_runs(&b);
     audit(&b.domain("db"));
     assert_eq!(b.yagura("watch status db --json").json()["total_findings"], 0);

@@ -73,6 +73,19 @@ fn install_client(domain: &Domain) {
     domain.sh("until [ -e /dev/sr0 ]; do sleep 1; done; tar -xf /dev/sr0 -C /usr/bin");
 }
 
+/// Leaves a stopped process with 64 MiB for [`under_pressure`].
+fn prepare_pressure(domain: &Domain) {
+    domain.sh("client reread 64 && pkill -STOP -f '^client reread'");
+}
+
+/// Does `work` while the guest reads more than its host keeps. A reader that has found a wrong word is gone.
+#[track_caller]
+fn under_pressure(domain: &Domain, work: impl FnOnce()) {
+    domain.sh("pkill -CONT -f '^client reread'");
+    work();
+    domain.sh("pkill -STOP -f '^client reread'");
+}
+
 /// Has `client churn` check all of its memory, and writes to the root disk past the guest's cache.
 #[track_caller]
 fn audit(domain: &Domain) {
