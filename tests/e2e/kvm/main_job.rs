@@ -99,7 +99,7 @@ pub fn split_and_bring_back(a: &Host, b: &Host) {
         step("killing the daemon and a store");
         b.sh("systemctl kill --signal KILL --kill-whom main yagura").ok();
         a.sh("systemctl kill --signal KILL --kill-whom main yagura-store").ok();
-        poll("the daemon is back", || b.yagura("ps db").start().finish().0.success());
+        poll("the daemon is back", || b.yagura("vm show db").start().finish().0.success());
         pages_in(b, "db", 2000);
     });
 
