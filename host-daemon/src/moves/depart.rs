@@ -153,7 +153,7 @@ impl Source<'_> {
         let (id, space, epoch) =
             (plan.offer.id.clone(), plan.offer.space.clone(), plan.offer.epoch);
         let disks = plan.offer.disks.clone();
-        tell(control, Request::Offer(plan.offer), &[]).map_err(|error| self.far(error))?;
+        tell(control, Request::Offer(plan.offer.into()), &[]).map_err(|error| self.far(error))?;
         let seen = vm.clone();
         let os = self.runtime.spawn(async move { seen.sight.os(&seen).await });
         // While the destination starts its QEMU. A vhost-user back end's writes could not be tracked.
