@@ -227,9 +227,12 @@ impl Guard {
             if !suspects.is_empty() {
                 tracing::info!(vm = machine.name(), ?suspects, "pausing for a closer look");
             }
+            let is_stuck = suspects.iter().any(|key| matches!(key.0, 102 | 103));
+            let usual =
+                if is_stuck { usual_instructions(|| machine.instructions())? } else { Vec::new() };
             if suspects.is_empty()
                 || self.confirm(
-                    &*pause(machine, &*self.os, &self.ram)?,
+                    (&*pause(machine, &*self.os, &self.ram)?, &usual),
                     settings,
                     known,
                     tries == 0,
@@ -243,10 +246,10 @@ impl Guard {
         Ok(())
     }
 
-    /// Returns false if it is worth another pause.
+    /// Returns false if it is worth another pause. `usual` is from [`usual_instructions`], or empty.
     fn confirm(
         &mut self,
-        pause: &dyn Pause,
+        (pause, usual): (&dyn Pause, &[u64]),
         settings: &Settings,
         known: &[Key],
         is_last: bool,
@@ -256,7 +259,9 @@ impl Guard {
         let is_new = |round: &Round, key| {
             !known.contains(&key) && round.confirmed.iter().all(|found| found.key != key)
         };
-        let instructions: Vec<_> = pause.cpus().iter().map(|&(_, at)| at).collect();
+        let instructions: Vec<_> = (pause.cpus().iter().enumerate())
+            .map(|(cpu, (_, at))| *usual.get(cpu).unwrap_or(at))
+            .collect();
         for ailment in self.liveness.observe(&report.pulse, Duration::ZERO, settings.stall()) {
             if is_new(round, key_of(ailment)) {
                 let words = self.describe_ailment(ailment, &instructions);
@@ -311,5 +316,34 @@ impl Guard {
             }
         }
         Ok(is_done && report.is_partial == 0)
+    }
+}
+
+/// Where each vCPU spends most of its time: the median of several samples, since any one may fall in an
+/// interrupt handler.
+fn usual_instructions(mut sample: impl FnMut() -> Result<Vec<u64>>) -> Result<Vec<u64>> {
+    let mut cpus = Vec::<Vec<u64>>::new();
+    for _ in 0..9 {
+        let instructions = sample()?;
+        cpus.resize(cpus.len().max(instructions.len()), Vec::new());
+        cpus.iter_mut().zip(instructions).for_each(|(seen, at)| seen.push(at));
+        sleep(Duration::from_millis(3));
+    }
+    let median = |mut seen: Vec<u64>| {
+        seen.sort_unstable();
+        seen[seen.len() / 2]
+    };
+    Ok(cpus.into_iter().map(median).collect())
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_cpu_is_placed_in_its_loop_and_not_in_the_interrupts_that_some_samples_catch() {
+        let mut samples = [900, 50, 50, 7, 50, 900, 50, 50, 7].into_iter();
+        let usual = usual_instructions(|| Ok(vec![1, samples.next().unwrap()]));
+        assert_eq!(usual.unwrap(), [1, 50]);
     }
 }

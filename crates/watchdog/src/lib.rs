@@ -93,6 +93,9 @@ pub trait Machine: Send {
 
     fn condition(&self) -> Condition;
 
+    /// Each vCPU's RIP, without a pause.
+    fn instructions(&self) -> Result<Vec<u64>>;
+
     /// `None` if it is not ours to pause just now. Until the pause ends, [`Self::ram`] is all of its memory.
     fn pause(&self) -> Result<Option<Box<dyn Pause + '_>>>;
 

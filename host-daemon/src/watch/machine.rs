@@ -135,6 +135,11 @@ impl Machine for Watched {
         excuse.map_or(Condition::Running(delay.filter(|_| !is_unsure)), Condition::Excused)
     }
 
+    fn instructions(&self) -> Result<Vec<u64>> {
+        let cpus = self.runtime.block_on(self.vm.qmp.cpus()).map_err(failed)?;
+        Ok(cpus.into_iter().map(|(_, at)| at).collect())
+    }
+
     fn pause(&self) -> Result<Option<Box<dyn Pause + '_>>> {
         let vm = &self.vm;
         let Some(turn) = self.runtime.block_on(self.turn())? else { return Ok(None) };
