@@ -59,16 +59,21 @@ pub struct Round {
     pub has_other_modules: bool,
 }
 
-/// Stored, so the numbers stay.
+// The kinds of key that are not a `Cause`. They are stored, so the numbers stay.
+const PANIC: u8 = 100;
+const OOPS: u8 = 101;
+const STALLED_CLOCK: u8 = 102;
+const STUCK_CPU: u8 = 103;
+const MORE: u8 = 104;
+
 fn key_of(ailment: Ailment) -> Key {
     match ailment {
-        Ailment::Panic => (100, 0),
-        Ailment::Oops(count) => (101, count),
-        Ailment::StalledClock => (102, 0),
-        Ailment::StuckCpu { cpu, .. } => (103, cpu as u64),
+        Ailment::Panic => (PANIC, 0),
+        Ailment::Oops(count) => (OOPS, count),
+        Ailment::StalledClock => (STALLED_CLOCK, 0),
+        Ailment::StuckCpu { cpu, .. } => (STUCK_CPU, cpu as u64),
     }
 }
-const MORE: u8 = 104;
 
 fn findings(report: &Report) -> impl Iterator<Item = (Key, Cause, &Finding)> {
     report
@@ -214,7 +219,7 @@ impl Guard {
                 break;
             }
             // A dying kernel is given a moment to say why.
-            let is_dying = suspects.iter().any(|key| matches!(key.0, 100 | 101));
+            let is_dying = suspects.iter().any(|key| matches!(key.0, PANIC | OOPS));
             sleep(Duration::from_millis(if is_dying { 200 } else { 2 }));
             let report = self.pass(PATIENCE)?;
             if report.is_partial == 0 {
@@ -227,12 +232,13 @@ impl Guard {
             if !suspects.is_empty() {
                 tracing::info!(vm = machine.name(), ?suspects, "pausing for a closer look");
             }
-            let is_stuck = suspects.iter().any(|key| matches!(key.0, 102 | 103));
+            let is_stuck = suspects.iter().any(|key| matches!(key.0, STALLED_CLOCK | STUCK_CPU));
             let usual =
                 if is_stuck { usual_instructions(|| machine.instructions())? } else { Vec::new() };
             if suspects.is_empty()
                 || self.confirm(
-                    (&*pause(machine, &*self.os, &self.ram)?, &usual),
+                    &*pause(machine, &*self.os, &self.ram)?,
+                    &usual,
                     settings,
                     known,
                     tries == 0,
@@ -249,7 +255,8 @@ impl Guard {
     /// Returns false if it is worth another pause. `usual` is from [`usual_instructions`], or empty.
     fn confirm(
         &mut self,
-        (pause, usual): (&dyn Pause, &[u64]),
+        pause: &dyn Pause,
+        usual: &[u64],
         settings: &Settings,
         known: &[Key],
         is_last: bool,
