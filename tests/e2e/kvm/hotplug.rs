@@ -140,7 +140,7 @@ fn devices_that_are_plugged_into_a_split_domain_corrupt_nothing() {
         db.sh(&format!(
             "pkill -f '^client churn'; rm -f /tmp/churn; until [ -e {disk} ]; do sleep 1; done; client churn 16 50000 {disk}"
         ));
-        under_pressure(&db, || drop(pages_in(&b, "db", 8000)));
+        force_page_ins(&b, 8000);
         audit(&db);
     };
     let is_drained = || {
@@ -185,7 +185,7 @@ fn devices_that_are_plugged_into_a_split_domain_corrupt_nothing() {
         b.show("db")["detail"].as_str().is_some_and(|why| why.contains("vhost-user-fs"))
     });
     db.sh("until lsmod | grep -q virtiofs; do sleep 1; done");
-    under_pressure(&db, || drop(pages_in(&b, "db", 1000)));
+    force_page_ins(&b, 1000);
     assert_eq!(b.sh("grep -l /dev/shm/libvirt /proc/[0-9]*/maps | xargs -n1 dirname | xargs -I. cat ./comm | grep -c virtiofsd || :").ok(), "0\n");
     audit(&db);
     b.yagura("unsplit db").ok_within(LONG_TIMEOUT);

@@ -99,7 +99,7 @@ pub fn split_and_bring_back(a: &Host, b: &Host) {
         step("killing the daemon and a store");
         b.sh("systemctl kill --signal KILL --kill-whom main yagura").ok();
         a.sh("systemctl kill --signal KILL --kill-whom main yagura-store").ok();
-        poll("the daemon is back", || b.yagura("vm show db").start().finish().0.success());
+        wait_for_daemon(b);
         pages_in(b, "db", 2000);
     });
 
@@ -132,14 +132,15 @@ fn page_by_reading_alone(a: &Host, b: &Host) {
     migrate(a, "db", b, "--keep 96M --downtime 2s");
     // What came to b with the migration has no copy in a store before it is first evicted, so the first
     // few measurements are high.
-    let uploads_little = |_| {
+    let uploads_little = || {
         let (before, after) = (b.show("db")["paging"].take(), pages_in(b, "db", 8192));
         let [ins, uploads] =
             ["page_ins", "page_uploads"].map(|key| number(&after[key]) - number(&before[key]));
         step(&format!("{uploads} pages were uploaded for {ins} paged in"));
         uploads * 20 < ins
     };
-    assert!((0..16).any(uploads_little));
+    assert!((0..16).any(|_| uploads_little()), "the uploads never fell");
+    assert!(uploads_little(), "the uploads rose again");
     // It ends at the first wrong word.
     b.domain("db").sh("pkill client");
 }

@@ -25,7 +25,7 @@ fn on_debian_12_a_domain_is_split_and_brought_back_by_the_packages_apparmor_rule
         printf '[Service]\\nAppArmorProfile=anything\\n' >/run/systemd/system/yagura.service.d/test.conf
         systemctl daemon-reload; systemctl restart yagura")
         .ok();
-    poll("the daemon is back", || a.yagura("ps db").start().finish().0.success());
+    wait_for_daemon(&a);
 
     let reload = "/usr/share/yagura/security-rules add";
     a.sh(&format!("mv {RULES} /tmp; {reload}")).ok();
@@ -33,7 +33,7 @@ fn on_debian_12_a_domain_is_split_and_brought_back_by_the_packages_apparmor_rule
     a.sh(&format!("mv /tmp/yagura {RULES}; {reload}")).ok();
     assert_eq!(doctor(&a, "db")("write-tracking"), "works");
     a.sh("systemctl revert yagura; systemctl restart yagura").ok();
-    poll("the daemon is back", || a.yagura("ps db").start().finish().0.success());
+    wait_for_daemon(&a);
     split_and_bring_back(&a, &b);
 }
 
@@ -143,7 +143,7 @@ fn a_guest_that_runs_a_vm_of_its_own_is_read_watched_split_and_shut_down() {
     assert_contains(a.yagura("ps db").ok(), "client nest");
     assert_eq!(a.yagura("watch start db --stall 120s --json").json()["state"], "watching");
     migrate(&a, "db", &b, "--keep 112M --downtime 2s");
-    under_pressure(&b.domain("db"), || drop(pages_in(&b, "db", 8000)));
+    force_page_ins(&b, 8000);
     nested_guest_runs(&b);
     audit(&b.domain("db"));
     assert_eq!(b.yagura("watch status db --json").json()["total_findings"], 0);

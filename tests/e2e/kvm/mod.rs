@@ -86,6 +86,18 @@ fn under_pressure(domain: &Domain, work: impl FnOnce()) {
     domain.sh("pkill -STOP -f '^client reread'");
 }
 
+/// Keeps db under pressure until so many more pages have been fetched.
+#[track_caller]
+fn force_page_ins(host: &Host, count: u64) {
+    under_pressure(&host.domain("db"), || drop(pages_in(host, "db", count)));
+}
+
+/// Waits until a daemon that was restarted has found db's kernel again.
+#[track_caller]
+fn wait_for_daemon(host: &Host) {
+    poll("the daemon is back", || host.yagura("ps db").start().finish().0.success());
+}
+
 /// Has `client churn` check all of its memory, and writes to the root disk past the guest's cache.
 #[track_caller]
 fn audit(domain: &Domain) {
@@ -100,7 +112,7 @@ fn migrate(from: &Host, vm: &str, to: &Host, options: &str) -> Value {
     serde_json::from_str(&command.ok_within(LONG_TIMEOUT)).unwrap()
 }
 
-/// Reboots host b. The guest's console would prove nothing, since virtlogd stops before the guest does.
+/// Reboots host b, and reads from the guest's disk how it ended.
 #[track_caller]
 fn assert_reboot_shuts_down_db(host: &Host) {
     // ext4's `needs_recovery` flag in the root partition, which only an unmount clears.
