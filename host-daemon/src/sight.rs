@@ -1,17 +1,21 @@
 //! Asking a guest's memory, and putting the answers in the API's terms.
 
+use std::path::PathBuf;
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
+use serde::{Deserialize, Serialize};
 use tokio::sync::Mutex;
 use tokio::task::spawn_blocking;
 use tokio::time::{sleep, timeout, timeout_at};
 use yagura_api::{Log, LogLine, Memory, Process, Thread};
-use yagura_guest_ram::PAGE;
+use yagura_guest_ram::{GuestRam, PAGE};
 use yagura_introspect::{Fault, GuestOs, PageClass, Result};
 use yagura_qemu::accel::Accel;
+use yagura_qemu::args::VmDir;
 
 use crate::error::Error;
+use crate::stored::{self, Durability};
 use crate::vm::Vm;
 
 /// How many slices of RAM a picture has.
@@ -53,10 +57,11 @@ impl Sight {
         // Memory that was plugged in a moment ago has had no event yet. Without QEMU's word, what is known must do.
         let _ = timeout(Duration::from_secs(1), vm.follow_memory()).await;
         let (mut known, ram) = (turn.map_err(|_| failed(Fault::Deadline.into()))?, vm.ram.clone());
+        let dir = vm.dir.clone();
         let find = move || {
             let os = match known.take().filter(|os| os.is_current()) {
                 Some(os) => os,
-                None => yagura_introspect::discover(&ram, deadline)?,
+                None => discover(&dir, &ram, deadline)?,
             };
             Ok((known.insert(os).clone(), known))
         };
@@ -70,6 +75,42 @@ impl Sight {
         let answer = spawn_blocking(move || (query(os, deadline), turn));
         answer.await?.0.map_err(failed)
     }
+}
+
+/// Where the kernel was last found. Without it, a restarted daemon or a migration's destination would
+/// search a split VM's remote memory, and might not finish before the deadline.
+#[derive(Clone, Copy, PartialEq, Deserialize, Serialize)]
+pub(crate) struct Hint {
+    pub offset: u64,
+}
+
+impl Hint {
+    const FORMAT: u32 = 1;
+
+    fn path(dir: &VmDir) -> PathBuf {
+        dir.0.join("kernel.json")
+    }
+
+    pub fn load(dir: &VmDir) -> Option<Self> {
+        stored::load(&Self::path(dir), Self::FORMAT).ok()
+    }
+
+    pub fn save(self, dir: &VmDir) {
+        if let Err(error) = stored::save(&Self::path(dir), Self::FORMAT, &self, Durability::Daemon)
+        {
+            tracing::warn!(%error, "the next daemon will search for the guest's kernel");
+        }
+    }
+}
+
+fn discover(dir: &VmDir, ram: &Arc<GuestRam>, deadline: Instant) -> Result<Arc<dyn GuestOs>> {
+    let saved = Hint::load(dir);
+    let os = yagura_introspect::discover(ram, saved.map(|hint| hint.offset), deadline)?;
+    let found = Hint { offset: os.hint() };
+    if saved != Some(found) {
+        found.save(dir);
+    }
+    Ok(os)
 }
 
 /// Whether one of the first `cpus` vCPUs runs `os`. It looks several times, since a vCPU's process may be

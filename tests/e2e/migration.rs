@@ -118,6 +118,29 @@ fn tools_work_on_a_split_guest_whose_remote_pages_stay_put() {
     eventually("its pages are freed", || store.pages.pages() == 0);
 }
 
+#[test]
+fn a_split_guests_kernel_is_found_despite_a_wrong_hint() {
+    let lab = new_lab();
+    let vm = lab.up("web", &equipped(""));
+    vm.sh("head -c 150m /dev/urandom >/tmp/cold").ok();
+    vm.yagura("ps web").ok();
+    let file = |host: &str| lab.dir().join(host).join("vms/web/kernel.json");
+    let hint = std::fs::read_to_string(file("a")).unwrap();
+
+    vm.migrate("--keep 96M");
+    let restart = |stored: &str| {
+        lab.kill("b");
+        std::fs::write(file("b"), stored).unwrap();
+        lab.yagura("lab start b").ok();
+        assert_contains(vm.yagura("ps web").ok(), "kthreadd");
+        assert_eq!(std::fs::read_to_string(file("b")).unwrap(), hint);
+    };
+    for offset in [0, 12345, u64::MAX] {
+        restart(&json!({"format": 1, "offset": offset}).to_string());
+    }
+    restart("");
+}
+
 /// Returns the report of the split.
 fn survives(options: &str, keep: &str, prepare: impl Fn(&Guest)) -> Value {
     let lab = new_lab();

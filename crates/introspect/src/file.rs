@@ -30,5 +30,5 @@ pub fn open_file(path: &Path, deadline: Instant) -> Result<Arc<dyn GuestOs>> {
             .map(Arc::new)
             .map_err(|error| Error::Ram(error.to_string()))
     });
-    linux::discover(&layouts.collect::<Result<Vec<_>>>()?, deadline)
+    linux::discover(&layouts.collect::<Result<Vec<_>>>()?, None, deadline)
 }

@@ -138,6 +138,9 @@ pub struct LogLine {
 pub trait GuestOs: Send + Sync {
     fn release(&self) -> &str;
 
+    /// With this, [`discover`] finds the same boot again without a search.
+    fn hint(&self) -> u64;
+
     /// How many pages [`Self::classify`] visits.
     fn pages(&self) -> u64;
 
@@ -295,7 +298,11 @@ pub trait Survey {
     fn read(&self, owner: usize, address: u64, buffer: &mut [u8]) -> Option<()>;
 }
 
-/// Finds the system that runs in `ram`.
-pub fn discover(ram: &Arc<GuestRam>, deadline: Instant) -> Result<Arc<dyn GuestOs>> {
-    linux::discover(std::slice::from_ref(ram), deadline)
+/// Finds the system that runs in `ram`. A wrong [`GuestOs::hint`] does no harm.
+pub fn discover(
+    ram: &Arc<GuestRam>,
+    hint: Option<u64>,
+    deadline: Instant,
+) -> Result<Arc<dyn GuestOs>> {
+    linux::discover(std::slice::from_ref(ram), hint, deadline)
 }

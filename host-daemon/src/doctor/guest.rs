@@ -19,6 +19,7 @@ use crate::adopt::{self, Owner};
 use crate::error::{About, Context, Error};
 use crate::record::Record;
 use crate::registry::Registry;
+use crate::sight::Hint;
 use crate::vm::Vm;
 use crate::vm::heartbeat::NO_ANSWER;
 use crate::{Config, sight};
@@ -125,9 +126,9 @@ fn unreadable(error: Error) -> Lack {
 }
 
 /// Lists its processes, and returns whether its kernel is locked down so far that eBPF may not read it.
-fn look_inside(ram: &Arc<GuestRam>) -> Result<bool, yagura_introspect::Error> {
+fn look_inside(ram: &Arc<GuestRam>, hint: Option<Hint>) -> Result<bool, yagura_introspect::Error> {
     let deadline = sight::deadline();
-    let os = yagura_introspect::discover(ram, deadline)?;
+    let os = yagura_introspect::discover(ram, hint.map(|hint| hint.offset), deadline)?;
     let description = os.processes(deadline).and_then(|_| os.describe(deadline))?;
     let kernel = yagura_walk::Kernel { memory: &Query::new(ram, deadline), map: description.map };
     let level = description
@@ -248,8 +249,9 @@ impl Patient<'_> {
                 "Use `yagura bpf` and `yagura trace`, through its proxy",
             )
         });
+        let hint = self.managed.and_then(|(_, vm)| Hint::load(&vm.dir));
         let inside = opaque.clone().map_or(self.ram.clone(), Err).and_then(|ram| {
-            block_in_place(|| look_inside(&ram)).map_err(|error| {
+            block_in_place(|| look_inside(&ram, hint)).map_err(|error| {
                 Lack::new(error, "Let it finish booting, into Linux 5.10 or later with CONFIG_DEBUG_INFO_BTF and CONFIG_KALLSYMS_ALL")
             })
         });

@@ -27,6 +27,7 @@ use crate::error::{About, Context, Error};
 use crate::launch::Newcomer;
 use crate::record::Record;
 use crate::registry::Registry;
+use crate::sight::Hint;
 use crate::vm::Vm;
 use crate::{block_on, lock, preflight, watch};
 
@@ -248,7 +249,7 @@ fn receive(
 
     let timeout = IDLE_TIMEOUT.saturating_add(Duration::from_millis(offer.observe_ms));
     let mut waiting = Vec::new();
-    let Load { resume, epoch, cookie } = loop {
+    let Load { resume, epoch, cookie, kernel_hint } = loop {
         let wait = (timeout, "pages or the state of the devices");
         match (next_within(channel, wait, || receiver.idle_time())?, &mut inlet) {
             (Request::DeviceState(DeviceState { data, held: false }), Inlet::Qemu(devices))
@@ -269,6 +270,7 @@ fn receive(
         }
     };
     receiver.close();
+    kernel_hint.into_iter().for_each(|offset| Hint { offset }.save(&vm.dir));
     match inlet {
         Inlet::Qemu(mut devices) => {
             let written = devices.write_all(&waiting).map_err(yagura_qemu::Error::from);

@@ -201,6 +201,7 @@ impl Source<'_> {
         };
         let judge = vm.judge(plan.protect);
         judge.tell(os.as_ref().ok().cloned(), vm.announced());
+        let kernel_hint = os.as_ref().ok().map(|os| os.hint());
         let mut sender = Sender::new(send::Parts {
             ram: vm.ram.clone(),
             os: os.ok(),
@@ -231,8 +232,8 @@ impl Source<'_> {
             }
         };
         let pager = vm.paging.pager().filter(|_| order.keep_bytes.is_some());
-        let load =
-            Load { resume, epoch: pager.map_or(0, |pager| pager.table().last_epoch()), cookie };
+        let epoch = pager.map_or(0, |pager| pager.table().last_epoch());
+        let load = Load { resume, epoch, cookie, kernel_hint };
         tell(control, Request::Load(load), &[]).map_err(|error| self.far(error))?;
         let timeout = vm.config.switchover_timeout.get().0;
         self.answer_within(control, timeout, "the destination to load the state of the devices")?;

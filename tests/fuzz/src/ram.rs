@@ -126,8 +126,8 @@ impl Image {
         let all = Region { start: GuestAddress(0), extent: Extent { offset: 0, len } };
         let path = format!("/proc/self/fd/{}", file.as_raw_fd());
         let ram = Arc::new(GuestRam::open(path.as_ref(), vec![all]).unwrap());
-        let os =
-            yagura_introspect::discover(&ram, Instant::now() + Duration::from_secs(120)).unwrap();
+        let os = yagura_introspect::discover(&ram, None, Instant::now() + Duration::from_secs(120))
+            .unwrap();
         let profile = Profile::new(&*os, &ram).unwrap();
         let baseline = Baseline::take(&profile, &ram, None).unwrap();
         let launcher = Launcher { level: Isolation::Thread, command: || unreachable!() };
@@ -214,7 +214,7 @@ impl Image {
             if part == 2 {
                 return drop(Baseline::take(&self.profile, &self.ram, None));
             }
-            let Ok(os) = yagura_introspect::discover(&self.ram, soon()) else { return };
+            let Ok(os) = yagura_introspect::discover(&self.ram, None, soon()) else { return };
             let _ = (os.processes(soon()), os.log(soon()));
             let _ = os.free_runs(GuestAddress(0), 4096, soon(), &mut drop);
             let _ = Profile::new(&*os, &self.ram)

@@ -71,45 +71,58 @@ pub fn maps_text(kernel: &Kernel<Query>, cr3: u64, text: u64) -> bool {
     })
 }
 
-/// `layouts` are the ways in which one RAM file might be laid out.
-pub fn discover(layouts: &[Arc<GuestRam>], deadline: Instant) -> Result<Arc<dyn GuestOs>> {
+/// `layouts` are the ways in which one RAM file might be laid out. `hint` is the file offset to try first.
+pub fn discover(
+    layouts: &[Arc<GuestRam>],
+    hint: Option<u64>,
+    deadline: Instant,
+) -> Result<Arc<dyn GuestOs>> {
+    let file = &layouts[0];
+    let (fetching, resident) = (Query::new(file, deadline), Query::resident(file, deadline));
+    // Each remote page that is fetched evicts one of the guest's, so those come last.
+    let passes = [&resident].into_iter().chain(file.file().is_paged().then_some(&fetching));
+    let search = passes.flat_map(|memory| search_order(layouts).map(move |page| (memory, page)));
+
+    let mut complaint = Error::NoKernel;
+    for (memory, offset) in hint.map(|offset| (&fetching, offset)).into_iter().chain(search) {
+        memory.tick()?;
+        let start = file.address_of(offset).and_then(|page| memory.word(page.0).ok());
+        if start != Some(u64::from_le_bytes(*vmcoreinfo::START)) {
+            continue;
+        }
+        // Memory that was plugged in later makes a kernel's RAM end beyond any layout.
+        let strict = layouts.iter().map(|ram| (ram, true));
+        for (ram, must_fit) in strict.chain(layouts.iter().map(|ram| (ram, false))) {
+            match attach(ram, offset, must_fit, deadline) {
+                Ok(linux) => {
+                    ram.file().end_sweep();
+                    return Ok(Arc::new(linux));
+                }
+                Err(error @ Error::Fault(Fault::Deadline)) => return Err(error),
+                Err(Error::NoKernel) => {}
+                Err(error) => complaint = error,
+            }
+        }
+    }
+    Err(complaint)
+}
+
+/// The file offsets of all touched pages. VMCOREINFO is allocated early, near one end of a zone, so they
+/// start from every end that there may be.
+fn search_order(layouts: &[Arc<GuestRam>]) -> impl Iterator<Item = u64> {
     const WINDOW: u64 = 16 << 20;
     let file = &layouts[0];
-    // The page is allocated early, near one end of a zone, so the search starts from every end that
-    // there may be.
     let extents = layouts.iter().flat_map(|ram| ram.regions()).map(|region| region.extent);
     let edges: Vec<u64> = extents.flat_map(|extent| [extent.offset, extent.end()]).collect();
     let mut windows: Vec<u64> = (0..file.size()).step_by(WINDOW as usize).collect();
     windows.sort_by_cached_key(|window| {
         edges.iter().map(|edge| edge.abs_diff(window + WINDOW / 2)).min()
     });
-
-    let (clock, mut complaint) = (Query::new(file, deadline), Error::NoKernel);
-    for window in windows {
+    windows.into_iter().flat_map(move |window| {
         file.file().end_sweep();
-        let next = |from: u64| file.next_touched(from).filter(|&offset| offset < window + WINDOW);
-        for offset in successors(next(window), |offset| next(offset + PAGE)) {
-            clock.tick()?;
-            let start = file.address_of(offset).and_then(|page| clock.word(page.0).ok());
-            if start != Some(u64::from_le_bytes(*vmcoreinfo::START)) {
-                continue;
-            }
-            // Memory that was plugged in later makes a kernel's RAM end beyond any layout.
-            let strict = layouts.iter().map(|ram| (ram, true));
-            for (ram, must_fit) in strict.chain(layouts.iter().map(|ram| (ram, false))) {
-                match attach(ram, offset, must_fit, deadline) {
-                    Ok(linux) => {
-                        ram.file().end_sweep();
-                        return Ok(Arc::new(linux));
-                    }
-                    Err(error @ Error::Fault(Fault::Deadline)) => return Err(error),
-                    Err(Error::NoKernel) => {}
-                    Err(error) => complaint = error,
-                }
-            }
-        }
-    }
-    Err(complaint)
+        let next = move |from| file.next_touched(from).filter(|&offset| offset < window + WINDOW);
+        successors(next(window), move |offset| next(offset + PAGE))
+    })
 }
 
 /// Believes the VMCOREINFO at a file offset only as far as the kernel that it describes agrees.
@@ -174,6 +187,7 @@ fn attach(ram: &Arc<GuestRam>, offset: u64, must_fit: bool, deadline: Instant) -
             .collect(),
         map: kernel.map,
         anchor,
+        hint: offset,
         max_pfn,
         // The image's text, and the area of modules and compiled eBPF up to the fixed mappings.
         code: [text..symbols.require("_etext")?, IMAGE_BASE + map.image_len..0xffff_ffff_ff00_0000],

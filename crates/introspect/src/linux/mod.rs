@@ -36,6 +36,8 @@ struct Linux {
     release: String,
     map: AddressMap,
     anchor: discover::Anchor,
+    /// VMCOREINFO's offset in the RAM file.
+    hint: u64,
     /// The address of `max_pfn`, which grows when memory is hot-plugged.
     max_pfn: u64,
     /// The virtual ranges in which the kernel has code.
@@ -88,6 +90,10 @@ impl Linux {
 impl GuestOs for Linux {
     fn release(&self) -> &str {
         &self.release
+    }
+
+    fn hint(&self) -> u64 {
+        self.hint
     }
 
     fn pages(&self) -> u64 {
