@@ -137,8 +137,10 @@ fn tests(options: &[&str]) -> Command {
 
 /// What is added to it goes to the tests themselves.
 fn cargo_test(targets: &[&str]) -> Command {
-    let mut test = cargo(&["test", "--workspace", "--locked", "--no-fail-fast"]);
-    test.args(targets).arg("--");
+    // A script's background jobs ignore SIGINT, as would the tools that the tests end with it.
+    let mut test = without_our_package(Command::new("env"));
+    test.arg("--default-signal=INT").arg(cargo(&[]).get_program());
+    test.args(["test", "--workspace", "--locked", "--no-fail-fast"]).args(targets).arg("--");
     // Migration takes userfaultfd and ptrace. Only the tests run as root, not the build.
     if !rustix::process::geteuid().is_root() {
         let kept = "PATH,CARGO_HOME,RUSTUP_HOME,YAGURA_CHAOS_SEED,YAGURA_CHAOS_FAULTS,YAGURA_TEST_OUTAGE,YAGURA_TEST_PACKAGE,YAGURA_TEST_TOOLS";
@@ -172,7 +174,8 @@ fn without_our_package(mut cargo: Command) -> Command {
 fn run(command: &mut Command) -> Result<()> {
     let status =
         command.status().with_context(|| format!("cannot run {:?}", command.get_program()))?;
-    ensure!(status.success(), "{:?} failed ({status})", command.get_program());
+    let line = [command.get_program()].into_iter().chain(command.get_args().take(3));
+    ensure!(status.success(), "{:?} failed ({status})", Vec::from_iter(line).join(" ".as_ref()));
     Ok(())
 }
 
