@@ -142,7 +142,12 @@ impl<'a> Bench<'a> {
         }
         let (status, output, errors) = tool.finish();
         yagura_testkit::eventually("it has detached", || !self.attachments().contains("link_id"));
-        let first = output.lines().find(|line| !line.trim().is_empty()).unwrap_or_default();
+        // It has no heading, and its first stack may be any, or one that the kernel had no room for.
+        let is_heading = |line: &&str| match name {
+            "offcputime" => line.trim() == "__schedule",
+            _ => !line.trim().is_empty(),
+        };
+        let first = output.lines().find(is_heading).unwrap_or_default();
         let heading = first
             .split(|c: char| !c.is_alphabetic())
             .filter(|word| !word.is_empty())
