@@ -32,37 +32,43 @@ impl<'a> Domain<'a> {
     pub fn wait_for_boot(&self) {
         eventually_within(SLOW_TIMEOUT, "the guest has booted", || {
             std::thread::sleep(Duration::from_secs(3));
-            self.agent("guest-ping", json!({})).is_some()
+            self.agent("guest-ping", json!({})).is_ok()
         });
     }
 
-    fn agent(&self, command: &str, arguments: Value) -> Option<Value> {
+    /// The agent's answer, or virsh's complaint.
+    fn agent(&self, command: &str, arguments: Value) -> Result<Value, String> {
         let command = json!({ "execute": command, "arguments": arguments }).to_string();
-        let answer = self
+        let (_, answer, errors) = self
             .libvirt
             .virsh("qemu-agent-command --timeout 60")
             .args([self.name, &command])
             .start()
-            .finish()
-            .1;
-        Some(serde_json::from_str::<Value>(&answer).ok()?["return"].take())
+            .finish();
+        Ok(serde_json::from_str::<Value>(&answer).map_err(|_| answer + &errors)?["return"].take())
     }
 
     /// Starts a script, once the agent answers.
-    pub fn spawn(&self, script: &str) -> Value {
+    pub fn spawn(&self, script: &str) {
+        // A script that reboots the guest may end the agent before it answers.
+        let _ = self.exec(script);
+    }
+
+    fn exec(&self, script: &str) -> Result<Value, String> {
         let script = format!(
             "PATH=/bin:/sbin:/usr/bin:/usr/sbin; ({script}) >/tmp/out.$$ 2>&1; status=$?; cat /tmp/out.$$; exit $status"
         );
-        eventually("the agent answers", || self.agent("guest-ping", json!({})).is_some());
+        eventually("the agent answers", || self.agent("guest-ping", json!({})).is_ok());
         let command = json!({ "path": "/bin/sh", "arg": ["-c", script], "capture-output": true });
-        self.agent("guest-exec", command).unwrap_or_default()
+        self.agent("guest-exec", command)
     }
 
     /// The output of a script, which must succeed.
     #[track_caller]
     pub fn sh(&self, script: &str) -> String {
-        let (process, mut status) = (self.spawn(script), Value::Null);
-        assert!(process.is_object(), "the agent did not start {script}");
+        let (process, mut status) = (self.exec(script), Value::Null);
+        let process =
+            process.unwrap_or_else(|why| panic!("the agent did not start {script}: {why}"));
         let start = Instant::now();
         eventually_within(SLOW_TIMEOUT, "the script ends", || {
             // Each question takes CPU time from the script.
