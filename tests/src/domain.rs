@@ -60,7 +60,13 @@ impl<'a> Domain<'a> {
         );
         eventually("the agent answers", || self.agent("guest-ping", json!({})).is_ok());
         let command = json!({ "path": "/bin/sh", "arg": ["-c", script], "capture-output": true });
-        self.agent("guest-exec", command)
+        let mut process = Ok(Value::Null);
+        // libvirt sends nothing to a paused guest, and a watch pauses one for moments.
+        eventually("the domain runs", || {
+            process = self.agent("guest-exec", command.clone());
+            !process.as_ref().is_err_and(|why| why.contains("domain is not running"))
+        });
+        process
     }
 
     /// The output of a script, which must succeed.
