@@ -130,17 +130,19 @@ fn page_by_reading_alone(a: &Host, b: &Host) {
     step("splitting a guest that only reads");
     a.domain("db").sh("pkill -KILL client; client reread 96");
     migrate(a, "db", b, "--keep 96M --downtime 2s");
-    // What came to b with the migration has no copy in a store before it is first evicted, so the first
-    // few measurements are high.
-    let uploads_little = || {
-        let (before, after) = (b.show("db")["paging"].take(), pages_in(b, "db", 8192));
+    // What came to b with the migration has no copy in a store before it is first evicted.
+    let local_pages = 96 * MIB / 4096;
+    let before = pages_in(b, "db", local_pages);
+    // The guest's kernel writes too, and its pages are evicted in bursts. So the count covers all of
+    // local memory at least once, and goes on from the same start if it is high.
+    let uploads_little = |_| {
+        let after = pages_in(b, "db", local_pages);
         let [ins, uploads] =
             ["page_ins", "page_uploads"].map(|key| number(&after[key]) - number(&before[key]));
         step(&format!("{uploads} pages were uploaded for {ins} paged in"));
         uploads * 20 < ins
     };
-    assert!((0..16).any(|_| uploads_little()), "the uploads never fell");
-    assert!(uploads_little(), "the uploads rose again");
+    assert!((0..8).any(uploads_little), "5% or more of the pages were uploaded");
     // It ends at the first wrong word.
     b.domain("db").sh("pkill client");
 }
