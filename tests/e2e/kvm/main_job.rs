@@ -128,7 +128,7 @@ pub fn split_and_bring_back(a: &Host, b: &Host) {
 
 fn page_by_reading_alone(a: &Host, b: &Host) {
     step("splitting a guest that only reads");
-    a.domain("db").sh("pkill -KILL client; client reread 96");
+    a.domain("db").sh("pkill -KILL -f '^client churn'; pkill -CONT -f '^client reread'");
     migrate(a, "db", b, "--keep 96M --downtime 2s");
     // What came to b with the migration has no copy in a store before it is first evicted.
     let local_pages = 96 * MIB / 4096;

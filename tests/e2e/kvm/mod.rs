@@ -73,9 +73,10 @@ fn install_client(domain: &Domain) {
     domain.sh("until [ -e /dev/sr0 ]; do sleep 1; done; tar -xf /dev/sr0 -C /usr/bin");
 }
 
-/// Leaves a stopped process with 64 MiB for [`under_pressure`].
+/// Leaves a stopped process with 96 MiB for [`under_pressure`]. Paging would cease if that and the
+/// guest's other work fitted in what its host keeps.
 fn prepare_pressure(domain: &Domain) {
-    domain.sh("client reread 64 && pkill -STOP -f '^client reread'");
+    domain.sh("client reread 96 && pkill -STOP -f '^client reread'");
 }
 
 /// Does `work` while the guest reads more than its host keeps. A reader that has found a wrong word is gone.
