@@ -77,6 +77,8 @@ pub struct Config {
     /// Names for addresses.
     pub(crate) hosts: Live<BTreeMap<String, String>>,
     pub(crate) stores: Live<BTreeMap<String, String>>,
+    /// Set by `yagura lab`: stores on one machine count as separate.
+    pub(crate) lab: bool,
     pub(crate) libvirt: Uri,
     pub(crate) adopt_all: Live<AdoptAll>,
     /// The address on which Prometheus is answered. Without one, it is not.
@@ -121,6 +123,7 @@ impl Default for Config {
             pages_in_tls: Live::default(),
             hosts: Live::default(),
             stores: Live::default(),
+            lab: false,
             libvirt: Uri::default(),
             adopt_all: AdoptAll::No.into(),
             metrics: None,
@@ -138,7 +141,8 @@ impl Config {
         let system = Some(Path::new(SYSTEM_CONFIG)).filter(|path| path.exists());
         let given = file.map(Path::to_owned);
         let Some(file) = file.or(system) else { return Ok(Self::default()) };
-        let mut config: Self = files::parse(&file.to_string_lossy(), &fs::read(file).at(file)?)?;
+        let mut config: Self =
+            files::parse(&file.to_string_lossy(), &yagura_wire::file::read(file).at(file)?)?;
         let base = std::path::absolute(file).at(file)?.with_file_name("");
         let Self { run_dir, state_dir, ram_dir, cache_dir, identity, .. } = &mut config;
         for dir in [run_dir, state_dir, ram_dir, identity].into_iter().chain(cache_dir) {
@@ -181,7 +185,7 @@ impl Config {
             ($($key:ident),*) => { [$((self.$key != new.$key).then_some(stringify!($key))),*] };
         }
         let fixed = changed!(
-            run_dir, state_dir, ram_dir, cache_dir, group, qemu, qemu_user, listen, identity,
+            run_dir, state_dir, ram_dir, cache_dir, group, qemu, qemu_user, listen, identity, lab,
             libvirt, metrics
         );
         Ok(fixed.into_iter().flatten().collect())

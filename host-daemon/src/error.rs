@@ -45,6 +45,8 @@ pub enum Error {
     Ram(String, yagura_guest_ram::Error),
     #[error("{0}: {1}")]
     Introspect(String, yagura_introspect::Error),
+    #[error("{cause}. Part of its memory is in page stores, and {problems}")]
+    StoreTrouble { cause: Box<Error>, problems: String },
     #[error(
         "{0}: its memory is opaque, so only `bpf` and the scheduler work on it, through its proxy. \
          See `memory` in its VM file"

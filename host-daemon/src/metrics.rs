@@ -79,7 +79,18 @@ const PAGING: &[Metric<Paging>] = &[
         flag(it.stall.is_some())
     }),
     ("paging_replicas", "How many stores are to have each page", |it| it.replicas().into()),
-    ("paging_short_bytes", "Memory with fewer good copies than that", |it| it.short_bytes as f64),
+    ("paging_short_bytes", "Memory with fewer verified copies than that", |it| {
+        it.short_bytes as f64
+    }),
+    ("paging_unverified_bytes", "Memory with a copy that is still to be checked", |it| {
+        it.unverified_bytes as f64
+    }),
+    ("paging_unreadable_bytes", "Memory with no copy that could be read", |it| {
+        it.unreadable_bytes as f64
+    }),
+    ("paging_bad_copies_total", "Copies that were found missing or damaged", |it| {
+        it.bad_copies as f64
+    }),
     ("paging_store_problems", "Stores of the VM that are in trouble", |it| {
         it.problems.len() as f64
     }),

@@ -228,9 +228,9 @@ impl Control for Service {
     }
 
     async fn drain_store(&self, request: Request<DrainStoreRequest>) -> Reply<ListJobsResponse> {
-        let (caller, DrainStoreRequest { store }) = open(request)?;
+        let (caller, DrainStoreRequest { store, replicas }) = open(request)?;
         caller.operate(None, &format!("store drain {}", self.0.config.store_name(&store)))?;
-        Ok(ListJobsResponse { jobs: stores::drain_all(&self.0, &store)? }.into())
+        Ok(ListJobsResponse { jobs: stores::drain_all(&self.0, &store, replicas)? }.into())
     }
 
     async fn start_watch(&self, request: Request<StartWatchRequest>) -> Reply<Watch> {

@@ -52,11 +52,33 @@ impl Sight {
         query: impl FnOnce(Arc<dyn GuestOs>, Instant) -> Result<T> + Send + 'static,
     ) -> Result<T, Error> {
         vm.require_readable()?;
-        let (failed, deadline) = (|error| Error::Introspect(vm.name().into(), error), deadline());
-        let turn = timeout_at(deadline.into(), self.0.clone().lock_owned()).await;
+        // A read of a remote page has no deadline of its own, so its thread may be left to finish alone.
+        let deadline = deadline();
+        let late = || Error::Introspect(vm.name().into(), Fault::Deadline.into());
+        let answer = timeout_at(deadline.into(), self.run(vm, deadline, query)).await;
+        answer.unwrap_or_else(|_| Err(late())).map_err(|error| {
+            let problems =
+                vm.paging.pager().map(|pager| pager.stores().problems()).unwrap_or_default();
+            match error {
+                Error::Introspect(..) if !problems.is_empty() => {
+                    Error::StoreTrouble { cause: error.into(), problems: problems.join("; ") }
+                }
+                error => error,
+            }
+        })
+    }
+
+    async fn run<T: Send + 'static>(
+        &self,
+        vm: &Vm,
+        deadline: Instant,
+        query: impl FnOnce(Arc<dyn GuestOs>, Instant) -> Result<T> + Send + 'static,
+    ) -> Result<T, Error> {
+        let failed = |error| Error::Introspect(vm.name().into(), error);
+        let turn = self.0.clone().lock_owned().await;
         // Memory that was plugged in a moment ago has had no event yet. Without QEMU's word, what is known must do.
         let _ = timeout(Duration::from_secs(1), vm.follow_memory()).await;
-        let (mut known, ram) = (turn.map_err(|_| failed(Fault::Deadline.into()))?, vm.ram.clone());
+        let (mut known, ram) = (turn, vm.ram.clone());
         let dir = vm.dir.clone();
         let find = move || {
             let os = match known.take().filter(|os| os.is_current()) {

@@ -36,8 +36,9 @@ pub fn connect(
 ) -> Result<Stores, Error> {
     let member =
         |address: &String| (!address.is_empty()).then(|| reach(config, address)).transpose();
-    Stores::new(space, addresses.iter().map(member).collect::<Result<_, _>>()?, replicas)
-        .about("stores")
+    let stores =
+        Stores::new(space, addresses.iter().map(member).collect::<Result<_, _>>()?, replicas);
+    Ok(stores.about("stores")?.ignoring_machines(config.lab))
 }
 
 /// Refuses more copies than there are stores.
@@ -48,6 +49,18 @@ pub fn check_replicas(replicas: u32, addresses: &[String]) -> Result<u32, Error>
             "--replicas must be from 1 to the number of stores, {count}"
         ))),
     }
+}
+
+/// Refuses stores that are on fewer machines than there are to be copies.
+pub fn check_machines(vm: &str, stores: &Stores, replicas: u32) -> Result<(), Error> {
+    let machines = stores.machines(None);
+    if machines >= replicas as usize {
+        return Ok(());
+    }
+    let cause = stores.shared_machine().unwrap_or(format!("it would have {machines} of them"));
+    Err(Error::Refused(format!(
+        "{vm}: {replicas} copies of each page need stores on {replicas} machines, and {cause}. Add a store, or pass --replicas {machines}"
+    )))
 }
 
 pub fn warn_of_one_copy(split: &Split, progress: &Progress) {
@@ -178,6 +191,12 @@ pub fn add(
         let new = connect(&vm.config, &split.space, &[address.into()], 1)?;
         new.room().and_then(|_| new.check_new(0)).about(vm.name())?;
     }
+    if replicas.is_some_and(|replicas| replicas > 1) {
+        let all = connect(&vm.config, &split.space, &split.stores, split.replicas)?;
+        // One that is down counts as a machine of its own.
+        let _ = all.identify();
+        check_machines(vm.name(), &all, split.replicas)?;
+    }
     // On disk before the store has anything of it. If it cannot make the space now, the pager has it do so later.
     let (space, replicas, (name, store)) =
         (split.space.clone(), split.replicas, reach(&vm.config, address)?);
@@ -191,7 +210,11 @@ pub fn add(
 }
 
 /// Starts a job for each VM that uses the store.
-pub fn drain_all(registry: &Arc<Registry>, store: &str) -> Result<Vec<Job>, Error> {
+pub fn drain_all(
+    registry: &Arc<Registry>,
+    store: &str,
+    replicas: Option<u32>,
+) -> Result<Vec<Job>, Error> {
     let config = &registry.config;
     // As it is shown, an address has no password.
     let wanted = without_secrets(&config.store_address(store)?);
@@ -212,7 +235,7 @@ pub fn drain_all(registry: &Arc<Registry>, store: &str) -> Result<Vec<Job>, Erro
             to: Some(config.store_name(&address)),
             ..Job::default()
         };
-        Some(registry.jobs.start(job, move |progress| drain(&vm, &address, progress)))
+        Some(registry.jobs.start(job, move |progress| drain(&vm, &address, replicas, progress)))
     };
     let jobs: Vec<_> =
         registry.all_live().into_iter().filter_map(start).collect::<Result<_, _>>()?;
@@ -224,7 +247,7 @@ pub fn drain_all(registry: &Arc<Registry>, store: &str) -> Result<Vec<Job>, Erro
     Ok(jobs)
 }
 
-fn drain(vm: &Vm, address: &str, progress: &Progress) -> Result<(), Error> {
+fn drain(vm: &Vm, address: &str, replicas: Option<u32>, progress: &Progress) -> Result<(), Error> {
     let (pager, split) = settled(vm)?;
     let Some(place) = split.stores.iter().position(|its| its == address) else { return Ok(()) };
     let (others, name) = (vm.record().stores().count() - 1, vm.name());
@@ -233,15 +256,30 @@ fn drain(vm: &Vm, address: &str, progress: &Progress) -> Result<(), Error> {
             "{name}: it has no other store. See `yagura store add` and `yagura unsplit`"
         )));
     }
-    if others < split.replicas as usize {
-        progress.warn(format!("{name} is to have {} copies of each page, and will have {others} until a store is added", split.replicas));
+    let (machines, wanted) =
+        (pager.stores().machines(Some(place)), replicas.unwrap_or(split.replicas));
+    if replicas.is_some_and(|replicas| !(1..=machines).contains(&(replicas as usize))) {
+        return Err(Error::BadOrder(format!(
+            "{name}: --replicas must be from 1 to the number of machines that its other stores are on, {machines}"
+        )));
     }
+    if machines == 1 && wanted > 1 {
+        return Err(Error::Refused(format!(
+            "{name}: its pages would be left on one machine. Add a store with `yagura store add`, or pass --replicas 1"
+        )));
+    }
+    if machines < wanted as usize {
+        progress.warn(format!("{name} is to have {wanted} copies of each page, and will have {machines} until a store is added"));
+    }
+    warn_of_one_copy(&Split { replicas: wanted, ..split }, progress);
     progress.phase("copying");
     pager.drain(place, progress).about(name)?;
     vm.change_record(|record| {
-        let retire =
-            |split: &mut Split| split.drained.push(std::mem::take(&mut split.stores[place]));
-        record.split.iter_mut().for_each(retire);
+        for split in record.split.iter_mut() {
+            split.drained.push(std::mem::take(&mut split.stores[place]));
+            split.replicas = wanted;
+        }
     })?;
+    pager.stores().set_replicas(wanted);
     pager.stores().set(place, None).about(name)
 }

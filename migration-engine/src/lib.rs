@@ -72,8 +72,9 @@ pub enum Error {
     Machine(String),
     #[error("its memory can be neither copied nor evicted while {0}")]
     Pinned(String),
-    #[error("no other store is sound enough to take its pages")]
-    NoSoundStore,
+    /// With the stores' problems.
+    #[error("no other store is sound enough to take its pages{}", .0.iter().flat_map(|problem| ["; ", problem]).collect::<String>())]
+    NoSoundStore(Vec<String>),
     #[error(
         "store {0} has this VM's pages already: it is one of its stores under another address, or has not yet deleted what was drained from it"
     )]

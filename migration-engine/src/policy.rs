@@ -1,6 +1,7 @@
 //! Which pages need not be sealed: the policy file, and the rules that it comes down to.
 
-use std::fs;
+use std::fs::File;
+use std::os::unix::fs::FileExt;
 use std::path::{Path, PathBuf};
 
 use goblin::elf::Elf;
@@ -10,6 +11,7 @@ use yagura_qemu::files::{self, FileError, Size};
 
 /// The kernel cuts a process's name off here.
 const LONGEST_NAME: usize = 15;
+const MOST_PROGRAM_BYTES: u64 = 1 << 30;
 
 #[derive(Clone, Debug, PartialEq, Eq, Deserialize, Serialize)]
 #[serde(rename_all = "lowercase")]
@@ -178,7 +180,13 @@ fn globals(program: &Path, pointer: &str, size: &str) -> Result<Part, String> {
     if !program.metadata().map_err(|error| error.to_string())?.is_file() {
         return Err("it is not a file".into());
     }
-    let bytes = fs::read(program).map_err(|error| error.to_string())?;
+    let mut magic = [0; 4];
+    let _ = File::open(program).and_then(|file| file.read_exact_at(&mut magic, 0));
+    let bytes = match &magic == goblin::elf::header::ELFMAG {
+        true => yagura_wire::file::read_up_to(program, MOST_PROGRAM_BYTES)
+            .map_err(|error| error.to_string())?,
+        false => Vec::new(),
+    };
     let elf =
         Elf::parse(&bytes).ok().filter(|elf| elf.is_64).ok_or("it is not a 64-bit ELF program")?;
     // As the kernel works out a process's start_code and end_code.

@@ -79,7 +79,9 @@ impl Receiver {
         if all.any(|&page| page >= file.size() / PAGE as u64) {
             return Err(Error::Protocol("a page lies outside the VM's memory"));
         }
-        self.keys.open(&pages.carried, contents).map_err(Error::Forged)?;
+        if let Some(&index) = self.keys.open(&pages.carried, contents).first() {
+            return Err(Error::Forged(carried[index]));
+        }
         for (at, run) in runs(&carried) {
             let _turn = lock(&self.writing);
             file.fill(run.start * PAGE as u64, &contents[at * PAGE..][..run.count() * PAGE])?;

@@ -116,12 +116,13 @@ impl Keys {
         }
     }
 
-    /// Opens pages in place. Fails with the number of the first that is not what was sealed.
-    pub fn open(&self, stamps: &[Stamp], data: &mut [u8]) -> Result<(), u64> {
-        let mut pages = data.chunks_exact_mut(PAGE);
+    /// Opens pages in place. Returns the indexes of those that are not what was sealed.
+    #[must_use]
+    pub fn open(&self, stamps: &[Stamp], data: &mut [u8]) -> Vec<usize> {
+        let (mut pages, mut failed) = (data.chunks_exact_mut(PAGE).enumerate(), Vec::new());
         for batch in stamps.chunk_by(|a, b| a.version == b.version) {
             let key = self.key((batch[0].version >> COUNT_BITS) as u32);
-            for (stamp, data) in batch.iter().zip(&mut pages) {
+            for (stamp, (index, data)) in batch.iter().zip(&mut pages) {
                 let tag = tag_of(stamp);
                 let good = match stamp.protection() {
                     Protection::Bare => true,
@@ -134,12 +135,10 @@ impl Keys {
                         key.open_in_place_separate_tag(nonce, Aad::empty(), tag, data, 0..).is_ok()
                     }
                 };
-                if !good {
-                    return Err(stamp.number);
-                }
+                failed.extend((!good).then_some(index));
             }
         }
-        Ok(())
+        failed
     }
 }
 
@@ -166,7 +165,14 @@ impl Writer {
                 Protection::Bare => 0,
             };
             let (tag_low, tag_high) = (tag as u64, (tag >> 64) as u64);
-            Stamp { number, version, tag_low, tag_high, protection: protection.into(), stores: 0 }
+            Stamp {
+                number,
+                version,
+                tag_low,
+                tag_high,
+                protection: protection.into(),
+                ..Stamp::default()
+            }
         };
         pages.iter().zip(protections).zip(data.chunks_exact_mut(PAGE)).map(seal).collect()
     }
@@ -184,8 +190,8 @@ mod tests {
             let (writer, mut sealed) = (keys.writer(1), [7; PAGE]);
             let stamp = writer.seal(&[5], &[protection], &mut sealed)[0];
             assert_eq!(sealed == [7; PAGE], protection == Protection::Checked);
-            let open = |keys: &Keys, stamp, mut data: [u8; PAGE]| {
-                keys.open(&[stamp], &mut data).map(|()| data)
+            let open = |keys: &Keys, stamp: Stamp, mut data: [u8; PAGE]| {
+                if keys.open(&[stamp], &mut data).is_empty() { Ok(data) } else { Err(stamp.number) }
             };
             assert_eq!(open(&keys, stamp, sealed), Ok([7; PAGE]));
 

@@ -6,7 +6,9 @@
 //! ```text
 //! first 4096 bytes   magic, format, pages, last epoch given out, 4 words of secret,
 //!                    a page's number plus one or else zero, and the entry that it is getting
-//! then for each page status | protection << 8 | stores << 32, version, 2 words of tag
+//!   from word 16     the scrub's next page, the count of bad copies, and for each of 32 stores the
+//!                    instance that is known to have all of its copies, or else zero
+//! then for each page status | protection << 8 | unreadable << 16 | stores << 32, version, 2 words of tag
 //! ```
 //!
 //! An entry's first word is written last, and is what commits it. That of a remote page is in use
@@ -21,8 +23,10 @@ use std::sync::atomic::Ordering::{Acquire, Relaxed, Release};
 use memmap2::{Advice, MmapRaw};
 use rustix::fs::{FallocateFlags, SeekFrom, fallocate, seek};
 
+use yagura_api::peer::Verification;
+
 use crate::seal::LAST_EPOCH;
-use crate::{Doing, Error, PAGE, Result, Secret, Stamp};
+use crate::{Doing, Error, MOST_STORES, PAGE, Result, Secret, Stamp};
 
 const MAGIC: u64 = u64::from_le_bytes(*b"YAGURAPT");
 const FORMAT: u64 = 1;
@@ -33,6 +37,9 @@ const GROUP: u64 = (PAGE / 8 / ENTRY_WORDS) as u64;
 const EPOCH: usize = 3;
 const SECRET: usize = 4;
 const PENDING: usize = 8;
+const SCRUB_PAGE: usize = 16;
+const BAD_COPIES: usize = 17;
+const VERIFIED: usize = 18;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Status {
@@ -145,9 +152,36 @@ impl Table {
 
     /// Every page that may ever have been anything but zero, in order.
     pub(crate) fn used(&self) -> impl Iterator<Item = u64> {
-        let groups =
-            (0..self.pages()).step_by(GROUP as usize).filter(|&first| self.has_entry(first));
-        groups.flat_map(|first| first..self.pages().min(first + GROUP))
+        self.used_from(0)
+    }
+
+    pub(crate) fn used_from(&self, page: u64) -> impl Iterator<Item = u64> {
+        let groups = (page - page % GROUP..self.pages()).step_by(GROUP as usize);
+        let groups = groups.filter(|&first| self.has_entry(first));
+        groups.flat_map(move |first| first.max(page)..self.pages().min(first + GROUP))
+    }
+
+    /// The instance of the store in this place that is known to have all of its copies, or else zero.
+    pub(crate) fn verified_instance(&self, place: usize) -> &AtomicU64 {
+        &self.words()[VERIFIED..][..MOST_STORES][place]
+    }
+
+    pub(crate) fn scrub_page(&self) -> &AtomicU64 {
+        &self.words()[SCRUB_PAGE]
+    }
+
+    pub(crate) fn bad_copies(&self) -> &AtomicU64 {
+        &self.words()[BAD_COPIES]
+    }
+
+    pub fn verification(&self) -> Verification {
+        Verification {
+            instances: (0..MOST_STORES)
+                .map(|place| self.verified_instance(place).load(Relaxed))
+                .collect(),
+            scrub_page: self.scrub_page().load(Relaxed),
+            bad_copies: self.bad_copies().load(Relaxed),
+        }
     }
 
     fn words(&self) -> &[AtomicU64] {
@@ -204,7 +238,17 @@ impl Table {
             tag_high,
             protection,
             stores,
+            is_unreadable: head >> 16 & 1 == 1,
         })
+    }
+
+    pub(crate) fn has_version(&self, stamp: &Stamp) -> bool {
+        self.stamp(stamp.number).is_some_and(|now| now.version == stamp.version)
+    }
+
+    /// Changes only which copies of the page's version are left.
+    pub(crate) fn set_copies(&self, stamp: &Stamp) {
+        self.entry(stamp.number)[0].store(head(self.status(stamp.number), stamp), Release);
     }
 
     /// Changes the status alone.
@@ -254,14 +298,21 @@ impl Table {
     }
 }
 
-fn write([head, rest @ ..]: &[AtomicU64; ENTRY_WORDS], status: Status, stamp: Option<Stamp>) {
+fn head(status: Status, stamp: &Stamp) -> u64 {
+    let &Stamp { protection, is_unreadable, stores, .. } = stamp;
+    u64::from(stores) << 32
+        | u64::from(is_unreadable) << 16
+        | u64::from(protection as u8) << 8
+        | status as u64
+}
+
+fn write([first, rest @ ..]: &[AtomicU64; ENTRY_WORDS], status: Status, stamp: Option<Stamp>) {
     if let Some(Stamp { version, tag_low, tag_high, .. }) = stamp {
         rest.iter()
             .zip([version, tag_low, tag_high])
             .for_each(|(word, value)| word.store(value, Relaxed));
     }
-    let Stamp { protection, stores, .. } = stamp.unwrap_or_default();
-    head.store(u64::from(stores) << 32 | u64::from(protection as u8) << 8 | status as u64, Release);
+    first.store(head(status, &stamp.unwrap_or_default()), Release);
 }
 
 #[cfg(test)]
@@ -291,6 +342,7 @@ mod tests {
             tag_high: 12,
             protection: 1,
             stores: 5,
+            is_unreadable: false,
         };
         assert_eq!((table.status(0), table.stamp(0)), (Status::Zero, None));
         assert_eq!((table.status(1), table.stamp(1)), (Status::Remote, Some(stamp)));

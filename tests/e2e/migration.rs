@@ -33,7 +33,7 @@ fn a_busy_guest_goes_there_and_back_whole_and_split() {
     let vm = lab.up("web", &equipped(&format!("--kernel 6.12 --cpus 2 -- {}", direct_disk(&lab))));
     let (store, address) = Witness::start(&lab, 1 << 30);
     vm.sh("client churn 160 500 /dev/vda").ok();
-    let split = format!("--keep 25% --store {address}");
+    let split = format!("--keep 25% --replicas 1 --store {address}");
 
     let mut shell =
         vm.sh("echo waiting; until [ -e /tmp/moved ]; do sleep 0.1; done; echo done").start();
@@ -89,7 +89,7 @@ fn tools_work_on_a_split_guest_whose_remote_pages_stay_put() {
     let mut tool = vm.bpf(Mode::Mapped, &client("hold kept")).start();
     tool.expect("ready");
 
-    let report = vm.migrate(&format!("--keep 96M --store {address} --observe 500ms"));
+    let report = vm.migrate(&format!("--keep 96M --replicas 1 --store {address} --observe 500ms"));
     tool.send("");
     assert_contains(tool.finish().2, "the VM is migrating to another host");
     // What the guest was using came along, although there was no room for most of the rest.
@@ -257,11 +257,14 @@ fn what_cannot_work_is_refused_before_anything_moves() {
         "--keep must be between 16 MiB and the VM's 256 MiB",
     );
     assert_contains(refusal("b", "--store s1"), "--store needs --keep");
-    assert_contains(refusal("b", &format!("--keep 25% --store {small}")), "have room for 64 MiB");
+    assert_contains(
+        refusal("b", &format!("--keep 25% --replicas 1 --store {small}")),
+        "have room for 64 MiB",
+    );
     lab.kill("s2");
     assert_contains(refusal("b", "--keep 25%"), "store s2: Connection refused");
 
-    let plan = vm.migrating("b", "--keep 25% --store s1 --dry-run").json();
+    let plan = vm.migrating("b", "--keep 25% --replicas 1 --store s1 --dry-run").json();
     assert!(plan["bytes_sent"] == 0 && number(&plan["store_bytes"]) > 0, "{plan}");
     assert_eq!(lab.yagura("--host b vm list --json").json(), json!([]));
     assert!(vm.qemu_pid() == pid && vm.show()["proxy"]["link"] == "vhost-user");

@@ -85,7 +85,7 @@ fn a_tcp_connection_outlives_moves_between_network_namespaces() {
         connection.expect(word);
     };
     echoes("before");
-    let report = vm.migrate_by("10.9.0.2:7471", "--keep 25% --store 10.9.0.3:7472");
+    let report = vm.migrate_by("10.9.0.2:7471", "--keep 25% --replicas 1 --store 10.9.0.3:7472");
     assert!(number(&report["store_bytes"]) > 0);
     echoes("split");
     audit(&vm);

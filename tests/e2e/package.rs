@@ -115,7 +115,7 @@ fn the_package_starts_restarts_and_upgrades_under_systemd() {
         yagura vm start web.toml
         until yagura vm list | grep vsock; do sleep 5; done
         yagura bpf web -- bpftool map create /sys/fs/bpf/m type hash key 4 value 4 entries 1 name nested
-        yagura migrate web --to 127.0.0.1:7471 --keep 64M --store 127.0.0.1:7472 --downtime 5s
+        yagura migrate web --to 127.0.0.1:7471 --keep 64M --replicas 1 --store 127.0.0.1:7472 --downtime 5s
         kill $source");
     let show =
         || serde_json::from_str::<serde_json::Value>(&sh("yagura vm show web --json")).unwrap();

@@ -46,7 +46,7 @@ fn secrets_show_neither_on_the_wire_nor_in_a_store() {
     let (lab, marks) = (new_lab(), Marks::default());
     let vm = lab.up("web", &equipped("--link serial"));
     let [a, b, store] = ["a", "b", "s1"].map(|node| tapped(&lab, node, &marks));
-    let split = format!("--keep 64M --store {}", store.address);
+    let split = format!("--keep 64M --replicas 1 --store {}", store.address);
     vm.sh("client plant used; client spend 200 freed").ok();
 
     let report = vm.migrate_by(&b.address, &split);
@@ -122,8 +122,10 @@ fn rules_exempt_what_they_name_and_nothing_else() {
     // With room for all, what the store sees is page-outs.
     fs::write(&file, policy).unwrap();
     reconnects();
-    let report =
-        vm.migrate_by(&b.address, &format!("{selective} --keep 50% --store {}", store.address));
+    let report = vm.migrate_by(
+        &b.address,
+        &format!("{selective} --keep 50% --replicas 1 --store {}", store.address),
+    );
     assert_eq!((found(&marks), &report["store_bytes"]), (format!("code {exempt}"), &0.into()));
     // A page is sealed if the kernel's records of it have left first, which they do unless they are in
     // use. Reading smaps uses them, and not the pages.
@@ -157,7 +159,7 @@ fn a_lying_store_stalls_the_guest_and_never_fools_it() {
     });
     assert_contains(vm.migrating(&relay.address, "").fails(), "it was changed on the way");
 
-    vm.migrate(&format!("--keep 96M --store {address}"));
+    vm.migrate(&format!("--keep 96M --replicas 1 --store {address}"));
     let stall = || vm.show()["paging"]["stall"].as_str().map(String::from);
     for lie in [Lie::Flip, Lie::Swap, Lie::Replay, Lie::Withhold] {
         *store.lie.lock().unwrap() = Some(lie);

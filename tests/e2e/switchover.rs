@@ -76,8 +76,9 @@ fn after_a_cut_link_at_most_one_copy_runs_and_once_it_is_back_exactly_one() {
     for stage in [Accepted, Pages, Devices, Ready, Verdict, Pages, Ready, Verdict, Fate] {
         let relay = Relay::to(lab.address(vm.other_host()));
         relay.mend(at(stage, || false));
-        let mut job =
-            vm.migrating(&relay.address, &format!("--keep 96M --store {address}")).start();
+        let mut job = vm
+            .migrating(&relay.address, &format!("--keep 96M --replicas 1 --store {address}"))
+            .start();
         eventually("the link is cut", || relay.is_cut());
         let committed = matches!(stage, Verdict | Fate);
         if committed {

@@ -339,7 +339,7 @@ fn a_watch_follows_a_vm_and_does_not_take_waiting_for_a_hang() {
 
     // Everything that the checks read is evicted in turn, and no hole may be filled in its place.
     vm.sh("client churn 128 2000").ok();
-    vm.migrate("--keep 128M --store s1");
+    vm.migrate("--keep 128M --replicas 1 --store s1");
     vm.sh("client spend 150").ok();
     let store = lab.daemon("s1").unwrap();
     signal(store, Signal::STOP);

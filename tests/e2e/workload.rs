@@ -9,7 +9,7 @@ use std::{fs, thread};
 
 use serde_json::Value;
 use yagura_api::identity::Identity;
-use yagura_page_store::{Error, Folder, Key, PAGE, Result, Store};
+use yagura_page_store::{Error, Folder, Instance, Key, PAGE, Result, Store};
 use yagura_testkit::{Guest, Lab, Run};
 
 pub const MIB: u64 = 1 << 20;
@@ -85,6 +85,10 @@ impl Witness {
 }
 
 impl Store for Witness {
+    fn instance(&self) -> Result<Instance> {
+        self.pages.instance()
+    }
+
     fn put(&self, space: &str, keys: &[Key], data: &[u8]) -> Result<()> {
         for (key, page) in keys.iter().zip(data.chunks(PAGE)) {
             self.first.lock().unwrap().entry(key.page).or_insert_with(|| page.into());
@@ -101,7 +105,7 @@ impl Store for Witness {
             Some(Lie::Swap) => data[..PAGE]
                 .copy_from_slice(first.iter().find(|(other, _)| **other != page).unwrap().1),
             Some(Lie::Replay) => data[..PAGE].copy_from_slice(&first[&page]),
-            Some(Lie::Withhold) => return Err(Error::Missing(page)),
+            Some(Lie::Withhold) => return Err(Error::Missing(vec![page])),
         }
         Ok(())
     }

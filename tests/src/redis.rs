@@ -31,6 +31,32 @@ impl Redis {
         Self { host, port, _process: process }
     }
 
+    /// With TLS as well, on the next port, under a CA of its own. Returns it with the address there.
+    pub fn start_with_tls(lab: &Lab, port: u16, options: &str) -> (Self, String) {
+        let [ca, certificate, key, password] = ["ca.pem", "tls.pem", "tls.key", "password"]
+            .map(|name| lab.scratch().join(name).display().to_string());
+        let host = lab.address("a").split(':').next().unwrap().to_owned();
+        if !std::path::Path::new(&ca).exists() {
+            let new = "openssl req -x509 -newkey ec -pkeyopt ec_paramgen_curve:P-256 -nodes";
+            let script = format!(
+                "{new} -subj /CN=ca -keyout {ca}.key -out {ca} && {new} -subj /CN=redis -keyout {key} -out {certificate} \
+                 -CA {ca} -CAkey {ca}.key -addext subjectAltName=IP:{host} -addext basicConstraints=CA:FALSE"
+            );
+            Command::new("sh").args(["-c", &script]).ok();
+            std::fs::write(&password, format!("{PASSWORD}\r\n")).unwrap();
+        }
+        let tls = format!(
+            "--tls-port {} --tls-cert-file {certificate} --tls-key-file {key} --tls-ca-cert-file {ca}",
+            port + 1
+        );
+        let files =
+            format!("password_file={password}&ca_file={ca}&cert_file={certificate}&key_file={key}");
+        (
+            Self::start(lab, port, &format!("{tls} {options}")),
+            format!("valkeys://{host}:{}?{files}", port + 1),
+        )
+    }
+
     pub fn ask(&self, line: &str) -> String {
         let mut command = Command::new("redis-cli");
         command

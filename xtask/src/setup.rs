@@ -16,6 +16,7 @@ pub const TESTS: &[&str] = &[
     "golang-github-cilium-ebpf-dev",
     "systemtap-sdt-dev",
     "redis-tools",
+    "openssl",
     "libvirt-daemon",
     "libvirt-clients",
     "qemu-utils",

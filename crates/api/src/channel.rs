@@ -5,9 +5,10 @@
 //! ```
 //!
 //! The bulk is for pages that are sealed already, and would gain nothing from being encrypted a
-//! second time. Nothing here protects it. The handshake travels in the same frames.
+//! second time. For a receiver that cannot check them itself, a GMAC of the bulk follows the message
+//! in its records. The handshake travels in the same frames.
 //!
-//! If the side that connects asks for the bulk in TLS, no frame has any. The bulk's length, as a
+//! If the side that connects asks for the bulk in TLS, or in version 1, no frame has any. The bulk's length, as a
 //! u32, then follows the message in its records, and the bulk fills the records of the next frames.
 
 use std::io::{self, BufReader, IoSlice, Read, Write};
@@ -23,10 +24,11 @@ use rustix::event::{PollFd, PollFlags, Timespec, poll};
 use rustix::net::sockopt;
 use rustls::{AlertDescription, CertificateError, ClientConnection, Connection, ServerConnection};
 
+use crate::gmac::{self, Gmac};
 use crate::identity::{Identity, Role};
 use crate::peer::Hello;
 
-const VERSIONS: RangeInclusive<u32> = 1..=1;
+const VERSIONS: RangeInclusive<u32> = 1..=2;
 const HEADER: usize = 8;
 const MOST_MESSAGE: usize = 1 << 20;
 /// How much bulk a frame has in TLS: little enough to stay in the cache from one copy to the next.
@@ -50,6 +52,8 @@ pub enum Error {
     Io(io::Error),
     #[error("it does not speak Yagura's protocol")]
     Garbled,
+    #[error("pages were changed on their way to it")]
+    Damaged,
     #[error("it is enrolled under another authority than this host, or not as a {0}")]
     Untrusted(&'static str),
     #[error("it does not accept this host's identity. Enrol both under one authority")]
@@ -75,7 +79,7 @@ impl From<io::Error> for Error {
     }
 }
 
-/// After any error, it is good for nothing more.
+/// After any error but [`Error::Damaged`], it is good for nothing more.
 pub struct Channel {
     socket: BufReader<TcpStream>,
     tls: Connection,
@@ -86,6 +90,10 @@ pub struct Channel {
     /// What the last frame still holds.
     bulk: usize,
     bulk_in_tls: bool,
+    /// What the last frame's bulk must hash to.
+    tag: Option<gmac::Tag>,
+    /// For the bulk from the side that connects. It is made when first needed.
+    gmac: Option<Gmac>,
 }
 
 /// Ends a [`Channel`]'s waits from another thread.
@@ -117,7 +125,7 @@ impl Channel {
         }
         let near = started.elapsed() < NEAR;
         let tls = ClientConnection::new(identity.current().client, role.server_name());
-        let wishes = Hello { near, bulk_in_tls: identity.bulk_in_tls, ..Hello::default() };
+        let wishes = Hello { near, wants_bulk_in_tls: identity.bulk_in_tls, ..Hello::default() };
         Self::greet(socket?, tls.map_err(Error::Tls)?.into(), role, wishes, patience)
     }
 
@@ -145,8 +153,17 @@ impl Channel {
         tls.set_buffer_limit(None);
         // Room for a message and one page, which then take one system call.
         let socket = BufReader::with_capacity(8 << 10, socket);
-        let mut channel =
-            Self { socket, tls, role, scratch: vec![], plain: vec![], bulk: 0, bulk_in_tls: false };
+        let mut channel = Self {
+            socket,
+            tls,
+            role,
+            scratch: vec![],
+            plain: vec![],
+            bulk: 0,
+            bulk_in_tls: false,
+            tag: None,
+            gmac: None,
+        };
         channel.set_patience(Some(patience))?;
         loop {
             if channel.tls.wants_write() {
@@ -157,16 +174,21 @@ impl Channel {
             }
             channel.read_frame()?;
         }
-        let hello =
-            Hello { oldest_version: *VERSIONS.start(), newest_version: *VERSIONS.end(), ..wishes };
+        let hello = Hello {
+            oldest_version: *VERSIONS.start(),
+            newest_version: *VERSIONS.end(),
+            version_1_bulk_in_tls: true,
+            ..wishes
+        };
         // If it has hung up, it may have said why.
         let sent = channel.send(&hello, &[]);
-        let Hello { oldest_version: oldest, newest_version: newest, near, bulk_in_tls } =
-            channel.receive()?;
+        let Hello {
+            oldest_version: oldest, newest_version: newest, near, wants_bulk_in_tls, ..
+        } = channel.receive()?;
         if oldest > *VERSIONS.end() || newest < *VERSIONS.start() {
             return Err(Error::Version(oldest, newest));
         }
-        channel.bulk_in_tls = bulk_in_tls || wishes.bulk_in_tls;
+        channel.bulk_in_tls = newest == 1 || wants_bulk_in_tls || wishes.wants_bulk_in_tls;
         if near || wishes.near {
             let socket = channel.socket.get_ref();
             let _ = sockopt::set_socket_recv_buffer_size(socket, NEAR_BUFFER)
@@ -193,13 +215,48 @@ impl Channel {
         Ok(Cutter(self.socket.get_ref().try_clone()?))
     }
 
+    pub fn peer(&self) -> Result<SocketAddr, Error> {
+        Ok(self.socket.get_ref().peer_addr()?)
+    }
+
+    fn next_tag(&mut self, bulk: &[u8]) -> Result<gmac::Tag, Error> {
+        let mut gmac = match self.gmac.take() {
+            Some(gmac) => gmac,
+            None => {
+                let label = b"EXPORTER-yagura-bulk-gmac";
+                let key = self.tls.export_keying_material([0; gmac::KEY_BYTES], label, None);
+                Gmac::new(&key.map_err(Error::Tls)?)
+            }
+        };
+        let tag = gmac.next_tag(bulk);
+        self.gmac = Some(gmac);
+        Ok(tag)
+    }
+
     pub fn send(&mut self, message: &impl Message, bulk: &[u8]) -> Result<(), Error> {
+        self.send_with(message, bulk, None)
+    }
+
+    /// The peer notices any change to this bulk. Only the side that connects may call it.
+    pub fn send_authenticated(&mut self, message: &impl Message, bulk: &[u8]) -> Result<(), Error> {
+        let needs_tag = !self.bulk_in_tls && !bulk.is_empty();
+        let tag = needs_tag.then(|| self.next_tag(bulk)).transpose()?;
+        self.send_with(message, bulk, tag)
+    }
+
+    fn send_with(
+        &mut self,
+        message: &impl Message,
+        bulk: &[u8],
+        tag: Option<gmac::Tag>,
+    ) -> Result<(), Error> {
         self.scratch.clear();
         // With its length inside TLS, nobody can pass off a part of a message as the whole.
         message.encode_length_delimited(&mut self.scratch).map_err(io::Error::other)?;
         self.scratch.extend(
             self.bulk_in_tls.then_some(bulk.len() as u32).iter().flat_map(|len| len.to_le_bytes()),
         );
+        self.scratch.extend(tag.iter().flatten());
         self.tls.writer().write_all(&self.scratch)?;
         if !self.bulk_in_tls {
             return self.write_frame(bulk);
@@ -218,6 +275,7 @@ impl Channel {
         if self.bulk_in_tls {
             self.bulk = u32::from_le_bytes(rest.try_into().map_err(|_| Error::Garbled)?) as usize;
         }
+        self.tag = rest.try_into().ok();
         Ok(message)
     }
 
@@ -227,7 +285,12 @@ impl Channel {
             return Err(Error::Garbled);
         }
         if !self.bulk_in_tls {
-            return read_in_time(&mut self.socket, buffer);
+            read_in_time(&mut self.socket, buffer)?;
+            // The tag came in TLS, so nobody who could time this comparison can choose it.
+            return match self.tag.take() {
+                Some(tag) if tag != self.next_tag(buffer)? => Err(Error::Damaged),
+                _ => Ok(()),
+            };
         }
         for piece in buffer.chunks_mut(TLS_PIECE) {
             self.read_frame()?;
@@ -391,6 +454,26 @@ mod tests {
         assert_eq!(channel.receive::<DeviceState>().unwrap(), message);
         channel.receive_bulk(&mut bulk).unwrap();
         assert_eq!(&bulk, b"pages");
+    }
+
+    #[test]
+    fn a_change_to_an_authenticated_bulk_is_noticed_and_the_next_one_crosses() {
+        let dir = tempfile::tempdir().unwrap();
+        let host = throwaway(dir.path(), Role::Host).unwrap();
+        let listener = TcpListener::bind("127.0.0.1:0").unwrap();
+        let address = listener.local_addr().unwrap().to_string();
+        let (mut client, mut server) = thread::scope(|scope| {
+            let server = scope.spawn(|| Channel::accept(listener.accept().unwrap().0, &host));
+            (
+                Channel::connect(&address, &host, Role::Host).unwrap(),
+                server.join().unwrap().unwrap(),
+            )
+        });
+        let tag = client.next_tag(b"pages").unwrap();
+        client.send_with(&(), b"pagez", Some(tag)).unwrap();
+        client.send_authenticated(&(), b"pages").unwrap();
+        let mut receive = || server.receive::<()>().and_then(|()| server.receive_bulk(&mut [0; 5]));
+        assert!(matches!([receive(), receive()], [Err(Error::Damaged), Ok(())]));
     }
 
     #[test]

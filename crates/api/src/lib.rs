@@ -2,6 +2,7 @@
 #![forbid(unsafe_code)]
 
 pub mod channel;
+mod gmac;
 pub mod identity;
 
 use std::io;

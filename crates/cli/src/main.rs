@@ -17,6 +17,7 @@ mod migrate;
 mod output;
 mod sched;
 mod store;
+mod store_server;
 mod tool;
 mod top;
 mod trace;

@@ -96,7 +96,7 @@ fn parse_rate(text: &str) -> Result<Size, String> {
 
 pub async fn migrate(args: Migrate, run_dir: &Path, format: Format) -> Result<()> {
     let read = |file: &PathBuf| {
-        std::fs::read(file).map_err(|error| anyhow!("{}: {error}", file.display()))
+        yagura_wire::file::read(file).map_err(|error| anyhow!("{}: {error}", file.display()))
     };
     // To the daemon, zero means the default.
     let micros = |span: Option<Span>| span.map_or(0, |span| (span.0.as_micros() as u64).max(1));

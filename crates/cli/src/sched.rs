@@ -44,7 +44,7 @@ pub struct Target {
 }
 
 fn read(file: &Path) -> Result<Vec<u8>> {
-    std::fs::read(file).map_err(|error| anyhow!("{}: {error}", file.display()))
+    yagura_wire::file::read(file).map_err(|error| anyhow!("{}: {error}", file.display()))
 }
 
 pub async fn run(command: Command, run_dir: &Path, format: Format) -> Result<()> {

@@ -56,7 +56,8 @@ pub async fn run(command: Command, run_dir: &Path, format: Format) -> Result<()>
     let mut client = yagura_api::connect(run_dir).await?;
     match command {
         Command::Start { file } => {
-            let contents = std::fs::read(&file).map_err(|e| anyhow!("{}: {e}", file.display()))?;
+            let contents =
+                yagura_wire::file::read(&file).map_err(|e| anyhow!("{}: {e}", file.display()))?;
             let path = std::path::absolute(&file)?.display().to_string();
             let vm =
                 client.start_vm(StartVmRequest { path, contents }).await.map_err(Error::from)?;
@@ -126,9 +127,16 @@ fn show(vm: &Vm) -> String {
         let (remote, stores) = (Size(paging.remote_bytes), paging.stores.join(", "));
         format!("keeps {}; {remote} in {stores}; protects {}", Size(keep), paging.protect())
     };
-    let copies = |replicas| match paging.short_bytes {
-        0 => format!("{replicas} of each page"),
-        short => format!("{replicas} of each page, but fewer of {}", Size(short)),
+    let copies = |replicas| {
+        let remarks = [
+            (paging.short_bytes, ", but fewer of"),
+            (paging.unverified_bytes, "; still checking those of"),
+            (paging.unreadable_bytes, "; none can be read of"),
+        ];
+        let remarks = remarks.into_iter().filter(|(bytes, _)| *bytes > 0);
+        remarks.fold(format!("{replicas} of each page"), |text, (bytes, words)| {
+            format!("{text}{words} {}", Size(bytes))
+        })
     };
     let now = std::time::UNIX_EPOCH.elapsed().unwrap_or_default().as_secs();
     let waited = now.saturating_sub(paging.stalled_since());
@@ -152,6 +160,10 @@ fn show(vm: &Vm) -> String {
             }),
         ),
         ("copies", paging.replicas.map(copies)),
+        (
+            "bad copies",
+            (paging.bad_copies > 0).then(|| format!("{} found so far", paging.bad_copies)),
+        ),
         ("stores", Some(paging.problems.join("; ")).filter(|problems| !problems.is_empty())),
         ("stalled", paging.stall.as_ref().map(|why| format!("for {waited} s: {why}"))),
         ("runs under", Some(accel(vm))),

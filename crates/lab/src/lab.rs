@@ -88,6 +88,11 @@ impl Lab {
         self.identity(STORES[0])
     }
 
+    /// Where any store of the lab saves its pages when it stops.
+    pub fn saved_pages(&self) -> PathBuf {
+        self.root.join(STORES[0]).join("saved")
+    }
+
     fn identity(&self, node: &str) -> PathBuf {
         self.root.join(node).join("identity.pem")
     }
@@ -170,7 +175,14 @@ impl Lab {
             ["store", "serve", "--listen", &address, "--capacity", STORE_CAPACITY, "--identity"];
         self.node(node)
             .start(
-                |run| run.args(args).arg(&file).arg("--dir").arg(dir),
+                |run| {
+                    run.args(args)
+                        .arg(&file)
+                        .arg("--dir")
+                        .arg(dir)
+                        .arg("--save-dir")
+                        .arg(self.saved_pages())
+                },
                 async || TcpStream::connect(&address).is_ok(),
             )
             .await
@@ -191,6 +203,7 @@ impl Lab {
                 table.insert(key.into(), path.display().to_string().into());
             }
             table.insert("listen".into(), self.address(host).into());
+            table.insert("lab".into(), true.into());
             // Not as tables with headings, so that a key can be added at the end of the file.
             let entries =
                 [("hosts", HOSTS), ("stores", STORES)].into_iter().flat_map(|(key, names)| {

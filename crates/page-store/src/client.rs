@@ -1,5 +1,6 @@
 //! A store on another machine.
 
+use std::net::SocketAddr;
 use std::ops::RangeInclusive;
 use std::sync::{Arc, Mutex};
 use std::time::Duration;
@@ -11,7 +12,7 @@ use yagura_api::peer::store_request::Request;
 use yagura_api::peer::{Keys, StoreReply, StoreRequest, Versions};
 use yagura_wire::text::printable;
 
-use crate::{Error, Key, PAGE, Result, Store, lock};
+use crate::{ATTEMPTS, Error, Instance, Key, Machine, PAGE, Result, Store, lock};
 
 /// Each call has a connection to itself, so a fault never waits behind an eviction.
 pub struct Remote {
@@ -19,7 +20,7 @@ pub struct Remote {
     identity: Identity,
     patience: Duration,
     /// For short calls, and for those that send pages.
-    idle: [Mutex<Vec<Channel>>; 2],
+    idle: [Mutex<Vec<(Channel, SocketAddr)>>; 2],
 }
 
 fn pack(keys: &[Key]) -> Keys {
@@ -38,36 +39,70 @@ impl Remote {
         }
     }
 
-    fn call(&self, space: &str, request: Request, out: &[u8], back: &mut [u8]) -> Result<u64> {
-        let request = StoreRequest { space: space.into(), request: Some(request) };
-        let mut exchange = |mut channel: Channel| {
-            channel.send(&request, out)?;
-            let reply: StoreReply = channel.receive()?;
-            channel.receive_bulk(if reply.failure.is_none() { back } else { &mut [] })?;
-            Ok::<_, channel::Error>((channel, reply))
-        };
+    /// Returns the reply, and the address that it came from.
+    fn exchange(
+        &self,
+        request: &StoreRequest,
+        out: &[u8],
+        back: &mut [u8],
+    ) -> Result<(StoreReply, SocketAddr), channel::Error> {
         let idle = &self.idle[usize::from(out.len() > PAGE)];
         let kept = lock(idle).pop();
-        let (channel, reply) = match kept.map(&mut exchange) {
-            Some(Ok(answered)) => answered,
-            Some(Err(channel::Error::Silent)) => {
-                lock(idle).clear();
-                return Err(channel::Error::Silent.into());
+        let (mut channel, peer) = match kept {
+            Some(kept) => kept,
+            None => {
+                let new = Channel::connect_within(
+                    &self.address,
+                    &self.identity,
+                    Role::Store,
+                    self.patience,
+                )?;
+                new.peer().map(|peer| (new, peer))?
             }
-            // One that lay idle may have been closed meanwhile.
-            _ => exchange(Channel::connect_within(
-                &self.address,
-                &self.identity,
-                Role::Store,
-                self.patience,
-            )?)?,
         };
-        lock(idle).push(channel);
-        match reply.failure {
-            None => Ok(reply.room),
+        let mut talk = || {
+            channel.send_authenticated(request, out)?;
+            let reply: StoreReply = channel.receive()?;
+            channel.receive_bulk(if reply.failure.is_none() { back } else { &mut [] })?;
+            Ok::<_, channel::Error>(reply)
+        };
+        // The others that lay idle have probably fared no better.
+        let reply = talk().inspect_err(|_| lock(idle).clear())?;
+        lock(idle).push((channel, peer));
+        Ok((reply, peer))
+    }
+
+    fn call(
+        &self,
+        space: &str,
+        request: Request,
+        out: &[u8],
+        back: &mut [u8],
+    ) -> Result<(StoreReply, SocketAddr)> {
+        use channel::Error::{Closed, Damaged, Garbled, Io, Tls};
+        let (request, mut attempts) =
+            (StoreRequest { space: space.into(), request: Some(request) }, 1);
+        let (mut reply, peer) = loop {
+            match self.exchange(&request, out, back) {
+                // A connection that lay idle was closed meanwhile, or a bit has flipped on the way.
+                Err(Closed | Garbled | Tls(_))
+                | Ok((StoreReply { failure: Some(Failure::Damaged(_)), .. }, _))
+                    if attempts < ATTEMPTS =>
+                {
+                    attempts += 1
+                }
+                Err(Io(_)) if attempts == 1 => attempts += 1,
+                outcome => break outcome?,
+            }
+        };
+        match reply.failure.take() {
+            None => Ok((reply, peer)),
             Some(Failure::Full(_)) => Err(Error::Full),
             Some(Failure::Unknown(_)) => Err(Error::Unknown),
-            Some(Failure::Missing(page)) => Err(Error::Missing(page)),
+            Some(Failure::Damaged(_)) => Err(Damaged.into()),
+            Some(Failure::Missing(page)) => {
+                Err(Error::Missing([vec![page], reply.also_missing].concat()))
+            }
             Some(Failure::Refused(why)) => {
                 Err(Error::Refused(printable(&why).chars().take(200).collect()))
             }
@@ -80,8 +115,14 @@ impl Remote {
 }
 
 impl Store for Remote {
+    fn instance(&self) -> Result<Instance> {
+        let (reply, peer) = self.call("none", Request::Room(true), &[], &mut [])?;
+        let boot_id = Some(reply.boot_id).filter(|id| !id.is_empty());
+        Ok(Instance::new(reply.instance, Machine::at(vec![peer.ip()], boot_id)))
+    }
+
     fn room(&self, space: &str) -> Result<u64> {
-        self.call(space, Request::Room(true), &[], &mut [])
+        self.call(space, Request::Room(true), &[], &mut []).map(|(reply, _)| reply.room)
     }
 
     fn reserve(&self, space: &str, pages: u64) -> Result<()> {

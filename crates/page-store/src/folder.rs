@@ -1,4 +1,5 @@
-//! A store in a folder, with a file for each space. On a tmpfs it outlives its process, and not its host.
+//! A store in a folder, with a file for each space. On a tmpfs it outlives its process, and its machine
+//! only if it is saved.
 
 use std::collections::HashMap;
 use std::fs::{self, DirBuilder, File};
@@ -7,10 +8,10 @@ use std::ops::RangeInclusive;
 use std::os::unix::fs::{DirBuilderExt, MetadataExt};
 use std::path::{Path, PathBuf};
 use std::sync::atomic::Ordering::Relaxed;
-use std::sync::{Arc, Mutex};
+use std::sync::{Arc, Mutex, PoisonError, RwLock, RwLockReadGuard};
 
 use crate::shelf::{SLOTS, Shelf, failed};
-use crate::{Error, Key, PAGE, Result, Store, lock};
+use crate::{Error, Instance, Key, Machine, PAGE, Result, Store, lock, saved};
 
 const ENDING: &str = "pages";
 const MOST_SPACES: usize = 4096;
@@ -23,12 +24,27 @@ pub struct Folder {
     capacity: u64,
     /// What a space has reserved or uses grows only under this lock.
     spaces: Mutex<Spaces>,
+    instance: Instance,
+    /// Whether it has been saved, and may no longer change. Each change holds it for reading.
+    is_saved: RwLock<bool>,
     _claim: File,
+}
+
+pub(crate) fn space_files(folder: &Path) -> io::Result<Vec<PathBuf>> {
+    let mut files =
+        fs::read_dir(folder)?.map(|file| Ok(file?.path())).collect::<io::Result<Vec<_>>>()?;
+    files.retain(|file| file.extension() == Some(ENDING.as_ref()));
+    Ok(files)
 }
 
 impl Folder {
     /// It is made if need be, and has the pages that an earlier store left there.
     pub fn open(path: &Path, capacity_bytes: u64) -> io::Result<Self> {
+        Self::restore(path, capacity_bytes, None)
+    }
+
+    /// The same, with the pages that [`Self::save`] has left in `saved`.
+    pub fn restore(path: &Path, capacity_bytes: u64, saved: Option<&Path>) -> io::Result<Self> {
         DirBuilder::new().recursive(true).mode(0o700).create(path)?;
         let (claim, mut spaces) = (File::open(path)?, Spaces::new());
         let (owner, mode) = claim.metadata().map(|folder| (folder.uid(), folder.mode()))?;
@@ -36,18 +52,40 @@ impl Folder {
             return Err(io::Error::other("it belongs to another user, or others can write to it"));
         }
         claim.try_lock().map_err(|_| io::Error::other("another store is using it"))?;
-        for file in fs::read_dir(path)? {
-            let file = file?.path();
-            if let Some(name) =
-                file.file_stem().filter(|_| file.extension() == Some(ENDING.as_ref()))
-            {
-                let shelf = Shelf::open(&file)
-                    .map_err(|error| io::Error::other(format!("{}: {error}", file.display())))?;
-                spaces.insert(name.to_string_lossy().into(), shelf.into());
-            }
+        if let Some(saved) = saved {
+            let named = |error| format!("cannot restore the pages in {}: {error}", saved.display());
+            saved::restore(saved, path).map_err(|error| io::Error::other(named(error)))?;
+        }
+        for file in space_files(path)? {
+            let shelf = Shelf::open(&file)
+                .map_err(|error| io::Error::other(format!("{}: {error}", file.display())))?;
+            spaces.insert(
+                file.file_stem().unwrap_or_default().to_string_lossy().into(),
+                shelf.into(),
+            );
         }
         let capacity = capacity_bytes / (SLOTS * PAGE) as u64;
-        Ok(Self { path: path.into(), capacity, spaces: spaces.into(), _claim: claim })
+        let (instance, is_saved) =
+            (Instance::new(fastrand::u64(..), Machine::this_one()), false.into());
+        Ok(Self {
+            path: path.into(),
+            capacity,
+            spaces: spaces.into(),
+            instance,
+            is_saved,
+            _claim: claim,
+        })
+    }
+
+    /// Copies all pages to a folder, and syncs them. From here on they can only be read.
+    pub fn save(&self, saved: &Path) -> io::Result<()> {
+        *self.is_saved.write().unwrap_or_else(PoisonError::into_inner) = true;
+        saved::copy_spaces(&self.path, saved)
+    }
+
+    fn changing(&self) -> Result<RwLockReadGuard<'_, bool>> {
+        let is_saved = self.is_saved.read().unwrap_or_else(PoisonError::into_inner);
+        if *is_saved { Err(Error::Refused("it is stopping".into())) } else { Ok(is_saved) }
     }
 
     /// How many pages it holds.
@@ -79,11 +117,16 @@ impl Folder {
 }
 
 impl Store for Folder {
+    fn instance(&self) -> Result<Instance> {
+        Ok(self.instance.clone())
+    }
+
     fn room(&self, space: &str) -> Result<u64> {
         Ok(self.left(&lock(&self.spaces), space) * SLOTS as u64)
     }
 
     fn reserve(&self, space: &str, pages: u64) -> Result<()> {
+        let _changing = self.changing()?;
         let (mut spaces, segments) = (lock(&self.spaces), pages.div_ceil(SLOTS as u64));
         if segments > self.left(&spaces, space) {
             return Err(Error::Full);
@@ -98,6 +141,7 @@ impl Store for Folder {
     }
 
     fn put(&self, space: &str, keys: &[Key], data: &[u8]) -> Result<()> {
+        let _changing = self.changing()?;
         let shelf = self.shelf(space).ok_or(Error::Unknown)?;
         shelf.put(keys, data, || {
             let spaces = lock(&self.spaces);
@@ -112,11 +156,13 @@ impl Store for Folder {
     }
 
     fn delete(&self, space: &str, keys: &[Key]) -> Result<()> {
+        let _changing = self.changing()?;
         let Some(shelf) = self.shelf(space) else { return Ok(()) };
         shelf.remove(|slots| keys.iter().filter_map(|key| slots.remove(key)).collect())
     }
 
     fn purge(&self, space: &str, versions: RangeInclusive<u64>) -> Result<()> {
+        let _changing = self.changing()?;
         let Some(shelf) = self.shelf(space) else { return Ok(()) };
         shelf.remove(|slots| {
             slots
@@ -127,6 +173,7 @@ impl Store for Folder {
     }
 
     fn forget(&self, space: &str) -> Result<()> {
+        let _changing = self.changing()?;
         let mut spaces = lock(&self.spaces);
         if spaces.contains_key(space) {
             fs::remove_file(self.file(space)?).map_err(failed)?;
@@ -170,11 +217,41 @@ mod tests {
         store.get("a", &key(2), &mut page).unwrap();
         assert_eq!(page, [2; PAGE]);
         for (space, version) in [("a", 1), ("a", 9), ("a", 3)] {
-            assert!(matches!(store.get(space, &key(version), &mut page), Err(Error::Missing(7))));
+            assert!(
+                matches!(store.get(space, &key(version), &mut page), Err(Error::Missing(pages)) if pages == [7])
+            );
         }
         store.forget("a").unwrap();
         assert_eq!((store.pages(), store.room("c").unwrap()), (SLOTS, 2 * SEGMENT));
         assert!(matches!(fill(&store, "a", 4), Err(Error::Unknown)));
+    }
+
+    #[test]
+    fn saved_pages_come_back_after_a_reboot_and_never_replace_newer_ones() {
+        let dir = tempfile::tempdir().unwrap();
+        let (path, saved) = (dir.path().join("pages"), dir.path().join("saved"));
+        let open = || Folder::restore(&path, 1 << 30, Some(&saved)).unwrap();
+        let store = open();
+        store.reserve("a", 0).and(fill(&store, "a", 1)).and(fill(&store, "a", 2)).unwrap();
+        store.purge("a", 1..=1).unwrap();
+        store.save(&saved).unwrap();
+        assert!(fill(&store, "a", 3).is_err() && store.forget("a").is_err());
+        let first = store.instance().unwrap().id;
+        drop(store);
+
+        let store = open();
+        assert_ne!(store.instance().unwrap().id, first);
+        fill(&store, "a", 3).unwrap();
+        store.save(&saved).unwrap();
+        drop(store);
+        fs::remove_dir_all(&path).unwrap();
+
+        let (store, mut page) = (open(), [0; PAGE]);
+        for version in [2, 3] {
+            store.get("a", &[Key { page: 7, version }], &mut page).unwrap();
+            assert_eq!(page, [version as u8; PAGE]);
+        }
+        assert_eq!((store.pages(), fs::read_dir(&saved).unwrap().count()), (2 * SLOTS, 0));
     }
 
     /// As the format's description has it, and not as this code writes it.

@@ -4,6 +4,8 @@
 
 mod client;
 mod folder;
+mod instance;
+mod saved;
 mod server;
 mod shelf;
 mod valkey;
@@ -14,12 +16,15 @@ use std::time::Duration;
 
 pub use client::Remote;
 pub use folder::Folder;
+pub use instance::{Instance, Machine};
 pub use server::{attend, serve};
 pub use valkey::{Valkey, cluster_nodes, without_secrets};
 
 pub const PAGE: usize = 4096;
 /// The most pages in one put or get.
 pub const MOST_PAGES: usize = 1024;
+/// How often pages are sent before it counts as a failure that they arrive changed.
+const ATTEMPTS: usize = 4;
 
 /// Names a page's contents within a space. Contents never change under one key.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
@@ -32,8 +37,9 @@ pub struct Key {
 pub enum Error {
     #[error("it is full")]
     Full,
-    #[error("it does not have page {0}")]
-    Missing(u64),
+    /// At least one of those that were asked for, and maybe not all.
+    #[error("it does not have page {}", .0.first().unwrap_or(&0))]
+    Missing(Vec<u64>),
     #[error("it has lost this VM's pages, or never had room reserved for them")]
     Unknown,
     #[error("{0}")]
@@ -48,13 +54,16 @@ pub type Result<T, E = Error> = std::result::Result<T, E>;
 ///
 /// Every call may be repeated without harm. Sizes are in pages.
 pub trait Store: Send + Sync {
+    fn instance(&self) -> Result<Instance>;
+
     /// The most that could be reserved for a space.
     fn room(&self, space: &str) -> Result<u64>;
 
     /// Makes a space if need be, and keeps room for it. It may take more while others leave some.
     fn reserve(&self, space: &str, pages: u64) -> Result<()>;
 
-    /// `data` is the pages, end to end. With none, it tells whether the space is still there.
+    /// `data` is the pages, end to end. It succeeds only if they arrived unchanged. With none, it tells
+    /// whether the space is still there.
     fn put(&self, space: &str, keys: &[Key], data: &[u8]) -> Result<()>;
 
     fn get(&self, space: &str, keys: &[Key], data: &mut [u8]) -> Result<()>;

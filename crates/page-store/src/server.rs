@@ -9,7 +9,7 @@ use yagura_api::peer::store_reply::Failure;
 use yagura_api::peer::store_request::Request;
 use yagura_api::peer::{Keys, StoreReply, StoreRequest};
 
-use crate::{Error, Key, MOST_PAGES, PAGE, Store};
+use crate::{Error, Instance, Key, MOST_PAGES, PAGE, Store};
 
 pub fn serve(listener: &TcpListener, identity: &Identity, store: Arc<dyn Store>) -> ! {
     channel::serve(listener, identity, move |channel, peer| match attend(channel, &*store) {
@@ -37,15 +37,22 @@ pub fn attend(mut channel: Channel, store: &dyn Store) -> Result<(), channel::Er
     let mut buffer = Vec::new();
     loop {
         let StoreRequest { space, request } = channel.receive()?;
-        let (mut room, mut bulk) = (0, 0);
+        let (mut reply, mut bulk) = (StoreReply::default(), 0);
         let outcome = match request {
-            Some(Request::Room(_)) => store.room(&space).map(|pages| room = pages),
+            Some(Request::Room(_)) => store.room(&space).and_then(|pages| {
+                let Instance { id, machine } = store.instance()?;
+                (reply.room, reply.instance) = (pages, id.get());
+                reply.boot_id = machine.boot_id.unwrap_or_default();
+                Ok(())
+            }),
             Some(Request::Reserve(pages)) => store.reserve(&space, pages),
             Some(Request::Put(keys)) => {
                 let keys = unpack(keys);
                 let data = room_for(&keys, &mut buffer)?;
-                channel.receive_bulk(data)?;
-                store.put(&space, &keys, data)
+                match channel.receive_bulk(data) {
+                    Err(damaged @ channel::Error::Damaged) => Err(damaged.into()),
+                    received => received.map(|()| store.put(&space, &keys, data))?,
+                }
             }
             Some(Request::Get(keys)) => {
                 let keys = unpack(keys);
@@ -57,12 +64,16 @@ pub fn attend(mut channel: Channel, store: &dyn Store) -> Result<(), channel::Er
             Some(Request::Forget(_)) => store.forget(&space),
             None => Err(Error::Refused("it is too old for this request".into())),
         };
-        let failure = outcome.err().map(|error| match error {
+        reply.failure = outcome.err().map(|error| match error {
             Error::Full => Failure::Full(true),
             Error::Unknown => Failure::Unknown(true),
-            Error::Missing(page) => Failure::Missing(page),
+            Error::Missing(mut pages) => {
+                reply.also_missing = pages.split_off(pages.len().min(1));
+                Failure::Missing(pages.pop().unwrap_or_default())
+            }
+            Error::Unreachable(channel::Error::Damaged) => Failure::Damaged(true),
             error => Failure::Refused(error.to_string()),
         });
-        channel.send(&StoreReply { room, failure }, &buffer[..bulk])?;
+        channel.send(&reply, &buffer[..bulk])?;
     }
 }

@@ -199,8 +199,11 @@ impl Shelf {
 
     pub fn get(&self, keys: &[Key], data: &mut [u8]) -> Result<()> {
         let index = lock(&self.index);
-        let find = |key: &Key| index.slots.get(key).copied().ok_or(Error::Missing(key.page));
-        let slots = keys.iter().map(find).collect::<Result<Vec<_>>>()?;
+        let slots: Vec<_> = keys.iter().map_while(|key| index.slots.get(key).copied()).collect();
+        if slots.len() < keys.len() {
+            let missing = keys.iter().filter(|key| !index.slots.contains_key(key));
+            return Err(Error::Missing(missing.map(|key| key.page).collect()));
+        }
         let read = runs(&slots).try_for_each(|(first, run)| {
             self.file.read_exact_at(&mut data[run.start * PAGE..run.end * PAGE], page_at(first))
         });

@@ -38,13 +38,46 @@ pub fn text<'a>(file: &str, bytes: &'a [u8]) -> Result<&'a str, FileError> {
 }
 
 pub fn parse<T: DeserializeOwned>(file: &str, bytes: &[u8]) -> Result<T, FileError> {
-    toml::from_str(text(file, bytes)?).map_err(|e| {
+    let text = text(file, bytes)?;
+    toml::from_str(text).map_err(|e| {
         // A key that is missing from the top has no line of its own.
         match e.span().filter(|span| span.start > 0 || !e.message().starts_with("missing")) {
-            Some(span) => FileError::at(file, bytes, span.start, with_nearest(e.message())),
+            Some(span) => {
+                let problem =
+                    lookalike(text, span.start).unwrap_or_else(|| with_nearest(e.message()));
+                FileError::at(file, bytes, span.start, problem)
+            }
             None => FileError { file: file.into(), line: None, problem: e.message().into() },
         }
     })
+}
+
+/// Names a character that web pages and word processors put in, if it has spoilt the line at `offset`.
+fn lookalike(text: &str, offset: usize) -> Option<String> {
+    let start = text.get(..offset)?.rfind('\n').map_or(0, |end| end + 1);
+    let line = text[start..].lines().next()?;
+    let remedy = |found: char| match found {
+        '\u{a0}' | '\u{202f}' => Some("a non-breaking space. Type an ordinary space in its place"),
+        '\u{200b}'..='\u{200d}' | '\u{2060}' | '\u{feff}' => {
+            Some("an invisible character. Delete it")
+        }
+        '‘' | '’' | '“' | '”' => Some("a typographic quotation mark. Type \" in its place"),
+        _ if found.is_whitespace() && !found.is_ascii() => {
+            Some("a special kind of space. Type an ordinary one in its place")
+        }
+        _ => None,
+    };
+    // In a string or a comment, it is not the cause.
+    let mut quote = None;
+    let (column, found, what) = (1..).zip(line.chars()).find_map(|(column, found)| {
+        match (quote, found) {
+            (None, '"' | '\'' | '#') => quote = Some(found),
+            (Some(open @ ('"' | '\'')), _) if open == found => quote = None,
+            _ => {}
+        }
+        Some((column, u32::from(found), remedy(found).filter(|_| quote.is_none())?))
+    })?;
+    Some(format!("column {column} has U+{found:04X}, {what}"))
 }
 
 /// Serde quotes an unknown key or word, and then all that it knows.
@@ -159,6 +192,21 @@ mod tests {
             parse::<crate::spec::VmSpec>("web.toml", text.as_bytes()).unwrap_err().to_string();
         let start = "web.toml, line 4: unknown field `readonly`. The nearest is `read_only`;";
         assert!(error.starts_with(start), "{error}");
+    }
+
+    #[test]
+    fn a_character_that_only_looks_right_is_named() {
+        for (line, cause) in [
+            ("cpus\u{a0}= 2", "line 2: column 5 has U+00A0, a non-breaking space"),
+            ("cpu = 'max'\u{3000}", "line 2: column 12 has U+3000"),
+            ("\u{200b}cpus = 2", "line 2: column 1 has U+200B, an invisible character"),
+            ("cpu = “max”", "line 2: column 7 has U+201C, a typographic quotation mark"),
+            ("cups = '\u{a0}' # “", "line 2: unknown field `cups`"),
+        ] {
+            let text = format!("memory = '2G'\n{line}\n");
+            let error = parse::<crate::spec::VmSpec>("web.toml", text.as_bytes()).unwrap_err();
+            assert!(error.to_string().contains(cause), "{error}");
+        }
     }
 
     #[test]

@@ -14,7 +14,7 @@ use rustix::rand::{GetRandomFlags, getrandom};
 
 /// The key in a file, without the white space around it.
 pub fn read_key(path: &std::path::Path) -> io::Result<Vec<u8>> {
-    let key = std::fs::read(path)?.trim_ascii().to_vec();
+    let key = crate::file::read(path)?.trim_ascii().to_vec();
     if key.len() < 16 { Err(io::Error::other("a key needs 16 bytes at least")) } else { Ok(key) }
 }
 

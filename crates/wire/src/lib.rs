@@ -1,6 +1,7 @@
 //! What the shim, the daemon and the guest proxy say to each other, and how.
 
 pub mod element;
+pub mod file;
 pub mod frame;
 pub mod handshake;
 pub mod hold;

@@ -249,7 +249,7 @@ fn receive(
 
     let timeout = IDLE_TIMEOUT.saturating_add(Duration::from_millis(offer.observe_ms));
     let mut waiting = Vec::new();
-    let Load { resume, epoch, cookie, kernel_hint } = loop {
+    let Load { resume, epoch, cookie, kernel_hint, verification } = loop {
         let wait = (timeout, "pages or the state of the devices");
         match (next_within(channel, wait, || receiver.idle_time())?, &mut inlet) {
             (Request::DeviceState(DeviceState { data, held: false }), Inlet::Qemu(devices))
@@ -270,6 +270,7 @@ fn receive(
         }
     };
     receiver.close();
+    vm.paging.pager().zip(verification).inspect(|(pager, known)| pager.set_verification(known));
     kernel_hint.into_iter().for_each(|offset| Hint { offset }.save(&vm.dir));
     match inlet {
         Inlet::Qemu(mut devices) => {

@@ -13,7 +13,7 @@ use yagura_api::channel::Channel;
 use yagura_api::identity::Role;
 use yagura_api::peer::reply::Reply;
 use yagura_api::peer::request::Request;
-use yagura_api::peer::{Compare, DeviceState, Digests, Disk, Load};
+use yagura_api::peer::{Compare, DeviceState, Digests, Disk, Load, Verification};
 use yagura_guest_ram::PAGE;
 use yagura_introspect::GuestOs;
 use yagura_migration::send::{self, Machine, Sender, answer, tell};
@@ -21,7 +21,7 @@ use yagura_migration::switchover::Departure;
 use yagura_migration::{Keys, Progress, Reads, Tracker, Uffd};
 use yagura_qemu::{DeviceStream, Saved};
 
-use super::plan::{self, Plan};
+use super::plan::{self, Plan, Storage};
 use super::settle::Settlement;
 use super::{Order, disks, persevere};
 use crate::error::{About, Context, Error};
@@ -202,6 +202,7 @@ impl Source<'_> {
         let judge = vm.judge(plan.protect);
         judge.tell(os.as_ref().ok().cloned(), vm.announced());
         let kernel_hint = os.as_ref().ok().map(|os| os.hint());
+        let new_instances = plan.split.as_ref().map(Storage::new_instances);
         let mut sender = Sender::new(send::Parts {
             ram: vm.ram.clone(),
             os: os.ok(),
@@ -232,8 +233,15 @@ impl Source<'_> {
             }
         };
         let pager = vm.paging.pager().filter(|_| order.keep_bytes.is_some());
-        let epoch = pager.map_or(0, |pager| pager.table().last_epoch());
-        let load = Load { resume, epoch, cookie, kernel_hint };
+        let epoch = pager.as_ref().map_or(0, |pager| pager.table().last_epoch());
+        let verification = new_instances.map(|new| {
+            let mut known =
+                pager.map_or_else(Verification::default, |pager| pager.table().verification());
+            known.instances.resize(yagura_migration::MOST_STORES, 0);
+            new.into_iter().for_each(|(place, instance)| known.instances[place] = instance);
+            known
+        });
+        let load = Load { resume, epoch, cookie, kernel_hint, verification };
         tell(control, Request::Load(load), &[]).map_err(|error| self.far(error))?;
         let timeout = vm.config.switchover_timeout.get().0;
         self.answer_within(control, timeout, "the destination to load the state of the devices")?;

@@ -15,7 +15,7 @@ use crate::error::Error;
 use crate::record::Record;
 
 const DOWNTIME: Duration = Duration::from_millis(50);
-
+const REPLICAS: u32 = 2;
 const MOST_STREAMS: usize = 64;
 const LEAST_BANDWIDTH: u64 = 64 << 10;
 
@@ -80,8 +80,7 @@ impl Order {
         )?;
 
         require(keep_bytes.is_some() || request.replicas.is_none(), "--replicas needs --keep")?;
-        let usual =
-            record.split.as_ref().map_or(stores.len().clamp(1, 2) as u32, |split| split.replicas);
+        let usual = record.split.as_ref().map_or(REPLICAS, |split| split.replicas);
         let replicas = request
             .replicas
             .map_or(Ok(usual), |replicas| crate::stores::check_replicas(replicas, &stores))?;

@@ -40,6 +40,8 @@ pub struct Storage {
     pub budget: Budget,
     /// How many pages each store is to set aside.
     pub shares: Vec<u64>,
+    /// Which instance each store was before it got any page of this migration.
+    instances: Vec<u64>,
     /// How many of them it has already, if it is split.
     inherited: Option<usize>,
 }
@@ -161,6 +163,11 @@ impl Storage {
         }
     }
 
+    /// The instances of the stores that are new to the VM, by their places.
+    pub fn new_instances(&self) -> Vec<(usize, u64)> {
+        self.instances.iter().copied().enumerate().skip(self.inherited.unwrap_or(0)).collect()
+    }
+
     /// The stores must be able to hold all that the guest may ever use beyond its budget.
     fn new(vm: &Vm, split: &Split) -> Result<Self, Error> {
         let (record, budget) = (vm.record(), Budget::new(split.keep_bytes));
@@ -171,6 +178,11 @@ impl Storage {
             .iter()
             .try_for_each(|old| stores.check_new(old.stores.len()))
             .about(vm.name())?;
+        let instances = stores.identify().about(vm.name())?;
+        // A VM that has lost one of three stores is no worse off elsewhere.
+        let is_as_before = record.split.as_ref().is_some_and(|old| old.replicas == split.replicas);
+        let least = if is_as_before { split.replicas.min(2) } else { split.replicas };
+        stores::check_machines(vm.name(), &stores, least)?;
         let used =
             if record.spec.overcommit { estimate(vm)?.0 } else { record.spec.memory_bytes() };
         let needed = (used / PAGE).saturating_sub(budget.steady()) + SLACK_PAGES;
@@ -188,7 +200,7 @@ impl Storage {
         }
         let share = |&room| (u128::from(needed) * u128::from(room)).div_ceil(total.into()) as u64;
         let inherited = record.split.as_ref().map(|old| old.stores.len());
-        Ok(Self { stores, budget, shares: room.iter().map(share).collect(), inherited })
+        Ok(Self { stores, budget, shares: room.iter().map(share).collect(), instances, inherited })
     }
 }
 

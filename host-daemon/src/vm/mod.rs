@@ -325,7 +325,9 @@ impl Vm {
             let stats = pager.stats();
             (paging.remote_bytes, paging.stall) = (stats.remote_bytes, stats.stall);
             (paging.page_ins, paging.page_outs) = (stats.page_ins, stats.page_outs);
-            paging.page_uploads = stats.uploads;
+            (paging.page_uploads, paging.bad_copies) = (stats.uploads, stats.bad_copies);
+            (paging.unverified_bytes, paging.unreadable_bytes) =
+                (stats.unverified_bytes, stats.unreadable_bytes);
             report.detail = report.detail.take().or(stats.pinned);
             (paging.short_bytes, paging.problems) = (stats.short_bytes, pager.stores().problems());
             let since = stats

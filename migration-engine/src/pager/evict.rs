@@ -70,9 +70,8 @@ impl Shared {
             is_free
         });
         victims.sort_unstable();
-        let standard = self.standard();
-        let has_copies =
-            |page| self.table.stamp(page).is_some_and(|stamp| standard.suffices(&stamp));
+        let census = self.stores.census();
+        let has_copies = |page| self.table.stamp(page).is_some_and(|stamp| census.suffices(&stamp));
         let (clean, dirty) = victims
             .into_iter()
             .partition(|&page| self.table.status(page) == Status::Clean && has_copies(page));
@@ -100,11 +99,11 @@ impl Shared {
         runs(dirty).try_for_each(|(_, run)| self.uffd.protect(run, true))?;
         self.drain(&*evictor.drain)?;
         for part in dirty.chunks(PART) {
-            let (mut pages, mut unsent, standard) = (part.to_vec(), Vec::new(), self.standard());
+            let (mut pages, mut unsent, census) = (part.to_vec(), Vec::new(), self.stores.census());
             load(&self.file, &pages, buffer)?;
             retain(&mut pages, buffer, |page, data| {
                 let is_current =
-                    |copy: &Stamp| standard.suffices(copy) && self.keys.is_copy_of(copy, data);
+                    |copy: &Stamp| census.suffices(copy) && self.keys.is_copy_of(copy, data);
                 let copy = match is_zero(data) {
                     true => Some(None),
                     false => self.table.stamp(page).filter(is_current).map(Some),
@@ -117,7 +116,7 @@ impl Shared {
                 let contents = &mut buffer[..pages.len() * PAGE];
                 let protections = evictor.judge.protections(&pages, contents);
                 let mut stamps = evictor.writer.seal(&pages, &protections, contents);
-                self.stores.put(&mut stamps, contents)?;
+                self.stores.put(&mut stamps, contents, 1)?;
                 self.state().uploads += stamps.len() as u64;
                 self.commit(stamps.into_iter().map(|stamp| (stamp.number, Some(stamp))))?;
             }
@@ -130,13 +129,13 @@ impl Shared {
         let (mut gone, mut garbage, mut state) = (Vec::new(), Vec::new(), self.state());
         for (page, copy) in pages {
             let Some(busy @ Busy::Leaving) = state.busy.get_mut(&page) else {
-                garbage.extend(copy.filter(|_| copy != self.table.stamp(page)));
+                garbage.extend(copy.filter(|copy| !self.table.has_version(copy)));
                 continue;
             };
             *busy = Busy::Punching;
             let status = if copy.is_some() { Status::Remote } else { Status::Zero };
             let old = self.table.set(page, status, copy);
-            garbage.extend(old.filter(|_| old != copy));
+            garbage.extend(old.filter(|old| !self.table.has_version(old)));
             gone.push(page);
         }
         drop(state);

@@ -218,14 +218,14 @@ impl Shared {
         }
         drop(state);
 
-        let (mut left, started) = (run.clone(), Instant::now());
+        let (mut left, started, mut bad) = (run.clone(), Instant::now(), Vec::new());
         let outcome = match status {
             Status::Zero => self.install(&mut left, None, false),
             _ if stamps.len() < len => Err(Error::Table(format!("page {page} is in no store"))),
             _ => {
                 buffer.resize(buffer.len().max(len * PAGE), 0);
                 let contents = &mut buffer[..len * PAGE];
-                let got = self.stores.get(&self.keys, &stamps, contents, true);
+                let got = self.stores.get(&self.keys, &stamps, contents, &mut bad);
                 let got = got.and_then(|()| self.install(&mut left, Some(contents), !writable));
                 if writable {
                     self.keys.tag_bare(&mut stamps, contents);
@@ -235,6 +235,7 @@ impl Shared {
         };
 
         let mut state = self.state();
+        self.write_off(&mut state, &bad);
         for page in run.start..left.start {
             if writable && status == Status::Remote {
                 self.table.set_tag(&stamps[(page - run.start) as usize]);
@@ -303,7 +304,7 @@ impl State {
     }
 
     /// Calls off the page's eviction, if it is under way.
-    fn keep(&mut self, page: u64) {
+    pub(super) fn keep(&mut self, page: u64) {
         if let Some(busy @ Busy::Leaving) = self.busy.get_mut(&page) {
             *busy = Busy::Staying;
         }

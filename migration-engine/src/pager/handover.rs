@@ -82,7 +82,7 @@ impl Pager {
     /// Reads sorted pages into their places in `buffer`. Remote ones are read too if `fetch`, but
     /// stay remote.
     pub(crate) fn read(&self, pages: &[u64], buffer: &mut [u8], fetch: bool) -> Result<Vec<Found>> {
-        let shared = &self.shared;
+        let (shared, census) = (&self.shared, self.shared.stores.census());
         loop {
             let (steady, state) = (shared.file.steady(), shared.state());
             if pages.iter().any(|page| state.busy.get(page) == Some(&Busy::Fetching)) {
@@ -93,7 +93,9 @@ impl Pager {
             let find = |&page: &u64| match (shared.table.status(page), shared.table.stamp(page)) {
                 (Status::Zero, _) => Ok(Found::Zero),
                 (Status::Dirty, _) => Ok(Found::Contents(None)),
-                (Status::Clean, copy) => Ok(Found::Contents(copy)),
+                (Status::Clean, copy) => {
+                    Ok(Found::Contents(copy.filter(|copy| census.suffices(copy))))
+                }
                 (Status::Remote, copy) => copy
                     .map(Found::Stored)
                     .ok_or_else(|| Error::Table(format!("page {page} is in no store"))),
@@ -107,10 +109,11 @@ impl Pager {
             if !fetch {
                 return Ok(found);
             }
+            let is_outdated = |found: &Found| matches!(found, Found::Stored(copy) if !shared.table.has_version(copy));
             match self.read_stored(&mut found, buffer) {
                 // It was written and evicted again meanwhile, and this copy deleted.
-                Err(Error::Store(_, yagura_page_store::Error::Missing(page)))
-                    if found.iter().any(|found| matches!(found, Found::Stored(copy) if copy.number == page && shared.table.stamp(page) != Some(*copy))) => {}
+                Err(Error::Store(_, yagura_page_store::Error::Missing(_)))
+                    if found.iter().any(is_outdated) => {}
                 outcome => return outcome.map(|()| found),
             }
         }
@@ -124,7 +127,10 @@ impl Pager {
                 buffer.split_off_mut(..alike.len() * PAGE).expect("there is room for each page");
             let copies: Vec<_> = alike.iter().filter_map(stored).collect();
             if !copies.is_empty() {
-                self.shared.stores.get(&self.shared.keys, &copies, part, false)?;
+                let mut bad = Vec::new();
+                let got = self.shared.stores.get(&self.shared.keys, &copies, part, &mut bad);
+                self.shared.write_off(&mut self.shared.state(), &bad);
+                got?;
                 alike.fill(Found::Contents(None));
             }
         }

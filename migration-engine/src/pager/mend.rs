@@ -4,106 +4,79 @@
 //! deletion of that key which is still on its way.
 
 use std::sync::{Arc, PoisonError};
-use std::time::Duration;
+use std::time::{Duration, Instant};
 
 use super::{Evictor, Pager, Shared, State};
-use crate::stores::Health;
 use crate::table::Status;
-use crate::{Error, PAGE, Progress, Result, Stamp};
+use crate::{Error, PAGE, Progress, Result, Stamp, retain};
 
 const PERIOD: Duration = Duration::from_secs(1);
+/// How long pages that could not be read are left, unless a store's health changes.
+const RETRY: Duration = Duration::from_secs(10);
 const BATCH: usize = 128;
-
-/// The stores' health at one moment.
-pub(super) struct Standard {
-    health: Vec<Option<Health>>,
-    replicas: usize,
-}
-
-impl Standard {
-    fn good_copies(&self, stamp: &Stamp) -> usize {
-        let vouches = |(place, health): &(usize, &Option<Health>)| {
-            stamp.stores >> place & 1 == 1
-                && health.as_ref().is_some_and(|health| health.vouches_for(stamp.version))
-        };
-        self.health.iter().enumerate().filter(vouches).count()
-    }
-
-    /// How many copies could be made now.
-    fn attainable(&self) -> usize {
-        self.health.iter().flatten().filter(|health| health.is_sound()).count().min(self.replicas)
-    }
-
-    /// Whether a resident page may be dropped on the strength of its copies.
-    pub(super) fn suffices(&self, stamp: &Stamp) -> bool {
-        let is_sound = |place: &usize| self.health[*place].as_ref().is_some_and(Health::is_sound);
-        let sound =
-            (0..self.health.len()).filter(is_sound).fold(0, |bits, place| bits | 1 << place);
-        self.good_copies(&Stamp { stores: stamp.stores & sound, ..*stamp })
-            >= self.attainable().max(1)
-    }
-
-    /// While this stays the same, so does what there is to mend.
-    fn summary(&self) -> impl PartialEq + use<> {
-        let summary =
-            |health: &Health| (health.is_sound(), health.vouches_for(u64::MAX), health.lost_below);
-        (
-            self.replicas,
-            self.health.iter().map(|health| health.as_ref().map(summary)).collect::<Vec<_>>(),
-        )
-    }
-}
 
 impl State {
     /// Only while the stored pages are ours alone, and no migration is telling another host of them.
-    fn mender(&self) -> Option<Arc<Evictor>> {
+    pub(super) fn mender(&self) -> Option<Arc<Evictor>> {
         self.evictor.clone().filter(|_| !self.held && !self.stopping && self.log.is_none())
     }
 }
 
 impl Shared {
-    pub(super) fn standard(&self) -> Standard {
-        Standard { health: self.stores.health(), replicas: self.stores.replicas() }
-    }
-
     pub(super) fn mend(&self) {
-        let mut settled = None;
+        let (mut counted, mut settled, mut buffer) = (None, None, Vec::new());
+        let (mut is_behind, mut retry_at, mut recount_at) = (false, None, Instant::now());
+        let situation = || Some((self.stores.census().summary(), self.stores.shortfalls()));
         loop {
-            let waited =
-                self.mending.wait_timeout_while(self.state(), PERIOD, |state| !state.stopping);
+            let is_idle = |state: &mut State| {
+                !(state.stopping || is_behind || state.evictor.is_some() && state.tally.is_none())
+            };
+            let waited = self.mending.wait_timeout_while(self.state(), PERIOD, is_idle);
             let state = waited.unwrap_or_else(PoisonError::into_inner).0;
-            let (is_stopping, mender) = (state.stopping, state.mender());
+            if state.stopping {
+                return;
+            }
+            let Some(evictor) = state.evictor.clone() else { continue };
+            let was_short = state.tally.is_some_and(|tally| tally.short > 0);
             drop(state);
-            let Some(mender) = mender else {
-                if is_stopping {
-                    return;
+            let mut count = |is_due: bool| {
+                let (now, started) = (situation(), Instant::now());
+                if now != counted || is_due && started >= recount_at {
+                    self.count_copies();
+                    (counted, recount_at) = (now, started + 20 * started.elapsed());
                 }
+            };
+            self.probe(&evictor);
+            count(was_short);
+            let Ok(_turn) = self.rewriting.try_lock() else {
+                is_behind = false;
                 continue;
             };
-            self.stores.probe(|| mender.writer.next_version(), || self.state().mender().is_some());
-            let Ok(_turn) = self.rewriting.try_lock() else { continue };
-            let standard = self.standard();
-            let now = Some((standard.summary(), self.stores.shortfalls()));
-            if now == settled {
+            is_behind = self.verify(PERIOD, &mut buffer);
+            if !is_behind {
+                self.scrub(&mut buffer);
+            }
+            count(was_short);
+            let now = situation();
+            if now == settled && retry_at.is_none_or(|at| Instant::now() < at) {
                 continue;
             }
-            let is_weak = |stamp: &Stamp| standard.good_copies(stamp) < standard.attainable();
-            let count = || {
-                let is_short = |stamp: &Stamp| standard.good_copies(stamp) < standard.replicas;
-                let remote =
-                    self.table.used().filter(|&page| self.table.status(page) == Status::Remote);
-                let short =
-                    remote.filter_map(|page| self.table.stamp(page)).filter(is_short).count();
-                self.state().short = short as u64;
-            };
-            count();
+            let (census, mut probed) = (self.stores.census(), Instant::now());
             let rewritten = self.rewrite(
-                &is_weak,
-                &|old, new| standard.good_copies(new) > standard.good_copies(old),
-                &mut |_| Ok(()),
+                &|stamp| census.plausible(stamp) < census.attainable(),
+                &|old, new| census.plausible(new) > census.plausible(old),
+                &mut |_| {
+                    if probed.elapsed() > PERIOD {
+                        self.probe(&evictor);
+                        count(true);
+                        probed = Instant::now();
+                    }
+                    Ok(())
+                },
             );
-            settled = now.filter(|_| matches!(rewritten, Ok(true)));
-            count();
+            settled = now.filter(|_| !matches!(rewritten, Ok(false)));
+            retry_at = rewritten.err().map(|_| Instant::now() + RETRY);
+            self.count_copies();
         }
     }
 
@@ -133,25 +106,30 @@ impl Shared {
             drop(state);
             self.stores.discard(garbage);
             buffer.resize(old.len() * PAGE, 0);
-            if let Err(error) = self.stores.get(&self.keys, &old, &mut buffer, false) {
+            let mut bad = Vec::new();
+            let unread = self.stores.get_each(&self.keys, &old, &mut buffer, &mut bad);
+            self.write_off(&mut self.state(), &bad);
+            if let Some((unread, error)) = unread {
                 // A store that is away would be waited for in every batch.
                 if matches!(error, Error::Store(_, yagura_page_store::Error::Unreachable(_))) {
                     return Err(error);
                 }
                 // One that was deleted meanwhile is no loss.
-                let is_owed =
-                    old.iter().all(|stamp| self.table.stamp(stamp.number) == Some(*stamp));
+                let is_owed = unread.iter().any(|&at| self.table.has_version(&old[at]));
                 (is_all, unreadable) = (false, unreadable.or(is_owed.then_some(error)));
-                continue;
+                let mut read = (0..old.len() as u64).collect();
+                retain(&mut read, &mut buffer, |at, _| !unread.contains(&(at as usize)));
+                old = read.into_iter().map(|at| old[at as usize]).collect();
+                buffer.truncate(old.len() * PAGE);
             }
             if !old.is_empty() {
                 let (numbers, protections): (Vec<_>, Vec<_>) =
                     old.iter().map(|stamp| (stamp.number, stamp.protection())).unzip();
                 let mut new = mender.writer.seal(&numbers, &protections, &mut buffer);
-                self.stores.put(&mut new, &buffer)?;
+                self.stores.put(&mut new, &buffer, 1)?;
                 if !old.iter().zip(&new).any(|(old, new)| better(old, new)) {
                     self.stores.discard(new);
-                    return Err(Error::NoSoundStore);
+                    return Err(self.stores.none_is_sound());
                 }
                 is_all &= self.replace(&old, new, better);
             }
@@ -173,8 +151,10 @@ impl Shared {
             let page = old.number;
             let is_at_rest =
                 !state.busy.contains_key(&page) && self.table.status(page) == Status::Remote;
-            if is_ours && is_at_rest && self.table.stamp(page) == Some(*old) && better(old, new) {
-                self.table.replace(std::mem::replace(new, *old));
+            // It may have lost a copy since it was read.
+            let now = self.table.stamp(page).filter(|now| now.version == old.version);
+            if let Some(now) = now.filter(|now| is_ours && is_at_rest && better(now, new)) {
+                self.table.replace(std::mem::replace(new, now));
             } else {
                 is_all = false;
             }
@@ -190,18 +170,19 @@ impl Pager {
         &self.shared.stores
     }
 
-    /// For each store, how many remote pages it has, and how many of those no other has a good copy of.
+    /// For each store, how many remote pages it has, and how many of those no other has a verified copy of.
     pub fn holdings(&self) -> Vec<(u64, u64)> {
-        let (table, standard) = (&self.shared.table, self.shared.standard());
-        let mut counts = vec![(0, 0); standard.health.len()];
-        let remote = table.used().filter(|&page| table.status(page) == Status::Remote);
-        for stamp in remote.filter_map(|page| table.stamp(page)) {
+        let census = self.shared.stores.census();
+        let mut counts = vec![(0, 0); census.health.len()];
+        for stamp in self.shared.remote_stamps() {
             for (place, (all, sole)) in
                 counts.iter_mut().enumerate().filter(|(place, _)| stamp.stores >> place & 1 == 1)
             {
                 *all += 1;
                 *sole += u64::from(
-                    standard.good_copies(&Stamp { stores: stamp.stores & !(1 << place), ..stamp })
+                    census
+                        .verified(&Stamp { stores: stamp.stores & !(1 << place), ..stamp })
+                        .stores
                         == 0,
                 );
             }
@@ -237,7 +218,7 @@ impl Pager {
             };
             while !shared.rewrite(
                 &is_there,
-                &|_, new| !is_there(new) && shared.standard().good_copies(new) > 0,
+                &|_, new| !is_there(new) && shared.stores.census().plausible(new).stores > 0,
                 &mut report,
             )? {
                 progress.sleep(Duration::from_millis(10))?;

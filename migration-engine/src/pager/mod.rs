@@ -22,8 +22,10 @@ mod latency;
 mod mend;
 #[cfg(test)]
 mod tests;
+mod verify;
 
 use std::collections::BTreeMap;
+use std::sync::atomic::Ordering::Relaxed;
 use std::sync::{Arc, Condvar, Mutex, MutexGuard, PoisonError, Weak};
 use std::thread::{self, JoinHandle};
 use std::time::{Instant, SystemTime};
@@ -35,6 +37,7 @@ use yagura_guest_ram::{Access, Extent, Presence, RamFile};
 use self::clock::{Clock, Heat, ReadAhead};
 pub(crate) use self::handover::Found;
 pub use self::latency::Latency;
+use self::verify::Tally;
 use crate::bitmap::Bitmap;
 use crate::policy::Protect;
 use crate::table::Status;
@@ -126,8 +129,8 @@ struct State {
     held: bool,
     evicting: bool,
     evictions: u64,
-    /// How many remote pages had too few good copies, when last counted.
-    short: u64,
+    /// As last counted. Before the stores have been asked, no copy is verified.
+    tally: Option<Tally>,
     /// Since when.
     draining: Option<Instant>,
     /// Why no drain can succeed. Nothing that may have been written is evicted, and no fault waits for room.
@@ -156,7 +159,7 @@ struct Shared {
     settled: Condvar,
     /// Wakes the evictor.
     pressure: Condvar,
-    /// Wakes the mender, to end.
+    /// Wakes the mender, to start or to end.
     mending: Condvar,
     /// Held by the mender or a drain, while it goes over the pages.
     rewriting: Mutex<()>,
@@ -179,8 +182,11 @@ pub struct Stats {
     pub pinned: Option<String>,
     pub stall: Option<String>,
     pub stalled_since: Option<SystemTime>,
-    /// What has fewer good copies than it should.
+    /// What has fewer verified copies than it should.
     pub short_bytes: u64,
+    pub unverified_bytes: u64,
+    pub unreadable_bytes: u64,
+    pub bad_copies: u64,
     /// Whether a store is being waited for just now.
     pub is_busy: bool,
 }
@@ -257,7 +263,7 @@ impl Pager {
             held: true,
             evicting: false,
             evictions: 0,
-            short: 0,
+            tally: None,
             draining: None,
             paused: false,
             stopping: false,
@@ -306,6 +312,7 @@ impl Pager {
         let writer = self.shared.keys.writer(self.shared.table.new_epoch(epoch)?);
         self.shared.state().evictor = Some(Arc::new(Evictor { writer, judge, drain }));
         self.hold(false);
+        self.shared.mending.notify_all();
         Ok(())
     }
 
@@ -330,7 +337,9 @@ impl Pager {
         let state = self.shared.state();
         let State { page_ins, page_outs, uploads, latency, .. } = *state;
         let (stalled_since, stall) = state.stalls.values().min().cloned().unzip();
-        let short_bytes = state.short * PAGE as u64;
+        let unknown = Tally { short: state.remote, unverified: state.remote, unreadable: 0 };
+        let Tally { short, unverified, unreadable } = state.tally.unwrap_or(unknown);
+        let bytes = |pages: u64| pages.min(state.remote) * PAGE as u64;
         let is_busy = !state.busy.is_empty() || state.trouble.is_some();
         Stats {
             remote_bytes: state.remote * PAGE as u64,
@@ -341,7 +350,10 @@ impl Pager {
             pinned: state.pinned.clone(),
             stall,
             stalled_since,
-            short_bytes,
+            short_bytes: bytes(short),
+            unverified_bytes: bytes(unverified),
+            unreadable_bytes: bytes(unreadable),
+            bad_copies: self.shared.table.bad_copies().load(Relaxed),
             is_busy,
         }
     }

@@ -126,7 +126,8 @@ impl Stream {
         let (for_main, for_store) = contents.split_at(carried * PAGE);
         if let Some(stores) = round.stores.filter(|_| !for_store.is_empty()) {
             let mut stamps = message.carried.split_off(carried);
-            stores.put(&mut stamps, for_store)?;
+            // The source still has them, so a store that fails now need not leave them with one copy.
+            stores.put(&mut stamps, for_store, stores.replicas().min(2))?;
             message.stored.extend(stamps);
         }
         if message.carried.len() + message.stored.len() + message.zero.len() > 0 {

@@ -1,16 +1,21 @@
 //! One VM's stores, used as one: each page goes to several, and is read from any that has it right.
 
 mod bin;
+mod census;
 mod member;
+mod read;
 
+use std::num::NonZeroU64;
 use std::sync::atomic::{AtomicUsize, Ordering::Relaxed};
 use std::sync::{Arc, Mutex};
 
 use yagura_page_store::{self as store, Key, Store};
 
-pub(crate) use self::member::Health;
+pub(crate) use self::census::Census;
 use self::member::Member;
-use crate::{Error, Keys, PAGE, Result, Stamp, lock};
+pub(crate) use self::member::{Health, Unverified};
+pub(crate) use self::read::BadCopy;
+use crate::{Error, Result, Stamp, lock};
 
 /// A stamp has a bit for each.
 pub const MOST_STORES: usize = 32;
@@ -26,8 +31,23 @@ pub struct Stores {
     members: Mutex<Members>,
     replicas: AtomicUsize,
     turn: AtomicUsize,
-    /// How often pages got fewer copies than they should.
+    /// How often pages got fewer copies than they should, or lost one.
     shortfalls: AtomicUsize,
+    /// Whether stores on one machine count as separate, as in the lab.
+    ignores_machines: bool,
+}
+
+/// A member, in the order in which to try it.
+struct Candidate {
+    is_preferred: bool,
+    place: usize,
+    member: Arc<Member>,
+}
+
+impl Candidate {
+    fn bit(&self) -> u32 {
+        1 << self.place
+    }
 }
 
 fn keys<'a>(stamps: impl IntoIterator<Item = &'a Stamp>) -> Vec<Key> {
@@ -47,7 +67,12 @@ impl Stores {
             replicas: (replicas as usize).into(),
             turn,
             shortfalls,
+            ignores_machines: false,
         })
+    }
+
+    pub fn ignoring_machines(self, ignores_machines: bool) -> Self {
+        Self { ignores_machines, ..self }
     }
 
     fn members(&self) -> Members {
@@ -78,56 +103,108 @@ impl Stores {
         self.shortfalls.load(Relaxed)
     }
 
-    pub(crate) fn set_draining(&self, place: usize, is_draining: bool) {
-        self.members()[place].iter().for_each(|member| member.health().is_draining = is_draining);
+    pub(crate) fn note_shortfall(&self) {
+        self.shortfalls.fetch_add(1, Relaxed);
     }
 
-    pub(crate) fn health(&self) -> Vec<Option<Health>> {
-        self.members().iter().map(|member| Some(member.as_ref()?.health().clone())).collect()
+    pub(crate) fn set_draining(&self, place: usize, is_draining: bool) {
+        self.with_health(place, |_, health| health.is_draining = is_draining);
+    }
+
+    /// Looks at a store's health, or changes it.
+    pub(crate) fn with_health<T>(
+        &self,
+        place: usize,
+        work: impl FnOnce(&str, &mut Health) -> T,
+    ) -> Option<T> {
+        let member = self.members().get(place)?.clone()?;
+        Some(work(&member.name, &mut member.health()))
+    }
+
+    pub(crate) fn census(&self) -> Census {
+        let health =
+            self.members().iter().map(|member| Some(member.as_ref()?.health().clone())).collect();
+        Census::new(health, self.replicas())
     }
 
     /// What is wrong with each, in words.
     pub fn problems(&self) -> Vec<String> {
-        let problem = |member: &Arc<Member>| match &*member.health() {
-            Health { down: Some((since, why)), .. } => {
-                Some(format!("store {}: {why}, for {} s", member.name, since.elapsed().as_secs()))
-            }
-            Health { has_lied: true, .. } => Some(format!(
-                "store {}: it has lied, and is given no more pages if there is another",
-                member.name
-            )),
-            _ => None,
-        };
-        self.members().iter().flatten().filter_map(problem).collect()
+        let mut problems: Vec<_> =
+            self.members().iter().flatten().filter_map(|member| member.problem()).collect();
+        problems.extend(self.shared_machine().filter(|_| self.machines(None) < self.replicas()));
+        problems
     }
 
-    /// Asks each whether it is there, and still has the space. One that has lost pages gets the space
-    /// anew if we `may` just then, and its copies from before `version` no longer count.
-    pub(crate) fn probe(&self, version: impl Fn() -> u64, may: impl Fn() -> bool) {
-        for member in self.members().iter().flatten() {
-            let is_down = member.health().down.is_some();
-            let answer = member.hasty.put(&self.space, &[], &[]);
-            let answer =
-                answer.and_then(|()| if is_down { self.try_page(&*member.hasty) } else { Ok(()) });
-            let is_there = match &answer {
-                Err(store::Error::Unknown) => may() && member.hasty.reserve(&self.space, 0).is_ok(),
-                answer => answer.is_ok(),
+    /// Names two stores that are known to be on one machine.
+    pub fn shared_machine(&self) -> Option<String> {
+        let members = self.members();
+        members.iter().flatten().find_map(|member| {
+            let other =
+                members.get(member.health().neighbours.trailing_zeros() as usize)?.as_ref()?;
+            Some(format!(
+                "stores {} and {} are on one machine, so their copies count as one",
+                member.name, other.name
+            ))
+        })
+    }
+
+    /// On how many machines they are, as far as is known, leaving out the one in a place.
+    pub fn machines(&self, without: Option<usize>) -> usize {
+        let census = self.census();
+        let others = (0..census.health.len())
+            .filter(|&place| census.health[place].is_some() && Some(place) != without);
+        census.count(others.fold(0, |bits, place| bits | 1 << place)).machines
+    }
+
+    fn find_neighbours(&self) {
+        let members = self.members();
+        let machine = |member: &Option<Arc<Member>>| {
+            Some(member.as_ref()?.health().instance.clone()?.machine)
+        };
+        let machines: Vec<_> = members.iter().map(machine).collect();
+        for (place, member) in members.iter().enumerate().filter(|_| !self.ignores_machines) {
+            let Some((member, machine)) = member.as_ref().zip(machines[place].as_ref()) else {
+                continue;
             };
-            let _ = member.note(answer, true);
-            let mut health = member.health();
-            if is_there && std::mem::take(&mut health.has_lost) {
-                tracing::warn!(store = member.name, "a store has lost pages");
-                health.lost_below = version();
-            }
+            let shares =
+                |other: &Option<_>| other.as_ref().is_some_and(|other| machine.overlaps(other));
+            member.health().neighbours =
+                machines.iter().rfold(0, |bits, other| bits << 1 | u32::from(shares(other)))
+                    & !(1 << place);
         }
     }
 
-    /// One that answers may still be unable to read.
-    fn try_page(&self, store: &dyn Store) -> store::Result<()> {
-        // No writer has this version.
-        let (key, mut page) = ([Key { page: 0, version: 0 }], [0; PAGE]);
-        store.put(&self.space, &key, &page)?;
-        store.get(&self.space, &key, &mut page).and(store.delete(&self.space, &key))
+    /// Asks each which instance it is, and on which machine. A gap has zero.
+    pub fn identify(&self) -> Result<Vec<u64>> {
+        let members = self.members();
+        let instances = self.each(|place, store| {
+            let instance = store.instance()?;
+            members[place]
+                .iter()
+                .for_each(|member| member.health().instance = Some(instance.clone()));
+            Ok(instance.id.get())
+        });
+        self.find_neighbours();
+        instances
+    }
+
+    /// Finds out how each is. Returns the instance of each that answers.
+    pub(crate) fn probe(&self) -> Vec<Option<NonZeroU64>> {
+        let instances = self
+            .members()
+            .iter()
+            .map(|member| Some(member.as_ref()?.probe(&self.space)?.id))
+            .collect();
+        self.find_neighbours();
+        instances
+    }
+
+    /// Gives a store that has lost the space a new one. Returns whether that has worked.
+    pub(crate) fn make_space(&self, place: usize) -> bool {
+        let Some(member) = self.members().get(place).cloned().flatten() else { return false };
+        let is_made = member.hasty.reserve(&self.space, 0).is_ok();
+        member.health().has_lost_space &= !is_made;
+        is_made
     }
 
     /// Fails if one from this place on has the space. To forget it there would take another's pages too.
@@ -187,118 +264,104 @@ impl Stores {
         self.each(|_, store| store.forget(&self.space)).map(drop)
     }
 
-    /// The members that are `wanted`, each with its bit: the sound ones first, and those in turn.
-    fn in_order(
-        &self,
-        wanted: u32,
-        is_sound: impl Fn(&Health) -> bool,
-    ) -> Vec<(bool, u32, Arc<Member>)> {
+    /// The members that are `wanted`: the preferred ones first, and those in turn.
+    fn in_order(&self, wanted: u32, is_preferred: impl Fn(&Health) -> bool) -> Vec<Candidate> {
         let ranked = |(place, member): (usize, &Option<Arc<Member>>)| {
             let member = member.clone().filter(|_| wanted >> place & 1 == 1)?;
-            let is_sound = is_sound(&member.health());
-            Some((is_sound, 1 << place, member))
+            let is_preferred = is_preferred(&member.health());
+            Some(Candidate { is_preferred, place, member })
         };
         let mut all: Vec<_> = self.members().iter().enumerate().filter_map(ranked).collect();
         if let count @ 2.. = all.len() {
             all.rotate_left(self.turn.fetch_add(1, Relaxed) % count);
-            all.sort_by_key(|(is_sound, ..)| !is_sound);
+            all.sort_by_key(|candidate| !candidate.is_preferred);
         }
         all
     }
 
-    /// Gives sealed pages to as many stores as should have them, or at least to one, and notes which in
-    /// their stamps.
-    pub(crate) fn put(&self, stamps: &mut [Stamp], data: &[u8]) -> Result<()> {
+    /// Gives sealed pages to as many stores as should have them, and notes which in their stamps. It fails
+    /// unless those are on `least` machines.
+    pub(crate) fn put(&self, stamps: &mut [Stamp], data: &[u8], least: usize) -> Result<()> {
         let (keys, all, replicas) =
             (keys(&*stamps), self.in_order(!0, Health::is_sound), self.replicas());
-        let (mut takers, mut unsure, mut failure) = (0u32, 0, Error::NoSoundStore);
-        let mut give = |bit: u32, member: &Member, store: &dyn Store| {
-            let outcome = store.put(&self.space, &keys, data);
-            // It may have taken them all the same.
-            unsure |= if matches!(outcome, Err(store::Error::Unreachable(_))) { bit } else { 0 };
-            member.note(outcome, true).map_err(|error| failure = error).map_or(0, |()| bit)
-        };
-        for (_, bit, member) in all.iter().filter(|(is_sound, ..)| *is_sound && all.len() > 1) {
-            if (takers.count_ones() as usize) < replicas {
-                takers |= give(*bit, member, &*member.hasty);
-            }
-        }
-        // Waiting for an honest store loses nothing, and a page that only a liar has may be lost.
-        let all_lie = all.iter().all(|(.., member)| member.health().has_lied);
-        let will_do = |health: &Health| !health.is_draining && (all_lie || !health.has_lied);
-        for (_, bit, member) in all.iter().filter(|(.., member)| will_do(&member.health())) {
-            if takers == 0 {
-                takers |= give(*bit, member, &*member.store);
-            }
-        }
-        self.discard(
-            stamps
-                .iter()
-                .filter(|_| unsure & !takers != 0)
-                .map(|&stamp| Stamp { stores: unsure & !takers, ..stamp })
-                .collect(),
-        );
-        stamps.iter_mut().for_each(|stamp| stamp.stores = takers);
-        self.shortfalls.fetch_add(usize::from((takers.count_ones() as usize) < replicas), Relaxed);
-        if takers == 0 { Err(failure) } else { Ok(()) }
-    }
-
-    /// Gets pages, and opens them. They are `owed` if nobody can be deleting them meanwhile.
-    pub(crate) fn get(
-        &self,
-        opener: &Keys,
-        stamps: &[Stamp],
-        mut data: &mut [u8],
-        owed: bool,
-    ) -> Result<()> {
-        for stamps in stamps.chunk_by(|a, b| a.stores == b.stores) {
-            let part =
-                data.split_off_mut(..stamps.len() * PAGE).expect("there is room for each page");
-            let is_sound =
-                |health: &Health| health.is_sound() && stamps[0].version >= health.lost_below;
-            let holders = self.in_order(stamps[0].stores, is_sound);
-            let mut outcome = None;
-            let hastily = holders
-                .iter()
-                .filter(|_| holders.len() > 1)
-                .map(|(.., member)| (member, &member.hasty));
-            // One that is only slow is better than none.
-            for (member, store) in
-                hastily.chain(holders.iter().map(|(.., member)| (member, &member.store)))
-            {
-                let is_owed =
-                    owed && stamps.iter().all(|stamp| stamp.version >= member.health().lost_below);
-                let got = member
-                    .note(store.get(&self.space, &keys(stamps), part), is_owed)
-                    .and_then(|()| {
-                        opener.open(stamps, part).map_err(|page| {
-                            if !std::mem::replace(&mut member.health().has_lied, true) {
-                                tracing::error!(store = member.name, page, "a store has lied");
-                            }
-                            Error::ForgedByStore { store: member.name.clone(), page }
-                        })
-                    });
-                if outcome.insert(got).is_ok() {
-                    break;
+        let (mut takers, mut machines, mut tried, mut unsure, mut failure) = (0u32, 0, 0, 0, None);
+        for pass in [Pass::NewMachines, Pass::AnyMachine, Pass::Patient] {
+            for candidate @ Candidate { member, .. } in &all {
+                let (bit, health) = (candidate.bit(), member.health().clone());
+                let is_new = health.neighbours & takers == 0;
+                let is_hasty = candidate.is_preferred && all.len() > 1 && tried & bit == 0;
+                let (is_wanted, store) = match pass {
+                    Pass::NewMachines => (is_hasty && is_new && machines < replicas, &member.hasty),
+                    Pass::AnyMachine => {
+                        (is_hasty && (takers.count_ones() as usize) < replicas, &member.hasty)
+                    }
+                    // Waiting loses nothing, and a page that only a damaging store has may be lost.
+                    Pass::Patient => (
+                        is_new && machines < least && !(health.is_draining || health.damages_pages),
+                        &member.store,
+                    ),
+                };
+                if !is_wanted || takers & bit != 0 {
+                    continue;
+                }
+                tried |= bit;
+                match member.note(store.put(&self.space, &keys, data)) {
+                    Ok(()) => (takers, machines) = (takers | bit, machines + usize::from(is_new)),
+                    Err(error) => {
+                        // It may have taken them all the same.
+                        if matches!(error, Error::Store(_, store::Error::Unreachable(_))) {
+                            unsure |= bit;
+                        }
+                        failure = Some(error);
+                    }
                 }
             }
-            outcome.unwrap_or_else(|| {
-                Err(Error::Table(format!("page {} is in no store", stamps[0].number)))
-            })?;
         }
+        let is_enough = machines >= least;
+        if let unwanted @ 1.. = if is_enough { unsure & !takers } else { unsure | takers } {
+            self.delete(stamps, |_| unwanted);
+        }
+        if !is_enough {
+            return Err(failure.unwrap_or_else(|| self.none_is_sound()));
+        }
+        stamps.iter_mut().for_each(|stamp| stamp.stores = takers);
+        self.shortfalls.fetch_add(usize::from(machines < replicas), Relaxed);
         Ok(())
     }
 
-    /// Deletes copies, in the background.
+    pub(crate) fn none_is_sound(&self) -> Error {
+        Error::NoSoundStore(self.problems())
+    }
+
+    /// Deletes every copy of some versions, in the background.
     pub(crate) fn discard(&self, stamps: Vec<Stamp>) {
+        // One that has too few may have left a bad copy behind.
+        let replicas = self.replicas() as u32;
+        self.delete(
+            &stamps,
+            |stamp| if stamp.stores.count_ones() < replicas { !0 } else { stamp.stores },
+        );
+    }
+
+    fn delete(&self, stamps: &[Stamp], holders: impl Fn(&Stamp) -> u32) {
         if stamps.is_empty() {
             return;
         }
         for (place, member) in self.members().iter().enumerate() {
-            let keys = keys(stamps.iter().filter(|stamp| stamp.stores >> place & 1 == 1));
+            let keys = keys(stamps.iter().filter(|stamp| holders(stamp) >> place & 1 == 1));
             if let Some(member) = member.as_ref().filter(|_| !keys.is_empty()) {
                 member.bin.add(keys);
             }
         }
     }
+}
+
+/// A put's rounds over the stores.
+#[derive(Clone, Copy)]
+enum Pass {
+    NewMachines,
+    /// Two copies on one machine still outlast a store's own failure.
+    AnyMachine,
+    /// With the full timeout, and to stores that have failed before.
+    Patient,
 }

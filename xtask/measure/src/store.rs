@@ -10,7 +10,7 @@ use anyhow::anyhow;
 use ring::aead::{AES_256_GCM, Aad, LessSafeKey, Nonce, Tag, UnboundKey};
 use ring::rand::{SystemRandom, generate};
 use yagura_api::identity::Identity;
-use yagura_page_store::{Error, Folder, Key, PAGE, Result, Store};
+use yagura_page_store::{Error, Folder, Instance, Key, PAGE, Result, Store};
 
 type Tags = HashMap<Key, Tag>;
 
@@ -49,6 +49,10 @@ impl Encrypting {
 }
 
 impl Store for Encrypting {
+    fn instance(&self) -> Result<Instance> {
+        self.folder.instance()
+    }
+
     fn room(&self, space: &str) -> Result<u64> {
         self.folder.room(space)
     }
@@ -71,10 +75,10 @@ impl Store for Encrypting {
     fn get(&self, space: &str, keys: &[Key], data: &mut [u8]) -> Result<()> {
         self.folder.get(space, keys, data)?;
         for (key, page) in keys.iter().zip(data.chunks_mut(PAGE)) {
-            let tag = *self.tags().get(key).ok_or(Error::Missing(key.page))?;
+            let tag = *self.tags().get(key).ok_or_else(|| Error::Missing(vec![key.page]))?;
             let opened =
                 self.key.open_in_place_separate_tag(nonce(key), Aad::empty(), tag, page, 0..);
-            opened.map_err(|_| Error::Missing(key.page))?;
+            opened.map_err(|_| Error::Missing(vec![key.page]))?;
         }
         Ok(())
     }

@@ -53,7 +53,9 @@ pub fn revoke(authority: &Path, name: &str, keeps_newest: bool) -> Result<(PathB
                     .ok()
                     .filter(|_| only.is_none_or(|name| name == its))
             };
-            Ok(fs::read_to_string(register(authority))?.lines().filter_map(serial).collect())
+            let bytes =
+                yagura_wire::file::read_up_to(&register(authority), super::MOST_LIST_BYTES)?;
+            Ok(String::from_utf8_lossy(&bytes).lines().filter_map(serial).collect())
         };
         let mut its = serials("issued ", Some(&name))?;
         if its.is_empty() {
@@ -112,7 +114,7 @@ fn note(authority: &Path, lines: &str) -> io::Result<()> {
 
 /// With its certificate.
 fn open(authority: &Path) -> Result<(Issuer<'static, KeyPair>, String), Cause> {
-    let pem = fs::read_to_string(authority)?;
+    let pem = String::from_utf8(yagura_wire::file::read(authority)?)?;
     let at = pem.find("-----BEGIN CERTIFICATE").ok_or("it holds no certificate")?;
     if pem.matches("-----BEGIN").count() != 2 {
         return Err("it must hold one key and one certificate".into());

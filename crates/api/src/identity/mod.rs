@@ -5,7 +5,7 @@
 
 mod authority;
 
-use std::fs::{self, DirBuilder};
+use std::fs::DirBuilder;
 use std::io::{self, Write};
 use std::os::unix::fs::DirBuilderExt;
 use std::path::{Path, PathBuf};
@@ -25,6 +25,8 @@ pub const SYSTEM_HOST: &str = "/etc/yagura/host.pem";
 pub const SYSTEM_STORE: &str = "/etc/yagura/store.pem";
 /// The list of revoked identities, beside the authority and beside each identity.
 const REVOKED: &str = "revoked.pem";
+/// For that list and the register, which take about 60 bytes for each identity.
+const MOST_LIST_BYTES: u64 = 16 << 20;
 
 type Cause = Box<dyn std::error::Error + Send + Sync>;
 
@@ -77,9 +79,11 @@ pub struct Identity {
 }
 
 fn read(file: &Path) -> io::Result<Contents> {
-    match fs::read(file.with_file_name(REVOKED)) {
-        Err(error) if error.kind() == io::ErrorKind::NotFound => Ok((fs::read(file)?, Vec::new())),
-        revoked => Ok((fs::read(file)?, revoked?)),
+    match yagura_wire::file::read_up_to(&file.with_file_name(REVOKED), MOST_LIST_BYTES) {
+        Err(error) if error.kind() == io::ErrorKind::NotFound => {
+            Ok((yagura_wire::file::read(file)?, Vec::new()))
+        }
+        revoked => Ok((yagura_wire::file::read(file)?, revoked?)),
     }
 }
 

@@ -34,7 +34,7 @@ pub fn run(args: &Args, sheet: &mut Sheet) {
             ours.warm_up();
             times.push(
                 format!("{name} split"),
-                ours.migrate(&format!("{} --store {store}", half_of(used)))[0],
+                ours.migrate(&format!("{} --replicas 1 --store {store}", half_of(used)))[0],
             );
             times.push(format!("{name} fault"), fault(ours.vm.qemu_pid(), &ours.vm.ram_file()));
             times.push(format!("{name} sweep"), ours.sweep());

@@ -73,11 +73,14 @@ impl Rig<'_> {
     fn split(&mut self, mode: &str, keep: &str, works: bool) {
         let (lab, guest, (encrypting, address)) = (self.lab, &self.guest, &self.encrypting);
         let (options, store) = match mode {
-            UNIFORM => (format!("--store {address} --protect none"), encrypting.pid()),
-            "none" => ("--store s1 --protect none".into(), lab.daemon("s1").unwrap()),
-            "sealed" => ("--store s1".into(), lab.daemon("s1").unwrap()),
+            UNIFORM => (format!("--replicas 1 --store {address} --protect none"), encrypting.pid()),
+            "none" => ("--replicas 1 --store s1 --protect none".into(), lab.daemon("s1").unwrap()),
+            "sealed" => ("--replicas 1 --store s1".into(), lab.daemon("s1").unwrap()),
             rule => (
-                format!("--store s1 --protect selective --policy {}", self.policy(rule).display()),
+                format!(
+                    "--replicas 1 --store s1 --protect selective --policy {}",
+                    self.policy(rule).display()
+                ),
                 lab.daemon("s1").unwrap(),
             ),
         };

@@ -1,5 +1,7 @@
 //! A real pager over this process's own mapping. It takes the right to use userfaultfd.
 
+mod copies;
+
 use std::os::fd::{FromRawFd, OwnedFd};
 use std::sync::atomic::{AtomicBool, AtomicU64, Ordering::Relaxed};
 
@@ -7,8 +9,9 @@ use memmap2::{MmapRaw, UncheckedAdvice};
 use proptest::prelude::*;
 use proptest::test_runner::RngSeed;
 use yagura_guest_ram::{GuestAddress, GuestRam, Region, allocated_bytes, split_marker};
-use yagura_page_store::{Folder, Store};
+use yagura_page_store::Store;
 
+use self::copies::Faulty;
 use super::*;
 use crate::Secret;
 
@@ -16,12 +19,12 @@ const PAGES: u64 = 8192;
 const KEEP: u64 = 2048;
 
 struct Guest {
-    _dir: tempfile::TempDir,
+    dir: tempfile::TempDir,
     ram: Arc<GuestRam>,
     map: MmapRaw,
     /// As QEMU's copy does, this keeps faults waiting while there is no pager.
     uffd: OwnedFd,
-    stores: Vec<Arc<Folder>>,
+    stores: Vec<Arc<Faulty>>,
     split: Split,
 }
 
@@ -57,9 +60,7 @@ impl Guest {
         assert!(fd >= 0, "these tests need root, for userfaultfd");
         // SAFETY: it is new, and ours.
         let uffd = unsafe { OwnedFd::from_raw_fd(fd as i32) };
-        let open = |n: u32| {
-            Folder::open(&dir.path().join(n.to_string()), store_pages * PAGE as u64).unwrap()
-        };
+        let open = |n: u32| Faulty::open(dir.path().join(n.to_string()), store_pages * PAGE as u64);
         let stores: Vec<_> = (0..replicas).map(open).map(Arc::new).collect();
         stores.iter().for_each(|store| store.reserve("vm", 0).unwrap());
         let keep_bytes = KEEP * PAGE as u64;
@@ -72,7 +73,7 @@ impl Guest {
             protect: Protect::All,
             random_eviction,
         };
-        let guest = Self { _dir: dir, ram: ram.unwrap().into(), map, uffd, stores, split };
+        let guest = Self { dir, ram: ram.unwrap().into(), map, uffd, stores, split };
         let table = Table::create(&split_marker(&path), PAGES, &Secret::random(), 0).unwrap();
         let pager = guest.start(Pager::new, table);
         (guest, pager)
@@ -82,14 +83,28 @@ impl Guest {
         let uffd = Uffd::new(self.uffd.try_clone().unwrap(), self.map.as_ptr() as u64, PAGES);
         let named =
             self.stores.iter().map(|store| Some(("s".into(), store.clone() as Arc<dyn Store>)));
-        let stores = Stores::new("vm", named.collect(), self.split.replicas).unwrap();
+        let stores = Stores::new("vm", named.collect(), self.split.replicas)
+            .unwrap()
+            .ignoring_machines(true);
         let pager = how(
             &self.split,
             Parts { file: self.ram.file().clone(), uffd, table, stores, threads: 4 },
         )
         .unwrap();
         self.evict(&pager, Protect::All, None);
+        while pager.shared.state().tally.is_none() {
+            thread::sleep(std::time::Duration::from_millis(1));
+        }
         pager
+    }
+
+    /// As a new daemon does.
+    fn restart(&self, pager: &Pager) -> Arc<Pager> {
+        pager.stop();
+        self.start(
+            Pager::resume,
+            Table::open(&split_marker(self.ram.file().path()), PAGES).unwrap(),
+        )
     }
 
     fn evict(&self, pager: &Pager, protect: Protect, wait: Option<Wait>) {
@@ -139,11 +154,7 @@ fn no_write_is_lost_to_eviction_or_to_a_change_of_pager() {
             // As if the daemon had died: no fault gets in past the budget while it stops.
             pager.shared.queue.close();
             thread::sleep(std::time::Duration::from_millis(5));
-            pager.stop();
-            pager = guest.start(
-                Pager::resume,
-                Table::open(&split_marker(guest.ram.file().path()), PAGES).unwrap(),
-            );
+            pager = guest.restart(&pager);
         }
         stop.store(true, Relaxed);
         assert!(most <= KEEP + 512, "{most}");
@@ -327,11 +338,7 @@ proptest! {
                     guest.ram.write(GuestAddress(page * PAGE as u64), &value.to_ne_bytes()).unwrap();
                 }
                 Step::Pin(page) => pins.push((page, guest.ram.pin([(page, 1)], Access::Read).unwrap())),
-                Step::ChangePager => {
-                    pager.stop();
-                    let table = Table::open(&split_marker(guest.ram.file().path()), PAGES).unwrap();
-                    pager = guest.start(Pager::resume, table);
-                }
+                Step::ChangePager => pager = guest.restart(&pager),
                 Step::LoseStore(place) => {
                     guest.stores[place].forget("vm").unwrap();
                     mended(&pager, 1 - place);

@@ -4,19 +4,23 @@
 //! without a scan. A page's field is its number and its version, as little-endian words. Each hash also has
 //! the empty field, whose absence shows that the server has lost the hash.
 
+mod address;
+
+use std::net::ToSocketAddrs;
 use std::ops::RangeInclusive;
 use std::sync::{Arc, Mutex};
 use std::time::Duration;
 
 use redis::cluster::{ClusterClient, ClusterConnection, cluster_pipe};
 use redis::{
-    Client, Cmd, Connection, ConnectionAddr, ConnectionInfo, FromRedisValue, InfoDict,
-    IntoConnectionInfo, RedisError, RedisResult, cmd,
+    Cmd, Connection, ErrorKind, FromRedisValue, InfoDict, RedisError, RedisResult, Value, cmd,
 };
 use yagura_api::channel;
 use yagura_wire::text::printable;
 
-use crate::{Error, Key, PAGE, Result, Store, lock};
+use self::address::Address;
+pub use self::address::without_secrets;
+use crate::{ATTEMPTS, Error, Instance, Key, Machine, PAGE, Result, Store, lock};
 
 const HASHES: u64 = 64;
 /// So many neighbours share a hash, and so a command.
@@ -25,25 +29,16 @@ const RUN: u64 = 64;
 const PAGE_COST: u64 = 5 * 1024 + 96;
 
 pub struct Valkey {
-    server: ConnectionInfo,
+    address: Address,
     patience: Duration,
     idle: Mutex<Vec<Link>>,
+    /// So that names are not resolved each time.
+    last_instance: Mutex<Option<Instance>>,
 }
 
 enum Link {
-    Single(Connection),
-    Cluster(ClusterConnection),
-}
-
-/// An address that is fit to be shown.
-pub fn without_secrets(address: &str) -> String {
-    match address.split_once("://") {
-        Some((scheme, rest)) => {
-            let place = rest.rsplit('@').next().unwrap_or_default();
-            format!("{scheme}://{}", place.split('?').next().unwrap_or_default())
-        }
-        None => address.rsplit('@').next().unwrap_or_default().into(),
-    }
+    Single(Box<Connection>),
+    Cluster(Box<ClusterConnection>),
 }
 
 impl From<RedisError> for Error {
@@ -51,6 +46,14 @@ impl From<RedisError> for Error {
         let words = printable(&error.to_string());
         match error {
             _ if words.contains("OOM") => Self::Full,
+            error
+                if error.kind() == ErrorKind::AuthenticationFailed
+                    || words.contains("WRONGPASS") =>
+            {
+                Self::Refused(format!(
+                    "{words}. The URL's user ends at its first `:`, and a `%` in its password is spelled %25"
+                ))
+            }
             error if error.is_timeout() => channel::Error::Silent.into(),
             error if error.is_io_error() => channel::Error::Io(std::io::Error::other(words)).into(),
             _ => Self::Refused(words),
@@ -95,7 +98,7 @@ impl Link {
             Self::Single(link) => commands
                 .iter()
                 .fold(&mut redis::pipe(), |all, one| all.add_command(one.clone()))
-                .query(link),
+                .query(&mut **link),
             Self::Cluster(link) => commands
                 .iter()
                 .fold(&mut cluster_pipe(), |all, one| all.add_command(one.clone()))
@@ -105,47 +108,54 @@ impl Link {
 }
 
 impl Valkey {
-    /// From `redis://[[USER]:PASSWORD@]HOST[:PORT][/DB]`. It connects when first used.
+    /// From a URL. It connects when first used.
     pub fn new(address: &str) -> Result<Self> {
-        let server = address.replacen("valkey://", "redis://", 1).into_connection_info().ok();
-        let server = server.filter(|server| matches!(server.addr(), ConnectionAddr::Tcp(..)));
-        let server = server.ok_or(Error::Refused(
-            "it is not of the form redis://[[USER]:PASSWORD@]HOST[:PORT][/DB]".into(),
-        ))?;
-        Ok(Self { server, patience: channel::PATIENCE, idle: Mutex::default() })
+        Ok(Self::at(Address::parse(address)?, channel::PATIENCE))
     }
 
-    fn open(&self, server: ConnectionInfo) -> RedisResult<Connection> {
-        let link = Client::open(server)?.get_connection_with_timeout(self.patience)?;
+    fn at(address: Address, patience: Duration) -> Self {
+        Self { address, patience, idle: Mutex::default(), last_instance: Mutex::default() }
+    }
+
+    fn open(&self, address: &Address) -> Result<Connection> {
+        let link = address.client()?.get_connection_with_timeout(self.patience)?;
         link.set_read_timeout(Some(self.patience))
-            .and(link.set_write_timeout(Some(self.patience)))
-            .map(|()| link)
+            .and(link.set_write_timeout(Some(self.patience)))?;
+        Ok(link)
     }
 
-    fn connect(&self) -> RedisResult<Link> {
-        let mut link = self.open(self.server.clone())?;
+    fn connect(&self) -> Result<Link> {
+        let mut link = self.open(&self.address)?;
         if !is_cluster(&mut link)? {
-            return Ok(Link::Single(link));
+            return Ok(Link::Single(link.into()));
         }
-        let cluster = ClusterClient::builder([self.server.clone()])
+        let mut cluster = ClusterClient::builder([self.address.login()?])
             .retries(3)
-            .connection_timeout(self.patience);
-        cluster.response_timeout(self.patience).build()?.get_connection().map(Link::Cluster)
+            .connection_timeout(self.patience)
+            .response_timeout(self.patience);
+        if let Some(certificates) = self.address.certificates()? {
+            cluster = cluster.certs(certificates);
+        }
+        Ok(Link::Cluster(cluster.build()?.get_connection()?.into()))
+    }
+
+    fn with_link<T>(&self, work: impl Fn(&mut Link) -> RedisResult<T>) -> Result<T> {
+        let attempt = |mut link: Link| work(&mut link).inspect(|_| lock(&self.idle).push(link));
+        let kept = lock(&self.idle).pop();
+        match kept.map(attempt) {
+            Some(Ok(answers)) => Ok(answers),
+            Some(Err(error)) if error.is_timeout() => {
+                lock(&self.idle).clear();
+                Err(error.into())
+            }
+            // One that lay idle may have been closed meanwhile.
+            _ => Ok(attempt(self.connect()?)?),
+        }
     }
 
     /// In one round trip to each server.
     fn run<T: FromRedisValue>(&self, commands: &[Cmd]) -> Result<Vec<T>> {
-        let attempt = |mut link: Link| link.run(commands).inspect(|_| lock(&self.idle).push(link));
-        let kept = lock(&self.idle).pop();
-        let answers = match kept.map(attempt) {
-            Some(Ok(answers)) => answers,
-            Some(Err(error)) if error.is_timeout() => {
-                lock(&self.idle).clear();
-                return Err(error.into());
-            }
-            // One that lay idle may have been closed meanwhile.
-            _ => attempt(self.connect()?)?,
-        };
+        let answers = self.with_link(|link| link.run(commands))?;
         if answers.len() == commands.len() {
             Ok(answers)
         } else {
@@ -154,8 +164,8 @@ impl Valkey {
     }
 
     /// What each server that may hold pages says of its memory, and whether it is a master.
-    fn survey(&self) -> RedisResult<Vec<(InfoDict, bool)>> {
-        let mut link = self.open(self.server.clone())?;
+    fn survey(&self) -> Result<Vec<(InfoDict, bool)>> {
+        let mut link = self.open(&self.address)?;
         let memory = |link: &mut Connection| cmd("INFO").arg("memory").query(link);
         if !is_cluster(&mut link)? {
             return Ok(vec![(memory(&mut link)?, true)]);
@@ -163,17 +173,37 @@ impl Valkey {
         let nodes: String = cmd("CLUSTER").arg("NODES").query(&mut link)?;
         let mut all = Vec::new();
         for (host, port, flags) in cluster_nodes(&nodes) {
-            let info =
-                match flags {
-                    _ if flags.contains("myself") => memory(&mut link)?,
-                    _ if flags.contains("fail") || flags.contains("noaddr") => continue,
-                    _ => memory(&mut self.open(
-                        self.server.clone().set_addr(ConnectionAddr::Tcp(host.into(), port)),
-                    )?)?,
-                };
+            let info = match flags {
+                _ if flags.contains("myself") => memory(&mut link)?,
+                _ if flags.contains("fail") || flags.contains("noaddr") => continue,
+                _ => memory(&mut self.open(&self.address.of_node(host, port))?)?,
+            };
             all.push((info, flags.contains("master")));
         }
         Ok(all)
+    }
+
+    /// Returns whether the server has the pages as they were sent.
+    fn try_put(&self, space: &str, keys: &[Key], data: &[u8]) -> Result<bool> {
+        let mut pages = data.chunks_exact(PAGE);
+        let mut commands = by_hash("HSET", space, keys, |command| _ = command.arg(pages.next()));
+        let (sets, is_used) = (commands.len(), |number: &u64| {
+            keys.is_empty() || keys.iter().any(|key| key.page / RUN % HASHES == *number)
+        });
+        commands.extend(for_each_hash("HEXISTS", space, (0..HASHES).filter(is_used), &[""]));
+        let tests = commands.len();
+        // Without TLS, only reading them back shows a change on the way.
+        if !self.address.is_tls() {
+            commands.extend(by_hash("HMGET", space, keys, |_| {}));
+        }
+        let answers = self.run::<Value>(&commands)?;
+        if answers[sets..tests].contains(&Value::Int(0)) {
+            return Err(Error::Unknown);
+        }
+        let mut read = answers[tests..].iter().filter_map(Value::as_sequence).flatten();
+        let is_next =
+            |page: &[u8]| matches!(read.next(), Some(Value::BulkString(copy)) if copy == page);
+        Ok(self.address.is_tls() || data.chunks_exact(PAGE).all(is_next))
     }
 }
 
@@ -191,6 +221,31 @@ fn is_cluster(link: &mut Connection) -> RedisResult<bool> {
 }
 
 impl Store for Valkey {
+    /// A restart changes a master's run ID, and a failover or a full resynchronisation its replication ID.
+    fn instance(&self) -> Result<Instance> {
+        let (host, port) = self.address.host_and_port();
+        let masters: Vec<(Option<String>, InfoDict)> = self.with_link(|link| match link {
+            Link::Single(link) => Ok(vec![(None, cmd("INFO").query(&mut **link)?)]),
+            Link::Cluster(link) => cmd("INFO").query(&mut **link),
+        })?;
+        let number = |info: &InfoDict, name| {
+            u64::from_str_radix(info.get::<String>(name)?.get(..16)?, 16).ok()
+        };
+        let numbers = masters
+            .iter()
+            .flat_map(|(_, info)| ["run_id", "master_replid"].map(|name| number(info, name)));
+        let id = Instance::new(numbers.flatten().fold(0, u64::wrapping_add), Machine::default()).id;
+        if let Some(same) = lock(&self.last_instance).clone().filter(|last| last.id == id) {
+            return Ok(same);
+        }
+        let resolved = masters.iter().flat_map(|(node, _)| match node {
+            Some(node) => node.to_socket_addrs(),
+            None => (host, port).to_socket_addrs(),
+        });
+        let machine = Machine::at(resolved.flatten().map(|address| address.ip()).collect(), None);
+        Ok(lock(&self.last_instance).insert(Instance { id, machine }).clone())
+    }
+
     /// What is free just now: nothing can be set aside there.
     fn room(&self, space: &str) -> Result<u64> {
         let mut free = 0u64;
@@ -221,31 +276,28 @@ impl Store for Valkey {
     }
 
     fn put(&self, space: &str, keys: &[Key], data: &[u8]) -> Result<()> {
-        let mut pages = data.chunks_exact(PAGE);
-        let mut commands = by_hash("HSET", space, keys, |command| _ = command.arg(pages.next()));
-        let (count, is_used) = (commands.len(), |number: &u64| {
-            keys.is_empty() || keys.iter().any(|key| key.page / RUN % HASHES == *number)
-        });
-        commands.extend(for_each_hash("HEXISTS", space, (0..HASHES).filter(is_used), &[""]));
-        match self.run::<u64>(&commands) {
-            Ok(answers) if !answers[count..].contains(&0) => Ok(()),
+        let mut attempts = (0..ATTEMPTS).map(|_| self.try_put(space, keys, data));
+        match attempts.find(|attempt| !matches!(attempt, Ok(false))) {
+            Some(Ok(_)) => Ok(()),
             // Some may have been taken, which nobody would know to delete.
-            Ok(_) => self.delete(space, keys).and(Err(Error::Unknown)),
-            Err(Error::Full) => self.delete(space, keys).and(Err(Error::Full)),
-            Err(error) => Err(error),
+            Some(Err(error @ (Error::Unknown | Error::Full))) => {
+                self.delete(space, keys).and(Err(error))
+            }
+            Some(Err(error)) => Err(error),
+            None => Err(channel::Error::Damaged.into()),
         }
     }
 
     fn get(&self, space: &str, keys: &[Key], data: &mut [u8]) -> Result<()> {
-        let mut found = self
-            .run::<Vec<Option<Vec<u8>>>>(&by_hash("HMGET", space, keys, |_| {}))?
-            .into_iter()
-            .flatten();
+        let found = self.run::<Vec<Option<Vec<u8>>>>(&by_hash("HMGET", space, keys, |_| {}))?;
+        let (mut found, mut missing) = (found.into_iter().flatten(), Vec::new());
         for (key, page) in keys.iter().zip(data.chunks_exact_mut(PAGE)) {
-            let value = found.next().flatten().filter(|value| value.len() == PAGE);
-            page.copy_from_slice(&value.ok_or(Error::Missing(key.page))?);
+            match found.next().flatten().filter(|value| value.len() == PAGE) {
+                Some(value) => page.copy_from_slice(&value),
+                None => missing.push(key.page),
+            }
         }
-        Ok(())
+        if missing.is_empty() { Ok(()) } else { Err(Error::Missing(missing)) }
     }
 
     fn delete(&self, space: &str, keys: &[Key]) -> Result<()> {
@@ -276,18 +328,6 @@ impl Store for Valkey {
     }
 
     fn with_patience(&self, patience: Duration) -> Option<Arc<dyn Store>> {
-        Some(Arc::new(Self { server: self.server.clone(), patience, idle: Mutex::default() }))
-    }
-}
-
-#[cfg(test)]
-mod tests {
-    use super::*;
-
-    #[test]
-    fn no_password_is_shown() {
-        for address in ["redis://me:p@ss@h:1/2", "redis://:pa/ss?@h:1/2", "redis://h:1/2?pass=x"] {
-            assert_eq!(without_secrets(address), "redis://h:1/2");
-        }
+        Some(Arc::new(Self::at(self.address.clone(), patience)))
     }
 }

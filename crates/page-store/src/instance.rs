@@ -1,0 +1,66 @@
+//! Which run of a store answers, and on which machine.
+
+use std::net::{IpAddr, UdpSocket};
+use std::num::NonZeroU64;
+
+#[derive(Clone, Debug)]
+pub struct Instance {
+    /// It changes whenever the store may have gone back to an older state.
+    pub id: NonZeroU64,
+    pub machine: Machine,
+}
+
+impl Instance {
+    pub(crate) fn new(id: u64, machine: Machine) -> Self {
+        Self { id: NonZeroU64::new(id).unwrap_or(NonZeroU64::MIN), machine }
+    }
+}
+
+/// One, or for a cluster several.
+#[derive(Clone, Debug, Default)]
+pub struct Machine {
+    /// Its kernel's, which containers share. Valkey does not tell it.
+    pub(crate) boot_id: Option<String>,
+    addresses: Vec<IpAddr>,
+}
+
+fn our_boot_id() -> Option<String> {
+    Some(std::fs::read_to_string("/proc/sys/kernel/random/boot_id").ok()?.trim().into())
+}
+
+impl Machine {
+    pub(crate) fn this_one() -> Self {
+        Self { boot_id: our_boot_id(), addresses: Vec::new() }
+    }
+
+    pub(crate) fn at(addresses: Vec<IpAddr>, boot_id: Option<String>) -> Self {
+        let is_ours = |&address: &IpAddr| UdpSocket::bind((address, 0)).is_ok();
+        let local = || addresses.iter().any(is_ours).then(our_boot_id).flatten();
+        Self { boot_id: boot_id.or_else(local), addresses }
+    }
+
+    /// Whether one machine's failure takes both.
+    pub fn overlaps(&self, other: &Self) -> bool {
+        match self.boot_id.as_ref().zip(other.boot_id.as_ref()) {
+            Some((ours, theirs)) => ours == theirs,
+            None => self.addresses.iter().any(|address| other.addresses.contains(address)),
+        }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_boot_id_counts_before_an_address() {
+        let at = |address: &str, boot_id: Option<&str>| {
+            Machine::at(vec![address.parse().unwrap()], boot_id.map(Into::into))
+        };
+        assert!(at("192.0.2.1", Some("x")).overlaps(&at("192.0.2.2", Some("x"))));
+        assert!(!at("192.0.2.1", Some("x")).overlaps(&at("192.0.2.1", Some("y"))));
+        assert!(at("192.0.2.1", Some("x")).overlaps(&at("192.0.2.1", None)));
+        assert!(!at("192.0.2.1", None).overlaps(&at("192.0.2.2", None)));
+        assert!(at("127.0.0.2", None).overlaps(&Machine::this_one()));
+    }
+}

@@ -1,0 +1,49 @@
+//! Keeping the files of a store on a tmpfs through its machine's reboot, as copies on a disk.
+
+use std::fs::{self, DirBuilder, File};
+use std::io::{self, Read, Seek};
+use std::os::unix::fs::{DirBuilderExt, OpenOptionsExt};
+use std::path::Path;
+
+use rustix::fs::{SeekFrom, seek};
+
+use crate::folder::space_files;
+
+/// Copies each space that `to` does not have, whole or not at all.
+pub fn copy_spaces(from: &Path, to: &Path) -> io::Result<()> {
+    for source in space_files(from)? {
+        DirBuilder::new().recursive(true).mode(0o700).create(to)?;
+        let target = to.join(source.file_name().unwrap_or_default());
+        if !target.try_exists()? {
+            let draft = target.with_extension("new");
+            copy_sparse(&source, &draft).inspect_err(|_| _ = fs::remove_file(&draft))?;
+            fs::rename(draft, target)?;
+            File::open(to)?.sync_all()?;
+        }
+    }
+    Ok(())
+}
+
+fn copy_sparse(from: &Path, to: &Path) -> io::Result<()> {
+    let (mut from, mut end) = (File::open(from)?, 0);
+    let mut to = File::options().write(true).create(true).truncate(true).mode(0o600).open(to)?;
+    to.set_len(from.metadata()?.len())?;
+    loop {
+        let start = match seek(&from, SeekFrom::Data(end)) {
+            Err(rustix::io::Errno::NXIO) => return to.sync_all(),
+            start => start?,
+        };
+        end = seek(&from, SeekFrom::Hole(start))?;
+        from.seek(io::SeekFrom::Start(start)).and(to.seek(io::SeekFrom::Start(start)))?;
+        io::copy(&mut (&from).take(end - start), &mut to)?;
+    }
+}
+
+/// Moves saved spaces back. One that `folder` still has is at least as new.
+pub fn restore(saved: &Path, folder: &Path) -> io::Result<()> {
+    if saved.try_exists()? {
+        copy_spaces(saved, folder)?;
+        space_files(saved)?.into_iter().try_for_each(fs::remove_file)?;
+    }
+    Ok(())
+}
