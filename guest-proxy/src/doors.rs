@@ -9,7 +9,7 @@ use std::thread;
 
 use rustix::event::{PollFd, PollFlags, poll};
 use yagura_wire::places::PROXY_PORT_NAME;
-use yagura_wire::{handshake, mux};
+use yagura_wire::{mux, tcp};
 
 use crate::options::Options;
 
@@ -33,14 +33,13 @@ fn serve_tcp(listener: &TcpListener, key: &[u8], pass: &mut dyn FnMut(OwnedFd)) 
             // The host's answer comes in one piece.
             let (stream, challenge) = strangers.remove(ready);
             let admitted = (stream.set_nonblocking(true).and(stream.set_nodelay(true)))
-                .and_then(|()| handshake::as_guest(&stream, key, challenge))
-                .and_then(|()| stream.set_nonblocking(false));
-            admitted.into_iter().zip([stream]).for_each(|((), stream)| pass(stream.into()));
+                .and_then(|()| tcp::as_guest(stream, key, challenge));
+            admitted.into_iter().for_each(|plain| pass(plain.into()));
         } else if let Ok((stream, _)) = listener.accept() {
             if strangers.len() == MOST_STRANGERS {
                 strangers.remove(0);
             }
-            strangers.extend(handshake::greet(&stream).ok().map(|challenge| (stream, challenge)));
+            strangers.extend(tcp::greet(&stream).ok().map(|challenge| (stream, challenge)));
         }
     }
 }

@@ -2,12 +2,13 @@
 
 use std::fs::File;
 use std::io;
+use std::num::NonZeroU64;
 use std::os::fd::OwnedFd;
 use std::os::unix::fs::FileExt;
 
 use rustix::pipe::{IoSliceRaw, PipeFlags, SpliceFlags};
 use yagura_wire::PAGE;
-use yagura_wire::queue::QUEUE_BYTES;
+use yagura_wire::queue::{self, QUEUE_BYTES};
 use yagura_wire::session::Frames;
 
 use crate::sys::{self, Region};
@@ -44,12 +45,15 @@ pub fn of(region: &Region) -> Option<Frames> {
 /// sit in a pipe that nobody reads. A BPF array would stay put too, but show up in map listings.
 pub struct QueuePages {
     pub region: Region,
+    pub guard: NonZeroU64,
     _anchor: OwnedFd,
 }
 
 impl QueuePages {
-    pub fn new() -> io::Result<Self> {
+    pub fn new(guard: NonZeroU64) -> io::Result<Self> {
         let region = Region::anonymous(QUEUE_BYTES)?;
+        // SAFETY: the region is new, and of that size.
+        unsafe { queue::prepare(region.start, guard) };
         let (read, write) = rustix::pipe::pipe_with(PipeFlags::NONBLOCK)?;
         rustix::pipe::fcntl_setpipe_size(&write, QUEUE_BYTES)?;
         // SAFETY: the region is initialised, and shared with nobody while this slice lives.
@@ -60,6 +64,6 @@ impl QueuePages {
         if spliced != region.len {
             return Err(io::ErrorKind::OutOfMemory.into());
         }
-        Ok(Self { region, _anchor: sys::set_aside(read)? })
+        Ok(Self { region, guard, _anchor: sys::set_aside(read)? })
     }
 }

@@ -64,8 +64,6 @@ pub fn detach() -> io::Result<bool> {
 
 /// For one that has detached, at its end.
 pub fn vanish() {
-    [crate::announce::DIR, crate::cgroups::JOURNAL]
-        .into_iter()
-        .for_each(|dir| _ = fs::remove_dir(dir));
+    let _ = fs::remove_dir(crate::announce::DIR);
     let _ = fs::remove_file(LOCK);
 }

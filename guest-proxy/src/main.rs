@@ -1,7 +1,6 @@
 //! The guest's half of `yagura bpf`: one small supervisor, and one worker for each host process.
 
 mod announce;
-mod cgroups;
 mod cpus;
 mod doors;
 mod execute;

@@ -49,10 +49,16 @@ impl Mappings {
     /// Takes over what the tool wrote.
     pub fn push(&mut self, pushed: &[Changes]) {
         for changes in pushed {
-            if let Some(Mapping { relay: Some(relay), writable: true, .. }) =
-                self.0.get_mut(&changes.id)
-            {
-                relay.apply(changes);
+            match self.0.get_mut(&changes.id).filter(|mapping| mapping.writable) {
+                Some(Mapping { relay: Some(relay), .. }) => relay.apply(changes),
+                Some(Mapping { region, .. }) => {
+                    // SAFETY: the region is writable, and outlives the view.
+                    let memory = unsafe { region.view() };
+                    let mut words = changes.index.iter().zip(&changes.added);
+                    let _ = words
+                        .try_for_each(|(&index, &amount)| memory.add(index as usize * 8, amount));
+                }
+                None => {}
             }
         }
     }

@@ -52,7 +52,7 @@ impl Options {
                 }
                 "--key" => {
                     let file = args.next().unwrap_or_default();
-                    options.key = yagura_wire::handshake::read_key(file.as_ref())
+                    options.key = yagura_wire::tcp::read_key(file.as_ref())
                         .map_err(|error| format!("--key {file}: {error}"))?;
                 }
                 "--allow" => match args.next() {

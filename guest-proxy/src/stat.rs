@@ -1,10 +1,9 @@
-//! What /proc/PID/stat says of a process.
+//! What /proc/PID/stat and status say of a process.
 
 pub struct Stat {
     pub name: Vec<u8>,
     pub start_ticks: u64,
     pub in_kernel: bool,
-    pub real_time: bool,
 }
 
 pub fn read(pid: u32) -> Option<Stat> {
@@ -19,7 +18,15 @@ pub fn read(pid: u32) -> Option<Stat> {
         name: stat.get(open + 1..close)?.into(),
         start_ticks: field(22)?,
         in_kernel: field(9)? & PF_KTHREAD != 0,
-        real_time: [libc::SCHED_FIFO, libc::SCHED_RR, libc::SCHED_DEADLINE]
-            .contains(&(field(41)? as i32)),
+    })
+}
+
+/// Some numbers from a thread's status.
+pub fn status<const N: usize>(tid: u32, names: [&str; N], radix: u32) -> [Option<u64>; N] {
+    let status = std::fs::read(format!("/proc/{tid}/status")).unwrap_or_default();
+    let status = String::from_utf8_lossy(&status);
+    names.map(|name| {
+        let value = status.lines().find_map(|line| line.strip_prefix(name)?.strip_prefix(':'))?;
+        u64::from_str_radix(value.split_ascii_whitespace().next()?, radix).ok()
     })
 }

@@ -1,6 +1,6 @@
 //! Accepts the host's streams, and forks a worker for each session.
 //!
-//! A worker that shared pages outlives its streams, because the host may still write to them. Only
+//! A worker that shared pages outlives its streams, because the host may still read them. Only
 //! the daemon's `release` ends it. On SIGTERM the supervisor asks its workers to hang up, and stays
 //! until they have been released.
 
@@ -14,14 +14,14 @@ use rustix::process::{Pid, Resource, Rlimit, Signal, WaitOptions, kill_process};
 use rustix::time::ClockId;
 use vsock::{VMADDR_CID_ANY, VsockListener};
 use yagura_wire::frame::{self, FrameError, MAX_SMALL_FRAME};
-use yagura_wire::link::{Hello, Order, Program, Purpose, Welcome, order};
+use yagura_wire::link::{Hello, Order, Processes, Program, Purpose, Welcome, order};
 use yagura_wire::places::VSOCK_PORT;
 use yagura_wire::{FD_LIMIT, VERSIONS, common_version};
 
 use crate::holds::Holds;
 use crate::options::Options;
 use crate::transport::Stream;
-use crate::{announce, cgroups, cpus, doors, launch, sys, worker};
+use crate::{announce, cpus, doors, launch, sys, worker};
 
 /// In one piece, so that a file's version can be found in it.
 const NAME: &str = concat!("yagura-proxy/", env!("CARGO_PKG_VERSION"));
@@ -67,7 +67,6 @@ pub fn run(options: &Options) -> io::Result<()> {
         .inspect_err(|error| eprintln!("yagura-proxy: new CPUs will go unnoticed: {error}"))
         .ok();
 
-    cgroups::dissolve_all();
     let (halves, workers, holds) = Default::default();
     let mut state = Supervisor {
         options,
@@ -133,7 +132,7 @@ pub fn run(options: &Options) -> io::Result<()> {
 impl Supervisor<'_> {
     fn stop(&mut self) {
         self.stopping = true;
-        self.holds.set(&[]);
+        self.holds.set(&Processes::default());
         self.workers.values().for_each(|&pid| _ = kill_process(pid, Signal::TERM));
     }
 
@@ -145,6 +144,7 @@ impl Supervisor<'_> {
         }
         while let Ok(Some((pid, _))) = rustix::process::wait(WaitOptions::NOHANG) {
             self.workers.retain(|_, worker| *worker != pid);
+            self.holds.note_exit(pid);
         }
         Ok(())
     }
@@ -159,9 +159,7 @@ impl Supervisor<'_> {
                 }
             }
             Ok(Order { order: Some(order::Order::Hold(processes)) }) => {
-                let before = self.holds.problem.clone();
-                self.holds.set(&processes.all);
-                if self.holds.problem != before {
+                if self.holds.set(&processes) {
                     self.tell();
                 }
             }
@@ -174,7 +172,7 @@ impl Supervisor<'_> {
             }
             Ok(_) => {}
             Err(_) => {
-                self.holds.set(&[]);
+                self.holds.set(&Processes::default());
                 self.control = None;
                 self.halves.clear();
             }
@@ -197,7 +195,7 @@ impl Supervisor<'_> {
                 // Answered even without a common version, so that the host can say what is wrong.
                 frame::write(&stream, &self.welcome())?;
                 if understood {
-                    self.holds.set(&[]);
+                    self.holds.set(&Processes::default());
                     self.control = Some(stream);
                 }
             }
@@ -246,14 +244,13 @@ impl Supervisor<'_> {
             sessions: self.workers.keys().copied().collect(),
             announced: announce::list(),
             can_hold: true,
-            hold_problem: self.holds.problem.clone(),
             confirmed: self.confirmed,
             cpu_onlinings: self.cpu_onlinings,
             needs_program: false,
-            unheld: self.holds.unheld.clone(),
             monotonic_ns: sys::clock_ns(ClockId::Monotonic),
             boottime_ns: sys::clock_ns(ClockId::Boottime),
             realtime_ns: sys::clock_ns(ClockId::Realtime),
+            ..self.holds.report.clone()
         }
     }
 }

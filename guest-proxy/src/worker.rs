@@ -3,6 +3,7 @@
 
 use std::fs;
 use std::io::{self, Read, Write};
+use std::num::NonZeroU64;
 use std::os::fd::AsRawFd;
 use std::sync::atomic::{AtomicI32, Ordering};
 use std::thread;
@@ -13,7 +14,7 @@ use rustix::process::{Pid, Signal, getppid, set_parent_process_death_signal};
 use rustix::time::ClockId;
 use yagura_wire::element::{self, Element};
 use yagura_wire::frame::{self, FrameError, MAX_FRAME};
-use yagura_wire::queue::{Queue, Side};
+use yagura_wire::queue::GuestEnd;
 use yagura_wire::session::request::Op;
 use yagura_wire::session::{Facts, Request, Response};
 use yagura_wire::tables::{bpf, paths};
@@ -70,11 +71,11 @@ fn run(calls: &Stream, events: &Stream, options: &Options) -> io::Result<()> {
 
     let watcher = Watcher::new(events);
     let mut worker = Worker { options, watcher, mappings: Mappings::default(), queue: None };
-    if let (Ok(spin), Some(pages)) = (worker.serve(&mut &calls), &worker.queue) {
+    if let (Ok(spin), Some(pages)) = (worker.serve(&mut &calls, |_| Ok(())), &worker.queue) {
         let bell = GuestBell { stream: &calls, spin };
-        // SAFETY: the pages are zeroed, and `worker` keeps them until the process ends.
-        let mut queue = unsafe { Queue::new(pages.region.start, Side::Guest, bell) };
-        let _ = worker.serve(&mut queue);
+        // SAFETY: `worker` keeps the pages until the process ends.
+        let mut queue = unsafe { GuestEnd::new(pages.region.start, pages.guard, bell) };
+        let _ = worker.serve(&mut queue, GuestEnd::next_request);
     }
 
     hang_up(0);
@@ -108,10 +109,15 @@ struct Worker<'a> {
 
 impl Worker<'_> {
     /// Answers requests until the host moves to the queue; returns how long to poll there.
-    fn serve(&mut self, pipe: &mut (impl Read + Write)) -> Result<Duration, FrameError> {
+    fn serve<P: Read + Write>(
+        &mut self,
+        pipe: &mut P,
+        next_request: impl Fn(&mut P) -> io::Result<()>,
+    ) -> Result<Duration, FrameError> {
         let mut scratch = [0; 4 + element::MAX_DATA];
         loop {
             let mut header = [0; frame::HEADER];
+            next_request(pipe)?;
             pipe.read_exact(&mut header)?;
             if header == element::MARK {
                 serve_element(pipe, &mut scratch)?;
@@ -129,7 +135,7 @@ impl Worker<'_> {
         self.mappings.push(&request.push);
         let mut response = match request.op {
             None | Some(Op::UseQueue(_)) => Response::default(),
-            Some(Op::Start(start)) => self.start(start.want_queue),
+            Some(Op::Start(start)) => self.start(NonZeroU64::new(start.queue_guard)),
             Some(Op::Syscall(call)) => execute::run(call, self.options),
             Some(Op::Dup(dup)) => answer(sys::dup_tool_fd(dup.from, dup.to).map(|()| 0)),
             Some(Op::Close(fd)) => answer(sys::close_tool_fd(fd).map(|()| 0)),
@@ -151,9 +157,9 @@ impl Worker<'_> {
         response
     }
 
-    fn start(&mut self, want_queue: bool) -> Response {
-        if want_queue && self.queue.is_none() {
-            self.queue = QueuePages::new().ok();
+    fn start(&mut self, queue_guard: Option<NonZeroU64>) -> Response {
+        if self.queue.is_none() {
+            self.queue = queue_guard.and_then(|guard| QueuePages::new(guard).ok());
         }
         let probe_type = |pmu| {
             let path = format!("/sys/bus/event_source/devices/{pmu}/type");
@@ -163,6 +169,7 @@ impl Worker<'_> {
             possible_cpus: fs::read_to_string(paths::POSSIBLE_CPUS).unwrap_or_default(),
             probe_types: ["kprobe", "uprobe"].into_iter().filter_map(probe_type).collect(),
             boottime_ns: 0,
+            can_add: true,
             pid: std::process::id(),
             boot_id: fs::read_to_string("/proc/sys/kernel/random/boot_id").unwrap_or_default(),
         };

@@ -171,6 +171,16 @@ impl Registry {
             };
             vm.watch.forget();
             registry.scheduler.forget(vm.name());
+            match &why {
+                Some(_) if vm.record().moving.is_some() => vm.holds.log_interruptions(
+                    &vm,
+                    "the VM has migrated, and the other host applies it again",
+                ),
+                Some(why) if vm.qmp.domain().is_some() => vm.holds.log_interruptions(&vm, why),
+                why => {
+                    vm.holds.end_all(&vm, why.as_deref().unwrap_or("the VM is no longer adopted"))
+                }
+            }
             let Some(why) = why else {
                 tracing::info!(vm = vm.name(), "forgotten");
                 return registry.bury(

@@ -349,7 +349,7 @@ impl Control for Service {
     async fn clear_policy(&self, request: Request<ClearPolicyRequest>) -> Reply<SchedStatus> {
         let (caller, _) = open(request)?;
         caller.operate(None, "sched clear")?;
-        self.0.scheduler.clear().await?;
+        self.0.scheduler.clear(self.0.all_live()).await?;
         self.policy(&caller, false).await
     }
 

@@ -6,9 +6,9 @@ use std::time::{Duration, Instant};
 use yagura_qemu::files::FileError;
 
 use crate::books::{Account, Books};
-use crate::desk::Sets;
+use crate::desk::{Desk, Sets};
 use crate::selector::Pattern;
-use crate::{Guest, Id, News, Policy, Profile, Role};
+use crate::{ByHand, Guest, Id, News, Policy, Profile, Role};
 
 /// How often a guest is reminded of what it holds.
 const REMINDER: Duration = Duration::from_millis(400);
@@ -21,6 +21,8 @@ struct Member {
     guest: Box<dyn Guest>,
     books: Books,
     by_hand: BTreeSet<Id>,
+    /// Whether the books have every process, so that one which they lack has ended.
+    is_complete: bool,
     /// What is held, or in a dry run would be.
     held: Vec<Id>,
     /// What the guest was last told.
@@ -124,13 +126,15 @@ impl Engine {
 
     pub fn add(&mut self, vm: &str, guest: Box<dyn Guest>) {
         self.remove(vm);
-        let (books, by_hand, held, told) = Default::default();
+        let ((books, held, told), by_hand) =
+            (Default::default(), guest.held_by_hand().into_iter().collect());
         self.members.insert(
             vm.into(),
             Member {
                 guest,
                 books,
                 by_hand,
+                is_complete: false,
                 held,
                 told,
                 changed: None,
@@ -167,8 +171,7 @@ impl Engine {
         now: Instant,
     ) -> Result<Vec<Profile>, Refusal> {
         let member = self.members.get_mut(vm).ok_or(Refusal::Unscheduled)?;
-        let is_current = member.guest.news(now, true, &mut self.news);
-        member.books.enter(&mut self.news, &mut self.policy.desk());
+        let is_current = member.read(now, true, &mut self.news, &mut self.policy.desk());
         member.reviewed = None;
         let matching = member
             .books
@@ -191,15 +194,12 @@ impl Engine {
         for Profile { id, .. } in &eligible {
             let _ = if hold { member.by_hand.insert(*id) } else { member.by_hand.remove(id) };
         }
+        member.guest.note_by_hand(if hold {
+            ByHand::Held(&eligible)
+        } else {
+            ByHand::Released(&eligible)
+        });
         Ok(eligible)
-    }
-
-    /// Tells a guest once more what it is to hold.
-    pub fn remind(&mut self, vm: &str, now: Instant) {
-        if let Some(member) = self.members.get_mut(vm).filter(|member| !member.told.is_empty()) {
-            member.guest.hold(&member.told);
-            member.guest.tend(now);
-        }
     }
 
     /// A policy that fails is dropped, with all that it held.
@@ -209,13 +209,10 @@ impl Engine {
         desk.start_quantum();
         for member in self.members.values_mut() {
             // The news of one that has not run can wait.
-            if member.books.note_host(member.guest.host_time(), fading, &mut desk)
-                || member.reviewed.is_none()
-            {
-                member.guest.news(now, false, &mut self.news);
-                if member.books.enter(&mut self.news, &mut desk) {
-                    member.reviewed = None;
-                }
+            let has_run = member.books.note_host(member.guest.host_time(), fading, &mut desk);
+            let needs_all = !member.is_complete && !member.by_hand.is_empty();
+            if has_run || needs_all || member.reviewed.is_none() {
+                member.read(now, needs_all, &mut self.news, &mut desk);
             }
         }
         drop(desk);
@@ -235,7 +232,6 @@ impl Engine {
             if member.reviewed != Some(sets) || member.review.is_some_and(|review| review <= now) {
                 member.review(sets, limits, self.dry_run, now);
             }
-            member.guest.tend(now);
         }
         decided
     }
@@ -279,7 +275,18 @@ impl Engine {
 }
 
 impl Member {
-    /// `limits` are the longest hold, and the respite after it.
+    /// Enters the guest's news in the books. Returns whether that was all.
+    fn read(&mut self, now: Instant, fresh: bool, news: &mut Vec<News>, desk: &mut Desk) -> bool {
+        let (is_current, was_complete) = (self.guest.news(now, fresh, news), self.is_complete);
+        let has_restarted = news.iter().any(|news| matches!(news, News::Restart));
+        self.is_complete = fresh && is_current || was_complete && !has_restarted;
+        if self.books.enter(news, desk) || self.is_complete != was_complete {
+            self.reviewed = None;
+        }
+        is_current
+    }
+
+    /// `limits` are a policy's longest hold, and the respite after it.
     fn review(
         &mut self,
         sets: Sets,
@@ -288,21 +295,28 @@ impl Member {
         now: Instant,
     ) {
         let accounts = &mut self.books.accounts;
+        let is_gone = |id: &Id| {
+            self.is_complete
+                && accounts.get(&id.pid).is_none_or(|account| account.profile.id != *id)
+        };
         self.by_hand
-            .retain(|id| accounts.get(&id.pid).is_some_and(|account| account.profile.id == *id));
+            .extract_if(.., is_gone)
+            .for_each(|id| self.guest.note_by_hand(ByHand::Gone(id)));
         let was_due = self.review.is_some_and(|review| review <= now);
         let mut next = None::<Instant>;
         self.held.clear();
         for account in accounts.values_mut() {
             let id = account.profile.id;
-            let wanted = account.profile.role == Role::Ordinary
-                && (account.sets & sets != 0 || self.by_hand.contains(&id));
+            let is_by_hand = self.by_hand.contains(&id);
+            let wanted =
+                account.profile.role == Role::Ordinary && (account.sets & sets != 0 || is_by_hand);
+            let limits = limits.filter(|_| !is_by_hand);
             if let Some((_, respite)) = limits
                 .filter(|(most, _)| account.held_since.is_some_and(|since| now - since >= *most))
             {
                 account.respite_until = Some(now + respite);
             }
-            account.respite_until.take_if(|until| *until <= now);
+            account.respite_until.take_if(|until| *until <= now || is_by_hand);
             account.held_since = (wanted && account.respite_until.is_none())
                 .then(|| account.held_since.unwrap_or(now));
             self.held.extend(account.held_since.map(|_| id));

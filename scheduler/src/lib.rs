@@ -75,6 +75,15 @@ pub struct HostTime {
     pub waiting_ns: u64,
 }
 
+/// A change in what is held by hand.
+#[derive(Clone, Copy, Debug)]
+pub enum ByHand<'a> {
+    Held(&'a [Profile]),
+    Released(&'a [Profile]),
+    /// It no longer exists.
+    Gone(Id),
+}
+
 pub trait Guest: Send {
     fn host_time(&mut self) -> HostTime;
 
@@ -86,6 +95,8 @@ pub trait Guest: Send {
     /// guest must let them go when that stops.
     fn hold(&mut self, processes: &[Id]);
 
-    /// Called in every quantum, for whatever a hold still needs.
-    fn tend(&mut self, now: Instant);
+    /// Those that were held by hand before it was added.
+    fn held_by_hand(&self) -> Vec<Id>;
+
+    fn note_by_hand(&mut self, change: ByHand);
 }

@@ -25,7 +25,11 @@ impl Guest for Arc<Mutex<Simulated>> {
         self.lock().unwrap().time
     }
 
-    fn tend(&mut self, _: Instant) {}
+    fn held_by_hand(&self) -> Vec<Id> {
+        Vec::new()
+    }
+
+    fn note_by_hand(&mut self, _: crate::ByHand) {}
 
     fn news(&mut self, _: Instant, _: bool, news: &mut Vec<News>) -> bool {
         let mut guest = self.lock().unwrap();

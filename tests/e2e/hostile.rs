@@ -14,7 +14,7 @@ use yagura_wire::link::{Hello, Purpose, Welcome};
 use yagura_wire::queue::QUEUE_BYTES;
 use yagura_wire::session::request::Op;
 use yagura_wire::session::{Facts, Frames, Patch, Request, Response};
-use yagura_wire::{PAGE, handshake};
+use yagura_wire::{PAGE, tcp};
 
 use crate::sched::comes_to_rest;
 use crate::{assert_contains, equipped, new_lab};
@@ -37,9 +37,10 @@ enum Lie {
     Flood,
 }
 
-fn serve(mut stream: TcpStream, now: &Mutex<Lie>) -> Result<(), Box<dyn std::error::Error>> {
+fn serve(stream: TcpStream, now: &Mutex<Lie>) -> Result<(), Box<dyn std::error::Error>> {
     let lie = *now.lock().unwrap();
-    handshake::as_guest(&stream, KEY.as_bytes(), handshake::greet(&stream)?)?;
+    let challenge = tcp::greet(&stream)?;
+    let mut stream = tcp::as_guest(stream, KEY.as_bytes(), challenge)?;
     let purpose = frame::read::<Hello>(&stream, MAX_FRAME)?.purpose();
     if purpose == Purpose::Control {
         let mut welcome = Welcome { oldest_version: 1, newest_version: 1, ..Welcome::default() };

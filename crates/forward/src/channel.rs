@@ -8,7 +8,7 @@ use std::time::{Duration, Instant};
 use rustix::event::{PollFd, PollFlags, Timespec, poll};
 use rustix::io::Errno;
 use rustix::net::{self, RecvFlags, SendFlags, Shutdown};
-use yagura_wire::queue::{Bell, Queue};
+use yagura_wire::queue::{Bell, HostEnd};
 
 use crate::owners::ShimFd;
 
@@ -134,10 +134,19 @@ impl Bell for HostBell {
 
 pub enum Channel {
     Stream(Socket<Arc<ShimFd>>),
-    Queue(Queue<HostBell>),
+    Queue(HostEnd<HostBell>),
 }
 
 impl Channel {
+    /// Fails if the guest has reused the session's pages, so that what was read from them means nothing.
+    #[inline]
+    pub fn check(&self) -> io::Result<()> {
+        match self {
+            Self::Stream(_) => Ok(()),
+            Self::Queue(queue) => queue.check(),
+        }
+    }
+
     /// Starts the clock for one call.
     pub fn begin(&mut self) -> &mut Self {
         match self {
@@ -153,7 +162,7 @@ impl Read for Channel {
     fn read(&mut self, buffer: &mut [u8]) -> io::Result<usize> {
         match self {
             Self::Stream(stream) => stream.read(buffer),
-            Self::Queue(queue) => queue.read(buffer),
+            Self::Queue(queue) => queue.read(buffer).and_then(|len| queue.check().map(|()| len)),
         }
     }
 }

@@ -1,7 +1,10 @@
-//! The host's copies of mappings whose pages are not shared.
+//! The host's copies of guest mappings: of all that the tool may write, and of those whose pages are
+//! not shared.
 //!
-//! Each is a memfd that the tool maps as it would the real thing. Changes ride along with calls, and
-//! the pump fetches more when the guest signals or time passes.
+//! Each is a memfd that the tool maps as it would the real thing. The tool's writes ride along with
+//! calls, and the worker makes them, so none can land in a page that the guest has taken back. The
+//! guest's are read from its pages where those are shared, and otherwise relayed by the worker. The pump
+//! does both when the guest signals or time passes.
 
 use std::collections::BTreeMap;
 use std::os::fd::OwnedFd;
@@ -10,18 +13,57 @@ use std::ptr::NonNull;
 use memmap2::MmapRaw;
 use rustix::fs::MemfdFlags;
 use rustix::io::Errno;
-use yagura_wire::mirror::{Mirror, OutOfBounds, Shared};
+use yagura_wire::mirror::{Mirror, OutOfBounds, PERF_TAIL, Shared};
 use yagura_wire::session::{Changes, Shape};
 
 use crate::Result;
 
+/// What a copy of shared pages is of.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub enum Content {
+    Array {
+        bytes: usize,
+    },
+    /// A ring buffer's consumer page.
+    Position,
+    /// A perf buffer's control page.
+    PerfControl {
+        ring_bytes: u64,
+    },
+}
+
+enum Source {
+    /// For a ring that the tool fills, with the position up to which the guest has it, once that is known.
+    Relayed { sent: Option<Option<u64>> },
+    /// The guest's own pages, read-only.
+    Shared(Shared, Content),
+}
+
 struct Copy {
     mirror: Mirror,
     writable: bool,
-    /// For a ring that the tool fills, the position up to which the guest has it, once that is known.
-    sent: Option<Option<u64>>,
+    source: Source,
     /// Keeps the mirror's memory mapped, whatever the tool does with its own view.
     _view: MmapRaw,
+}
+
+/// Which copies of shared pages to bring up to date.
+#[derive(Clone, Copy)]
+pub enum Scope {
+    All,
+    /// The same, but a perf buffer's position waits until it frees an eighth of the buffer. No wake-up
+    /// depends on it, and telling the guest costs the guest.
+    Urgent,
+    ArraysUpTo(usize),
+}
+
+impl Scope {
+    fn has(self, content: Content) -> bool {
+        match self {
+            Self::ArraysUpTo(most) => matches!(content, Content::Array { bytes } if bytes <= most),
+            _ => true,
+        }
+    }
 }
 
 #[derive(Default)]
@@ -32,29 +74,66 @@ impl Copies {
         self.0.is_empty()
     }
 
-    /// Adds a zeroed copy of `len` bytes, and returns its file.
-    pub fn add(&mut self, id: u64, shape: Shape, len: usize, writable: bool) -> Result<OwnedFd> {
+    pub fn has_relayed(&self) -> bool {
+        self.0.values().any(|copy| matches!(copy.source, Source::Relayed { .. }))
+    }
+
+    fn insert(
+        &mut self,
+        id: u64,
+        shape: Shape,
+        len: usize,
+        writable: bool,
+        source: Source,
+    ) -> Result<OwnedFd> {
         let file = rustix::fs::memfd_create("yagura-copy", MemfdFlags::CLOEXEC)?;
         rustix::fs::ftruncate(&file, len as u64)?;
         let view = MmapRaw::map_raw(&file).map_err(|_| Errno::NOMEM)?;
         let start = NonNull::new(view.as_mut_ptr()).ok_or(Errno::NOMEM)?;
         // SAFETY: a writable mapping of `len` bytes, kept beside the mirror.
-        let mirror = Mirror::new(unsafe { Shared::new(start, len) }, shape);
-        self.0.insert(
-            id,
-            Copy {
-                mirror,
-                writable,
-                sent: (shape == Shape::UserRing).then_some(None),
-                _view: view,
-            },
-        );
+        let mut mirror = Mirror::new(unsafe { Shared::new(start, len) }, shape);
+        if let Source::Shared(pages, content) = &source {
+            if let Content::Array { bytes } = *content {
+                mirror.track_at_most(bytes);
+            }
+            mirror.follow(pages);
+        }
+        self.0.insert(id, Copy { mirror, writable, source, _view: view });
         Ok(file)
+    }
+
+    /// Adds a zeroed copy of `len` bytes that the worker fills, and returns its file.
+    pub fn add_relayed(
+        &mut self,
+        id: u64,
+        shape: Shape,
+        len: usize,
+        writable: bool,
+    ) -> Result<OwnedFd> {
+        self.insert(
+            id,
+            shape,
+            len,
+            writable,
+            Source::Relayed { sent: (shape == Shape::UserRing).then_some(None) },
+        )
+    }
+
+    /// Adds a writable copy of the guest's `pages`, and returns its file.
+    pub fn add_shared(&mut self, id: u64, pages: Shared, content: Content) -> Result<OwnedFd> {
+        let shape = match content {
+            Content::Array { .. } => Shape::Plain,
+            Content::Position => Shape::Ring,
+            Content::PerfControl { .. } => Shape::PerfRing,
+        };
+        self.insert(id, shape, pages.len(), true, Source::Shared(pages, content))
     }
 
     /// The first contents are here.
     pub fn start(&mut self, id: u64) {
-        if let Some(Copy { sent: Some(sent), mirror, .. }) = self.0.get_mut(&id) {
+        if let Some(Copy { source: Source::Relayed { sent: Some(sent) }, mirror, .. }) =
+            self.0.get_mut(&id)
+        {
             *sent = Some(mirror.known(0));
         }
     }
@@ -63,15 +142,33 @@ impl Copies {
         self.0.remove(&id);
     }
 
+    /// Whether the tool has written to a copy.
+    #[inline]
+    pub fn has_writes(&mut self, scope: Scope) -> bool {
+        self.0.values_mut().filter(|copy| copy.writable).any(|Copy { mirror, source, .. }| {
+            match (scope, source) {
+                (Scope::Urgent, Source::Shared(_, Content::PerfControl { ring_bytes })) => {
+                    mirror.memory.load(PERF_TAIL).wrapping_sub(mirror.known(PERF_TAIL))
+                        >= *ring_bytes / 8
+                }
+                (_, Source::Shared(_, content)) => scope.has(*content) && mirror.has_changes(),
+                (_, Source::Relayed { .. }) => mirror.has_changes(),
+            }
+        })
+    }
+
     /// What the tool wrote since the last time, and whether that is only part of it.
     pub fn collect(&mut self) -> (Vec<Changes>, bool) {
         let (mut room, mut more, mut all) = (1 << 19, false, Vec::new());
         for (&id, copy) in self.0.iter_mut().filter(|(_, copy)| copy.writable) {
             let mut changes = Changes::to(id);
-            more |= match &mut copy.sent {
-                Some(Some(sent)) => copy.mirror.collect_ring(sent, 4 << 20, &mut changes),
-                Some(None) => false,
-                None => copy.mirror.collect(room, &mut changes),
+            more |= match &mut copy.source {
+                Source::Relayed { sent: Some(Some(sent)) } => {
+                    copy.mirror.collect_ring(sent, 4 << 20, &mut changes)
+                }
+                Source::Relayed { sent: Some(None) } => false,
+                Source::Relayed { sent: None } => copy.mirror.collect(room, &mut changes),
+                Source::Shared(..) => copy.mirror.collect_additions(room, &mut changes),
             };
             room = room.saturating_sub(changes.index.len());
             if !changes.is_empty() {
@@ -79,6 +176,18 @@ impl Copies {
             }
         }
         (all, more)
+    }
+
+    /// Reads the guest's changes from shared pages, and returns whether there were any. The guest must
+    /// have taken all that was collected.
+    #[inline]
+    pub fn follow(&mut self, scope: Scope) -> bool {
+        self.0.values_mut().fold(false, |has_changed, copy| match &copy.source {
+            Source::Shared(pages, content) if scope.has(*content) => {
+                copy.mirror.follow(pages) | has_changed
+            }
+            _ => has_changed,
+        })
     }
 
     pub fn apply(&mut self, pulled: &[Changes]) -> Result<(), OutOfBounds> {

@@ -65,6 +65,7 @@ const OTHERS: &[i64] = &[
     libc::SYS_capget,
     libc::SYS_chdir,
     libc::SYS_copy_file_range,
+    libc::SYS_exit_group,
     libc::SYS_fchdir,
     libc::SYS_getcwd,
     libc::SYS_ioctl,
@@ -195,6 +196,10 @@ fn route(number: i64, args: &Args) -> Option<Result<i64>> {
         libc::SYS_pidfd_open => pids::guard(args, None),
         libc::SYS_capget | libc::SYS_setrlimit | libc::SYS_prlimit64 => {
             privilege::route(number, args)
+        }
+        libc::SYS_exit_group => {
+            mapping::flush();
+            None
         }
         libc::SYS_epoll_ctl => waits::before_add(args[2] as i32),
         _ if WAITS.contains(&number) => waits::before_wait(),

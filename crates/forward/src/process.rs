@@ -2,8 +2,8 @@
 
 use std::os::unix::ffi::OsStringExt;
 
-use crate::calls::paths;
 use crate::calls::tickets::{self, Bequest, Inheritance};
+use crate::calls::{mapping, paths};
 use crate::inside::as_shim;
 use crate::session;
 use crate::settings::names;
@@ -25,6 +25,7 @@ pub fn note_library(path: &[u8]) {
 }
 
 pub fn before_fork() -> Inheritance {
+    as_shim(mapping::flush);
     as_shim(Inheritance::prepare).unwrap_or_default()
 }
 
@@ -36,6 +37,7 @@ pub fn after_fork(inheritance: Inheritance) {
 
 /// From inside the shim.
 pub fn before_exec() -> Bequest {
+    mapping::flush();
     Bequest::prepare()
 }
 

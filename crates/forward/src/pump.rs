@@ -3,7 +3,7 @@
 
 use std::sync::Arc;
 use std::sync::atomic::Ordering;
-use std::time::Duration;
+use std::time::{Duration, Instant};
 use std::{io, mem, ptr, thread};
 
 use rustix::event::{PollFd, PollFlags, Timespec, poll};
@@ -11,6 +11,7 @@ use yagura_wire::frame::{self, MAX_SMALL_FRAME};
 use yagura_wire::session::Ready;
 
 use crate::channel::Socket;
+use crate::copies::Scope;
 use crate::session::Session;
 use crate::settings::settings;
 use crate::{Inside, Result};
@@ -19,6 +20,8 @@ use crate::{Inside, Result};
 /// serves what no wake-up announces: arrays, and rings that the tool polls.
 const SOONEST: Duration = Duration::from_millis(2);
 const LATEST: Duration = Duration::from_millis(500);
+/// The same where no call is needed for it.
+const LATEST_IF_SHARED: Duration = Duration::from_millis(25);
 /// When sparing, this long after the last wake-up, for what has come since without one.
 const STRAGGLERS: Duration = Duration::from_millis(150);
 
@@ -40,7 +43,7 @@ pub fn start(session: Arc<Session>) -> io::Result<()> {
 }
 
 fn run(session: &Session) -> Result<()> {
-    let (mut pause, mut woken) = (SOONEST, Vec::new());
+    let (mut pause, mut woken, mut flushed) = (SOONEST, Vec::new(), Instant::now());
     while !session.is_lost() {
         let copying = session.has_copies.load(Ordering::Relaxed);
         let mut fds = [
@@ -69,11 +72,16 @@ fn run(session: &Session) -> Result<()> {
 
         let mut settled = true;
         if session.has_copies.load(Ordering::Relaxed) {
-            let mut active = event || nudged;
+            let (mut active, started) = (event || nudged, Instant::now());
+            let is_relayed = session.has_relayed.load(Ordering::Relaxed);
+            let scope = if started - flushed < LATEST { Scope::Urgent } else { Scope::All };
             // Waiting for the channel would make us deaf to the daemon.
             match session.idle_line() {
                 Some(mut line) => {
-                    active |= !session.call_in_step(&mut line, None)?.pulled.is_empty();
+                    active |= session.synchronise(&mut line, scope)?;
+                    if matches!(scope, Scope::All) {
+                        flushed = started;
+                    }
                     settled = !line.behind;
                 }
                 None => (active, settled) = (true, false),
@@ -81,7 +89,9 @@ fn run(session: &Session) -> Result<()> {
             pause = match settled && settings().is_sparing {
                 true if event => STRAGGLERS,
                 false if active => SOONEST,
-                _ => LATEST.min(2 * pause),
+                _ if is_relayed => LATEST.min(2 * pause),
+                // Large arrays take their time.
+                _ => (2 * pause).min(LATEST_IF_SHARED.max(100 * started.elapsed())).min(LATEST),
             };
         }
         // A wake-up counts once its data is here, so it is kept until the copies have caught up.

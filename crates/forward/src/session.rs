@@ -9,6 +9,7 @@
 
 use std::fmt::Display;
 use std::io;
+use std::num::NonZeroU64;
 use std::os::fd::{AsFd, OwnedFd};
 use std::ptr::{self, NonNull};
 use std::sync::atomic::{AtomicBool, AtomicI32, AtomicPtr, Ordering};
@@ -21,14 +22,14 @@ use rustix::mm::ProtFlags;
 use rustix::time::{ClockId, clock_gettime};
 use yagura_guest_ram::{Extent, Window};
 use yagura_wire::frame::{self, FrameError, MAX_FRAME, MAX_SMALL_FRAME};
-use yagura_wire::queue::{QUEUE_BYTES, Queue, Side};
+use yagura_wire::queue::{HostEnd, QUEUE_BYTES};
 use yagura_wire::session::request::Op;
 use yagura_wire::session::{Facts, Frames, Request, Response, Start, UseQueue};
 use yagura_wire::tables::paths;
 use yagura_wire::text::printable;
 
 use crate::channel::{self, Channel, HostBell, Socket};
-use crate::copies::Copies;
+use crate::copies::{Copies, Scope};
 use crate::lease::{Lease, LeaseError};
 use crate::owners::{self, Owner, ShimFd};
 use crate::report::{fail, say};
@@ -102,6 +103,8 @@ pub struct Session {
     /// Makes the pump look at the copies soon.
     pub nudge: ShimFd,
     pub has_copies: AtomicBool,
+    /// Whether the worker fills any of them.
+    pub has_relayed: AtomicBool,
     calls: Arc<ShimFd>,
     line: Mutex<Line>,
     table: Mutex<Table>,
@@ -152,7 +155,8 @@ impl Session {
             error => named(&error),
         })?;
 
-        let start = Op::Start(Start { want_queue: grant.ram.is_some() });
+        let guard = grant.ram.as_ref().and_then(|_| random_guard());
+        let start = Op::Start(Start { queue_guard: guard.map_or(0, NonZeroU64::get) });
         let mut stream = Socket::new(&grant.calls).with_patience(START_PATIENCE);
         let started = exchange(&mut stream, &request(start), MAX_SMALL_FRAME)
             .map_err(|error| named(&describe(&error)))?;
@@ -177,6 +181,7 @@ impl Session {
             events: grant.events,
             nudge: nudge.map_err(|errno| named(&errno))?,
             has_copies: AtomicBool::new(false),
+            has_relayed: AtomicBool::new(false),
             calls,
             line: Mutex::new(Line { channel, copies: Copies::default(), behind: false }),
             table: Mutex::default(),
@@ -184,14 +189,14 @@ impl Session {
         });
         session.table().ram = grant.ram;
         pump::start(session.clone()).map_err(|error| named(&error))?;
-        if let Some(frames) = started.frames {
+        if let Some((frames, guard)) = started.frames.zip(guard) {
             // Without the queue, calls take the stream.
-            let _ = session.use_queue(frames, grant.spin_us);
+            let _ = session.use_queue(frames, guard, grant.spin_us);
         }
         Ok(session)
     }
 
-    fn use_queue(&self, frames: Frames, spin_us: u32) -> Result<()> {
+    fn use_queue(&self, frames: Frames, guard: NonZeroU64, spin_us: u32) -> Result<()> {
         let mut line = self.line()?;
         let extents = self.pin(0, frames, true)?;
         let start = {
@@ -200,14 +205,15 @@ impl Session {
             let prot = ProtFlags::READ | ProtFlags::WRITE;
             // SAFETY: no fixed address.
             let window = unsafe { Window::map(ram, extents, None, QUEUE_BYTES, prot)? };
-            table.queue.insert(window).start
+            table.own.insert(0, window);
+            window.start
         };
         let switch = request(Op::UseQueue(UseQueue { spin_us }));
         frame::write(line.channel.begin(), &switch).map_err(|error| self.broke(error))?;
         let bell = HostBell::new(self.calls.clone(), Duration::from_micros(spin_us.into()));
         let area = NonNull::new(start as *mut u8).ok_or(Errno::NOMEM)?;
         // SAFETY: the window is unmapped only when the session, and the queue with it, is dropped.
-        line.channel = Channel::Queue(unsafe { Queue::new(area, Side::Host, bell) });
+        line.channel = Channel::Queue(unsafe { HostEnd::new(area, guard, bell) });
         Ok(())
     }
 
@@ -289,7 +295,31 @@ impl Session {
         }
     }
 
-    pub fn round_trip(&self, line: &mut Line, request: Request) -> Result<Response> {
+    /// Brings copies up to date, with no call if the guest need not be told or asked. Returns whether
+    /// anything has changed.
+    pub fn synchronise(&self, line: &mut Line, scope: Scope) -> Result<bool> {
+        let has_writes = line.copies.has_writes(scope);
+        if has_writes || line.copies.has_relayed() {
+            let has_news = self.follow(line, scope)?;
+            return Ok(!self.call_in_step(line, None)?.pulled.is_empty() || has_writes || has_news);
+        }
+        self.follow(line, scope)
+    }
+
+    /// Reads the guest's changes from shared pages.
+    #[inline]
+    pub fn follow(&self, line: &mut Line, scope: Scope) -> Result<bool> {
+        line.channel.check().map_err(|error| self.broke(error))?;
+        Ok(line.copies.follow(scope))
+    }
+
+    /// After a copy has come or gone.
+    pub fn note_copies(&self, line: &Line) {
+        self.has_copies.store(!line.copies.is_empty(), Ordering::Relaxed);
+        self.has_relayed.store(line.copies.has_relayed(), Ordering::Relaxed);
+    }
+
+    fn round_trip(&self, line: &mut Line, request: Request) -> Result<Response> {
         let response = exchange(line.channel.begin(), &request, MAX_FRAME)
             .map_err(|error| self.broke(error))?;
         if !response.refusal.is_empty() {
@@ -300,6 +330,7 @@ impl Session {
         }
         if request.pull {
             line.copies.apply(&response.pulled).map_err(|_| self.lied())?;
+            self.follow(line, Scope::All)?;
             line.behind = response.more;
             if response.more {
                 self.nudge_pump();
@@ -316,9 +347,9 @@ impl Session {
 
 impl Drop for Session {
     fn drop(&mut self) {
-        if let Some(queue) = self.table().queue {
-            // SAFETY: only the queue points there, and it goes with us.
-            let _ = unsafe { rustix::mm::munmap(queue.start as *mut _, queue.len) };
+        for window in self.table().own.values() {
+            // SAFETY: only the queue and the copies point there, and they go with us.
+            let _ = unsafe { rustix::mm::munmap(window.start as *mut _, window.len) };
         }
     }
 }
@@ -328,6 +359,12 @@ pub fn placeholder(close_on_exec: bool) -> Result<OwnedFd> {
     let mut flags = EventfdFlags::NONBLOCK;
     flags.set(EventfdFlags::CLOEXEC, close_on_exec);
     eventfd(0, flags)
+}
+
+fn random_guard() -> Option<NonZeroU64> {
+    let mut bytes = [0; 8];
+    rustix::rand::getrandom(&mut bytes, rustix::rand::GetRandomFlags::empty()).ok()?;
+    NonZeroU64::new(u64::from_ne_bytes(bytes))
 }
 
 fn request(op: Op) -> Request {

@@ -123,7 +123,8 @@ pub struct Table {
     descriptions: BTreeMap<Token, Description>,
     pub mappings: Vec<Mapping>,
     pub ram: Option<ShimFd>,
-    pub queue: Option<Window>,
+    /// The shim's own mappings of guest memory: the queue, and the pages that each copy follows.
+    pub own: BTreeMap<u64, Window>,
     /// Whether the tool waits on descriptors at all. Until then, wake-ups would be wasted.
     pub waits: bool,
     abandoned: bool,
@@ -241,6 +242,14 @@ impl Table {
         pieces.any(|piece| piece.start < range.end() && range.start < piece.end())
     }
 
+    /// Whether any of a range is the guest's own memory, as opposed to a copy.
+    pub fn has_guest_pages(&self, range: Window) -> bool {
+        let shared = self.mappings.iter().filter(|mapping| mapping.areas > 0);
+        shared
+            .flat_map(|mapping| &mapping.pieces)
+            .any(|piece| piece.start < range.end() && range.start < piece.end())
+    }
+
     /// Forgets a range that is about to be unmapped. Returns the mappings that nothing is left of.
     pub fn carve(&mut self, range: Window) -> Vec<Mapping> {
         for description in self.descriptions.values_mut() {
@@ -263,9 +272,31 @@ impl Table {
     /// Lets go of all guest memory, and ends every wait.
     pub fn abandon(&mut self) {
         let shared = self.mappings.iter().filter(|mapping| mapping.areas > 0);
-        for window in shared.flat_map(|mapping| &mapping.pieces).chain(&self.queue) {
+        for window in shared.flat_map(|mapping| &mapping.pieces).chain(self.own.values()) {
             // SAFETY: `carve` takes out whatever the tool unmaps.
             unsafe { window.cut_loose() };
+        }
+        let is_cut_loose = |at: usize| {
+            let mut pieces = self
+                .mappings
+                .iter()
+                .filter(|mapping| mapping.areas > 0)
+                .flat_map(|mapping| &mapping.pieces);
+            pieces.any(|piece| (piece.start..piece.end()).contains(&at))
+        };
+        for ring in self.descriptions.values().filter(|description| description.is_ring_buffer()) {
+            if let Some(places) = ring.consumed.zip(ring.produced.filter(|&at| is_cut_loose(at))) {
+                // SAFETY: both are aligned and mapped, and what was cut loose is writable.
+                let [consumed, produced] =
+                    <[usize; 2]>::from(places).map(|at| unsafe { AtomicU64::from_ptr(at as _) });
+                // The guest has reused the page, and the tool must not take what it finds for records.
+                let position = consumed.load(Ordering::Relaxed);
+                if produced.load(Ordering::Relaxed).wrapping_sub(position)
+                    > ring.object.max_entries.into()
+                {
+                    produced.store(position, Ordering::Relaxed);
+                }
+            }
         }
         (self.ram, self.abandoned) = (None, true);
         self.descriptions.values_mut().for_each(|description| description.set_raised(true));

@@ -14,9 +14,9 @@ use rustix::net::addr::{SocketAddrArg, SocketAddrLen, SocketAddrOpaque};
 use rustix::net::sockopt::{Timeout, set_socket_timeout};
 use rustix::net::{self, AddressFamily, SocketAddrUnix, SocketFlags, SocketType};
 use vsock::{VMADDR_CID_ANY, VsockAddr};
-use yagura_wire::handshake;
 use yagura_wire::mux::{Handle, HostEnd};
 use yagura_wire::places::{LAST_PRIVILEGED_PORT, VSOCK_PORT};
+use yagura_wire::tcp;
 
 /// How long any one step of a handshake may take.
 const PATIENCE: Duration = Duration::from_secs(10);
@@ -110,12 +110,12 @@ fn vhost_user(path: &Path) -> io::Result<OwnedFd> {
 }
 
 fn tcp(address: &SocketAddr, key: &Path) -> io::Result<OwnedFd> {
-    let key = handshake::read_key(key)
+    let key = tcp::read_key(key)
         .map_err(|error| io::Error::other(format!("{}: {error}", key.display())))?;
     let stream =
         TcpStream::from(with_timeouts(TcpStream::connect_timeout(address, PATIENCE)?.into())?);
     stream.set_nodelay(true)?;
-    handshake::as_host(&stream, &key).map(|()| stream.into())
+    with_timeouts(tcp::as_host(stream, &key)?.into())
 }
 
 struct Address(VsockAddr);

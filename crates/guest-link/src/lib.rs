@@ -210,6 +210,7 @@ fn read_welcome(stream: &File) -> Result<Welcome, LinkError> {
     welcome.hold_problem = printable(&welcome.hold_problem);
     welcome.sessions.truncate(1024);
     welcome.announced.truncate(1024);
+    welcome.ending.truncate(4096);
     Ok(welcome)
 }
 

@@ -260,10 +260,6 @@ pub trait Meter: Send {
 
     /// A process's start as the guest's own programs see it, by a clock that runs on in a suspend.
     fn shown_start_ns(&self, pid: u32, start_ns: u64) -> Option<u64>;
-
-    /// Takes the last of its CPU time from a process that the proxy holds by a quota, which the guest's
-    /// own interface cannot. The proxy's release undoes it. Returns false if there is no such hold yet.
-    fn starve(&mut self, pid: u32, start_ns: u64, deadline: Instant) -> Result<bool>;
 }
 
 /// A process with memory of its own.

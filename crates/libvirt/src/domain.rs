@@ -19,7 +19,6 @@ const GET_AUTOSTART: Procedure = remote(15, "GetAutostart");
 const LOOKUP_BY_NAME: Procedure = remote(23, "LookupByName");
 const RESUME: Procedure = remote(28, "Resume");
 const SET_AUTOSTART: Procedure = remote(29, "SetAutostart");
-const SUSPEND: Procedure = remote(34, "Suspend");
 const IS_PERSISTENT: Procedure = remote(151, "IsPersistent");
 const ATTACH_DEVICE_FLAGS: Procedure = remote(160, "AttachDeviceFlags");
 const GET_STATE: Procedure = remote(212, "GetState");
@@ -32,6 +31,10 @@ const MONITOR_EVENT_REGISTER: Procedure = qemu(4, "MonitorEventRegister");
 const MONITOR_EVENT: Procedure = qemu(6, "MonitorEvent");
 
 const LIVE: u32 = 1;
+
+/// A libvirt that hangs closes no socket, so it is asked this often, and has this long to answer.
+const PING_INTERVAL: Duration = Duration::from_secs(2);
+const PING_TIMEOUT: Duration = Duration::from_secs(8);
 
 /// A domain as libvirt names it.
 #[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord, Deserialize, Serialize)]
@@ -195,10 +198,6 @@ impl Domain {
         })
     }
 
-    pub async fn suspend(&self) -> Result<()> {
-        self.tell(SUSPEND, self.it()).await
-    }
-
     pub async fn resume(&self) -> Result<()> {
         match self.tell(RESUME, self.it()).await {
             Err(Error::Refused { .. }) if self.state().await? == State::Running => Ok(()),
@@ -235,17 +234,8 @@ impl Domain {
     pub async fn agent(&self, command: &str, arguments: Value) -> Result<Value> {
         const SECONDS: u32 = 30;
         let command = json!({ "execute": command, "arguments": arguments }).to_string();
-        let ask =
-            || self.hypervisor.call(AGENT_COMMAND, self.it().bytes(&command).word(SECONDS).word(0));
-        let mut reply = ask().await;
-        // It is not sent while the domain is paused, as it is for a moment by a watch.
-        for _ in 0..40 {
-            if reply.as_ref().is_err_and(Error::is_moot) {
-                tokio::time::sleep(Duration::from_millis(50)).await;
-                reply = ask().await;
-            }
-        }
-        let reply = reply?.optional_text()?;
+        let arguments = self.it().bytes(&command).word(SECONDS).word(0);
+        let reply = self.hypervisor.call(AGENT_COMMAND, arguments).await?.optional_text()?;
         let mut reply: Value = serde_json::from_str(&reply).map_err(|_| Error::Garbled)?;
         Ok(reply.get_mut("return").map(Value::take).unwrap_or_default())
     }
@@ -263,10 +253,25 @@ impl Domain {
         tokio::spawn(async move {
             let follow = async {
                 loop {
-                    while let Some((procedure, body)) = subscription.1.recv().await {
-                        let event = (procedure == MONITOR_EVENT.0).then(|| read_event(body).ok());
-                        event.flatten().map(|event| notify.send(Notice::Event(event)));
+                    let (connection, mut messages) = subscription;
+                    let relay = async {
+                        while let Some((procedure, body)) = messages.recv().await {
+                            let event =
+                                (procedure == MONITOR_EVENT.0).then(|| read_event(body).ok());
+                            event.flatten().map(|event| notify.send(Notice::Event(event)));
+                        }
+                    };
+                    let ping = async {
+                        let ask = || connection.call(GET_STATE, domain.it().word(0));
+                        while tokio::time::timeout(PING_TIMEOUT, ask()).await.is_ok() {
+                            tokio::time::sleep(PING_INTERVAL).await;
+                        }
+                    };
+                    tokio::select! {
+                        () = relay => {}
+                        () = ping => {}
                     }
+                    drop(connection);
                     let _ = notify.send(Notice::Lost);
                     subscription = loop {
                         tokio::time::sleep(Duration::from_millis(250)).await;

@@ -12,7 +12,6 @@ use tokio::net::UnixListener;
 use tokio::task::{JoinHandle, block_in_place};
 use yagura_libvirt::Domain;
 
-use crate::migrate::CAPABILITIES;
 use crate::qmp::PATIENCE;
 use crate::stream::IN_FLIGHT;
 use crate::trace::inject_with;
@@ -97,7 +96,7 @@ impl Qmp {
 
         // Which capabilities libvirt turns on cannot be asked in time, so we answer whichever it has.
         let knows_ack = self.capability("switchover-ack").await?.is_some();
-        self.set_capabilities(&CAPABILITIES[..1], true).await?;
+        self.ignore_shared().await?;
         let (theirs, place) = (domain.clone(), path.clone());
         let mut performance =
             tokio::spawn(async move { theirs.perform(&place, &cookie, time).await });

@@ -4,6 +4,7 @@ pub mod accel;
 pub mod args;
 mod bell;
 pub mod files;
+mod freeze;
 mod handover;
 pub mod hazards;
 mod lend;
@@ -24,6 +25,7 @@ pub mod trace;
 use std::io;
 
 pub use bell::Bell;
+pub use freeze::Freeze;
 pub use handover::try_migration_socket;
 pub use mapping::Mapping;
 pub use peer::groups_behind;

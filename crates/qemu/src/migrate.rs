@@ -9,12 +9,14 @@ use serde_json::{Value, json};
 use tokio::time::{Instant, sleep, timeout};
 use yagura_wire::text::printable;
 
-use crate::qmp::PATIENCE;
+use crate::qmp::{PATIENCE, is_under_way};
 use crate::stream::IN_FLIGHT;
 use crate::{DeviceStream, Error, Qmp};
 
 pub(crate) const CAPABILITIES: [&str; 4] =
     ["x-ignore-shared", "events", "pause-before-switchover", "late-block-activate"];
+/// It appears in the error of a save that is refused.
+const SAVE_BLOCKER: &str = "yagura-is-migrating-this-domain";
 const STREAM: &str = "yagura-stream";
 pub(crate) const POLL: Duration = Duration::from_millis(5);
 
@@ -25,10 +27,33 @@ impl Qmp {
             return self.set_capabilities(&CAPABILITIES, false).await;
         }
         // The others are libvirt's, and someone else's migration may be under way.
-        match self.capability(CAPABILITIES[0]).await? {
-            Some(true) => self.set_capabilities(&CAPABILITIES[..1], false).await,
-            _ => Ok(()),
+        if self.capability(CAPABILITIES[0]).await? == Some(true) {
+            self.set_capabilities(&CAPABILITIES[..1], false).await?;
         }
+        if self.run("query-migrate-parameters").await?["tls-creds"] == SAVE_BLOCKER {
+            self.execute("migrate-set-parameters", json!({ "tls-creds": "" })).await?;
+        }
+        Ok(())
+    }
+
+    /// Has a domain's next migration leave out its shared RAM. A save would do so too, and libvirt lets
+    /// one start between any two of our calls. So QEMU first gets TLS credentials that do not exist, on
+    /// which a save fails. libvirt clears them for a migration, and puts them back if that fails.
+    pub(crate) async fn ignore_shared(&self) -> Result<(), Error> {
+        self.execute("migrate-set-parameters", json!({ "tls-creds": SAVE_BLOCKER })).await?;
+        self.set_capabilities(&CAPABILITIES[..1], true).await
+    }
+
+    /// When the VM had last stopped at the start of the latest migration, once that has ended.
+    pub async fn stop_before_migration(&self) -> Option<SystemTime> {
+        // Through libvirt, events may come after the answers.
+        let mut news = self.news.clone();
+        let _ = timeout(
+            Duration::from_millis(200),
+            news.wait_for(|news| !is_under_way(&news.status) && !news.status.is_empty()),
+        )
+        .await;
+        news.borrow().stop_before
     }
 
     /// Whether it is on. `None` if this QEMU does not have it.

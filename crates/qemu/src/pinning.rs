@@ -142,6 +142,11 @@ impl Qmp {
         self.nesting().await.is_ok_and(|all| all.iter().any(|vcpu| vcpu.is_inside))
     }
 
+    /// Whether that may be so at any time.
+    pub async fn runs_nested_guests(&self) -> bool {
+        self.nesting().await.is_ok_and(|all| all.iter().any(|vcpu| vcpu.entries > 0))
+    }
+
     /// While a vCPU is in a nested guest, KVM keeps some of the guest's pages pinned for the CPU to write
     /// to, such as the virtual APIC's. This waits until each vCPU has been out of it. Returns the index of
     /// one that stays in.

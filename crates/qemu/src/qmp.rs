@@ -55,6 +55,8 @@ struct Turn {
 pub(crate) struct News {
     pub status: String,
     pub last_stop: Option<SystemTime>,
+    /// What that was when the migration began.
+    pub stop_before: Option<SystemTime>,
 }
 
 enum Way {
@@ -159,9 +161,8 @@ impl Qmp {
         let mut reply = match &self.way {
             Way::Socket(turn) => Self::converse(&mut *turn.lock().await, request, fds).await?,
             Way::Libvirt(domain) => {
-                // libvirt keeps its own account of these two, and its locks on the disks follow that.
+                // libvirt keeps its own account of this, and its locks on the disks follow that.
                 let reply = match command {
-                    "stop" => domain.suspend().await.map(|()| Value::Null),
                     "cont" => domain.resume().await.map(|()| Value::Null),
                     _ => domain.monitor(&request).await,
                 };
@@ -225,17 +226,13 @@ impl Qmp {
         Ok(status.into())
     }
 
-    /// Returns false if the VM stood still already, and so is not ours to resume.
+    /// Returns false if the VM stood still already, and so is not ours to resume. Only for a QEMU that
+    /// nobody else controls: see [`crate::Freeze`].
     pub async fn pause(&self) -> Result<bool, Error> {
         let before = self.news.borrow().last_stop;
-        // Through libvirt, the event may come after the answer.
-        if self.domain().is_some() && self.status().await? != "running" {
-            return Ok(false);
-        }
         self.expects_stop.store(true, SeqCst);
         let stopped = self.run("stop").await;
-        let is_ours =
-            stopped.map(|_| self.domain().is_some() || self.news.borrow().last_stop != before);
+        let is_ours = stopped.map(|_| self.news.borrow().last_stop != before);
         self.expects_stop.fetch_and(matches!(is_ours, Ok(true)), SeqCst);
         is_ours
     }
@@ -320,7 +317,12 @@ impl Listener {
                 Event::Stop { ours: self.expects_stop.swap(false, SeqCst) }
             }
             "MIGRATION" => {
-                self.news.send_modify(|news| news.status = text("status").into());
+                self.news.send_modify(|news| {
+                    news.status = text("status").into();
+                    if news.status == "setup" {
+                        news.stop_before = news.last_stop;
+                    }
+                });
                 Event::Copied(is_under_way(text("status")))
             }
             "RESUME" => Event::Resume,

@@ -303,7 +303,7 @@ impl VmSpec {
             (*kind == LinkKind::Tcp, "a tcp link, and no other, needs both address and key");
         require(address.is_some() == is_tcp && key.is_some() == is_tcp, "address", problem)?;
         if let Some((key, Err(error))) =
-            key.as_ref().map(|key| (key, yagura_wire::handshake::read_key(key)))
+            key.as_ref().map(|key| (key, yagura_wire::tcp::read_key(key)))
         {
             return Err(("key", format!("{}: {error}", key.display())));
         }

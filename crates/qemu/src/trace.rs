@@ -24,7 +24,7 @@ fn on_own_thread<T: Send>(work: impl FnOnce() -> io::Result<T> + Send) -> io::Re
     })
 }
 
-fn seize(thread: Pid) -> io::Result<()> {
+pub(crate) fn seize(thread: Pid) -> io::Result<()> {
     let seized = ptrace::seize(thread, Options::PTRACE_O_TRACESYSGOOD);
     seized.and_then(|()| ptrace::interrupt(thread)).map_err(|errno| {
         let why = "the daemon must be root, and no debugger attached";
@@ -33,7 +33,7 @@ fn seize(thread: Pid) -> io::Result<()> {
 }
 
 /// A thread that waits for a remote page may not stop for long, so this polls.
-fn next_stop(thread: Pid, deadline: Instant) -> io::Result<WaitStatus> {
+pub(crate) fn next_stop(thread: Pid, deadline: Instant) -> io::Result<WaitStatus> {
     let mut pause = Duration::from_micros(20);
     loop {
         match waitpid(thread, Some(WaitPidFlag::__WALL | WaitPidFlag::WNOHANG))? {

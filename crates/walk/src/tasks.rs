@@ -48,26 +48,7 @@ pub struct Offsets {
     /// The addresses of the counts of forks and of threads.
     pub total_forks: u64,
     pub nr_threads: u64,
-    pub bandwidth: Option<Bandwidth>,
     pub current: Option<PerCpu>,
-}
-
-/// From a task to its group, and in that.
-#[derive(Clone, Copy, Debug)]
-pub struct Bandwidth {
-    pub group: Offset,
-    pub period: Offset,
-    pub quota: Offset,
-    pub runtime: Offset,
-}
-
-/// A group's `cpu.max`.
-#[derive(Clone, Copy, Debug)]
-pub struct CpuLimit {
-    pub period_ns: u64,
-    pub quota_ns: u64,
-    /// The physical places of the quota, and of what is left of it in this period.
-    pub places: [u64; 2],
 }
 
 #[derive(Clone, Copy, Debug)]
@@ -200,21 +181,6 @@ impl<M: Memory> Tasks<'_, M> {
     pub fn is_kernel_thread(&self, task: &Task) -> Result<bool> {
         const PF_KTHREAD: u32 = 0x0020_0000;
         Ok(self.kernel.u32(task.address, self.offsets.flags)? & PF_KTHREAD != 0)
-    }
-
-    /// `None` if the kernel has no such limits.
-    pub fn cpu_limit(&self, task: &Task) -> Result<Option<CpuLimit>> {
-        let (kernel, Some(o)) = (&self.kernel, self.offsets.bandwidth) else { return Ok(None) };
-        let group = kernel.u64(task.address, o.group)?;
-        let places = [
-            kernel.physical(at(group, o.quota) & !7)?,
-            kernel.physical(at(group, o.runtime) & !7)?,
-        ];
-        Ok(Some(CpuLimit {
-            period_ns: kernel.u64(group, o.period)?,
-            quota_ns: kernel.u64(group, o.quota)?,
-            places,
-        }))
     }
 
     /// Visits a process's threads, some more than once.

@@ -3,7 +3,6 @@
 pub mod element;
 pub mod file;
 pub mod frame;
-pub mod handshake;
 pub mod hold;
 pub mod mirror;
 pub mod mux;
@@ -11,6 +10,7 @@ pub mod places;
 pub mod queue;
 mod raw;
 pub mod tables;
+pub mod tcp;
 pub mod text;
 
 /// Daemon to proxy.

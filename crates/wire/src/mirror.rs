@@ -54,6 +54,41 @@ impl Shared {
         value
     }
 
+    /// Adds to the aligned word at `offset`. The memory must be writable.
+    pub fn add(&self, offset: usize, amount: u64) -> Result<(), OutOfBounds> {
+        if offset + 8 > self.len {
+            return Err(OutOfBounds);
+        }
+        self.word(offset).fetch_add(amount, Ordering::SeqCst);
+        Ok(())
+    }
+
+    /// Visits the index and the value of each of the first words that differs from `known`, which it may
+    /// update, for as long as `visit` says to go on. Returns whether it has got to the end.
+    fn compare(
+        &self,
+        known: &mut [u64],
+        mut visit: impl FnMut(usize, u64, &mut u64) -> bool,
+    ) -> bool {
+        const CHUNK: usize = 128;
+        assert!(size_of_val(known) <= self.len);
+        known.chunks_mut(CHUNK).zip((0..).step_by(CHUNK)).all(|(chunk, first)| {
+            // SAFETY: in bounds, by the assertion. A change meanwhile is found the next time.
+            let is_same = unsafe {
+                libc::memcmp(
+                    self.start.as_ptr().add(first * 8).cast(),
+                    chunk.as_ptr().cast(),
+                    size_of_val(chunk),
+                ) == 0
+            };
+            is_same
+                || chunk.iter_mut().zip(first..).all(|(known, index)| {
+                    let value = self.load(index * 8);
+                    value == *known || visit(index, value, known)
+                })
+        })
+    }
+
     /// A copy of some bytes.
     pub fn span(&self, offset: usize, len: usize) -> Span {
         assert!(offset + len <= self.len);
@@ -68,8 +103,9 @@ impl Shared {
 
 /// One side's copy, with what the other side is known to hold of its first words.
 ///
-/// Only bytes that differ from that shadow travel, so each side may write its own variables, even
-/// within one word, without undoing the other's.
+/// What differs from that shadow travels, and the difference is added to the other side's word. So each
+/// side may write its own variables, even within one word, and a counter that one side resets loses
+/// nothing that the other has counted meanwhile.
 pub struct Mirror {
     pub memory: Shared,
     shadow: Vec<u64>,
@@ -115,6 +151,38 @@ impl Mirror {
             }
         }
         false
+    }
+
+    /// Leaves out the padding after an array.
+    pub fn track_at_most(&mut self, bytes: usize) {
+        self.shadow.truncate(bytes.div_ceil(8));
+    }
+
+    pub fn has_changes(&mut self) -> bool {
+        !self.memory.compare(&mut self.shadow, |_, _, _| false)
+    }
+
+    /// Like [`Self::collect`], for a side that keeps no shadow.
+    pub fn collect_additions(&mut self, most: usize, changes: &mut Changes) -> bool {
+        !self.memory.compare(&mut self.shadow, |index, value, known| {
+            if changes.index.len() >= most {
+                return false;
+            }
+            changes.index.push(index as u32);
+            changes.added.push(value.wrapping_sub(std::mem::replace(known, value)));
+            true
+        })
+    }
+
+    /// Takes over the other side's changes from its own memory, which must have had all of ours. Returns
+    /// whether there were any.
+    pub fn follow(&mut self, other: &Shared) -> bool {
+        let mut has_changed = false;
+        other.compare(&mut self.shadow, |index, value, known| {
+            has_changed = true;
+            self.memory.add(index * 8, value.wrapping_sub(std::mem::replace(known, value))).is_ok()
+        });
+        has_changed
     }
 
     /// Of a ring buffer whose consumer the other side has, records about `budget` bytes from `sent` on.
@@ -175,11 +243,9 @@ impl Mirror {
         for ((&index, &value), &mask) in changes.index.iter().zip(&changes.value).zip(&changes.mask)
         {
             let mask = u64::from_le_bytes(std::array::from_fn(|i| (mask >> i & 1) * 0xff));
-            let merge = |old: u64| old & !mask | value & mask;
             let known = self.shadow.get_mut(index as usize).ok_or(OutOfBounds)?;
-            *known = merge(*known);
-            let word = self.memory.word(index as usize * 8);
-            let _ = word.fetch_update(Ordering::SeqCst, Ordering::Relaxed, |old| Some(merge(old)));
+            let new = *known & !mask | value & mask;
+            self.memory.add(index as usize * 8, new.wrapping_sub(std::mem::replace(known, new)))?;
         }
         Ok(())
     }
@@ -222,6 +288,29 @@ mod tests {
         assert_eq!(host.memory.load(8), 0x0000_0009_0000_0007);
         assert_eq!(guest.memory.load(8), 0x0000_0009_0000_0007);
         assert_eq!((send(&mut host, &mut guest), send(&mut guest, &mut host)), (0, 0));
+    }
+
+    #[test]
+    fn resetting_a_counter_loses_nothing_that_was_counted_meanwhile() {
+        for is_read_directly in [false, true] {
+            let (mut host, mut guest) = (mirror(), mirror());
+            let mut exchange = |host: &mut Mirror, count| {
+                guest.memory.add(0, count).unwrap();
+                if !is_read_directly {
+                    send(host, &mut guest);
+                    send(&mut guest, host);
+                    return;
+                }
+                let mut changes = Changes::default();
+                host.collect_additions(usize::MAX, &mut changes);
+                changes.added.iter().for_each(|&amount| guest.memory.add(0, amount).unwrap());
+                host.follow(&guest.memory);
+            };
+            exchange(&mut host, 255);
+            assert_eq!(host.memory.word(0).swap(0, Ordering::Relaxed), 255);
+            exchange(&mut host, 2);
+            assert_eq!([host.memory.load(0), guest.memory.load(0)], [2, 2]);
+        }
     }
 
     #[test]

@@ -1,33 +1,40 @@
 //! A byte queue each way in pages that host and guest share.
 //!
 //! ```text
-//! page 0:  requests written | requests read | replies written | replies read | host asleep | guest asleep
+//! page 0:  the host's status word | the guest's
 //! then:    RING bytes of requests, RING bytes of replies
+//! status:  bytes written (32 bits), bytes read (upper 24 of 32), count of naps (8; odd while asleep)
 //! ```
 //!
 //! A side that has nothing to do polls for a while, then says that it sleeps and blocks on its
 //! [`Bell`]. Whoever moves a counter rings the bell of a sleeping peer. Each side keeps its own
 //! counters in private and only publishes them, so a hostile peer can garble bytes but cannot steer
 //! an access outside the rings.
+//!
+//! These pages are all that a tool ever writes of guest memory, and the guest can take them back
+//! without notice: by SIGKILL, kexec or a reset. So the host writes each word by compare-and-swap,
+//! against a random *guard*. The guest keeps the free part of the request ring filled with the guard,
+//! and the host's status is XORed with it. Once the guest has put anything else there, the swap fails and
+//! changes nothing, however long the tool was stopped beforehand.
+//!
+//! QEMU's dirty log does not see the host's writes. A copy of the VM that lacks one has the guard in
+//! its place, so the worker there refuses the request as one that never arrived.
 
 use std::io::{self, Read, Write};
+use std::num::NonZeroU64;
 use std::ptr::{self, NonNull};
-use std::sync::atomic::{AtomicU32, Ordering};
+use std::sync::atomic::{AtomicU64, Ordering};
 
 use crate::PAGE;
 
 const RING: usize = 128 << 10;
 /// The size of the shared area.
 pub const QUEUE_BYTES: usize = PAGE + 2 * RING;
-/// Counters lie this far apart, so that no two share a cache line or its prefetched twin.
+/// A writer only waits on a full ring, so room is announced in such steps.
+const STEP: u32 = RING as u32 / 4;
+/// The status words lie this far apart, so that they share no cache line or its prefetched twin.
 const LINE: usize = 128;
-
-/// Which end of a shared channel this is.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub enum Side {
-    Host = 0,
-    Guest = 1,
-}
+const WORD: usize = 8;
 
 /// How one side waits for the other, and wakes it.
 pub trait Bell {
@@ -44,95 +51,189 @@ struct Area(NonNull<u8>);
 
 impl Area {
     #[inline(always)]
-    fn counter(&self, index: usize) -> &AtomicU32 {
-        // SAFETY: the six counters lie, aligned, in the first page of the area, which outlives the
-        // queue; they are only accessed atomically.
-        unsafe { AtomicU32::from_ptr(self.0.as_ptr().add(index * LINE).cast()) }
+    fn word(&self, offset: usize) -> &AtomicU64 {
+        // SAFETY: callers pass aligned offsets within the area, which outlives the queue.
+        unsafe { AtomicU64::from_ptr(self.0.as_ptr().add(offset).cast()) }
     }
 
     #[inline(always)]
-    fn written(&self, writer: usize) -> &AtomicU32 {
-        self.counter(2 * writer)
+    fn status(&self, of_host: bool) -> &AtomicU64 {
+        self.word(if of_host { 0 } else { LINE })
     }
 
+    /// The word of the request ring at an aligned position.
     #[inline(always)]
-    fn read(&self, writer: usize) -> &AtomicU32 {
-        self.counter(2 * writer + 1)
-    }
-
-    #[inline(always)]
-    fn asleep(&self, side: usize) -> &AtomicU32 {
-        self.counter(4 + side)
+    fn request(&self, position: u32) -> &AtomicU64 {
+        self.word(PAGE + position as usize % RING / WORD * WORD)
     }
 
     /// Up to `len` contiguous bytes of a ring, from `position` on.
     #[inline(always)]
-    fn span(&self, writer: usize, position: u32, len: usize) -> (*mut u8, usize) {
+    fn span(&self, of_host: bool, position: u32, len: usize) -> (*mut u8, usize) {
         let at = position as usize % RING;
-        (self.0.as_ptr().wrapping_add(PAGE + writer * RING + at), len.min(RING - at))
+        (self.0.as_ptr().wrapping_add(PAGE + usize::from(!of_host) * RING + at), len.min(RING - at))
+    }
+
+    fn free_requests(&self, first: u32, len: u32, guard: u64) {
+        let (start, len) = self.span(true, first, len as usize);
+        // SAFETY: within the ring, and the host leaves these bytes alone until they are announced.
+        (0..len / WORD)
+            .for_each(|index| unsafe { start.cast::<u64>().add(index).write_volatile(guard) });
     }
 }
 
+/// Readies zeroed pages in the guest, before the host learns where they are.
+///
+/// # Safety
+///
+/// As for [`Queue::new`].
+pub unsafe fn prepare(area: NonNull<u8>, guard: NonZeroU64) {
+    Area(area).free_requests(0, RING as u32, guard.get());
+    Area(area).status(true).store(guard.get(), Ordering::Release);
+}
+
+/// Each request must be written in one call, since it is padded to whole words.
+pub type HostEnd<B> = Queue<B, true>;
+pub type GuestEnd<B> = Queue<B, false>;
+
 /// One end of the queue.
-pub struct Queue<B> {
+pub struct Queue<B, const IS_HOST: bool> {
     area: Area,
-    us: usize,
+    guard: u64,
     bell: B,
     written: u32,
     read: u32,
+    naps: u8,
+    /// Our status as the peer has it.
+    published: u64,
+    /// The peer's nap that we have last rung for.
+    rung: u8,
     /// What the peer's counters last allowed; refreshed only when used up.
     writable: usize,
     readable: usize,
 }
 
 // SAFETY: the area is not tied to a thread, and `&mut self` orders this end's accesses.
-unsafe impl<B: Send> Send for Queue<B> {}
+unsafe impl<B: Send, const IS_HOST: bool> Send for Queue<B, IS_HOST> {}
 
-impl<B: Bell> Queue<B> {
+impl<B: Bell, const IS_HOST: bool> Queue<B, IS_HOST> {
     /// # Safety
     ///
-    /// `area` must be page-aligned, start out zeroed, and stay readable and writable for
-    /// [`QUEUE_BYTES`] as long as the queue lives. No Rust reference may point into it.
-    pub unsafe fn new(area: NonNull<u8>, side: Side, bell: B) -> Self {
-        let (area, us) = (Area(area), side as usize);
-        Self { area, us, bell, written: 0, read: 0, writable: RING, readable: 0 }
+    /// `area` must be page-aligned, and stay readable and writable for [`QUEUE_BYTES`] as long as the
+    /// queue lives. No Rust reference may point into it.
+    pub unsafe fn new(area: NonNull<u8>, guard: NonZeroU64, bell: B) -> Self {
+        let (area, guard) = (Area(area), guard.get());
+        Self {
+            area,
+            guard,
+            bell,
+            written: 0,
+            read: 0,
+            naps: 0,
+            published: 0,
+            rung: 0,
+            writable: RING,
+            readable: 0,
+        }
     }
 
     pub fn bell(&mut self) -> &mut B {
         &mut self.bell
     }
 
-    /// Waits until `amount`, computed from a counter of the peer's, is not zero.
     #[inline(always)]
-    fn wait(&mut self, amount: impl Fn(Area) -> u32) -> io::Result<usize> {
-        let area = self.area;
+    fn peer(area: Area, guard: u64) -> u64 {
+        area.status(!IS_HOST).load(Ordering::Acquire) ^ if IS_HOST { 0 } else { guard }
+    }
+
+    /// Later loads are not moved before it.
+    #[inline(always)]
+    fn publish(&mut self) -> io::Result<()> {
+        let status = u64::from(self.read & !(STEP - 1) | u32::from(self.naps)) << 32
+            | u64::from(self.written);
+        let (word, before) =
+            (self.area.status(IS_HOST), std::mem::replace(&mut self.published, status));
+        if IS_HOST {
+            return swap(word, before ^ self.guard, status ^ self.guard);
+        }
+        word.store(status, Ordering::Release);
+        barrier();
+        Ok(())
+    }
+
+    /// Waits until `amount`, computed from the peer's status, is not zero.
+    #[inline(always)]
+    fn wait(&mut self, amount: impl Fn(u64) -> u32) -> io::Result<usize> {
+        let (area, guard) = (self.area, self.guard);
+        let amount = || amount(Self::peer(area, guard));
         loop {
-            match amount(area) as usize {
+            match amount() as usize {
                 0 => {}
                 bytes @ ..=RING => return Ok(bytes),
                 _ => return Err(corrupt()),
             }
-            if !self.bell.spin(|| amount(area) != 0) {
-                area.asleep(self.us).store(1, Ordering::Relaxed);
-                barrier();
-                if amount(area) == 0 {
+            if !self.bell.spin(|| amount() != 0) {
+                self.naps = self.naps.wrapping_add(1);
+                self.publish()?;
+                if amount() == 0 {
                     self.bell.sleep()?;
                 }
-                area.asleep(self.us).store(0, Ordering::Relaxed);
+                self.naps = self.naps.wrapping_add(1);
+                self.publish()?;
             }
         }
     }
 
     #[inline(always)]
-    fn wake_peer(&mut self) -> io::Result<()> {
-        barrier();
-        let asleep = self.area.asleep(1 - self.us);
-        if asleep.load(Ordering::Relaxed) == 0 {
+    fn tell_peer(&mut self) -> io::Result<()> {
+        self.publish()?;
+        let naps = (Self::peer(self.area, self.guard) >> 32) as u8;
+        if std::mem::replace(&mut self.rung, naps) == naps || naps & 1 == 0 {
             return Ok(());
         }
-        asleep.store(0, Ordering::Relaxed);
         self.bell.ring()
     }
+
+    /// Moves past bytes that are readable, and lie side by side.
+    #[inline(always)]
+    fn consume(&mut self, len: usize) -> io::Result<()> {
+        let (first, read) = (self.read & !(STEP - 1), self.read.wrapping_add(len as u32));
+        (self.read, self.readable) = (read, self.readable - len);
+        let freed = (read & !(STEP - 1)).wrapping_sub(first);
+        if freed == 0 {
+            return Ok(());
+        }
+        if !IS_HOST {
+            self.area.free_requests(first, freed, self.guard);
+        }
+        self.tell_peer()
+    }
+}
+
+impl<B: Bell> HostEnd<B> {
+    /// Fails if the guest has put the queue's first page to another use.
+    #[inline(always)]
+    pub fn check(&self) -> io::Result<()> {
+        std::sync::atomic::fence(Ordering::Acquire);
+        let is_ours = self.area.status(true).load(Ordering::Relaxed) == self.published ^ self.guard;
+        if is_ours { Ok(()) } else { Err(taken_back()) }
+    }
+}
+
+impl<B: Bell> GuestEnd<B> {
+    /// Skips the padding after the last request.
+    #[inline(always)]
+    pub fn next_request(&mut self) -> io::Result<()> {
+        self.consume(self.readable % WORD)
+    }
+}
+
+/// The host's only way to write.
+#[inline(always)]
+fn swap(word: &AtomicU64, expected: u64, new: u64) -> io::Result<()> {
+    word.compare_exchange(expected, new, Ordering::SeqCst, Ordering::Relaxed)
+        .map(drop)
+        .map_err(|_| taken_back())
 }
 
 /// Keeps a store ahead of a later load. The compiler's own fence is a locked instruction, which QEMU
@@ -166,9 +267,14 @@ fn corrupt() -> io::Error {
     io::Error::new(io::ErrorKind::InvalidData, "the shared queue is corrupt")
 }
 
+#[cold]
+fn taken_back() -> io::Error {
+    io::Error::new(io::ErrorKind::InvalidData, "the guest has taken the shared queue's pages back")
+}
+
 // The `_exact` and `_all` methods are spelled out so that they inline: under emulation, each call
 // and return in the guest costs as much as dozens of instructions.
-impl<B: Bell> Read for Queue<B> {
+impl<B: Bell, const IS_HOST: bool> Read for Queue<B, IS_HOST> {
     #[inline(always)]
     fn read_exact(&mut self, mut buffer: &mut [u8]) -> io::Result<()> {
         while !buffer.is_empty() {
@@ -180,26 +286,28 @@ impl<B: Bell> Read for Queue<B> {
 
     #[inline(always)]
     fn read(&mut self, buffer: &mut [u8]) -> io::Result<usize> {
-        let (peer, read) = (1 - self.us, self.read);
+        let read = self.read;
         if self.readable == 0 && !buffer.is_empty() {
-            self.readable =
-                self.wait(|area| area.written(peer).load(Ordering::Acquire).wrapping_sub(read))?;
+            let readable = self.wait(|peer| (peer as u32).wrapping_sub(read))?;
+            let mut offset = 0;
+            while !IS_HOST && offset < readable as u32 {
+                if self.area.request(read.wrapping_add(offset)).load(Ordering::Relaxed)
+                    == self.guard
+                {
+                    return Err(corrupt());
+                }
+                offset += WORD as u32;
+            }
+            self.readable = readable;
         }
-        let (from, len) = self.area.span(peer, read, buffer.len().min(self.readable));
+        let (from, len) = self.area.span(!IS_HOST, read, buffer.len().min(self.readable));
         // SAFETY: `span` stays inside the ring, and `len` fits the buffer.
         unsafe { copy(from, buffer.as_mut_ptr(), len) };
-        self.readable -= len;
-        self.read = read.wrapping_add(len as u32);
-        // A writer only waits on a full ring, so room is announced once in a quarter of it.
-        if (read ^ self.read) as usize >= RING / 4 {
-            self.area.read(peer).store(self.read, Ordering::Release);
-            self.wake_peer()?;
-        }
-        Ok(len)
+        self.consume(len).map(|()| len)
     }
 }
 
-impl<B: Bell> Write for Queue<B> {
+impl<B: Bell, const IS_HOST: bool> Write for Queue<B, IS_HOST> {
     #[inline(always)]
     fn write_all(&mut self, mut bytes: &[u8]) -> io::Result<()> {
         while !bytes.is_empty() {
@@ -210,21 +318,30 @@ impl<B: Bell> Write for Queue<B> {
 
     #[inline(always)]
     fn write(&mut self, bytes: &[u8]) -> io::Result<usize> {
-        let (us, written) = (self.us, self.written);
+        let written = self.written;
         if self.writable == 0 {
-            self.writable = self.wait(|area| {
-                let read = area.read(us).load(Ordering::Acquire);
+            self.writable = self.wait(|peer| {
+                let read = (peer >> 32) as u32 & !(STEP - 1);
                 (RING as u32).wrapping_sub(written.wrapping_sub(read))
             })?;
         }
-        let (to, len) = self.area.span(us, written, bytes.len().min(self.writable));
-        // SAFETY: `span` stays inside the ring, and `len` fits `bytes`.
-        unsafe { copy(bytes.as_ptr(), to, len) };
-        self.writable -= len;
-        self.written = written.wrapping_add(len as u32);
-        self.area.written(us).store(self.written, Ordering::Release);
-        self.wake_peer()?;
-        Ok(len)
+        let (to, len) = self.area.span(IS_HOST, written, bytes.len().min(self.writable));
+        let taken = if IS_HOST {
+            for (index, part) in (0..).zip(bytes[..len].chunks(WORD)) {
+                let mut word = [0; WORD];
+                word[..part.len()].copy_from_slice(part);
+                let place = self.area.request(written.wrapping_add(index * WORD as u32));
+                swap(place, self.guard, u64::from_ne_bytes(word))?;
+            }
+            len.next_multiple_of(WORD)
+        } else {
+            // SAFETY: `span` stays inside the ring, and `len` fits `bytes`.
+            unsafe { copy(bytes.as_ptr(), to, len) };
+            len
+        };
+        self.writable -= taken;
+        self.written = written.wrapping_add(taken as u32);
+        self.tell_peer().map(|()| len)
     }
 
     fn flush(&mut self) -> io::Result<()> {
@@ -258,14 +375,17 @@ mod tests {
         }
     }
 
-    fn pair() -> (Queue<Sleeper>, Queue<Sleeper>) {
+    const GUARD: NonZeroU64 = NonZeroU64::new(0x9e37_79b9_7f4a_7c15).unwrap();
+
+    fn pair() -> (HostEnd<Sleeper>, GuestEnd<Sleeper>) {
         #[repr(align(4096))]
         struct Pages(#[expect(dead_code)] [u8; QUEUE_BYTES]);
         let area = NonNull::from(Box::leak(Box::new(Pages([0; QUEUE_BYTES])))).cast();
         let (a, b) = UnixStream::pair().unwrap();
         // SAFETY: the area is aligned, zeroed and leaked.
         unsafe {
-            (Queue::new(area, Side::Host, Sleeper(a)), Queue::new(area, Side::Guest, Sleeper(b)))
+            prepare(area, GUARD);
+            (Queue::new(area, GUARD, Sleeper(a)), Queue::new(area, GUARD, Sleeper(b)))
         }
     }
 
@@ -280,7 +400,7 @@ mod tests {
             let echo = thread::spawn(move || {
                 for size in expected {
                     let mut message = vec![0; size];
-                    guest.read_exact(&mut message).unwrap();
+                    guest.next_request().and_then(|()| guest.read_exact(&mut message)).unwrap();
                     guest.write_all(&message).unwrap();
                 }
                 guest
@@ -299,7 +419,28 @@ mod tests {
     #[test]
     fn a_wild_counter_is_an_error() {
         let (mut host, guest) = pair();
-        guest.area.written(Side::Guest as usize).store(RING as u32 + 1, Ordering::Release);
+        guest.area.status(false).store(RING as u64 + 1, Ordering::Release);
         assert_eq!(host.read(&mut [0; 8]).unwrap_err().kind(), io::ErrorKind::InvalidData);
+    }
+
+    #[test]
+    fn the_host_changes_no_page_that_the_guest_has_reused() {
+        for (page, filling) in [(0, 0), (0, 7), (1, 0), (2, u64::MAX)] {
+            let (mut host, guest) = pair();
+            let words =
+                || (page * PAGE..(page + 1) * PAGE).step_by(WORD).map(|at| guest.area.word(at));
+            words().for_each(|word| word.store(filling, Ordering::Relaxed));
+            assert!(host.write_all(&[1; 2 * PAGE]).is_err());
+            assert!(words().all(|word| word.load(Ordering::Relaxed) == filling));
+            assert_eq!(host.check().is_err(), page == 0);
+        }
+    }
+
+    #[test]
+    fn a_request_that_is_partly_missing_from_a_copy_is_refused() {
+        let (mut host, mut guest) = pair();
+        host.write_all(&[1; 64]).unwrap();
+        guest.area.request(56).store(GUARD.get(), Ordering::Relaxed);
+        assert_eq!(guest.read(&mut [0; 4]).unwrap_err().kind(), io::ErrorKind::InvalidData);
     }
 }

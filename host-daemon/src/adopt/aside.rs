@@ -28,7 +28,7 @@ impl Cause {
             Self::Forgotten => "the VM is no longer adopted",
             Self::Copied => "the VM is being migrated or saved",
             Self::Paused => "the VM was suspended, and may be saved or reverted",
-            Self::Blind => "libvirt is away, so a reboot would go unseen",
+            Self::Blind => "libvirt is away or does not answer, so a reboot would go unseen",
         }
     }
 }
@@ -39,10 +39,6 @@ pub struct Aside(watch::Sender<Vec<Cause>>);
 impl Aside {
     pub fn why(&self) -> Option<&'static str> {
         self.0.borrow().last().map(|cause| cause.words())
-    }
-
-    pub async fn until(&self, is_aside: bool) {
-        let _ = self.0.subscribe().wait_for(|causes| causes.is_empty() != is_aside).await;
     }
 }
 
@@ -59,8 +55,10 @@ impl Vm {
             held != holds
         };
         if self.record().adopted.is_some() && self.aside.0.send_if_modified(change) && holds {
+            if cause == Cause::Blind {
+                tracing::warn!(vm = self.name(), "{}", cause.words());
+            }
             self.loans.recall(cause.words());
-            self.link.iter().for_each(|link| link.hold(Vec::new()));
             self.loans.snatch(self).await;
         }
     }

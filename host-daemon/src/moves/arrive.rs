@@ -27,6 +27,7 @@ use crate::error::{About, Context, Error};
 use crate::launch::Newcomer;
 use crate::record::Record;
 use crate::registry::Registry;
+use crate::sched::StoredHolds;
 use crate::sight::Hint;
 use crate::vm::Vm;
 use crate::{block_on, lock, preflight, watch};
@@ -249,7 +250,7 @@ fn receive(
 
     let timeout = IDLE_TIMEOUT.saturating_add(Duration::from_millis(offer.observe_ms));
     let mut waiting = Vec::new();
-    let Load { resume, epoch, cookie, kernel_hint, verification } = loop {
+    let Load { resume, epoch, cookie, kernel_hint, verification, holds } = loop {
         let wait = (timeout, "pages or the state of the devices");
         match (next_within(channel, wait, || receiver.idle_time())?, &mut inlet) {
             (Request::DeviceState(DeviceState { data, held: false }), Inlet::Qemu(devices))
@@ -271,6 +272,11 @@ fn receive(
     };
     receiver.close();
     vm.paging.pager().zip(verification).inspect(|(pager, known)| pager.set_verification(known));
+    if let Some(holds) = holds {
+        let holds = serde_json::from_str::<StoredHolds>(&holds)
+            .map_err(|_| Protocol("its holds are garbled"));
+        holds.about(SOURCE)?.save(&vm.dir)?;
+    }
     kernel_hint.into_iter().for_each(|offset| Hint { offset }.save(&vm.dir));
     match inlet {
         Inlet::Qemu(mut devices) => {

@@ -221,11 +221,19 @@ impl Source<'_> {
         sender.copy(self, order.downtime).map_err(|error| self.far(error))?;
 
         progress.phase("switching over");
-        let resume = self.note_stop()?;
+        let last_stop = vm.qmp.last_stop();
+        let mut resume = self.note_stop()?;
         let (stopped_at, cookie) = match (plan.xml, accepted) {
             (None, _) => (self.switch_over(&mut sender, control)?, Vec::new()),
             (Some(xml), Reply::Cookie(cookie)) => {
-                self.hand_over(&mut sender, control, &xml, cookie)?
+                let outcome = self.hand_over(&mut sender, control, &xml, cookie);
+                // Someone has suspended it since we looked.
+                if resume && block_on(vm.qmp.stop_before_migration()) > last_stop {
+                    let mut settlement = lock(&self.settlement);
+                    (resume, settlement.note.resume) = (false, false);
+                    settlement.save()?;
+                }
+                outcome?
             }
             _ => {
                 return Err(self
@@ -241,7 +249,8 @@ impl Source<'_> {
             new.into_iter().for_each(|(place, instance)| known.instances[place] = instance);
             known
         });
-        let load = Load { resume, epoch, cookie, kernel_hint, verification };
+        let holds = serde_json::to_string(&vm.holds.export()).ok();
+        let load = Load { resume, epoch, cookie, kernel_hint, verification, holds };
         tell(control, Request::Load(load), &[]).map_err(|error| self.far(error))?;
         let timeout = vm.config.switchover_timeout.get().0;
         self.answer_within(control, timeout, "the destination to load the state of the devices")?;
@@ -450,6 +459,10 @@ impl Machine for Source<'_> {
     }
 
     fn stop(&self) -> yagura_migration::Result<()> {
+        // A `virsh suspend` could not be told from our pause, so a domain runs on until libvirt stops it.
+        if self.vm.qmp.domain().is_some() {
+            return Ok(());
+        }
         self.note_stop().map_err(in_our_words)?;
         block_on(self.vm.qmp.run("stop")).map(drop).map_err(in_our_words)
     }

@@ -118,11 +118,6 @@ impl Meter for Aloof {
         }
         starts.get(&(pid, start_ns)).copied()
     }
-
-    fn starve(&mut self, pid: u32, start_ns: u64, deadline: Instant) -> Result<bool> {
-        let starve: Errand = Box::new(move |meter, _| meter.starve(pid, start_ns, deadline));
-        self.run(starve, None).map(|is_done| is_done == Some(true))
-    }
 }
 
 #[cfg(test)]
@@ -148,10 +143,6 @@ mod tests {
         fn shown_start_ns(&self, _: u32, start_ns: u64) -> Option<u64> {
             Some(start_ns + 1)
         }
-
-        fn starve(&mut self, _: u32, _: u64, _: Instant) -> Result<bool> {
-            Ok(true)
-        }
     }
 
     #[test]
@@ -165,7 +156,7 @@ mod tests {
         }
         let urgent = meter.read(Instant::now(), Instant::now(), true, &mut |one| seen.push(one));
         assert!(matches!(urgent, Err(Error::Fault(Fault::Deadline))));
-        assert!(seen.is_empty() && !meter.starve(7, 1, far).unwrap());
+        assert!(seen.is_empty());
         assert_eq!(meter.shown_start_ns(7, 1), Some(2));
 
         [5, 6].into_iter().for_each(|ns| numbers.send(ns).unwrap());

@@ -6,7 +6,7 @@ use std::time::{Duration, Instant};
 
 use tokio::sync::oneshot;
 use yagura_introspect::{Activity, Fault, GuestOs, Identity, Meter};
-use yagura_scheduler::{Guest, HostTime, Id, News, Profile, Role};
+use yagura_scheduler::{ByHand, Guest, HostTime, Id, News, Profile, Role};
 use yagura_wire::hold::{self, TICK_NS};
 use yagura_wire::link::Process;
 
@@ -25,8 +25,6 @@ const PATIENCE: Duration = Duration::from_millis(100);
 /// Of readings, in ten seconds.
 const MOST_FAILURES: usize = 8;
 const HOTPLUG_DELAY: Duration = Duration::from_millis(500);
-/// For how many quanta after each order we look for the proxy's quota, which a frozen process never gets.
-const TRIES: u32 = 10;
 
 pub struct Scheduled {
     vm: Arc<Vm>,
@@ -39,9 +37,6 @@ pub struct Scheduled {
     /// If its processes are held through its memory.
     signalled: Option<Arc<dyn GuestOs>>,
     vcpus: VcpuTimes,
-    /// Held by the proxy's quota, which has yet to be made zero.
-    to_starve: Vec<Id>,
-    tries: u32,
     failures: Vec<Instant>,
     /// Says why this one is of no more use.
     lost: Option<oneshot::Sender<Error>>,
@@ -75,8 +70,6 @@ impl Scheduled {
                 running_ns: 0,
                 signalled,
                 vcpus: VcpuTimes::default(),
-                to_starve: Vec::new(),
-                tries: 0,
                 failures: Vec::new(),
                 lost: Some(lost),
             },
@@ -85,7 +78,7 @@ impl Scheduled {
     }
 
     fn is_lost(&self) -> bool {
-        self.lost.is_none() || self.vm.resets() != self.resets || self.vm.aside.why().is_some()
+        self.lost.is_none() || self.vm.resets() != self.resets
     }
 }
 
@@ -95,10 +88,8 @@ fn profile(Identity { pid, start_ns, ppid, uid, name, cgroup, in_kernel }: Ident
         true => Role::Vital,
         false => Role::Ordinary,
     };
-    let (name, cgroup) = (
-        String::from_utf8_lossy(&name).into(),
-        hold::home(&String::from_utf8_lossy(&cgroup)).into(),
-    );
+    let (name, cgroup) =
+        (String::from_utf8_lossy(&name).into(), String::from_utf8_lossy(&cgroup).into());
     Profile { id: Id { pid, start_ns }, ppid, uid, name, cgroup, role }
 }
 
@@ -144,42 +135,42 @@ impl Guest for Scheduled {
             )
         {
             news.push(News::Restart);
+            if self.signalled.is_some() && self.lost.is_some() {
+                self.vm.holds.log_interruptions(&self.vm, "the guest's processes cannot be read");
+            }
             self.lost.take().map(|lost| lost.send(Error::Introspect(self.vm.name().into(), error)));
         }
         false
     }
 
+    /// Once it is lost, the proxy's lease runs out for all but the holds by hand.
     fn hold(&mut self, processes: &[Id]) {
-        let processes = if self.is_lost() { &[] } else { processes };
         if let Some(os) = self.signalled.clone() {
-            let processes = processes.iter().map(|id| (id.pid, id.start_ns)).collect();
+            let processes = processes
+                .iter()
+                .filter(|_| !self.is_lost())
+                .map(|id| (id.pid, id.start_ns))
+                .collect();
             let order = Order { os, resets: self.resets, processes, given: Instant::now() };
-            return self.vm.signals.order(order);
+            self.vm.signals.order(order);
+        } else if !self.is_lost() {
+            let process = |&id: &Id| {
+                let start_ticks = self.meter.shown_start_ns(id.pid, id.start_ns)? / TICK_NS;
+                Some((id, Process { pid: id.pid, start_ticks }))
+            };
+            self.vm.holds.order(
+                &self.vm,
+                self.resets,
+                processes.iter().filter_map(process).collect(),
+            );
         }
-        (self.to_starve, self.tries) = (processes.into(), TRIES);
-        let process = |id: &Id| {
-            Some(Process {
-                pid: id.pid,
-                start_ticks: self.meter.shown_start_ns(id.pid, id.start_ns)? / TICK_NS,
-            })
-        };
-        self.vm
-            .link
-            .iter()
-            .for_each(|link| link.hold(self.to_starve.iter().filter_map(process).collect()));
     }
 
-    fn tend(&mut self, now: Instant) {
-        // During a migration's last steps, nothing may write to guest memory but the guest.
-        if self.to_starve.is_empty()
-            || self.tries == 0
-            || self.is_lost()
-            || self.vm.record().moving.is_some()
-        {
-            return;
-        }
-        self.tries -= 1;
-        self.to_starve
-            .retain(|id| !self.meter.starve(id.pid, id.start_ns, now + PATIENCE).unwrap_or(true));
+    fn held_by_hand(&self) -> Vec<Id> {
+        self.vm.holds.by_hand()
+    }
+
+    fn note_by_hand(&mut self, change: ByHand) {
+        self.vm.holds.note(&self.vm, change);
     }
 }

@@ -7,13 +7,11 @@ use tokio::time::{sleep, timeout};
 use yagura_guest_link::Link;
 use yagura_scheduler::{Profile, Refusal, Target};
 
-use super::Scheduler;
+use super::{LINGER, Scheduler};
 use crate::error::Error;
 use crate::lock;
 use crate::vm::Vm;
 
-/// How long the books are kept after a hold by hand, for the next.
-const LINGER: Duration = Duration::from_secs(15);
 /// For the books to be opened, which can take loading a meter into the guest.
 const PATIENCE: Duration = Duration::from_secs(90);
 
@@ -32,6 +30,14 @@ async fn confirm(
     let Ok(welcome) = timeout(vm.config.proxy_timeout.get().0, link.confirm()).await else {
         return Err((held, "the proxy does not confirm it, and may be too old".into()));
     };
+    if let Some(pid) = held.iter().find(|pid| welcome.ending.contains(pid)) {
+        return Err((
+            Vec::new(),
+            format!(
+                "a signal has asked process {pid} to end. It is held once it has had 90 s for that"
+            ),
+        ));
+    }
     held.retain(|pid| welcome.unheld.contains(pid));
     if held.is_empty() { Ok(()) } else { Err((held, welcome.hold_problem.clone())) }
 }
@@ -41,7 +47,6 @@ impl Scheduler {
     pub async fn by_hand(&self, vm: &Vm, process: &str, hold: bool) -> Result<Vec<Profile>, Error> {
         let refused = |why| Error::Hold { vm: vm.name().into(), process: process.into(), why };
         let target = Arc::new(Target::parse(process).map_err(Error::BadOrder)?);
-        vm.require_ours()?;
         let link =
             match vm.is_signalled() {
                 true => None,
@@ -96,7 +101,6 @@ impl Scheduler {
             .await?;
             return Err(refused(why));
         }
-        // Now that the proxy's quota is there, this makes the hold complete.
-        self.ask(move |state| state.engine.remind(&name, Instant::now())).await.map(|()| changed)
+        Ok(changed)
     }
 }

@@ -5,6 +5,7 @@
 mod aloof;
 mod forecast;
 mod guest;
+mod holds;
 mod journal;
 mod manual;
 mod probe;
@@ -24,6 +25,7 @@ use tokio::time::sleep;
 use yagura_scheduler::{Engine, Policy};
 
 use self::guest::Scheduled;
+pub use self::holds::{Holds, Stored as StoredHolds};
 pub use self::journal::{Journal, Step};
 pub use self::signals::{Signals, Turn};
 use crate::error::Error;
@@ -33,6 +35,8 @@ use crate::vm::Vm;
 
 const FILE: &str = "sched.json";
 const FORMAT: u32 = 1;
+/// How long the books are kept after a hold by hand, for the next.
+const LINGER: Duration = Duration::from_secs(15);
 
 /// From a daemon's run folder and a VM's name, a command that calls [`yagura_probes::relay`] on its
 /// standard output, under the shim.
@@ -165,9 +169,10 @@ impl Scheduler {
         .await?
     }
 
-    pub async fn clear(&self) -> Result<(), Error> {
+    pub async fn clear(&self, vms: Vec<Arc<Vm>>) -> Result<(), Error> {
         let file = self.file.clone();
         let clear = move |state: &mut Loop| {
+            vms.iter().for_each(|vm| vm.holds.end_all(vm, "`yagura sched clear`"));
             state.engine.clear();
             *state = Loop::default();
             let _ = std::fs::remove_file(file);
@@ -180,10 +185,18 @@ impl Scheduler {
         let (mut active, mut pause, name) =
             (self.active.clone(), Duration::ZERO, vm.name().to_owned());
         let is_suspect = Arc::new(AtomicBool::new(false));
-        while active.wait_for(|&active| active).await.is_ok() {
-            if vm.is_arriving() || vm.aside.why().is_some() {
-                sleep(Duration::from_millis(100)).await;
-                continue;
+        while vm.is_arriving() {
+            sleep(Duration::from_millis(20)).await;
+        }
+        vm.holds.load(vm);
+        loop {
+            if !vm.holds.by_hand().is_empty() {
+                let _ = self
+                    .errands
+                    .send(Box::new(|state| state.wanted_until = Some(Instant::now() + LINGER)));
+            }
+            if active.wait_for(|&active| active).await.is_err() {
+                return std::future::pending().await;
             }
             let (started, name) = (Instant::now(), name.clone());
             let lost = match Scheduled::new(vm, self.meter, &is_suspect).await {
@@ -192,14 +205,7 @@ impl Scheduler {
                     let _ = self
                         .errands
                         .send(Box::new(move |state| state.engine.add(&name, Box::new(guest))));
-                    tokio::select! {
-                        biased;
-                        () = vm.aside.until(true) => {
-                            self.forget(vm.name());
-                            None
-                        }
-                        lost = lost => lost.ok(),
-                    }
+                    lost.await.ok()
                 }
                 Err(error) => Some(error),
             };
@@ -214,7 +220,6 @@ impl Scheduler {
                 sleep(pause).await;
             }
         }
-        std::future::pending().await
     }
 
     pub fn forget(&self, vm: &str) {

@@ -110,9 +110,4 @@ impl Meter for Probe {
     fn shown_start_ns(&self, _: u32, start_ns: u64) -> Option<u64> {
         Some(start_ns)
     }
-
-    /// The quota stays the least that the guest's kernel takes.
-    fn starve(&mut self, _: u32, _: u64, _: Instant) -> yagura_introspect::Result<bool> {
-        Ok(true)
-    }
 }

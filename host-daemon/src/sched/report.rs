@@ -68,20 +68,21 @@ impl Scheduler {
             let (wanted, problem): (Vec<_>, _) = (wanted.collect(), hold_problem(vm));
             if let Some(problem) = problem.filter(|_| !wanted.is_empty()) {
                 status.problems.push(problem);
-                wanted.into_iter().for_each(|process| process.held &= vm.can_hold());
             }
+            wanted.into_iter().for_each(|process| process.held &= vm.can_hold(process.pid));
         }
         Ok(status)
     }
 
     pub async fn mark_held(&self, vm: &Vm, processes: &mut [Process]) -> Result<(), Error> {
-        if *self.active.borrow() && vm.can_hold() {
+        if *self.active.borrow() {
             let name = vm.name().to_owned();
             let held = self.ask(move |state| state.engine.held(&name).to_vec()).await?;
             for process in processes {
                 process.held = held
                     .binary_search(&Id { pid: process.pid, start_ns: process.start_ns })
-                    .is_ok();
+                    .is_ok()
+                    && vm.can_hold(process.pid);
             }
         }
         Ok(())
@@ -94,12 +95,14 @@ impl Vm {
         self.record().spec.hold == HoldBy::Memory
     }
 
-    fn can_hold(&self) -> bool {
+    fn can_hold(&self, pid: u32) -> bool {
         if self.is_signalled() {
             return self.signals.problem(self).is_none();
         }
         self.link.as_ref().is_some_and(|link| {
-            link.status().borrow().as_ref().is_ok_and(|welcome| welcome.can_hold)
+            link.status().borrow().as_ref().is_ok_and(|welcome| {
+                welcome.can_hold && !welcome.unheld.contains(&pid) && !welcome.ending.contains(&pid)
+            })
         })
     }
 }

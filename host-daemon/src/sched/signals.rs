@@ -96,6 +96,9 @@ impl Signals {
 
     /// Lets everything go, for a migration: the other host knows nothing of it.
     pub async fn suspend(vm: &Arc<Vm>) -> Result<Suspension, Error> {
+        if vm.is_signalled() {
+            vm.holds.log_interruptions(vm, "nothing is held through memory during a migration");
+        }
         vm.signals.suspensions.fetch_add(1, SeqCst);
         let suspension = Suspension(vm.clone());
         vm.signals.settle(vm).await.map(|()| suspension)

@@ -37,7 +37,7 @@ use crate::kept::Kept;
 use crate::loans::{Hold, Loans};
 use crate::paging::Paging;
 use crate::record::{Moving, Record};
-use crate::sched::{Journal, Signals};
+use crate::sched::{Holds, Journal, Signals};
 use crate::sight::Sight;
 use crate::watch::{self, Watch};
 use crate::{Config, block_on, lock};
@@ -82,6 +82,7 @@ pub struct Vm {
     pub loans: Loans,
     pub kept: Kept,
     pub paging: Paging,
+    pub holds: Holds,
     pub signals: Signals,
     pub watch: Watch,
     pub process: Arc<Process>,
@@ -181,6 +182,7 @@ impl Vm {
             record: Arc::new(record).into(),
             saving: Mutex::default(),
             paging,
+            holds: Holds::default(),
             signals,
             dir,
             qmp,
@@ -280,6 +282,10 @@ impl Vm {
         if !self.is_arriving() {
             self.look_for_copies().await;
         }
+    }
+
+    pub fn is_running(&self) -> bool {
+        self.state() == State::Running
     }
 
     fn state(&self) -> State {

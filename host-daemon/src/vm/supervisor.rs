@@ -29,6 +29,7 @@ impl Supervisor {
             never = hardware::follow(&vm) => match never {},
             never = heartbeat::follow(&vm) => match never {},
             never = deliver::tend(&vm) => match never {},
+            never = vm.holds.follow(&vm) => match never {},
             () = vm.loans.tend(&vm) => {}
             () = vm.paging.tend(&vm) => {}
             () = vm.signals.tend(&vm) => {}

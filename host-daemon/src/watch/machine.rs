@@ -10,9 +10,9 @@ use tokio::runtime::Handle;
 use tokio::time::timeout;
 use yagura_guest_ram::{GuestAddress, GuestRam};
 use yagura_introspect::GuestOs;
-use yagura_qemu::Qmp;
 use yagura_qemu::accel::Accel;
 use yagura_qemu::args::VmDir;
+use yagura_qemu::{Freeze, Qmp};
 use yagura_watchdog::{Condition, Error, History, Machine, Pause, Result};
 
 use crate::sched::Turn;
@@ -79,6 +79,38 @@ impl Watched {
             && vm.qmp.status().await.map_err(failed)? == "running";
         Ok(is_ours.then_some(turn))
     }
+
+    /// For a VM that others can pause and copy. `None` if one of them does so just now.
+    fn freeze<'a>(&'a self, turn: Turn<'a>) -> Result<Option<Box<dyn Pause + 'a>>> {
+        const ATTEMPTS: usize = 20;
+        let (vm, is_kvm) = (&self.vm, self.vm.record().accel == Accel::Kvm);
+        let vcpus = self.runtime.block_on(vm.qmp.vcpus()).map_err(failed)?;
+        let may_be_nested = is_kvm && self.runtime.block_on(vm.qmp.runs_nested_guests());
+        for _ in 0..ATTEMPTS {
+            // The monitor does not answer during a freeze, so all is asked beforehand.
+            self.runtime.block_on(vm.follow_memory()).map_err(failed)?;
+            let threads = vm.process.threads().map_err(failed)?;
+            if self.runtime.block_on(vm.qmp.is_copied()).map_err(failed)?
+                || vm.aside.why().is_some()
+            {
+                return Ok(None);
+            }
+            let frozen = match is_kvm {
+                true => Freeze::with_registers(&vm.process, &vcpus).map_err(failed)?,
+                // Such a VM is never repaired, so registers from a moment ago will do.
+                false => {
+                    let cpus = self.runtime.block_on(vm.qmp.cpus()).map_err(failed)?;
+                    Some((Freeze::new(&vm.process, &vcpus).map_err(failed)?, cpus))
+                }
+            };
+            // A new thread may be that of a migration, which would miss a repair.
+            let is_alone = vm.process.threads().map_err(failed)?.is_subset(&threads);
+            if let Some((_freeze, cpus)) = frozen.filter(|_| is_alone) {
+                return Ok(Some(Box::new(Frozen { cpus, may_be_nested, _freeze, _turn: turn })));
+            }
+        }
+        Ok(None)
+    }
 }
 
 impl Machine for Watched {
@@ -143,6 +175,9 @@ impl Machine for Watched {
     fn pause(&self) -> Result<Option<Box<dyn Pause + '_>>> {
         let vm = &self.vm;
         let Some(turn) = self.runtime.block_on(self.turn())? else { return Ok(None) };
+        if vm.record().adopted.is_some() {
+            return self.freeze(turn);
+        }
         // On a full disk, the watch matters more than the chance of the daemon's death in a pause.
         let _ = fs::write(marker(&vm.dir), "");
         let mut paused =
@@ -173,6 +208,28 @@ impl Machine for Watched {
         if let Err(error) = super::save(&self.vm.dir, history) {
             tracing::warn!(%error, "cannot store the findings");
         }
+    }
+}
+
+struct Frozen<'a> {
+    cpus: Vec<(GuestAddress, u64)>,
+    may_be_nested: bool,
+    _freeze: Freeze,
+    _turn: Turn<'a>,
+}
+
+impl Pause for Frozen<'_> {
+    fn cpus(&self) -> &[(GuestAddress, u64)] {
+        &self.cpus
+    }
+
+    fn is_in_nested_guest(&self) -> bool {
+        self.may_be_nested
+    }
+
+    /// KVM needs no word of it.
+    fn has_written(&self, _: GuestAddress, _: &[u8]) -> Result<()> {
+        Ok(())
     }
 }
 

@@ -2,6 +2,7 @@
 
 use std::io::{self, Read, Write};
 use std::net::Shutdown;
+use std::num::NonZeroU64;
 use std::os::unix::net::UnixStream;
 use std::ptr::NonNull;
 use std::thread;
@@ -14,7 +15,7 @@ use yagura_wire::frame::{self, MAX_SMALL_FRAME};
 use yagura_wire::link::Welcome;
 use yagura_wire::mirror::{Mirror, Shared};
 use yagura_wire::mux::HostEnd;
-use yagura_wire::queue::{Bell, QUEUE_BYTES, Queue, Side};
+use yagura_wire::queue::{self, Bell, QUEUE_BYTES};
 use yagura_wire::session::{Changes, Flow, Ready, Response, Shape};
 use yagura_wire::tables::paths;
 use yagura_wire::{PAGE, text};
@@ -102,14 +103,17 @@ impl Bell for Deaf {
 fn queue(mut input: Input) {
     fenced(QUEUE_BYTES, |area| {
         // SAFETY: the mapping is aligned and zeroed, and outlives the queue.
-        let mut queue = unsafe { Queue::new(area, Side::Host, Deaf) };
+        let mut queue = unsafe {
+            queue::prepare(area, NonZeroU64::MAX);
+            queue::HostEnd::new(area, NonZeroU64::MAX, Deaf)
+        };
         for _ in 0..input.0.len().min(128) / 4 {
             match input.byte() % 8 {
                 6 => _ = queue.read_exact(&mut vec![0; input.short()]),
                 7 => _ = queue.write_all(&vec![1; input.short()]),
-                // SAFETY: the counters lie in the first page.
+                // SAFETY: the guest's status lies in the first page.
                 counter => unsafe {
-                    area.add(128 * usize::from(counter)).cast().write(input.array::<4>())
+                    area.add(128 + 4 * usize::from(counter % 2)).cast().write(input.array::<4>())
                 },
             }
         }

@@ -84,7 +84,6 @@ const QUERIES: [fn(&Image, u64); 6] = [
                 }
             });
         }
-        seen.iter().take(8).for_each(|&(pid, start)| drop(meter.starve(pid, start, soon())));
         let (Ok(mailbox), Ok(found)) = (image.os.mailbox(), image.os.addressees(&seen, soon()))
         else {
             return;

@@ -11,7 +11,8 @@ use yagura_wire::session::{Flow, Kind, Object, Response};
 use yagura_wire::tables::bpf::{self, COMMANDS, Command, Layout, Len, map_type};
 use yagura_wire::tables::{u32_at, u64_at};
 
-use super::{bulk, forward, forward_open, paths, send};
+use super::{bulk, forward, forward_open, mapping, paths, send};
+use crate::copies::Scope;
 use crate::marshal::{Marshal, Slot};
 use crate::owners::is_guest;
 use crate::report::fail;
@@ -231,7 +232,7 @@ fn element(session: &Session, command: u32, address: u64, size: usize) -> Option
     let map = map(session, fd)?;
     if attr[32..].iter().fold(0, |any, byte| any | byte) != 0
         || map.subtype == map_type::BLOOM_FILTER
-        || session.has_copies.load(Ordering::Relaxed)
+        || session.has_relayed.load(Ordering::Relaxed)
     {
         return None;
     }
@@ -262,7 +263,13 @@ fn element(session: &Session, command: u32, address: u64, size: usize) -> Option
         memory::read_into(value_at, value).ok()?;
     }
 
+    // Going over a large array would cost more than the call, unless the call may be about that array.
+    const SMALL: usize = 16 << 10;
+    let scope = Scope::ArraysUpTo(SMALL.max(mapping::array_bytes(&map).unwrap_or(0)));
     Some(session.line().and_then(|mut line| {
+        if line.copies.has_writes(scope) {
+            session.call_in_step(&mut line, None)?;
+        }
         let mut result = [0; 4];
         (line.channel.begin().write_all(&frame[..HEAD + call.bytes_in()]))
             .and_then(|()| line.channel.read_exact(&mut result))
@@ -270,6 +277,7 @@ fn element(session: &Session, command: u32, address: u64, size: usize) -> Option
         let result = i32::from_le_bytes(result);
         let value = &mut frame[..call.bytes_out(result)];
         line.channel.read_exact(value).map_err(|error| session.broke(error))?;
+        line.copies.follow(scope);
         // SAFETY: at most one value, or key, of this map, where the tool asked for it.
         unsafe { memory::write(value_at, value)? };
         checked(result.max(-4095).into())

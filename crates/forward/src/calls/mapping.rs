@@ -1,20 +1,25 @@
-//! mmap() of rings and arrays: the guest's own pages where possible, else a copy.
+//! mmap() of rings and arrays: the guest's own pages where possible, but only to read. Else a copy.
 
 use std::os::fd::{AsFd, BorrowedFd};
+use std::ptr::NonNull;
+use std::sync::Arc;
 use std::sync::atomic::Ordering;
+use std::time::{Duration, Instant};
 
 use rustix::io::Errno;
 use rustix::mm::ProtFlags;
 use yagura_guest_ram::{Extent, Window};
 use yagura_wire::PAGE;
+use yagura_wire::mirror::Shared;
 use yagura_wire::session::request::Op;
 use yagura_wire::session::{Frames, Kind, Map, Object, Shape};
 use yagura_wire::tables::bpf::map_type;
 
 use super::{files, inspect, waits};
+use crate::copies::{Content, Scope};
 use crate::owners::is_guest;
 use crate::report::fail;
-use crate::session::{Line, Session, UNREACHABLE};
+use crate::session::{Line, Session, UNREACHABLE, in_borrowed_memory};
 use crate::table::{Mapping, Table};
 use crate::view::{self, Stage};
 use crate::{Args, Result, checked, memory, on_host};
@@ -31,13 +36,17 @@ pub fn route(number: i64, args: &Args) -> Option<Result<i64>> {
     if number == libc::SYS_mmap && flags & libc::MAP_ANONYMOUS == 0 && is_guest(args[4] as i32) {
         return Some(map(args));
     }
-    if only_adds || number == libc::SYS_mprotect {
+    if only_adds || number == libc::SYS_mprotect && args[2] as i32 & libc::PROT_WRITE == 0 {
         return None;
     }
     let (session, range) = (Session::existing()?, pages(args[0], args[1]).ok()?);
     let mut table = session.table();
     if !table.overlaps(range) {
         return None;
+    }
+    if number == libc::SYS_mprotect {
+        let refusal = "a mapping of guest memory cannot be made writable afterwards";
+        return table.has_guest_pages(range).then(|| Err(fail(Errno::ACCESS, refusal)));
     }
     if number == libc::SYS_mremap {
         return Some(Err(fail(Errno::INVAL, "a mapping of guest memory cannot be moved")));
@@ -50,6 +59,26 @@ pub fn route(number: i64, args: &Args) -> Option<Result<i64>> {
         release(&session, &mut line, gone);
     }
     Some(outcome)
+}
+
+/// Before the process ends or forks: a pinned map outlives it, and a child reads the guest's anew.
+pub fn flush() {
+    let has_copies = |session: &Arc<Session>| {
+        session.has_copies.load(Ordering::Relaxed) && !in_borrowed_memory()
+    };
+    let Some(session) = Session::existing().filter(has_copies) else { return };
+    // Another thread's slow call must not hold that up for long.
+    let deadline = Instant::now() + Duration::from_secs(2);
+    while !session.is_lost() && Instant::now() < deadline {
+        let Some(mut line) = session.idle_line() else {
+            std::thread::sleep(Duration::from_micros(100));
+            continue;
+        };
+        if line.copies.has_writes(Scope::All) {
+            let _ = session.call_in_step(&mut line, None);
+        }
+        return;
+    }
 }
 
 /// Whether a range holds guest memory, as far as can be told without waiting.
@@ -74,10 +103,28 @@ fn release(session: &Session, line: &mut Line, gone: Vec<Mapping>) {
 }
 
 fn unmap(session: &Session, line: &mut Line, id: u64) {
-    session.lease.unpin(id);
-    let _ = session.call_in_step(line, Some(Op::Unmap(id)));
+    // The tool's last writes go first, and the pages must not be read after they are freed.
+    if line.copies.has_writes(Scope::All) {
+        let _ = session.call_in_step(line, None);
+    }
+    drop_copy(session, line, id);
+    let _ = session.call(line, Op::Unmap(id));
+}
+
+fn drop_copy(session: &Session, line: &mut Line, id: u64) {
     line.copies.remove(id);
-    session.has_copies.store(!line.copies.is_empty(), Ordering::Relaxed);
+    session.note_copies(line);
+    if let Some(window) = session.table().own.remove(&id) {
+        // SAFETY: only the copy pointed there.
+        let _ = unsafe { rustix::mm::munmap(window.start as *mut _, window.len) };
+    }
+    session.lease.unpin(id);
+}
+
+/// How much of a mapping of this map is in use, if it is an array.
+pub fn array_bytes(map: &Object) -> Option<usize> {
+    let value_bytes = (map.value_size as usize).next_multiple_of(8);
+    (map.subtype == map_type::ARRAY).then(|| value_bytes.saturating_mul(map.max_entries as usize))
 }
 
 /// One mmap() call.
@@ -111,7 +158,9 @@ fn map(args: &Args) -> Result<i64> {
     let mut line = session.line()?;
     let (id, share) = {
         let mut table = session.table();
-        (table.fresh_id(), table.ram.is_some())
+        let is_written = args[2] as i32 & libc::PROT_WRITE != 0;
+        let can_share = !is_written || session.facts.can_add && shape != Shape::UserRing;
+        (table.fresh_id(), table.ram.is_some() && can_share)
     };
     let (offset, prot, flags) = (args[5], args[2] as u32, flags as u32);
     let (shape, fall_back) = (shape.into(), false);
@@ -121,10 +170,14 @@ fn map(args: &Args) -> Result<i64> {
     checked(response.result)?;
 
     let mut replaced = Vec::new();
-    let placed = match response.frames.map(|frames| plan.share(&session, frames, &mut replaced)) {
+    let placed = match response
+        .frames
+        .filter(|_| share)
+        .map(|frames| plan.share(&session, &mut line, frames, &mut replaced))
+    {
         Some(Ok(start)) => Ok(start),
         Some(Err(_)) => {
-            session.lease.unpin(id);
+            drop_copy(&session, &mut line, id);
             let again = Op::Map(Map { share: false, fall_back: true, ..map });
             checked(session.call(&mut line, again)?.result)
                 .and_then(|_| plan.copy(&session, &mut line, &mut replaced))
@@ -134,7 +187,7 @@ fn map(args: &Args) -> Result<i64> {
     release(&session, &mut line, replaced);
     let start = placed.inspect_err(|_| unmap(&session, &mut line, id))?;
 
-    // A copied ring needs wake-ups to fill at all.
+    // Without wake-ups, a burst would fill a ring before the pump next looks at its copy.
     let wants_watch = !line.copies.is_empty() || session.table().waits;
     drop(line);
     if wants_watch {
@@ -168,27 +221,80 @@ impl Plan {
         extents
     }
 
-    fn share(&self, session: &Session, frames: Frames, gone: &mut Vec<Mapping>) -> Result<usize> {
+    fn share(
+        &self,
+        session: &Session,
+        line: &mut Line,
+        frames: Frames,
+        gone: &mut Vec<Mapping>,
+    ) -> Result<usize> {
         let pages = frames.runs().map(|(_, count)| count).sum::<u64>();
         let whole = pages == (self.distinct_len() / PAGE) as u64 && !frames.count.contains(&0);
         if !whole || frames.count.len() > MOST_AREAS {
             return Err(Errno::INVAL);
         }
-        let extents = self.unrolled(session.pin(self.map.id, frames, self.writable())?);
+        let extents = self.unrolled(session.pin(self.map.id, frames, false)?);
         let mut table = session.table();
         let areas = extents.len();
         if areas + table.mappings.iter().map(|mapping| mapping.areas).sum::<usize>() > MOST_AREAS {
             return Err(Errno::NOMEM);
         }
         let ram = table.ram.take().ok_or(UNREACHABLE)?;
-        let placed = self.place(&mut table, ram.as_fd(), extents, areas, gone);
+        let placed = match self.writable() {
+            true => self.share_writable(&mut table, line, ram.as_fd(), extents, gone),
+            false => self.place(&mut table, (ram.as_fd(), false), extents, areas, gone),
+        };
         table.ram = Some(ram);
+        session.note_copies(line);
+        session.nudge_pump();
         placed
+    }
+
+    /// Gives the tool a copy of the part that it may write.
+    fn share_writable(
+        &self,
+        table: &mut Table,
+        line: &mut Line,
+        ram: BorrowedFd,
+        extents: Vec<Extent>,
+        gone: &mut Vec<Mapping>,
+    ) -> Result<usize> {
+        let (content, len) = match (self.map.shape(), array_bytes(&self.object)) {
+            (Shape::PerfRing, _) => {
+                (Content::PerfControl { ring_bytes: (self.len - PAGE).max(PAGE) as u64 }, PAGE)
+            }
+            (_, Some(bytes)) => {
+                (Content::Array { bytes: bytes.saturating_sub(self.map.offset as usize) }, self.len)
+            }
+            _ => (Content::Position, self.len),
+        };
+        // SAFETY: no fixed address.
+        let pages =
+            unsafe { Window::map(ram, extents.iter().copied(), None, len, ProtFlags::READ)? };
+        table.own.insert(self.map.id, pages);
+        let start = NonNull::new(pages.start as *mut u8).ok_or(Errno::NOMEM)?;
+        // SAFETY: it stays mapped until the copy is removed, and is only read.
+        let file =
+            line.copies.add_shared(self.map.id, unsafe { Shared::new(start, len) }, content)?;
+        let whole = vec![Extent { offset: 0, len: len as u64 }];
+        if self.map.shape() != Shape::PerfRing {
+            return self.place(table, (file.as_fd(), true), whole, 0, gone);
+        }
+        let (areas, prot) = (extents.len() + 1, ProtFlags::READ | ProtFlags::WRITE);
+        let start = self.place(table, (ram, false), extents, areas, gone)?;
+        // SAFETY: it replaces the first page of the mapping that was just made.
+        if let Err(errno) = unsafe { Window::map(file.as_fd(), whole, Some(start), PAGE, prot) } {
+            table.carve(Window { start, len: self.len });
+            // SAFETY: the tool has not been told of it.
+            let _ = unsafe { rustix::mm::munmap(start as *mut _, self.len) };
+            return Err(errno);
+        }
+        Ok(start)
     }
 
     fn copy(&self, session: &Session, line: &mut Line, gone: &mut Vec<Mapping>) -> Result<usize> {
         let len = self.distinct_len();
-        let file = line.copies.add(self.map.id, self.map.shape(), len, self.writable())?;
+        let file = line.copies.add_relayed(self.map.id, self.map.shape(), len, self.writable())?;
         // The first contents must be here before the tool looks. A busy guest always has more, so
         // stop once it can have sent everything.
         for _ in 0..=len >> 12 {
@@ -197,17 +303,17 @@ impl Plan {
             }
         }
         line.copies.start(self.map.id);
-        session.has_copies.store(true, Ordering::Relaxed);
+        session.note_copies(line);
         session.nudge_pump();
         let extents = self.unrolled(vec![Extent { offset: 0, len: len as u64 }]);
-        self.place(&mut session.table(), file.as_fd(), extents, 0, gone)
+        self.place(&mut session.table(), (file.as_fd(), self.writable()), extents, 0, gone)
     }
 
     /// Maps the extents for the tool, and records that.
     fn place(
         &self,
         table: &mut Table,
-        file: BorrowedFd,
+        (file, writable): (BorrowedFd, bool),
         extents: Vec<Extent>,
         areas: usize,
         gone: &mut Vec<Mapping>,
@@ -216,7 +322,7 @@ impl Plan {
             gone.extend(table.carve(Window { start, len: self.len }));
         }
         // Readable at least, since we look at a ring's positions; never executable.
-        let prot = ProtFlags::from_bits_retain(self.map.prot) & ProtFlags::WRITE | ProtFlags::READ;
+        let prot = if writable { ProtFlags::READ | ProtFlags::WRITE } else { ProtFlags::READ };
         // SAFETY: a fixed address is the tool's own choice.
         let window = unsafe { Window::map(file, extents, self.fixed, self.len, prot)? };
         let Map { id, fd, len, prot, flags, offset, .. } = self.map;

@@ -8,11 +8,11 @@ use rustix::fs::{OFlags, fcntl_getfl};
 use rustix::io::Errno;
 use rustix::net::sockopt::{Timeout, socket_timeout};
 use rustix::thread::futex;
-use yagura_wire::session::Request;
 use yagura_wire::session::request::Op;
 
 use super::inspect;
 use crate::Result;
+use crate::copies::Scope;
 use crate::inside::as_tool;
 use crate::owners::is_guest;
 use crate::session::Session;
@@ -49,13 +49,12 @@ pub fn before_add(fd: i32) -> Option<Result<i64>> {
 fn prepare(session: &Session) -> Result<()> {
     session.check()?;
     watch(session, None)?;
-    // The guest signals a copied ring again only once it learns how far the tool has read.
+    // The guest signals a ring again only once it learns how far the tool has read.
     if session.has_copies.load(Ordering::Relaxed) && !settings().is_sparing {
         // Another thread's slow call must not hold up a wait.
         if let Some(mut line) = session.idle_line() {
-            let (push, _) = line.copies.collect();
-            if !push.is_empty() {
-                session.round_trip(&mut line, Request { op: None, push, pull: true })?;
+            if line.copies.has_writes(Scope::Urgent) {
+                session.call_in_step(&mut line, None)?;
             }
         } else {
             session.nudge_pump();

@@ -324,33 +324,4 @@ impl Meter for LinuxMeter {
         let process = self.processes.get(&pid)?;
         (process.identity.start_ns == start_ns).then_some(process.shown_start_ns)
     }
-
-    fn starve(&mut self, pid: u32, start_ns: u64, deadline: Instant) -> Result<bool> {
-        let memory = Query::new(&self.linux.ram, deadline);
-        let tasks = self.linux.tasks(&memory)?;
-        let is_it = |task: &Task| (task.pid, task.start_time) == (pid, start_ns);
-        let process = self.processes.get(&pid);
-        let Some(task) = process
-            .and_then(|process| tasks.thread(process.address).ok())
-            .map(|thread| thread.task)
-            .filter(is_it)
-        else {
-            return Ok(true);
-        };
-        let Some(limit) = tasks.cpu_limit(&task)? else { return Ok(true) };
-        let own_group = format!("/{}{pid}", yagura_wire::hold::GROUP_PREFIX);
-        if limit.period_ns != 1000 * yagura_wire::hold::PERIOD_US
-            || !tasks.cgroup(&task, &mut [0; 512])?.ends_with(own_group.as_bytes())
-        {
-            return Ok(false);
-        }
-        if limit.quota_ns == 1000 * yagura_wire::hold::QUOTA_US {
-            for place in limit.places {
-                let written = self.linux.ram.write(yagura_guest_ram::GuestAddress(place), &[0; 8]);
-                written.map_err(|error| crate::Error::Ram(error.to_string()))?;
-            }
-            return Ok(true);
-        }
-        Ok(limit.quota_ns == 0)
-    }
 }

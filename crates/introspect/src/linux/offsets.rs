@@ -2,7 +2,7 @@
 //! are asked what exists: version numbers lie, because of backports.
 
 use yagura_walk::pages::Node;
-use yagura_walk::tasks::{Bandwidth, Cgroups, PerCpu};
+use yagura_walk::tasks::{Cgroups, PerCpu};
 use yagura_walk::{Kernel, Memory, log, pages, tasks};
 
 use super::btf::Btf;
@@ -35,16 +35,6 @@ pub fn tasks<M: Memory>(
             to_node: [task("cgroups")?, btf.offset("css_set.dfl_cgrp")?, btf.offset("cgroup.kn")?],
             name: btf.offset("kernfs_node.name")?,
             parent: btf.offset("kernfs_node.__parent kernfs_node.parent")?,
-        })
-    };
-    let bandwidth = || {
-        let [period, quota, runtime] = ["period", "quota", "runtime"]
-            .map(|field| btf.offset(&format!("task_group.cfs_bandwidth.{field}")));
-        Ok::<_, Error>(Bandwidth {
-            group: task("sched_task_group")?,
-            period: period?,
-            quota: quota?,
-            runtime: runtime?,
         })
     };
     Ok(tasks::Offsets {
@@ -82,7 +72,6 @@ pub fn tasks<M: Memory>(
         reaped: [btf.offset("signal_struct.cutime")?, btf.offset("signal_struct.cstime")?],
         total_forks: symbols.require("total_forks")?,
         nr_threads: symbols.require("nr_threads")?,
-        bandwidth: bandwidth().ok(),
         current: current().ok(),
     })
 }

@@ -27,6 +27,7 @@ pub const LINK_CREATE: u32 = 28;
 
 /// Map types that the shim treats specially.
 pub mod map_type {
+    pub const ARRAY: u32 = 2;
     pub const STACK_TRACE: u32 = 7;
     pub const RINGBUF: u32 = 27;
     pub const BLOOM_FILTER: u32 = 30;

@@ -1,0 +1,170 @@
+//! Holding all threads of one process, and letting it run when it is asked to end.
+
+use std::collections::BTreeMap;
+use std::fs;
+use std::time::{Duration, Instant};
+
+use rustix::io::Errno;
+use yagura_wire::hold::{is_same_start, is_spared};
+
+use super::thread::{self, Event, Waits};
+use crate::stat;
+
+/// How long a process that was asked to end may run: as long as systemd gives it.
+pub const GRACE: Duration = Duration::from_secs(90);
+
+const fn bits<const N: usize>(signals: [i32; N]) -> u64 {
+    let (mut all, mut index) = (0, 0);
+    while index < N {
+        (all, index) = (all | 1 << (signals[index] - 1), index + 1);
+    }
+    all
+}
+
+/// What asks a process to end even if it has a handler. The last two halt and power off a container's systemd.
+const REQUESTS: u64 = bits([libc::SIGTERM, libc::SIGINT, libc::SIGQUIT, libc::SIGPWR, 37, 38]);
+const CONTINUE: u64 = bits([libc::SIGCONT]);
+const STOPS: u64 = bits([libc::SIGSTOP, libc::SIGTSTP, libc::SIGTTIN, libc::SIGTTOU]);
+/// Those that do not end a process that has no handler.
+const HARMLESS: u64 = CONTINUE | STOPS | bits([libc::SIGCHLD, libc::SIGURG, libc::SIGWINCH]);
+
+pub struct Held {
+    pid: u32,
+    pub start_ticks: u64,
+    /// Those that we trace, and whether each has stopped.
+    threads: BTreeMap<u32, bool>,
+    is_wanted: bool,
+    /// The signals that were pending at the last look.
+    pending: u64,
+    ending_since: Option<Instant>,
+}
+
+impl Held {
+    pub fn new(pid: u32, start_ticks: u64) -> Self {
+        Self {
+            pid,
+            start_ticks,
+            threads: BTreeMap::new(),
+            is_wanted: false,
+            pending: 0,
+            ending_since: None,
+        }
+    }
+
+    pub fn has(&self, tid: u32) -> bool {
+        self.threads.contains_key(&tid)
+    }
+
+    fn stat(&self) -> Option<stat::Stat> {
+        stat::read(self.pid).filter(|stat| is_same_start(stat.start_ticks, self.start_ticks))
+    }
+
+    pub fn is_ending(&self) -> bool {
+        self.ending_since.is_some_and(|since| since.elapsed() < GRACE) && self.stat().is_some()
+    }
+
+    pub fn is_needed(&self) -> bool {
+        !self.threads.is_empty() || self.is_ending()
+    }
+
+    /// One that has ended, or has passed its pid on, needs no hold.
+    pub fn hold(&mut self, start_ticks: u64) -> Result<(), String> {
+        if start_ticks != self.start_ticks
+            || self.is_wanted && !self.threads.is_empty()
+            || self.is_ending()
+        {
+            return Ok(());
+        }
+        let Some(stat) = self.stat() else { return Ok(()) };
+        if stat.in_kernel || is_spared(self.pid, &stat.name) {
+            return Err("it is never held".into());
+        }
+        (self.is_wanted, self.pending, self.ending_since) = (true, 0, None);
+        let seized = self.seize_all();
+        // Those that were seized are released as they stop. Its pid may have passed on in that very moment.
+        self.is_wanted = seized.is_ok() && self.stat().is_some();
+        seized
+    }
+
+    fn seize_all(&mut self) -> Result<(), String> {
+        let tasks =
+            fs::read_dir(format!("/proc/{}/task", self.pid)).into_iter().flatten().flatten();
+        for tid in tasks.filter_map(|task| task.file_name().to_str()?.parse().ok()) {
+            if self.has(tid) {
+                continue;
+            }
+            match thread::seize(tid) {
+                Ok(()) => _ = self.threads.insert(tid, false),
+                Err(Errno::SRCH) => {}
+                Err(errno) => match stat::status(tid, ["TracerPid", "VmSize"], 10) {
+                    [Some(tracer), _] if tracer == u64::from(std::process::id()) => {
+                        _ = self.threads.insert(tid, false)
+                    }
+                    [Some(tracer @ 1..), _] => {
+                        return Err(format!("process {tracer} is tracing it"));
+                    }
+                    // It has no memory, and so is ending.
+                    [_, None] => {}
+                    _ => return Err(format!("the guest forbids ptrace: {errno}")),
+                },
+            }
+        }
+        Ok(())
+    }
+
+    pub fn release(&mut self, waits: &mut Waits) {
+        self.is_wanted = false;
+        self.threads
+            .extract_if(.., |_, is_stopped| *is_stopped)
+            .for_each(|(tid, _)| thread::detach(tid, waits));
+    }
+
+    pub fn note(&mut self, tid: u32, event: Event, waits: &mut Waits) {
+        match event {
+            Event::Ended => _ = self.threads.remove(&tid),
+            Event::Signalled(signal) => {
+                thread::deliver(tid, signal);
+                self.judge(bits([signal]), waits);
+            }
+            Event::Stopped => {
+                waits.note_stop(tid);
+                self.threads.insert(tid, true);
+            }
+        }
+        if !self.is_wanted {
+            self.release(waits);
+        } else if self.threads.values().all(|&is_stopped| is_stopped) {
+            // A thread may have started another at the last moment.
+            let _ = self.seize_all();
+        }
+    }
+
+    pub fn check_signals(&mut self, waits: &mut Waits) {
+        // One that took over its process's pid by an exec has left its own without an event.
+        self.threads.retain(|&tid, is_stopped| {
+            *is_stopped || fs::exists(format!("/proc/{tid}")).unwrap_or(true)
+        });
+        let Some((&tid, _)) = self.threads.iter().find(|(_, is_stopped)| **is_stopped) else {
+            return;
+        };
+        let pending = thread::pending_signals(tid);
+        if std::mem::replace(&mut self.pending, pending) != pending {
+            self.judge(pending, waits);
+        }
+    }
+
+    /// Releases it for a while, if these signals are to end it.
+    fn judge(&mut self, signals: u64, waits: &mut Waits) {
+        let [ignored, caught, blocked] = stat::status(self.pid, ["SigIgn", "SigCgt", "SigBlk"], 16)
+            .map(Option::unwrap_or_default);
+        let effective = signals & !ignored;
+        let is_fatal = effective & !(caught | blocked | HARMLESS) != 0;
+        // systemd follows whichever signal a unit is stopped with by SIGCONT.
+        let is_stop_of_unit = signals & CONTINUE != 0
+            && effective & bits([libc::SIGWINCH, libc::SIGHUP, libc::SIGUSR1, libc::SIGUSR2]) != 0;
+        if self.is_wanted && (effective & REQUESTS != 0 || is_fatal || is_stop_of_unit) {
+            self.ending_since = Some(Instant::now());
+            self.release(waits);
+        }
+    }
+}

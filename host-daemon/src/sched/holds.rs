@@ -1,0 +1,219 @@
+//! One VM's orders to its proxy, and its holds by hand.
+//!
+//! A hold by hand lasts until it is released. So it is stored, goes with a migration, and is renewed
+//! while the scheduler cannot read the VM. Whenever the process runs all the same, the log says why.
+
+use std::collections::{BTreeMap, BTreeSet};
+use std::convert::Infallible;
+use std::path::PathBuf;
+use std::sync::Mutex;
+use std::time::{Duration, Instant};
+
+use serde::{Deserialize, Serialize};
+use tokio::time::timeout;
+use yagura_qemu::args::VmDir;
+use yagura_scheduler::{ByHand, Id};
+use yagura_wire::link::{Process, Welcome};
+use yagura_wire::text::printable;
+
+use crate::error::Error;
+use crate::lock;
+use crate::stored::{self, Durability};
+use crate::vm::Vm;
+
+const FORMAT: u32 = 1;
+/// The scheduler repeats its orders sooner than this.
+const OVERDUE: Duration = Duration::from_millis(500);
+
+#[derive(Default, Deserialize, Serialize)]
+pub struct Stored {
+    processes: Vec<HeldProcess>,
+}
+
+#[derive(Deserialize, Serialize)]
+struct HeldProcess {
+    pid: u32,
+    start_ns: u64,
+    name: String,
+}
+
+impl Stored {
+    fn path(dir: &VmDir) -> PathBuf {
+        dir.0.join("held-by-hand.json")
+    }
+
+    pub fn save(&self, dir: &VmDir) -> Result<(), Error> {
+        if self.processes.is_empty() {
+            let _ = std::fs::remove_file(Self::path(dir));
+            return Ok(());
+        }
+        stored::save(&Self::path(dir), FORMAT, self, Durability::Daemon)
+    }
+}
+
+struct Order {
+    processes: Vec<(Id, Process)>,
+    given: Instant,
+    /// The boot that it is about.
+    resets: u64,
+}
+
+#[derive(Default)]
+pub struct Holds {
+    /// With their names.
+    by_hand: Mutex<BTreeMap<Id, String>>,
+    last_order: Mutex<Option<Order>>,
+}
+
+fn log_interruption(vm: &Vm, id: Id, process: &str, cause: &str) {
+    tracing::warn!(vm = vm.name(), pid = id.pid, process, cause, "a hold by hand is interrupted");
+}
+
+impl Holds {
+    pub fn by_hand(&self) -> Vec<Id> {
+        lock(&self.by_hand).keys().copied().collect()
+    }
+
+    pub fn export(&self) -> Stored {
+        let process = |(id, name): (&Id, &String)| HeldProcess {
+            pid: id.pid,
+            start_ns: id.start_ns,
+            name: name.clone(),
+        };
+        Stored { processes: lock(&self.by_hand).iter().map(process).collect() }
+    }
+
+    /// Takes up those that an earlier daemon, run of the VM or host has left.
+    pub fn load(&self, vm: &Vm) {
+        let file = Stored::path(&vm.dir);
+        let loaded = file.exists().then(|| stored::load(&file, FORMAT)).transpose();
+        let loaded =
+            loaded.inspect_err(|error| tracing::error!(%error, "holds by hand have ended"));
+        let Stored { processes } = loaded.ok().flatten().unwrap_or_default();
+        let processes = processes
+            .into_iter()
+            .map(|one| (Id { pid: one.pid, start_ns: one.start_ns }, printable(&one.name)));
+        lock(&self.by_hand).extend(processes);
+        self.log_interruptions(
+            vm,
+            "no daemon has renewed it since a restart or a migration. It is applied again",
+        );
+    }
+
+    fn save(&self, vm: &Vm) {
+        if let Err(error) = self.export().save(&vm.dir) {
+            tracing::warn!(%error, "holds by hand will not outlast the daemon");
+        }
+    }
+
+    pub fn note(&self, vm: &Vm, change: ByHand) {
+        match change {
+            ByHand::Held(all) => {
+                lock(&self.by_hand).extend(all.iter().map(|one| (one.id, printable(&one.name))))
+            }
+            ByHand::Released(all) => {
+                all.iter().for_each(|one| _ = lock(&self.by_hand).remove(&one.id))
+            }
+            ByHand::Gone(id) => {
+                self.end(vm, id, "the process has ended, or the guest has rebooted")
+            }
+        }
+        self.save(vm);
+    }
+
+    fn end(&self, vm: &Vm, id: Id, cause: &str) {
+        if let Some(process) = lock(&self.by_hand).remove(&id) {
+            tracing::warn!(
+                vm = vm.name(),
+                pid = id.pid,
+                process,
+                cause,
+                "a hold by hand has ended"
+            );
+        }
+    }
+
+    pub fn end_all(&self, vm: &Vm, cause: &str) {
+        self.by_hand().into_iter().for_each(|id| self.end(vm, id, cause));
+        self.save(vm);
+    }
+
+    pub fn log_interruptions(&self, vm: &Vm, cause: &str) {
+        lock(&self.by_hand).iter().for_each(|(&id, name)| log_interruption(vm, id, name, cause));
+    }
+
+    /// Has the proxy hold just these.
+    pub fn order(&self, vm: &Vm, resets: u64, processes: Vec<(Id, Process)>) {
+        // A paused guest reads nothing, and its link would fill up. Its lease does not run meanwhile.
+        if let Some(link) = vm.link.as_ref().filter(|_| vm.is_running()) {
+            link.hold(processes.iter().map(|(_, process)| *process).collect());
+        }
+        *lock(&self.last_order) = Some(Order { processes, given: Instant::now(), resets });
+    }
+
+    fn renew(&self, vm: &Vm) {
+        let by_hand = self.by_hand();
+        let is_overdue = |order: &mut Order| order.given.elapsed() > OVERDUE;
+        let Some(Order { mut processes, resets, .. }) = lock(&self.last_order).take_if(is_overdue)
+        else {
+            return;
+        };
+        processes.retain(|(id, _)| by_hand.contains(id));
+        if !processes.is_empty() && resets == vm.resets() {
+            self.order(vm, resets, processes);
+        }
+    }
+
+    /// Renews orders, and follows what the proxy makes of them, for as long as the VM lives.
+    pub async fn follow(&self, vm: &Vm) -> Infallible {
+        let Some(link) = vm.link.as_ref().filter(|_| !vm.is_signalled()) else {
+            return std::future::pending().await;
+        };
+        let (mut status, mut last, mut running) = (link.status(), None, BTreeSet::new());
+        loop {
+            let _ = timeout(OVERDUE / 2, status.changed()).await;
+            self.renew(vm);
+            let welcome = status.borrow_and_update().clone().ok();
+            match (
+                std::mem::replace(&mut last, welcome.as_ref().map(|welcome| welcome.hold_lapses)),
+                last,
+            ) {
+                (Some(_), None) => self.log_interruptions(vm, "the link to the proxy is lost"),
+                (Some(before), Some(now)) if before != now => self.log_interruptions(
+                    vm,
+                    "the proxy has had no order in time, or its holding process was killed",
+                ),
+                _ => {}
+            }
+            let Some(Welcome { ending, unheld, hold_problem, .. }) = welcome.as_deref() else {
+                continue;
+            };
+            let earlier = std::mem::take(&mut running);
+            for (&id, name) in lock(&self.by_hand).iter() {
+                let cause = match (ending.contains(&id.pid), unheld.contains(&id.pid)) {
+                    (true, _) => {
+                        "a signal asks the process to end, and it may run for 90 s to do so"
+                    }
+                    (_, true) => hold_problem,
+                    _ => continue,
+                };
+                running.insert(id);
+                if !earlier.contains(&id) {
+                    log_interruption(vm, id, name, cause);
+                }
+            }
+        }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn holds_of_format_1_open() {
+        let file = concat!(env!("CARGO_MANIFEST_DIR"), "/fixtures/held-by-hand-format-1.json");
+        let Stored { processes } = stored::load(file.as_ref(), FORMAT).unwrap();
+        assert_eq!((processes[0].pid, &*processes[0].name), (412, "indexer"));
+    }
+}
