@@ -19,6 +19,7 @@ use crate::access::Grant;
 use crate::error::{Context, Error};
 use crate::lock;
 use crate::tools::{self, Tool};
+use crate::users::{self, Role};
 
 /// Where in the state folder the VMs are.
 pub(crate) const VMS: &str = "vms";
@@ -60,8 +61,8 @@ pub struct Config {
     /// file as the daemon's user, so they are as trusted as that user.
     pub(crate) group: Option<String>,
     pub(crate) qemu: PathBuf,
-    /// Whom QEMU runs as, if the daemon is root.
-    qemu_user: String,
+    /// Whom every QEMU runs as, if the daemon is root. By default, each has a user id of its own.
+    qemu_user: Option<String>,
     /// How long a tool waits for a proxy that is not connected.
     pub(crate) proxy_timeout: Live<Span>,
     /// How long a guest's reboot waits for a tool to let go of its memory before killing it.
@@ -114,7 +115,7 @@ impl Default for Config {
             cache_dir: None,
             group: None,
             qemu: "qemu-system-x86_64".into(),
-            qemu_user: "nobody".into(),
+            qemu_user: None,
             proxy_timeout: Span(Duration::from_secs(5)).into(),
             release_timeout: Span(Duration::from_secs(10)).into(),
             switchover_timeout: Span(Duration::from_secs(60)).into(),
@@ -159,7 +160,7 @@ impl Config {
 
     /// Looks for what would keep a daemon from starting, and changes nothing.
     pub fn check(&self) -> Result<(), Error> {
-        self.qemu_user()?;
+        self.shared_qemu_user()?;
         self.group_id()?;
         self.listen.iter().try_for_each(|_| self.identity().map(drop))
     }
@@ -241,26 +242,43 @@ impl Config {
         known.map_or_else(|| yagura_page_store::without_secrets(address), |(name, _)| name.clone())
     }
 
-    /// Whom QEMU must become. A daemon that is not root has nothing to give up.
-    pub(crate) fn qemu_user(&self) -> Result<Option<&str>, Error> {
-        if !geteuid().is_root() {
-            return Ok(None);
+    fn users_dir(&self) -> PathBuf {
+        self.state_dir.join("users")
+    }
+
+    pub(crate) fn user_id(&self, vm: &str, role: Role) -> Result<u32, Error> {
+        users::id(&self.users_dir(), vm, role)
+    }
+
+    /// Whom a VM's QEMU must become, in QEMU's notation. A daemon that is not root has nothing to give up.
+    pub(crate) fn qemu_user(&self, vm: &str) -> Result<Option<String>, Error> {
+        match self.shared_qemu_user()? {
+            Some(name) => Ok(Some(name.into())),
+            None if !geteuid().is_root() => Ok(None),
+            None => self.user_id(vm, Role::Qemu).map(|id| Some(format!("{id}:{id}"))),
         }
-        match User::from_name(&self.qemu_user) {
-            Ok(Some(user)) if !user.uid.is_root() => Ok(Some(&self.qemu_user)),
+    }
+
+    fn shared_qemu_user(&self) -> Result<Option<&str>, Error> {
+        let Some(name) = self.qemu_user.as_ref().filter(|_| geteuid().is_root()) else {
+            return Ok(None);
+        };
+        match User::from_name(name) {
+            Ok(Some(user)) if !user.uid.is_root() => Ok(Some(name)),
             _ => Err(Error::NoAccount {
                 kind: "unprivileged user",
-                name: self.qemu_user.clone(),
+                name: name.clone(),
                 key: "qemu_user",
             }),
         }
     }
 
     pub(crate) fn make_dirs(&self) -> Result<(), Error> {
-        self.qemu_user()?;
+        self.shared_qemu_user()?;
         // The sockets guard themselves, and the group must be able to reach them.
         make_dir(&self.run_dir, 0o755)?;
-        let private = [&self.state_dir, &self.vms_dir(), &self.ram_dir, self.cache_dir()];
+        let private =
+            [&self.state_dir, &self.vms_dir(), &self.users_dir(), &self.ram_dir, self.cache_dir()];
         private.into_iter().try_for_each(|dir| make_dir(dir, 0o700))
     }
 }

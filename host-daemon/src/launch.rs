@@ -107,7 +107,8 @@ async fn start(
     yagura_guest_ram::create_file(ram_file, spec.memory_bytes()).about(&name)?;
 
     let spec = &deliver::boot::prepare(spec, dir, config.proxy)?;
-    let launch = Launch { spec, accel: *accel, dir, ram_file, user: config.qemu_user()?, incoming };
+    let user = config.qemu_user(&name)?;
+    let launch = Launch { spec, accel: *accel, dir, ram_file, user: user.as_deref(), incoming };
     let process = Arc::new(Process::spawn(qemu, &launch).about(&name)?);
     match Vm::manage(config.clone(), record.clone(), dir.clone(), process.clone()).await {
         Ok(supervisor) => Ok(supervisor),

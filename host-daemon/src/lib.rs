@@ -36,6 +36,7 @@ mod stored;
 mod stores;
 pub mod systemd;
 mod tools;
+mod users;
 mod viewer;
 mod vm;
 mod watch;

@@ -140,7 +140,8 @@ impl Control for Service {
             true => tokio::time::timeout(patience, clocks::compare(link)).await.ok().flatten(),
             false => None,
         };
-        Ok(Proxy { clocks, ..vm.report().proxy.unwrap_or_default() }.into())
+        let tool_user_id = Some(self.0.config.user_id(&name, crate::users::Role::Tool)?);
+        Ok(Proxy { clocks, tool_user_id, ..vm.report().proxy.unwrap_or_default() }.into())
     }
 
     async fn list_processes(

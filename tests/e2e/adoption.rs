@@ -1,9 +1,11 @@
 //! Taking on VMs that run already, and leaving them as they were.
 
 use std::process::Command;
+use std::time::Duration;
 
+use rustix::process::Signal;
 use serde_json::Value;
-use yagura_testkit::{Domain, Image, Lab, Libvirt, Mode, Run, Virsh, eventually};
+use yagura_testkit::{Domain, Image, Lab, Libvirt, Mode, Run, Virsh, eventually, signal};
 
 use crate::sched::tally;
 use crate::workload::number;
@@ -31,6 +33,20 @@ pub fn job_moves(domain: &Domain) -> bool {
     let text = domain.sh("client turns job; sleep 1.2; client turns job");
     let (before, after) = text.split_once('\n').unwrap();
     tally(after)[..2] != tally(before)[..2]
+}
+
+fn suspends_outlast_the_pauses_of_a_watch(lab: &Lab, libvirt: &Libvirt) {
+    for delay in (0..200).step_by(20).map(Duration::from_millis) {
+        lab.yagura("watch stop web-1").ok();
+        // It pauses the guest for its baseline.
+        let mut start = lab.yagura("watch start web-1 --period 200ms").start();
+        std::thread::sleep(delay);
+        libvirt.virsh("suspend").arg("web 1").ok();
+        start.succeeds();
+        std::thread::sleep(Duration::from_millis(200));
+        assert_eq!(libvirt.domain("web 1").state(), "paused (user)");
+        libvirt.virsh("resume").arg("web 1").ok();
+    }
 }
 
 #[test]
@@ -84,6 +100,12 @@ fn an_unmodified_domain_is_seen_into_given_a_proxy_and_left_as_it_was() {
     lab.yagura("lab start a").ok();
     libvirt.while_dead(|| assert_contains(lab.yagura("ps web-1").ok(), "yagura-proxy"));
     let is_ready = || vm.show()["detail"].is_null() && vm.show()["proxy"]["connected"] == true;
+    eventually("all is as before", is_ready);
+    signal(libvirt.pid(), Signal::STOP);
+    eventually("the hang is noticed", || lab.log("a").matches("or does not answer").count() == 2);
+    signal(libvirt.pid(), Signal::CONT);
+    eventually("all is as before", is_ready);
+    suspends_outlast_the_pauses_of_a_watch(&lab, &libvirt);
     eventually("all is as before", is_ready);
     libvirt.virsh("reset").arg("web 1").ok();
     eventually("the proxy is missed", || !is_ready());

@@ -1,13 +1,18 @@
-//! Kills daemons and stores and cuts their cables at random, while a guest that checks itself moves and pages.
+//! Random faults, while a guest that checks itself moves and pages with two replicas: daemons and stores are
+//! killed, cables cut, bits flipped, stores put back to an older state, and disks hot-plugged.
 //!
 //! The seed fixes the faults and the pauses between them, but not where the migration has got to by then.
 
 use std::fs;
+use std::io::{BufRead, BufReader, Write};
+use std::net::TcpStream;
+use std::sync::Arc;
+use std::sync::atomic::{AtomicU32, Ordering::SeqCst};
 use std::thread::sleep;
 use std::time::Duration;
 
 use serde_json::Value;
-use yagura_testkit::{Lab, Run, Running, eventually};
+use yagura_testkit::{Lab, Relay, Run, Running, eventually};
 
 use crate::namespaces::Network;
 use crate::workload::{audit, direct_disk};
@@ -16,7 +21,39 @@ use crate::{YAGURA, equipped, new_lab};
 const HOSTS: [&str; 2] = ["a", "b"];
 const NODES: [&str; 4] = ["a", "b", "s1", "s2"];
 
+/// In each node's own namespace: a store behind its relay, and a QEMU's spare monitor.
+const STORE: &str = "127.0.0.1:7472";
+const MONITOR_PORT: u16 = 4444;
+
+#[derive(Clone, Copy, Debug)]
+enum Fault {
+    Kill { node: usize },
+    Cut { node: usize },
+    Flip { store: usize, in_answers: bool },
+    OlderState { store: usize },
+    HotPlug,
+}
+
+impl Fault {
+    /// Any eight in a row from the first have each kind.
+    fn eight(dice: &mut fastrand::Rng) -> [Self; 8] {
+        let mut faults = [
+            Self::Kill { node: dice.usize(..2) },
+            Self::Kill { node: dice.usize(..4) },
+            Self::Kill { node: dice.usize(..4) },
+            Self::Cut { node: dice.usize(..4) },
+            Self::Flip { store: dice.usize(..2), in_answers: true },
+            Self::Flip { store: dice.usize(..2), in_answers: false },
+            Self::OlderState { store: dice.usize(..2) },
+            Self::HotPlug,
+        ];
+        dice.shuffle(&mut faults);
+        faults
+    }
+}
+
 struct World {
+    relays: [Relay; 2],
     stores: [Option<Running>; 2],
     hub: Network,
     networks: [Network; 4],
@@ -49,9 +86,11 @@ impl World {
                 .ok();
         }
         let options = format!(
-            "--link serial --memory 256M --owner {} -- {}",
+            "--link serial --memory 256M --owner {} -- {} -monitor tcp:127.0.0.1:{MONITOR_PORT},server=on,wait=off \
+             -blockdev driver=file,node-name=spare,read-only=on,locking=off,filename={}",
             std::process::id(),
-            direct_disk(&lab)
+            direct_disk(&lab),
+            lab.scratch().join("disk").display()
         );
         networks[0].sh(&lab, &format!("{YAGURA} lab up web {}", equipped(&options))).ok();
         let loopback = NODES.map(|name| lab.address(name));
@@ -66,7 +105,9 @@ impl World {
             )
             .unwrap();
         }
-        let mut world = Self { stores: [None, None], hub, networks, lab };
+        let relays =
+            [2, 3].map(|node| networks[node].enter(|| Relay::at(&address(node), STORE.into())));
+        let mut world = Self { relays, stores: [None, None], hub, networks, lab };
         (0..NODES.len()).for_each(|node| world.start(node));
         world
     }
@@ -77,11 +118,8 @@ impl World {
             self.networks[node].sh(lab, &format!("{YAGURA} lab start {name}")).ok();
             return;
         }
-        let options = format!(
-            "--listen {} --capacity 2G --dir {}",
-            address(node),
-            lab.store_dir(name).display()
-        );
+        let options =
+            format!("--listen {STORE} --capacity 2G --dir {}", lab.store_dir(name).display());
         let mut store = self.networks[node]
             .sh(lab, &format!("exec {YAGURA} store serve {options} 2>&1"))
             .start();
@@ -98,6 +136,80 @@ impl World {
 
     fn plug(&self, node: usize, how: &str) {
         self.hub.sh(&self.lab, &format!("ip link set cable{node} {how}")).ok();
+    }
+
+    /// Flips a bit in each of the next few batches of pages. Returns in how many, after `length`.
+    fn flip(&self, store: usize, in_answers: bool, length: Duration, seed: u64) -> u32 {
+        let (flips, mut dice) = (Arc::new(AtomicU32::new(0)), fastrand::Rng::with_seed(seed));
+        let its = flips.clone();
+        self.relays[store].set_hook(move |frame| {
+            if frame.is_answer == in_answers && !frame.bulk.is_empty() && its.load(SeqCst) < 4 {
+                frame.bulk[dice.usize(..frame.bulk.len())] ^= 1 << dice.u8(..8);
+                its.fetch_add(1, SeqCst);
+            }
+            true
+        });
+        sleep(length);
+        self.relays[store].set_hook(|_| true);
+        flips.load(SeqCst)
+    }
+
+    /// Waits until `vm show` says that each page has two good copies, and copies a store's files. A
+    /// second loss before that would be more than two replicas can bear.
+    fn back_up(&self, store: usize) {
+        let show = format!("--host {} vm show web --json", HOSTS[self.settle()]);
+        // Twice, since the count follows a finding by up to a second.
+        for _ in 0..2 {
+            sleep(Duration::from_millis(1200));
+            eventually("each page has two copies", || {
+                let paging = self.lab.yagura(&show).json()["paging"].take();
+                paging.is_null() || paging["short_bytes"] == 0 && paging["unverified_bytes"] == 0
+            });
+        }
+        self.copy_files(store, "rm -rf $backup; mkdir $backup; cp $store/* $backup; true");
+    }
+
+    fn copy_files(&self, store: usize, script: &str) {
+        let mut shell = self.lab.command("sh");
+        shell.env("store", self.lab.store_dir(NODES[2 + store]));
+        shell.env("backup", self.lab.store_dir("backup")).args(["-c", script]).ok();
+    }
+
+    /// What a host's QEMU says to a command. It may have none, or one that is about to end.
+    fn monitor(&self, host: usize, command: &str) -> String {
+        let ask = || {
+            let mut socket = TcpStream::connect(("127.0.0.1", MONITOR_PORT))?;
+            let mut reader = BufReader::new(socket.try_clone()?);
+            let mut answer = Vec::new();
+            writeln!(socket, "{command}")?;
+            while String::from_utf8_lossy(&answer).matches("(qemu)").count() < 2 {
+                if reader.read_until(b')', &mut answer)? == 0 {
+                    break;
+                }
+            }
+            std::io::Result::Ok(String::from_utf8_lossy(&answer).into_owned())
+        };
+        self.networks[host].enter(ask).unwrap_or_default()
+    }
+
+    /// Adds a disk, has the guest read it, and removes it. Returns false if QEMU is too busy to add it.
+    fn hot_plug(&self) -> bool {
+        let Some(host) = self.runner() else { return false };
+        self.monitor(host, "device_add virtio-blk-pci,id=added,drive=spare");
+        let is_there = || self.monitor(host, "info pci").contains("added");
+        if !is_there() {
+            return false;
+        }
+        let read = "until [ -b /dev/vdb ]; do sleep 0.1; done
+            for disk in vda vdb; do dd if=/dev/$disk iflag=direct bs=256k count=4 status=none | md5sum; done";
+        let sums = self.lab.guest("web").sh(read).ok();
+        assert_eq!(sums.lines().next(), sums.lines().nth(1));
+        eventually("the disk is gone", || {
+            self.monitor(host, "device_del added");
+            sleep(Duration::from_millis(200));
+            !is_there()
+        });
+        true
     }
 
     fn state(&self, host: usize) -> Value {
@@ -144,14 +256,18 @@ fn nothing_is_lost_or_doubled_or_left_behind() {
     let (mut dice, mut world, mut moves, mut home) =
         (fastrand::Rng::with_seed(seed), World::new(), 0, 0);
     world.lab.guest("web").sh("client churn 64 3000 /dev/vda").ok();
+    let (mut kinds, mut flips, mut plugs) = (Vec::new(), [0; 2], 0);
     for fault in 1..=faults {
-        let (options, node, is_cut) = (
-            ["--keep 96M", "--keep 96M --replicas 1", "--keep 96M --random-eviction", ""]
-                [dice.usize(..4)],
-            dice.usize(..4),
-            dice.u8(..3) == 0,
-        );
+        if kinds.is_empty() {
+            kinds.extend(Fault::eight(&mut dice));
+        }
+        let kind = kinds.pop().unwrap();
+        let options =
+            ["--keep 96M", "--keep 96M", "--keep 96M --random-eviction", ""][dice.usize(..4)];
         let [before, length] = [1000, 1500].map(|most| Duration::from_millis(dice.u64(..most)));
+        if let Fault::OlderState { store } = kind {
+            world.back_up(store);
+        }
         if let Some(host) = world.runner() {
             moves += usize::from(std::mem::replace(&mut home, host) != host);
             // Refused while the last is not settled.
@@ -163,21 +279,31 @@ fn nothing_is_lost_or_doubled_or_left_behind() {
             world.lab.yagura(&line).start().finish();
         }
         sleep(before);
-        eprintln!(
-            "seed {seed}, fault {fault}: {} is {} for {length:?}",
-            NODES[node],
-            if is_cut { "cut off" } else { "dead" }
-        );
-        if is_cut {
-            world.plug(node, "down")
-        } else {
-            world.kill(node)
-        }
-        sleep(length);
-        if is_cut {
-            world.plug(node, "up")
-        } else {
-            world.start(node)
+        eprintln!("seed {seed}, fault {fault}: {kind:?} for {length:?}");
+        match kind {
+            Fault::Kill { node } => {
+                world.kill(node);
+                sleep(length);
+                world.start(node);
+            }
+            Fault::Cut { node } => {
+                world.plug(node, "down");
+                sleep(length);
+                world.plug(node, "up");
+            }
+            Fault::Flip { store, in_answers } => {
+                flips[usize::from(in_answers)] +=
+                    world.flip(store, in_answers, length, dice.u64(..))
+            }
+            Fault::OlderState { store } => {
+                world.kill(2 + store);
+                world.copy_files(
+                    store,
+                    "cd $backup; for f in *; do [ ! -e $store/$f ] || cp $f $store; done",
+                );
+                world.start(2 + store);
+            }
+            Fault::HotPlug => plugs += usize::from(world.hot_plug()),
         }
         if fault % 8 == 0 || fault == faults {
             let (host, vm) = (world.settle(), world.lab.guest("web"));
@@ -186,7 +312,14 @@ fn nothing_is_lost_or_doubled_or_left_behind() {
             audit(&vm);
         }
     }
-    eprintln!("{faults} faults, and {moves} moves that went through");
+    eprintln!(
+        "{faults} faults: {moves} migrations went through, {flips:?} bits flipped in writes and in reads, {plugs} disks were plugged"
+    );
+    // Whether a single fault meets any traffic is up to chance.
+    assert!(
+        faults < 100 || flips.iter().all(|&count| count > 0) && plugs > 0,
+        "a kind of fault never took effect"
+    );
     assert!(
         moves as u64 >= faults.div_ceil(16),
         "too few migrations went through to test anything"

@@ -67,6 +67,16 @@ fn mistakes_give_clear_errors_and_leave_nothing_behind() {
         assert_contains(&failed, "web: QEMU failed to start");
         assert_contains(&failed, stderr);
     }
+    let spaced = daemon.refusal("memory\u{a0}= '64M'\n");
+    assert_contains(spaced, "U+00A0");
+    fs::File::create(lab.scratch().join("disk.img")).unwrap().set_len(1500 << 20).unwrap();
+    for line in ["vm start", "daemon --config", "sched apply", "migrate web --to b --policy"] {
+        let error = daemon.yagura(&format!("{line} disk.img")).fails();
+        assert!(
+            error.contains("disk.img") && error.contains("larger than 1 MiB"),
+            "{line}: {error}"
+        );
+    }
     assert_contains(daemon.yagura("daemon --config daemon.toml").fails(), "another daemon holds");
 }
 

@@ -2,11 +2,13 @@
 
 use std::fs;
 use std::process::Command;
+use std::time::Duration;
 
 use yagura_testkit::{Domain, Image, Lab, Libvirt, Mode, Relay, Run, Virsh, eventually};
 
 use crate::adoption::{job_moves, lack};
 use crate::migration::pages_in;
+use crate::reused_pages::{POISON, StoppedTool};
 use crate::switchover::{Stage, at};
 use crate::workload::{MIB, direct_disk, number};
 use crate::{assert_contains, client, equipped, new_lab};
@@ -28,7 +30,12 @@ fn audit(domain: &Domain) {
 }
 
 fn busy_domain(lab: &Lab, config_of_b: &str) -> ([Libvirt; 2], Image) {
-    let image = Image::new(lab, &equipped(""));
+    busy_domain_with(lab, config_of_b, "")
+}
+
+fn busy_domain_with(lab: &Lab, config_of_b: &str, append: &'static str) -> ([Libvirt; 2], Image) {
+    let mut image = Image::new(lab, &equipped(""));
+    image.append = append;
     let hosts = [Libvirt::for_host(lab, "a", ""), Libvirt::for_host(lab, "b", config_of_b)];
     direct_disk(lab);
     let disk = |name: &str| {
@@ -171,10 +178,14 @@ fn libvirts_own_suspend_save_and_migration_find_nothing_of_ours_in_the_way() {
         );
         a.virsh("resume web").ok();
     });
-    eventually("it runs", || job_moves(&domain) && is_ready(&lab, "a"));
+    assert!(!job_moves(&domain));
+    eventually("it is ready", || is_ready(&lab, "a"));
+    a.virsh(&format!("dump web {} --memory-only", image.path("core"))).ok();
+    assert!(!job_moves(&domain));
+    eventually("it is ready", || is_ready(&lab, "a"));
 
     with_hold_and_tracer("saved", &|| save_and_restore(&lab, "a", &a, &image));
-    eventually("it runs", || job_moves(&domain));
+    eventually("it is held again", || !job_moves(&domain));
     let watch = lab.yagura("watch status web --json").json();
     assert!(watch["state"] != "off" && watch["total_findings"] == 0, "{watch}");
 
@@ -192,4 +203,67 @@ fn libvirts_own_suspend_save_and_migration_find_nothing_of_ours_in_the_way() {
     vm.has_moved();
     vm.bpf(Mode::Mapped, &client("maps")).ok();
     assert_eq!(domain.sh("dmesg | grep -cE 'BUG:|Oops' || true"), "0\n");
+    assert_contains(lab.log("a"), "a hold by hand has ended");
+}
+
+#[test]
+#[ignore = "takes minutes; run by `cargo xtask test --all`"]
+fn a_stopped_tool_harms_no_copy_that_libvirt_makes() {
+    let lab = new_lab();
+    let ([a, b], image) = busy_domain_with(&lab, "adopt_all = 'proxy'", POISON);
+    a.domain("web").sh("killall client");
+    let survives = |then: &Libvirt, lines: &[&str]| {
+        eventually("it is ready", || is_ready(&lab, "a"));
+        let vm = lab.guest("web");
+        let tool = StoppedTool::new(&vm);
+        lines.iter().for_each(|line| drop(a.virsh(line).ok()));
+        // The worker's pages are then free for the guest's own use.
+        then.domain("web").sh("killall -9 yagura-proxy; true");
+        tool.does_no_harm(|script| then.domain("web").sh(script));
+    };
+    let [saved, socket] = ["saved", "socket"].map(|file| image.path(file));
+    survives(&a, &[&format!("save web {saved}"), &format!("restore {saved}")]);
+    survives(&a, &["snapshot-create-as web first"]);
+    survives(&a, &["snapshot-revert web first --force", "snapshot-delete web first"]);
+    survives(&a, &["reset web"]);
+    survives(
+        &b,
+        &[&format!("migrate web {} --live --unsafe --migrateuri unix://{socket}", b.uri())],
+    );
+}
+
+#[test]
+#[ignore = "the rest of a matrix; run by `cargo xtask test --all`"]
+fn a_suspend_or_a_save_near_the_switch_over_is_kept_whole_or_refused() {
+    let lab = new_lab();
+    let ([a, b], image) = busy_domain(&lab, "");
+    let (vm, file) = (lab.guest("web"), image.path("saved"));
+    for stage in [Stage::Pages, Stage::Devices, Stage::Ready] {
+        let (_, relay, barrier) = crate::switchover::stuck_at(&lab, &vm, stage);
+        let mut save = a.virsh(&format!("save web {file}")).start();
+        std::thread::sleep(Duration::from_secs(1));
+        relay.mend(|_| true);
+        barrier.wait();
+        if save.finish().0.success() {
+            assert!(fs::metadata(&file).unwrap().len() > 64 * MIB, "its memory was left out");
+            a.virsh(&format!("restore {file}")).ok();
+        }
+        assert_stays(&lab, &a, &b);
+    }
+
+    // Between the calls by which a switch-over begins, libvirt is free to start a save.
+    let monitor = |command: &str| a.virsh("qemu-monitor-command web").arg(command).ok();
+    monitor(
+        r#"{"execute":"migrate-set-parameters","arguments":{"tls-creds":"yagura-is-migrating-this-domain"}}"#,
+    );
+    assert_contains(a.virsh(&format!("save web {file}")).fails(), "yagura-is-migrating");
+    assert_stays(&lab, &a, &b);
+
+    let (job, _relay, barrier) = crate::switchover::stuck_at(&lab, &vm, Stage::Pages);
+    a.virsh("suspend web").ok();
+    barrier.wait();
+    lab.yagura(&format!("job wait {job}")).ok();
+    assert_contains(b.domain("web").state(), "paused");
+    b.virsh("resume web").ok();
+    audit(&b.domain("web"));
 }

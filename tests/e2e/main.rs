@@ -20,6 +20,7 @@ mod migration;
 mod namespaces;
 mod package;
 mod proxy;
+mod reused_pages;
 mod rings;
 mod sched;
 mod sealing;
@@ -33,6 +34,7 @@ mod tools;
 mod valkey;
 mod view;
 mod watch;
+mod watch_exceptions;
 mod workload;
 
 use std::path::Path;

@@ -1,6 +1,7 @@
 //! Hosts with networks of their own, and a guest on a bridge.
 
 use std::fs;
+use std::os::fd::AsFd;
 use std::process::Command;
 
 use yagura_testkit::{Lab, Run, Running};
@@ -22,6 +23,16 @@ impl Network {
 
     pub fn pid(&self) -> u32 {
         self.0.pid()
+    }
+
+    /// Runs `work` in a thread inside it. Threads that it starts stay there.
+    pub fn enter<T: Send>(&self, work: impl FnOnce() -> T + Send) -> T {
+        let namespace = fs::File::open(format!("/proc/{}/ns/net", self.pid())).unwrap();
+        let inside = || {
+            rustix::thread::move_into_link_name_space(namespace.as_fd(), None).unwrap();
+            work()
+        };
+        std::thread::scope(|scope| scope.spawn(inside).join().unwrap())
     }
 
     pub fn sh(&self, lab: &Lab, script: &str) -> Command {

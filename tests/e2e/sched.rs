@@ -130,47 +130,77 @@ fn a_policy_follows_processes_across_vms_and_restarts() {
 }
 
 #[test]
-fn nothing_stays_held() {
+fn a_hold_by_hand_lasts_until_it_is_released_and_each_interruption_is_logged() {
     let lab = new_lab();
     let vm = lab.up("web", &equipped("--link serial"));
-    // Without the cpu controller, it takes the freezer.
-    let group = "mkdir -p /sys/fs/cgroup/a/b; client spin cold >/pid; cat /pid >/sys/fs/cgroup/a/b/cgroup.procs";
-    vm.sh(&format!("client spin job; {group}")).ok();
+    vm.sh("client spin job").ok();
     let hold = || {
-        lab.yagura("hold web job|cold").ok();
-        ["job", "cold"].into_iter().for_each(|name| comes_to_rest(&vm, name));
+        vm.yagura("hold web job").ok();
+        comes_to_rest(&vm, "job");
     };
-    let both_run = || ["job", "cold"].into_iter().for_each(|name| runs(&vm, name));
+    let is_logged = |cause: &str| {
+        eventually(cause, || {
+            lab.log(vm.host())
+                .lines()
+                .any(|line| line.contains("a hold by hand") && line.contains(cause))
+        })
+    };
     hold();
     lab.yagura("sched clear").ok();
-    both_run();
+    runs(&vm, "job");
 
+    // Nothing stays held by a daemon that hangs.
     hold();
-    let daemon = lab.daemon("a").unwrap();
-    yagura_testkit::signal(daemon, rustix::process::Signal::STOP);
-    both_run();
+    yagura_testkit::signal(lab.daemon("a").unwrap(), rustix::process::Signal::STOP);
+    runs(&vm, "job");
     lab.kill("a");
     lab.yagura("lab start a").ok();
-
-    // The proxy's guard keeps the lease.
-    hold();
-    vm.sh(&format!("kill -STOP {PROXY}")).ok();
-    both_run();
-    vm.sh("killall -CONT yagura-proxy").ok();
-    lab.yagura("sched clear").ok();
-
-    hold();
-    vm.migrate("--keep 25%");
-    both_run();
-
-    vm.yagura("hold web job|cold").ok();
+    is_logged("since a restart or a migration");
     comes_to_rest(&vm, "job");
+
+    vm.sh(&format!("kill -STOP {PROXY}")).ok();
+    runs(&vm, "job");
+    vm.sh("killall -CONT yagura-proxy").ok();
+    is_logged("no order in time");
+    comes_to_rest(&vm, "job");
+
+    vm.migrate("--keep 25%");
+    is_logged("since a restart or a migration");
+    comes_to_rest(&vm, "job");
+
     vm.sh(&format!("mv /sbin/yagura-proxy /; kill -9 {PROXY}")).ok();
-    both_run();
-    eventually("no group is left", || {
-        vm.sh("find /sys/fs/cgroup -name 'yagura-*'").ok().is_empty()
-    });
+    runs(&vm, "job");
+    is_logged("the link to the proxy is lost");
     assert_contains(vm.yagura("sched status").ok(), "not all can be held: no proxy answers");
+    vm.sh("killall job").ok();
+    is_logged("the process has ended");
+}
+
+#[test]
+fn a_held_process_ends_like_any_other_and_its_cgroup_is_untouched() {
+    let lab = new_lab();
+    let vm = lab.up("web", &equipped("--kernel 6.12"));
+    let group = "/sys/fs/cgroup/service";
+    for end in ["kill -9 $pid", "kill $pid", &format!("echo 1 >{group}/cgroup.kill")] {
+        let pid = vm.sh("client spin job").ok().trim().to_owned();
+        vm.sh(&format!("mkdir {group}; echo {pid} >{group}/cgroup.procs")).ok();
+        lab.yagura("hold web job").ok();
+        comes_to_rest(&vm, "job");
+        let state = format!("cat {group}/cgroup.type {group}/cgroup.freeze; find {group} -type d");
+        assert_eq!(vm.sh(&state).ok(), format!("domain\n0\n{group}\n"));
+        vm.sh(&format!(
+            "pid={pid}; {end}; timeout 10 sh -c 'until rmdir {group}; do sleep 0.1; done'"
+        ))
+        .ok();
+    }
+
+    // One that handles the signal gets to do so.
+    vm.sh("cp /bin/sh /tmp/ash; /tmp/ash -c 'trap \"echo bye >/tmp/bye; exit\" TERM; while :; do :; done' >/dev/null 2>&1 &").ok();
+    eventually("it is held", || lab.yagura("hold web ash").start().finish().0.success());
+    vm.sh(
+        "sleep 1; killall ash; timeout 10 sh -c 'until grep -s bye /tmp/bye; do sleep 0.1; done'",
+    )
+    .ok();
 }
 
 #[test]
@@ -201,4 +231,5 @@ fn an_opaque_vm_is_metered_and_held_through_its_proxy() {
     runs(&vm, "job");
     eventually("the meter is gone", || vm.sh("bpftool prog list").ok().is_empty());
     lab.yagura("lab start a").ok();
+    comes_to_rest(&vm, "job");
 }

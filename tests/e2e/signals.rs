@@ -92,6 +92,7 @@ fn nothing_stays_stopped() {
     let flicker = "set_quantum(1); local job, on = get_task_by_name(get_domain_by_name('.*'), 'job'), false\nsched_loop(function() on = not on; (on and suspend or resume)(job) end)";
     let journal = lab.dir().join("a/vms/web/holds.json");
     lab.yagura("lab start a").ok();
+    lab.yagura("sched clear").ok();
     apply(&lab, "flicker.lua", flicker, "").ok();
     eventually("the daemon is caught in a pause", || {
         let daemon = lab.daemon("a").unwrap();
@@ -124,5 +125,6 @@ fn a_stopped_process_is_let_go_before_a_move_and_after_a_crash_on_a_split_vm() {
     assert!(vm.show()["proxy"]["pinned_bytes"].as_u64() > Some(0));
     lab.kill("b");
     lab.yagura("lab start b").ok();
+    eventually("it is released", || vm.yagura("release web job").start().finish().0.success());
     runs(&vm, "job");
 }

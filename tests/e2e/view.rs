@@ -1,12 +1,18 @@
 //! What a tool sees of the guest and of the host, and what it may do there.
 
+use std::collections::BTreeSet;
 use std::fs;
-use std::process::Command;
+use std::io::Read;
+use std::net::TcpListener;
+use std::os::unix::fs::MetadataExt;
+use std::process::{Command, Output, Stdio};
 
 use rustix::process::Signal;
 use serde_json::Value;
 use yagura_testkit::{Guest, Mode, Run, Running, eventually, signal};
 
+use crate::lifetimes::holder;
+use crate::workload::number;
 use crate::{assert_contains, client, equipped, new_lab};
 
 /// What a sentry says of a program that the host does not have, run by a user that it does not know.
@@ -43,7 +49,33 @@ fn a_monitor_describes_the_guest_and_every_attach_point_fires() {
         kinds.expect("ready");
         vm.sh("client poke").ok();
         assert_eq!(kinds.succeeds(), "ready\ntotal 500500, seen 111111111\n");
+
+        vm.bpf(mode, &client(&format!("pin /sys/fs/bpf/{mode:?}"))).ok();
+        assert_contains(
+            vm.sh(&format!("bpftool map dump pinned /sys/fs/bpf/{mode:?}")).ok(),
+            "value: 2a",
+        );
+        every_event_is_received_or_counted(&vm, mode);
     }
+}
+
+fn every_event_is_received_or_counted(vm: &Guest, mode: Mode) {
+    // Started first, so that the guest opens nothing else while it is traced.
+    let mut opener = vm.sh("client opens 30000").start();
+    opener.expect("ready");
+    let copy = if mode == Mode::Copied { "--copy" } else { "" };
+    let mut trace = vm.yagura(&format!("trace web open {copy}"));
+    let mut trace = trace.stdout(Stdio::piped()).stderr(Stdio::piped()).spawn().unwrap();
+    trace.stdout.as_mut().unwrap().read_exact(&mut [0]).unwrap();
+    opener.send("");
+    opener.expect("done");
+    signal(trace.id(), Signal::INT);
+    let Output { stdout, stderr, .. } = trace.wait_with_output().unwrap();
+    let received = String::from_utf8(stdout).unwrap().matches("/counted").count();
+    let errors = String::from_utf8(stderr).unwrap();
+    let lost: usize =
+        errors.lines().map(|line| line.split(' ').nth(1).unwrap().parse::<usize>().unwrap()).sum();
+    assert!(lost > 0 && received + lost == 30_000, "{received} received, {errors}");
 }
 
 #[test]
@@ -62,7 +94,23 @@ fn a_tool_has_no_privilege_and_the_options_say_what_is_whose() {
     assert_contains(sh("", "cat /etc/shadow").fails(), "Permission denied");
     let other = lab.up("other", "");
     assert_eq!(sh("", "YAGURA_VM=other uname -n").ok(), "web\n");
+    let user_of = |pid: u64| fs::metadata(format!("/proc/{pid}/task/{pid}")).unwrap().uid();
+    let mut users = BTreeSet::from([0, 65534]);
+    for (guest, name) in [(&vm, "web"), (&other, "other")] {
+        let tool = holder(guest, Mode::Mapped, "mine");
+        guest.yagura(&format!("watch start {name}")).ok();
+        let status = guest.yagura(&format!("watch status {name} --json")).json();
+        let monitor_pid = number(&status["monitor_pid"]);
+        users.extend([guest.qemu_pid().into(), tool.tool_pid().into(), monitor_pid].map(user_of));
+        guest.yagura(&format!("watch stop {name}")).ok();
+    }
+    assert_eq!(users.len(), 8, "{users:?}");
     drop(other);
+
+    let listener = TcpListener::bind("127.0.0.1:0").unwrap();
+    let call = format!("exec 7<>/dev/tcp/127.0.0.1/{}", listener.local_addr().unwrap().port());
+    assert_contains(sh("", &call).fails(), "Connection refused");
+    sh("--network", &call).ok();
 
     // A guest's pid, and a host's, reach nobody here.
     let mut bystander = Command::new("sleep").arg("999").start();

@@ -9,19 +9,19 @@ use yagura_testkit::{Guest, Mode, Monitor, Run, eventually, signal};
 use crate::tamper::{Change, Tamper, words};
 use crate::{assert_contains, client, equipped, new_lab};
 
-fn start(vm: &Guest, options: &str) {
+pub fn start(vm: &Guest, options: &str) {
     let period = if options.contains("--period") { "" } else { "--period 50ms" };
     vm.yagura(&format!("watch start web --budget 100% {period} {options}")).ok();
     after_a_pass(vm);
 }
 
-fn status(vm: &Guest) -> Value {
+pub fn status(vm: &Guest) -> Value {
     vm.yagura("watch status web --json").json()
 }
 
 /// The status once a pass has begun and ended.
 #[track_caller]
-fn after_a_pass(vm: &Guest) -> Value {
+pub fn after_a_pass(vm: &Guest) -> Value {
     let mut now = status(vm);
     let enough = now["passes"].as_u64().unwrap() + 2;
     eventually("there is a pass", || {
@@ -33,7 +33,7 @@ fn after_a_pass(vm: &Guest) -> Value {
 }
 
 /// Those after the first `seen`, as lines.
-fn findings(status: &Value, seen: usize) -> Vec<String> {
+pub fn findings(status: &Value, seen: usize) -> Vec<String> {
     let line = |found: &Value| {
         ["check", "action", "detail"].map(|key| found[key].as_str().unwrap()).join(" ")
     };
@@ -42,7 +42,7 @@ fn findings(status: &Value, seen: usize) -> Vec<String> {
 
 /// Waits for one more finding, and returns it.
 #[track_caller]
-fn next_finding(vm: &Guest, seen: &mut usize) -> String {
+pub fn next_finding(vm: &Guest, seen: &mut usize) -> String {
     eventually("there is a finding", || !findings(&status(vm), *seen).is_empty());
     *seen += 1;
     findings(&status(vm), *seen - 1).remove(0)

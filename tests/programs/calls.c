@@ -225,6 +225,18 @@ int hold(char **args)
 	return 0;
 }
 
+// pin PATH: pins an array, stores 42 in its mapping, and exits at once.
+int pin(char **args)
+{
+	LIBBPF_OPTS(bpf_map_create_opts, options, .map_flags = BPF_F_MMAPABLE);
+	int map = bpf_map_create(BPF_MAP_TYPE_ARRAY, "pinned", 4, 8, 1, &options);
+	volatile __u64 *value = mmap(NULL, 4096, PROT_READ | PROT_WRITE, MAP_SHARED, map, 0);
+
+	CHECK(map >= 0 && value != MAP_FAILED && !bpf_obj_pin(map, args[0]));
+	*value = 42;
+	_exit(0);
+}
+
 // knock CID PORT: greets the proxy as the daemon would, from a privileged port of the guest itself.
 int knock(char **args)
 {

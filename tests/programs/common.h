@@ -38,7 +38,8 @@ int report(double taken);
 // Prints a word, and waits for a line or the end of standard input.
 void checkpoint(const char *word);
 
-int emit(char **args), receive(char **args), waits(char **args);
+int emit(char **args), receive(char **args), waits(char **args), busy(char **args);
+int opens(char **args), pin(char **args);
 int descriptors(char **args), errors(char **args), maps(char **args), signals(char **args);
 int hold(char **args), knock(char **args);
 int lookups(char **args), dozing(char **args), mapping(char **args), cpu_time(char **args);

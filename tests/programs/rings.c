@@ -74,6 +74,25 @@ int receive(char **args)
 	return 0;
 }
 
+// Writes to all that a tool shares with a guest: its calls, a ring's position and an array. It goes on for a
+// while after its calls have begun to fail.
+int busy(char **args)
+{
+	struct client_bpf *skeleton = load(0, 4096);
+	struct ring_buffer *ring = ring_buffer__new(bpf_map__fd(skeleton->maps.ring), on_record, NULL, NULL);
+	LIBBPF_OPTS(bpf_test_run_opts, options);
+
+	CHECK(ring);
+	for (int turn = 0, failures = 0; failures < 1000; turn++) {
+		failures += !!bpf_prog_test_run_opts(bpf_program__fd(skeleton->progs.on_run), &options);
+		skeleton->bss->input++;
+		ring_buffer__consume(ring);
+		if (turn == 100)
+			puts("busy");
+	}
+	return 0;
+}
+
 enum { RING = 1, PIPE = 2 };
 enum way { EPOLL, POLL, SELECT };
 

@@ -160,15 +160,28 @@ int crowd(char **args)
 	return 0;
 }
 
-// kexec KERNEL INITRAMFS: boots another kernel, with all of this one left in RAM.
+// kexec KERNEL INITRAMFS [crash]: boots another kernel, with all of this one left in RAM; or loads it for kdump.
 int kexec(char **args)
 {
-	char line[] = "console=ttyS0 quiet no_timer_check";
+	const char *line = args[2] ? "console=ttyS0 quiet no_timer_check nr_cpus=1 irqpoll reset_devices" :
+				     "console=ttyS0 quiet no_timer_check page_poison=1 init_on_alloc=0";
+	const int on_crash = 2;
 
 	// Anywhere but in a lab guest, that would be the end of the machine.
 	CHECK(!access("/sbin/yagura-lab-agent", F_OK));
-	CHECK(!syscall(SYS_kexec_file_load, open(args[0], O_RDONLY), open(args[1], O_RDONLY), sizeof(line), line, 0));
-	return reboot(LINUX_REBOOT_CMD_KEXEC);
+	CHECK(!syscall(SYS_kexec_file_load, open(args[0], O_RDONLY), open(args[1], O_RDONLY), strlen(line) + 1, line,
+		       args[2] ? on_crash : 0));
+	return args[2] ? 0 : reboot(LINUX_REBOOT_CMD_KEXEC);
+}
+
+// opens COUNT
+int opens(char **args)
+{
+	checkpoint("ready");
+	for (int left = atoi(args[0]); left > 0; left--)
+		CHECK(open("/counted", O_RDONLY) < 0);
+	checkpoint("done");
+	return 0;
 }
 
 // retitle VARIABLE: leaves a process that has written a title over its arguments and on into its environment,

@@ -66,6 +66,14 @@ impl Lab {
         self.guest(name)
     }
 
+    /// The same, with more for the kernel's command line.
+    #[track_caller]
+    pub fn up_with_append(&self, name: &str, options: &str, append: &str) -> Guest<'_> {
+        let mut command = self.yagura(&format!("lab up {name} --owner {}", std::process::id()));
+        command.args(["--append", append]).args(options.split_whitespace()).ok();
+        self.guest(name)
+    }
+
     /// A guest that is up already.
     pub fn guest(&self, name: &str) -> Guest<'_> {
         Guest { lab: self, name: name.into(), host: "a".into() }

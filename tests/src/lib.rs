@@ -15,7 +15,7 @@ mod relay;
 use std::thread::sleep;
 use std::time::{Duration, Instant};
 
-pub use apt::{debian_mirror, download_kernel, unpack_package, unpack_qemu};
+pub use apt::{build_module, debian_mirror, download_kernel, unpack_package, unpack_qemu};
 pub use client::{Client, build_client, build_gopher};
 pub use domain::{Domain, Virsh};
 pub use kvm::{Host, KvmLab, Release};

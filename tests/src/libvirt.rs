@@ -25,14 +25,20 @@ fn nobodys_dir(within: &Path) -> TempDir {
 }
 
 /// A lab guest's files, with qemu-guest-agent in place of all that is ours. Every libvirt can reach them.
-pub struct Image(TempDir);
+pub struct Image {
+    dir: TempDir,
+    /// More for the kernel's command line.
+    pub append: &'static str,
+}
 
 impl Image {
     /// `options` are for `lab up`.
     pub fn new(lab: &Lab, options: &str) -> Self {
         // Installed, it would run on this machine.
-        let (image, packages) =
-            (Self(nobodys_dir(&std::env::temp_dir())), lab.scratch().join("agent"));
+        let (image, packages) = (
+            Self { dir: nobodys_dir(&std::env::temp_dir()), append: "" },
+            lab.scratch().join("agent"),
+        );
         fs::create_dir(&packages).unwrap();
         Command::new("apt-get").args(["download", "qemu-guest-agent"]).current_dir(&packages).ok();
         crate::apt::unpack_all(&packages);
@@ -56,7 +62,7 @@ impl Image {
     }
 
     pub fn path(&self, file: &str) -> String {
-        self.0.path().join(file).display().to_string()
+        self.dir.path().join(file).display().to_string()
     }
 
     /// Lets the domains at a file that was put there.
@@ -70,7 +76,7 @@ impl Image {
         format!(
             "<domain type='qemu'><name>{name}</name><memory unit='MiB'>320</memory>{more}
               <os><type arch='x86_64' machine='q35'>hvm</type><kernel>{}</kernel><initrd>{}</initrd>
-                <cmdline>console=ttyS0 quiet no_timer_check</cmdline></os>
+                <cmdline>console=ttyS0 quiet no_timer_check {}</cmdline></os>
               <features><acpi/></features>
               <cpu><model>qemu64</model><feature policy='disable' name='cx16'/></cpu>
               <devices><emulator>{}</emulator>{devices}
@@ -79,6 +85,7 @@ impl Image {
               </devices></domain>",
             self.path("kernel"),
             self.path("initrd"),
+            self.append,
             qemu.trim(),
             self.path("console"),
         )
@@ -154,6 +161,10 @@ impl Libvirt {
             "qemu+unix:///session?socket={}",
             self.home.path().join("libvirt/libvirt-sock").display()
         )
+    }
+
+    pub fn pid(&self) -> u32 {
+        self.daemon.id()
     }
 
     /// Kills it, does something meanwhile, and starts it again.

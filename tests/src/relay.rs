@@ -68,7 +68,11 @@ impl Link {
 
 impl Relay {
     pub fn to(target: String) -> Self {
-        let listener = TcpListener::bind("127.0.0.1:0").unwrap();
+        Self::at("127.0.0.1:0", target)
+    }
+
+    pub fn at(address: &str, target: String) -> Self {
+        let listener = TcpListener::bind(address).unwrap();
         let address = listener.local_addr().unwrap().to_string();
         let (is_cut, sockets) = Default::default();
         let link = Arc::new(Link { hook: Mutex::new(Box::new(|_| true)), is_cut, sockets });
@@ -98,8 +102,13 @@ impl Relay {
     /// Starts afresh, with a hook that is shown every frame.
     pub fn mend(&self, hook: impl FnMut(Frame) -> bool + Send + 'static) {
         self.link.cut();
-        *self.link.hook.lock().unwrap() = Box::new(hook);
+        self.set_hook(hook);
         self.link.is_cut.store(false, SeqCst);
+    }
+
+    /// Leaves the connections as they are.
+    pub fn set_hook(&self, hook: impl FnMut(Frame) -> bool + Send + 'static) {
+        *self.link.hook.lock().unwrap() = Box::new(hook);
     }
 
     pub fn is_cut(&self) -> bool {

@@ -53,6 +53,10 @@ pub struct Vitals {
     /// Its value between the end of a boot and the start of a shutdown.
     pub running: u64,
     pub panic_cpu: u64,
+    /// Points at the kdump kernel, once one is loaded. Zero without kdump, as is the next.
+    pub crash_image: u64,
+    /// All ones, unless this is a kdump kernel.
+    pub core_header: u64,
     pub die_counter: u64,
     pub jiffies: u64,
     /// When that last changed; each CPU's pointer to its timer, and in that its next event. Zero with a steady tick.

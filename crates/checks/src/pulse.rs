@@ -8,6 +8,8 @@ use crate::report::{Cpu, Pulse};
 pub fn take<M: Memory>(kernel: &Kernel<M>, o: &Vitals, pulse: &mut Pulse) -> Result<()> {
     pulse.is_up = (u64::from(kernel.u32(o.system_state, 0)?) == o.running).into();
     pulse.has_panicked = (kernel.u32(o.panic_cpu, 0)? != u32::MAX).into();
+    pulse.has_kdump = (o.crash_image != 0 && kernel.u64(o.crash_image, 0)? != 0).into();
+    pulse.is_kdump = (o.core_header != 0 && kernel.u64(o.core_header, 0)? != u64::MAX).into();
     pulse.oopses = kernel.u32(o.die_counter, 0)?.into();
     pulse.jiffies = kernel.u64(o.jiffies, 0)?;
     pulse.cpu_count = o.cpu_count.min(pulse.cpus.len() as u64);

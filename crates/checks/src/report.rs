@@ -109,6 +109,9 @@ pub struct Cpu {
 pub struct Pulse {
     pub is_up: u64,
     pub has_panicked: u64,
+    /// Whether a kdump kernel is loaded, and whether this is one.
+    pub has_kdump: u64,
+    pub is_kdump: u64,
     pub oopses: u64,
     pub jiffies: u64,
     /// For how long after their last change it means to sleep, if it is all idle.

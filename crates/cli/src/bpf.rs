@@ -11,6 +11,7 @@ use std::{env, io};
 use anyhow::{Context, Result, anyhow, ensure};
 use goblin::elf::program_header::PT_INTERP;
 use goblin::elf::{Elf, ProgramHeader};
+use nix::unistd::{Gid, Uid};
 use yagura_api::AwaitProxyRequest;
 use yagura_forward::{CARRIER, backstop, names};
 use yagura_sandbox::{Broker, Sandbox, User};
@@ -48,9 +49,12 @@ pub struct Args {
     /// Say on standard error where each call goes
     #[arg(long)]
     explain: bool,
-    /// For root: whom the tool runs as [default: nobody]
+    /// For root: whom the tool runs as [default: a user id of this VM's own]
     #[arg(long, value_name = "NAME")]
     user: Option<String>,
+    /// Let the tool use the host's network
+    #[arg(long)]
+    network: bool,
     /// Become the tool, with your own privileges and namespaces
     #[arg(long, conflicts_with_all = ["user", "scratch", "syslog"])]
     no_sandbox: bool,
@@ -106,15 +110,19 @@ impl Args {
         Ok(command)
     }
 
-    fn user(&self) -> Result<Option<User>> {
+    fn user(&self, own_id: Option<u32>) -> Result<Option<User>> {
         if !rustix::process::geteuid().is_root() {
             ensure!(self.user.is_none(), "only root can use --user");
             return Ok(None);
         }
-        let name = self.user.as_deref().unwrap_or("nobody");
-        User::from_name(name)?
-            .with_context(|| format!("there is no user called {name}; see --user"))
-            .map(Some)
+        let Some(name) = &self.user else {
+            let id = own_id.context("the daemon is older than this command; restart it")?;
+            return Ok(Some(User { uid: Uid::from_raw(id), gid: Gid::from_raw(id) }));
+        };
+        let account = nix::unistd::User::from_name(name)?;
+        let account =
+            account.with_context(|| format!("there is no user called {name}; see --user"))?;
+        Ok(Some(User { uid: account.uid, gid: account.gid }))
     }
 }
 
@@ -154,12 +162,13 @@ pub fn run(args: Args, run_dir: &Path) -> Result<ExitCode> {
     command.env(names::BROKER, yagura_sandbox::BROKER);
     let files = args.command[1..].iter().map(PathBuf::from).filter(|word| word.is_file());
     let sandbox = Sandbox {
-        user: args.user()?,
+        user: args.user(proxy.tool_user_id)?,
         shim: embedded::SHIM,
         clock_shifts: [clocks.monotonic_ns, clocks.boottime_ns],
         named: args.host_path.iter().cloned().chain([program]).chain(files).collect(),
         scratch: args.scratch,
         syslog: args.syslog,
+        network: args.network,
         broker: Broker { daemon: run_dir.join(TOOL_SOCKET), vm: args.vm, copy: args.copy },
     };
     let ended = sandbox.run(command).map_err(|error| eprintln!("yagura: {error}"));

@@ -1,16 +1,22 @@
 //! `yagura trace`: our own probes, run as any other tool would be.
 
-use std::io::{self, Write};
+use std::io::{self, PipeReader, Read, Write};
+use std::os::fd::AsFd;
+use std::os::unix::process::ExitStatusExt;
 use std::path::Path;
-use std::process::ExitCode;
+use std::process::{ExitCode, ExitStatus};
+use std::time::Duration;
 
 use anyhow::Result;
 use clap::ValueEnum;
+use nix::sys::signal::{SigSet, Signal};
 use yagura_probes::{Action, Event};
 use yagura_wire::text::printable;
 
 use crate::bpf;
 use crate::output::Format;
+
+const STOP_TIMEOUT: Duration = Duration::from_secs(5);
 
 #[derive(Clone, Copy, ValueEnum)]
 pub enum Topic {
@@ -56,6 +62,28 @@ fn describe(action: &Action) -> String {
     }
 }
 
+/// The pipe gets the number of the first signal that asks us to stop. Should the events that are left not
+/// be written in time, this says so and ends the process.
+fn catch_stop() -> Result<PipeReader> {
+    let signals = SigSet::from_iter([Signal::SIGINT, Signal::SIGTERM, Signal::SIGHUP]);
+    let (reader, mut writer) = io::pipe()?;
+    signals.thread_block()?;
+    std::thread::spawn(move || {
+        let signal = signals.wait().unwrap_or(Signal::SIGTERM);
+        let _ = writer.write_all(&[signal as u8]);
+        std::thread::sleep(STOP_TIMEOUT);
+        // Standard error may be the very pipe that is not read.
+        std::thread::spawn(|| {
+            eprintln!(
+                "yagura: the last events are missing: the output is not being read, or the guest does not answer"
+            )
+        });
+        std::thread::sleep(Duration::from_millis(100));
+        yagura_sandbox::end_like(ExitStatus::from_raw(signal as i32))
+    });
+    Ok(reader)
+}
+
 /// The half that runs under the shim.
 pub fn probe(topic: Topic, format: Format) -> Result<()> {
     let (topic, heading) = match topic {
@@ -66,19 +94,13 @@ pub fn probe(topic: Topic, format: Format) -> Result<()> {
     let heading =
         format!("{:>12} {:>7} {:>7} {:>5} {:16} {heading}", "TIME", "PID", "PPID", "UID", "NAME");
     let (mut heading, mut lost, mut out) = (Some(heading), 0, io::BufWriter::new(io::stdout()));
-    let report = |events: &[Event]| {
+    let report = |events: &[Event], lost_so_far: u64| {
         match (heading.take(), format) {
             (Some(heading), Format::Text) => writeln!(out, "{heading}")?,
             (Some(_), Format::Json) => eprintln!("yagura: tracing"),
             (None, _) => {}
         }
         for event @ Event { time_ns, pid, ppid, uid, name, action, .. } in events {
-            if event.lost > lost {
-                eprintln!(
-                    "yagura: {} events were lost",
-                    event.lost - std::mem::replace(&mut lost, event.lost)
-                );
-            }
             let (time, name, what) =
                 (*time_ns as f64 / 1e9, printable(name), printable(&describe(action)));
             match format {
@@ -90,9 +112,20 @@ pub fn probe(topic: Topic, format: Format) -> Result<()> {
                 }
             }
         }
-        out.flush()
+        out.flush()?;
+        if lost_so_far > lost {
+            eprintln!("yagura: {} events were lost", lost_so_far - lost);
+            lost = lost_so_far;
+        }
+        Ok(())
     };
-    match yagura_probes::trace(topic, report) {
+    let mut stop = catch_stop()?;
+    match yagura_probes::trace(topic, stop.as_fd(), report) {
+        Ok(()) => {
+            let mut signal = [0];
+            stop.read_exact(&mut signal)?;
+            yagura_sandbox::end_like(ExitStatus::from_raw(signal[0].into()))
+        }
         Err(yagura_probes::Error::Io(error)) => Err(error.into()),
         Err(error) => Err(anyhow::anyhow!(printable(&error.to_string()))),
     }

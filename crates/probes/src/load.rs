@@ -1,16 +1,18 @@
 //! What loading any of our programs takes.
 
-use aya::maps::RingBuf;
+use std::os::fd::BorrowedFd;
+
+use aya::maps::{Array, MapData, RingBuf};
 use aya::programs::{BtfTracePoint, Program};
 use aya::{Btf, Ebpf, EbpfLoader};
-use rustix::event::{PollFd, PollFlags, poll};
+use rustix::event::{PollFd, PollFlags, Timespec, poll};
 use rustix::process::{Resource, Rlimit, setrlimit};
 
 use crate::Error;
 
 /// Whatever the guest's BTF claims.
 const MOST_MEMORY: Option<u64> = Some(512 << 20);
-const BATCH: usize = 256;
+pub const BATCH: usize = 256;
 
 pub struct Loaded {
     ebpf: Ebpf,
@@ -36,24 +38,31 @@ impl Loaded {
         Ok(program.attach().map(drop)?)
     }
 
-    /// Hands over the ring's records as they come, starting with none, until that fails.
-    pub fn drain(
-        self,
-        mut take: impl FnMut(&[Vec<u8>]) -> std::io::Result<()>,
-    ) -> Result<std::convert::Infallible, Error> {
-        let Self { mut ebpf, btf } = self;
-        drop(btf);
-        let mut ring =
-            RingBuf::try_from(ebpf.take_map("records").ok_or(Error::Missing("records"))?)?;
-        let mut batch = Vec::new();
-        loop {
-            take(&batch)?;
-            if batch.len() < BATCH {
-                let mut ready = [PollFd::new(&ring, PollFlags::IN)];
-                rustix::io::retry_on_intr(|| poll(&mut ready, None))
-                    .map_err(std::io::Error::from)?;
-            }
-            batch = std::iter::from_fn(|| Some(ring.next()?.to_vec())).take(BATCH).collect();
-        }
+    pub fn ring(&mut self) -> Result<RingBuf<MapData>, Error> {
+        Ok(self.ebpf.take_map("records").ok_or(Error::Missing("records"))?.try_into()?)
     }
+
+    /// The programs' one global variable.
+    pub fn counter(&mut self) -> Result<Array<MapData, u64>, Error> {
+        Ok(self.ebpf.take_map(".bss").ok_or(Error::Missing(".bss"))?.try_into()?)
+    }
+
+    /// The programs stay attached for as long as what this returns lives.
+    pub fn into_programs(self) -> Ebpf {
+        self.ebpf
+    }
+}
+
+pub fn next_batch(ring: &mut RingBuf<MapData>) -> Vec<Vec<u8>> {
+    std::iter::from_fn(|| Some(ring.next()?.to_vec())).take(BATCH).collect()
+}
+
+/// Returns which of `sources` can be read: none after the timeout.
+pub fn wait<const N: usize>(
+    sources: [BorrowedFd; N],
+    timeout: Option<&Timespec>,
+) -> std::io::Result<[bool; N]> {
+    let mut ready = sources.map(|fd| PollFd::from_borrowed_fd(fd, PollFlags::IN));
+    rustix::io::retry_on_intr(|| poll(&mut ready, timeout))?;
+    Ok(ready.map(|fd| !fd.revents().is_empty()))
 }

@@ -1,12 +1,13 @@
 //! Loads bpf/meter.c, and passes on what it says.
 
 use std::io::{Read, Write};
+use std::os::fd::AsFd;
 
 use aya::programs::Iter;
 use zerocopy::IntoBytes;
 
 use crate::Error;
-use crate::load::Loaded;
+use crate::load::{self, Loaded};
 use crate::record::{Head, MOST_PROCESSES, SEEN_BYTES};
 
 static OBJECT: &[u8] = aya::include_bytes_aligned!(concat!(env!("OUT_DIR"), "/meter.o"));
@@ -27,5 +28,12 @@ pub fn relay(mut out: impl Write) -> Result<std::convert::Infallible, Error> {
     let mut parents_first: Vec<_> = listed.chunks_exact(SEEN_BYTES).collect();
     parents_first.sort_by_key(|record| Head::of(record).map(|head| head.start_ns));
     out.write_all(&[&parents_first.concat(), Head::LISTED.as_bytes()].concat())?;
-    loaded.drain(|records| out.write_all(&records.concat()).and_then(|()| out.flush()))
+    let (mut ring, _programs) = (loaded.ring()?, loaded.into_programs());
+    loop {
+        let batch = load::next_batch(&mut ring);
+        out.write_all(&batch.concat()).and_then(|()| out.flush())?;
+        if batch.len() < load::BATCH {
+            load::wait([ring.as_fd()], None)?;
+        }
+    }
 }

@@ -1,15 +1,20 @@
 //! Loads bpf/trace.c, and reads its events.
 
 use std::net::{IpAddr, SocketAddr};
+use std::os::fd::{AsFd, BorrowedFd};
 
 use aya::programs::KProbe;
+use rustix::event::Timespec;
 use serde::Serialize;
 use zerocopy::FromBytes;
 
 use crate::Error;
-use crate::load::Loaded;
+use crate::load::{self, Loaded};
 
 static OBJECT: &[u8] = aya::include_bytes_aligned!(concat!(env!("OUT_DIR"), "/trace.o"));
+
+/// After this long with no event, a burst is over.
+const QUIET: Timespec = Timespec { tv_sec: 0, tv_nsec: 200_000_000 };
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Topic {
@@ -114,12 +119,13 @@ impl Record {
     }
 }
 
-/// Traces the kernel that this process's calls go to. `report` gets each batch of events, and an empty
-/// one first, once none can be missed.
+/// Traces the kernel that this process's calls go to, until `stop` can be read. `report` gets each batch
+/// of events with how many have been lost so far, and an empty one first, once none can be missed.
 pub fn trace(
     topic: Topic,
-    mut report: impl FnMut(&[Event]) -> std::io::Result<()>,
-) -> Result<std::convert::Infallible, Error> {
+    stop: BorrowedFd,
+    mut report: impl FnMut(&[Event], u64) -> std::io::Result<()>,
+) -> Result<(), Error> {
     let mut loaded = Loaded::new(OBJECT)?;
     match topic {
         Topic::Exec => loaded.attach("executed", "sched_process_exec")?,
@@ -134,12 +140,31 @@ pub fn trace(
             }
         }
     }
-    loaded.drain(|records| {
-        let events = records.iter().filter_map(|bytes| Event::parse(bytes));
-        report(
-            &events
-                .filter(|event| !yagura_wire::hold::is_proxy(event.name.as_bytes()))
-                .collect::<Vec<_>>(),
-        )
-    })
+    let (mut ring, counter) = (loaded.ring()?, loaded.counter()?);
+    let (mut programs, mut lost, mut is_counted) = (Some(loaded.into_programs()), 0, true);
+    report(&[], lost)?;
+    loop {
+        let batch = load::next_batch(&mut ring);
+        let mut events: Vec<_> = batch.iter().filter_map(|bytes| Event::parse(bytes)).collect();
+        lost = events.iter().map(|event| event.lost).fold(lost, u64::max);
+        events.retain(|event| !yagura_wire::hold::is_proxy(event.name.as_bytes()));
+        report(&events, lost)?;
+        is_counted &= batch.is_empty();
+
+        let [has_events, is_told_to_stop] = match programs {
+            Some(_) => load::wait([ring.as_fd(), stop], (!is_counted).then_some(&QUIET))?,
+            None => [load::wait([ring.as_fd()], Some(&QUIET))?[0], false],
+        };
+        if is_told_to_stop {
+            // Detached first, so that the last count covers every event.
+            programs = None;
+        } else if !has_events {
+            // No later event tells of what was lost at the end of a burst.
+            (lost, is_counted) = (counter.get(&0, 0)?.max(lost), true);
+            report(&[], lost)?;
+            if programs.is_none() {
+                return Ok(());
+            }
+        }
+    }
 }

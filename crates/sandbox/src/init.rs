@@ -13,7 +13,7 @@ use nix::unistd::{setgid, setgroups, setuid};
 use rustix::net::{self, SocketAddrUnix};
 use rustix::thread::{CapabilitySets, capabilities, set_capabilities};
 
-use crate::{BROKER, Doing, Error, PASSED_ON, SHIM, Sandbox, Sockets, mounts, syslog};
+use crate::{BROKER, Doing, Error, PASSED_ON, SHIM, Sandbox, Sockets, mounts, network, syslog};
 
 /// Reports a zero byte when it is ready, and then a zero byte and the tool's status. Or else, why not.
 pub fn live(
@@ -51,6 +51,9 @@ fn prepare(sandbox: &Sandbox, ids: (u32, u32), sockets: &Sockets) -> Result<(), 
         pass_for_root(ids)?;
     }
     mounts::arrange(sandbox)?;
+    if !sandbox.network {
+        network::start_loopback().doing("start the loopback interface")?;
+    }
     // Both are this namespace's own, where the kernel has them.
     let most = fs::read_to_string("/proc/sys/kernel/pid_max")
         .ok()
@@ -62,7 +65,7 @@ fn prepare(sandbox: &Sandbox, ids: (u32, u32), sockets: &Sockets) -> Result<(), 
         (prctl::set_keepcaps(true).and(setgroups(&[])))
             .and(setgid(user.gid))
             .and(setuid(user.uid))
-            .doing(format!("become {}", user.name))?;
+            .doing(format!("become user {}", user.uid))?;
         capabilities(None)
             .and_then(|sets| {
                 set_capabilities(None, CapabilitySets { effective: sets.permitted, ..sets })
@@ -108,6 +111,9 @@ fn prepare(sandbox: &Sandbox, ids: (u32, u32), sockets: &Sockets) -> Result<(), 
         .and(prctl::set_dumpable(false))
         .and(prctl::set_pdeathsig(Signal::SIGKILL)))
     .doing("give up privileges")?;
+    if !sandbox.network {
+        network::refuse_vsock().map_err(std::io::Error::other).doing("refuse vsock")?;
+    }
     bar_typing().map_err(std::io::Error::other).doing("guard the terminal")
 }
 

@@ -2,16 +2,17 @@
 //!
 //! ```text
 //! launcher   the caller: passes signals in, and brokers sessions with the one VM
-//!   init     process 1 of new PID, mount, IPC, user and time namespaces
+//!   init     process 1 of new PID, mount, IPC, network, user and time namespaces
 //!     tool   uid 0 in there, so that it believes itself root; an ordinary user to the host
 //! ```
 //!
 //! The tool's PIDs lie at the top of the range, out of the way of those that it learns from the guest,
-//! and its monotonic and boot clocks are the guest's. The network is the host's.
+//! and its monotonic and boot clocks are the guest's. Its network is a loopback of its own.
 
 mod broker;
 mod init;
 mod mounts;
+mod network;
 mod syslog;
 
 use std::io::{self, Read};
@@ -22,7 +23,7 @@ use std::process::{Command, ExitStatus};
 
 use nix::sys::signal::{SigSet, SigmaskHow, Signal};
 use nix::sys::signalfd::SignalFd;
-pub use nix::unistd::User;
+use nix::unistd::{Gid, Uid};
 use rustix::event::{PollFd, PollFlags, poll};
 use rustix::net::{AddressFamily, SocketFlags, SocketType, socket_with};
 
@@ -65,6 +66,11 @@ impl<T, E: Into<io::Error>> Doing<T> for Result<T, E> {
     }
 }
 
+pub struct User {
+    pub uid: Uid,
+    pub gid: Gid,
+}
+
 pub struct Sandbox<'a> {
     /// Whom root gives way to. Others stay who they are.
     pub user: Option<User>,
@@ -77,6 +83,8 @@ pub struct Sandbox<'a> {
     pub scratch: Vec<PathBuf>,
     /// What the tool sends to syslog goes to standard output, and it is killed once nobody reads that.
     pub syslog: bool,
+    /// Whether it shares the host's network.
+    pub network: bool,
     pub broker: Broker,
 }
 
@@ -102,8 +110,13 @@ impl Sandbox<'_> {
             .thread_swap_mask(SigmaskHow::SIG_BLOCK)
             .doing("block signals")?;
         let users = if self.user.is_none() { libc::CLONE_NEWUSER } else { 0 };
-        let flags =
-            users | libc::CLONE_NEWPID | libc::CLONE_NEWNS | libc::CLONE_NEWIPC | libc::SIGCHLD;
+        let network = if self.network { 0 } else { libc::CLONE_NEWNET };
+        let flags = users
+            | network
+            | libc::CLONE_NEWPID
+            | libc::CLONE_NEWNS
+            | libc::CLONE_NEWIPC
+            | libc::SIGCHLD;
         let ids = (rustix::process::geteuid().as_raw(), rustix::process::getegid().as_raw());
         // SAFETY: like fork(), in a process with one thread.
         let init = match unsafe { libc::syscall(libc::SYS_clone, flags, 0, 0, 0, 0) } {

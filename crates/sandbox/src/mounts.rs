@@ -7,9 +7,8 @@ use std::os::unix::fs::{MetadataExt, OpenOptionsExt, PermissionsExt};
 use std::path::Path;
 
 use nix::mount::{MsFlags, mount};
-use nix::unistd::User;
 
-use crate::{Doing, Error, Sandbox};
+use crate::{Doing, Error, Sandbox, User, network};
 
 const NONE: Option<&str> = None;
 
@@ -26,6 +25,9 @@ pub fn arrange(sandbox: &Sandbox) -> Result<(), Error> {
     sandbox.user.iter().try_for_each(|user| lead_to(sandbox, user))?;
     let sockets = sandbox.broker.daemon.parent().filter(|folder| folder.exists());
     sockets.into_iter().try_for_each(|folder| cover(folder, "mode=755"))?;
+    let relays = network::RELAYS.into_iter().map(Path::new);
+    (relays.filter(|folder| !sandbox.network && folder.exists()))
+        .try_for_each(|folder| cover(folder, "mode=755"))?;
     if sandbox.syslog {
         own_devices()?;
         // Or it could write to the journal without the stamp.

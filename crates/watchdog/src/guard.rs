@@ -31,6 +31,8 @@ pub struct Guard {
     pub profile: Profile,
     pub baseline: Baseline,
     pub monitor: Option<Monitor>,
+    /// As of the last pass, kdump is saving this guest's memory, which is then neither repaired nor reset.
+    pub is_dumping: bool,
     desk: Desk,
     liveness: Liveness,
     /// On a split VM, keeps the guarded bytes at home.
@@ -99,16 +101,23 @@ fn pause<'a>(
     ram: &Arc<GuestRam>,
 ) -> Result<Box<dyn Pause + 'a>> {
     let resets = machine.resets();
-    let pause = machine.pause()?.ok_or(Error::NotNow("paused, or migrating"))?;
-    if !Arc::ptr_eq(&machine.ram(), ram) {
-        return Err(Error::NotNow("gaining or losing memory"));
+    // An emulated vCPU's registers can be read in the middle of a switch between page tables.
+    for _ in 0..3 {
+        let pause = machine.pause()?.ok_or(Error::NotNow("paused, or migrating"))?;
+        if !Arc::ptr_eq(&machine.ram(), ram) {
+            return Err(Error::NotNow("gaining or losing memory"));
+        }
+        if !os.is_current() || machine.resets() != resets {
+            break;
+        }
+        if pause.cpus().iter().any(|&(tables, _)| os.runs_on(tables)) || pause.is_in_nested_guest()
+        {
+            return Ok(pause);
+        }
+        drop(pause);
+        sleep(Duration::from_millis(2));
     }
-    let runs =
-        pause.cpus().iter().any(|&(tables, _)| os.runs_on(tables)) || pause.is_in_nested_guest();
-    match runs && os.is_current() && machine.resets() == resets {
-        true => Ok(pause),
-        false => Err(yagura_introspect::Error::NoKernel.into()),
-    }
+    Err(yagura_introspect::Error::NoKernel.into())
 }
 
 fn take(
@@ -146,7 +155,20 @@ impl Guard {
         let is_new = stored.is_none();
         let baseline = stored.map_or_else(|| take(machine, (&*os, &ram), &profile, None), Ok)?;
         let (desk, liveness) = (Desk::new()?, Liveness::after(baseline.oopses()));
-        Ok((Self { os, ram, profile, baseline, monitor: None, desk, liveness, pin: None }, is_new))
+        Ok((
+            Self {
+                os,
+                ram,
+                profile,
+                baseline,
+                monitor: None,
+                is_dumping: false,
+                desk,
+                liveness,
+                pin: None,
+            },
+            is_new,
+        ))
     }
 
     /// After memory has been plugged in or out. `profile` is for `ram`, and the baseline's bytes stay.
@@ -193,7 +215,11 @@ impl Guard {
         let monitor = self.monitor.as_mut().ok_or(Error::Monitor("is not running".into()))?;
         self.ram.file().refresh()?;
         monitor.order(crate::Order::Pass, patience)?;
-        self.desk.report()
+        let report = self.desk.report()?;
+        let pulse = &report.pulse;
+        self.is_dumping =
+            if pulse.has_panicked != 0 { pulse.has_kdump } else { pulse.is_kdump } != 0;
+        Ok(report)
     }
 
     /// Adds to `round` as it goes, so that an error loses nothing. `time` is how long the guest has had.
@@ -290,6 +316,7 @@ impl Guard {
                 let words = self.describe(cause, finding);
                 let attempt = match settings.on_anomaly {
                     Response::Report => Ok(Attempt::Impossible),
+                    _ if self.is_dumping => Ok(Attempt::Impossible),
                     _ => self.repair(cause, finding, &report, pause),
                 };
                 if matches!(attempt, Ok(Attempt::InUse)) && !is_last {

@@ -4,6 +4,9 @@ use std::time::Duration;
 
 use yagura_checks::report::{Cpu, Pulse};
 
+/// How long an oops may take to print itself and start kdump, which a reboot must not forestall.
+const KDUMP_START: Duration = Duration::from_secs(5);
+
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Ailment {
     Panic,
@@ -20,6 +23,8 @@ pub enum Ailment {
 pub struct Liveness {
     /// Those from before the watch.
     oopses: u64,
+    /// Since the first of the others.
+    oops_age: Duration,
     /// Each value, and for how long it has not changed although it should have.
     jiffies: (u64, Duration),
     /// A CPU's clock, and its count of switches.
@@ -42,8 +47,11 @@ impl Liveness {
         if pulse.has_panicked != 0 {
             return vec![Ailment::Panic];
         }
-        let mut ailments =
-            Vec::from_iter((pulse.oopses > self.oopses).then_some(Ailment::Oops(pulse.oopses)));
+        self.oops_age += if pulse.oopses > self.oopses { time } else { Duration::ZERO };
+        let is_settled = self.oops_age >= KDUMP_START || pulse.has_kdump == 0;
+        let mut ailments = Vec::from_iter(
+            (pulse.oopses > self.oopses && is_settled).then_some(Ailment::Oops(pulse.oopses)),
+        );
         // One that is shutting down may stop on purpose.
         let is_up = pulse.is_up != 0;
         let clock = age(&mut self.jiffies, pulse.jiffies, is_up, time);

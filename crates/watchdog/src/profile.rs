@@ -97,6 +97,8 @@ impl Lookup<'_> {
             system_state: symbols.require("system_state")?,
             running: self.btf.constant("SYSTEM_RUNNING")?,
             panic_cpu: symbols.require("panic_cpu")?,
+            crash_image: self.symbol("kexec_crash_image"),
+            core_header: self.symbol("elfcorehdr_addr"),
             die_counter: symbols.require("die_counter")?,
             jiffies: symbols.require("jiffies_64")?,
             last_tick: self.symbol("last_jiffies_update"),

@@ -241,7 +241,7 @@ impl Loop {
 
     fn look(&mut self, time: Duration, drill: Option<Order>) -> Result<()> {
         // What could not be rebooted for is taken up again once it can.
-        let may_reboot = self.status().history.may_reboot(history::now());
+        let may_reboot = self.status().history.may_reboot(history::now()) && !self.is_dumping();
         let known = if may_reboot { Vec::new() } else { self.status().history.ongoing.clone() };
         let Some(guard) = &mut self.guard else { return Ok(()) };
         let monitor = guard.start_monitor(&self.launcher)?;
@@ -315,8 +315,15 @@ impl Loop {
         self.keep();
     }
 
+    fn is_dumping(&self) -> bool {
+        self.guard.as_ref().is_some_and(|guard| guard.is_dumping)
+    }
+
     /// Returns what became of the kernel's log.
     fn reboot(&mut self) -> Result<String> {
+        if self.is_dumping() {
+            return Err(Error::Machine("its kdump kernel is saving a crash dump".into()));
+        }
         if !self.status().history.admit_reboot(history::now()) {
             let why = format!("the limit of {} in an hour is reached", self.settings.max_reboots);
             return Err(Error::Machine(why));

@@ -199,9 +199,9 @@ fn admit(
 
     let watched: Option<History> =
         offer.watch.as_deref().map(serde_json::from_str).transpose().map_err(too_new)?;
-    watched
-        .iter()
-        .try_for_each(|history| watch::probe(&spec.name, &history.settings, registry.monitor))?;
+    watched.iter().try_for_each(|history| {
+        watch::probe(&registry.config, &spec.name, &history.settings, registry.monitor)
+    })?;
 
     let note = Incoming { phase: Arrival::Receiving, resume: false, epoch: 0, boot: boot() };
     registry.ledger.save(&offer.id, &note)?;

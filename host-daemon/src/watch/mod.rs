@@ -19,9 +19,11 @@ use yagura_watchdog::{
     BASELINE_FILE, History, Isolation, Order, Response, Settings, Status, Watcher,
 };
 
+use crate::Config;
 use crate::error::{About, Error};
 use crate::lock;
 use crate::stored::{self, Durability};
+use crate::users::Role;
 use crate::vm::Vm;
 
 const FORMAT: u32 = 1;
@@ -53,8 +55,14 @@ pub fn baseline(dir: &VmDir) -> PathBuf {
 }
 
 /// It blocks.
-pub fn probe(vm: &str, settings: &Settings, command: MonitorCommand) -> Result<(), Error> {
-    Launcher { level: settings.isolation, command }.probe().about(vm)
+pub fn probe(
+    config: &Config,
+    vm: &str,
+    settings: &Settings,
+    command: MonitorCommand,
+) -> Result<(), Error> {
+    let user_id = config.user_id(vm, Role::Monitor)?;
+    Launcher { level: settings.isolation, command, user_id }.probe().about(vm)
 }
 
 fn settings(request: &StartWatchRequest, asked_by: u32) -> Result<Settings, String> {
@@ -104,7 +112,8 @@ impl Watch {
     }
 
     fn begin(&self, vm: &Arc<Vm>, command: MonitorCommand, history: History) -> Result<(), Error> {
-        let launcher = Launcher { level: history.settings.isolation, command };
+        let user_id = vm.config.user_id(vm.name(), Role::Monitor)?;
+        let launcher = Launcher { level: history.settings.isolation, command, user_id };
         let watcher = Watcher::start(Box::new(machine::Watched::new(vm)), launcher, history);
         watcher.map(|watcher| *lock(&self.watcher) = Some(watcher)).about(vm.name())
     }
@@ -153,7 +162,7 @@ impl Watch {
         }
         let turn = watch.settled(&vm).await?;
         block_in_place(|| {
-            probe(vm.name(), &settings, command)?;
+            probe(&vm.config, vm.name(), &settings, command)?;
             let changed = lock(&watch.watcher).as_ref().map(|watcher| watcher.change(settings));
             if let Some(changed) = changed {
                 let _ = changed.recv();

@@ -129,7 +129,8 @@ impl Image {
             .unwrap();
         let profile = Profile::new(&*os, &ram).unwrap();
         let baseline = Baseline::take(&profile, &ram, None).unwrap();
-        let launcher = Launcher { level: Isolation::Thread, command: || unreachable!() };
+        let launcher =
+            Launcher { level: Isolation::Thread, command: || unreachable!(), user_id: 65534 };
         let monitor = launcher.start(ram.file(), baseline.file(), &Desk::new().unwrap()).unwrap();
         let mut image = Self {
             ram,

@@ -92,7 +92,7 @@ pub fn run(yagura: &Path, path: &Path) -> Result<()> {
 
     let mut monitors = Vec::new();
     for level in [Isolation::Thread, Isolation::Process, Isolation::Kvm] {
-        let (launcher, desk) = (Launcher { level, command: monitor }, Desk::new()?);
+        let (launcher, desk) = (Launcher { level, command: monitor, user_id: 65534 }, Desk::new()?);
         match launcher.probe() {
             Ok(()) => monitors.push((
                 level.name(),

@@ -15,13 +15,12 @@ use seccompiler::{
 
 use crate::{Doing, Result};
 
-const NOBODY: u32 = 65534;
 const KVM_RUN: u64 = 0xae80;
 
 /// The process must have one thread, and its socket as standard input.
-pub fn confine(runs_vm: bool) -> Result<()> {
+pub fn confine(user_id: u32, runs_vm: bool) -> Result<()> {
     if geteuid().is_root() {
-        let (user, group) = (Uid::from_raw(NOBODY), Gid::from_raw(NOBODY));
+        let (user, group) = (Uid::from_raw(user_id), Gid::from_raw(user_id));
         (set_thread_groups(&[]).and_then(|()| set_thread_res_gid(group, group, group)))
             .and_then(|()| set_thread_res_uid(user, user, user))
             .doing("give up its privileges")?;

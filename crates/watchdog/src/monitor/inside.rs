@@ -31,7 +31,7 @@ pub fn serve(socket: BorrowedFd, program: &[u8]) {
 
 fn obey(socket: BorrowedFd, program: &[u8]) -> Result<()> {
     let (message, fds) = packet::receive(socket).doing("hear the daemon")?;
-    let (&[level, is_paged], Ok(fds)) = (&message[..], <[_; 3]>::try_from(fds)) else {
+    let (&[level, is_paged, a, b, c, d], Ok(fds)) = (&message[..], <[_; 3]>::try_from(fds)) else {
         return Err(Error::Monitor("is of another version".into()));
     };
     let [ram, brief, desk] = fds.map(File::from);
@@ -58,7 +58,7 @@ fn obey(socket: BorrowedFd, program: &[u8]) -> Result<()> {
         .doing("answer the daemon")?;
     let is_confined = level != Isolation::Thread as u8;
     if is_confined {
-        confine::confine(vm.is_some())?;
+        confine::confine(u32::from_le_bytes([a, b, c, d]), vm.is_some())?;
     }
 
     let mut next = || {

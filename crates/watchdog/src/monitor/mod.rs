@@ -2,7 +2,7 @@
 //!
 //! ```text
 //! daemon                                          monitor
-//!   level, is paged; RAM, brief and desk  ------>   maps them
+//!   level, paged, user; RAM, brief, desk  ------>   maps them
 //!                                         <------   its mapping, thread, priority; its userfaultfd
 //!                                         <------   DONE, once it is confined
 //!   an order                              ------>
@@ -81,6 +81,8 @@ pub struct Launcher {
     pub level: Isolation,
     /// A command that calls [`serve_process`].
     pub command: fn() -> Command,
+    /// The user and group id that a monitor's process takes, if it starts as root.
+    pub user_id: u32,
 }
 
 pub struct Monitor {
@@ -147,8 +149,9 @@ impl Launcher {
             _alive: alive,
         };
         let files = [ram.as_fd(), brief.as_fd(), desk.0.as_fd()];
-        packet::send(monitor.socket.as_fd(), &[self.level as u8, paged.is_some().into()], &files)
-            .doing("brief a monitor")?;
+        let message =
+            [&[self.level as u8, paged.is_some().into()][..], &self.user_id.to_le_bytes()];
+        packet::send(monitor.socket.as_fd(), &message.concat(), &files).doing("brief a monitor")?;
 
         // It has read nothing of the guest's yet, so this much can be believed.
         let (hello, mut fds) = monitor.answer(START_PATIENCE)?;
