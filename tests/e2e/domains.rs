@@ -242,7 +242,7 @@ fn a_suspend_or_a_save_near_the_switch_over_is_kept_whole_or_refused() {
         let (_, relay, barrier) = crate::switchover::stuck_at(&lab, &vm, stage);
         let mut save = a.virsh(&format!("save web {file}")).start();
         std::thread::sleep(Duration::from_secs(1));
-        relay.mend(|_| true);
+        drop(relay);
         barrier.wait();
         if save.finish().0.success() {
             assert!(fs::metadata(&file).unwrap().len() > 64 * MIB, "its memory was left out");

@@ -32,7 +32,7 @@ pub const KVM_TESTS: &[&str] = &[
     "syslinux-common",
     "openssh-client",
 ];
-pub const SLOW_TESTS: &[&str] = &["bpfcc-tools"];
+pub const SLOW_TESTS: &[&str] = &["bpfcc-tools", "make"];
 pub const BENCH: &[&str] = &["python3-venv"];
 pub const DIST: &[&str] = &["clang", "libbpf-dev", "binutils"];
 

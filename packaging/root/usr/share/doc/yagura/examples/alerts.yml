@@ -20,6 +20,12 @@ groups:
         labels: { severity: warning }
         annotations:
           summary: "{{ $labels.vm }} has pages with a single copy, or fewer than it should have"
+      - alert: YaguraPagesUnreadable
+        expr: yagura_paging_unreadable_bytes > 0
+        for: 0s
+        labels: { severity: critical }
+        annotations:
+          summary: "{{ $labels.vm }} has pages of which no copy can be read"
       - alert: YaguraProxyDead
         expr: yagura_proxy_connected == 0 and yagura_vm_running == 1
         for: 5m
