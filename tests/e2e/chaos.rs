@@ -299,7 +299,7 @@ fn nothing_is_lost_or_doubled_or_left_behind() {
                 world.kill(2 + store);
                 world.copy_files(
                     store,
-                    "cd $backup; for f in *; do [ ! -e $store/$f ] || cp $f $store; done",
+                    "cd $backup; for f in $(ls); do [ ! -e $store/$f ] || cp $f $store; done",
                 );
                 world.start(2 + store);
             }

@@ -168,7 +168,7 @@ fn libvirts_own_suspend_save_and_migration_find_nothing_of_ours_in_the_way() {
     with_hold_and_tracer("suspended", &|| {
         a.virsh("suspend web").ok();
         eventually("nothing is mapped", || vm.show()["proxy"]["pinned_bytes"] == 0);
-        assert_contains(lab.yagura("hold web job").fails(), "suspended");
+        assert_contains(lab.yagura("hold web job").fails(), "the VM is paused");
         lab.kill("a");
         lab.yagura("lab start a").ok();
         assert_contains(lab.yagura("ps web").ok(), "qemu-ga");
@@ -178,11 +178,15 @@ fn libvirts_own_suspend_save_and_migration_find_nothing_of_ours_in_the_way() {
         );
         a.virsh("resume web").ok();
     });
-    assert!(!job_moves(&domain));
-    eventually("it is ready", || is_ready(&lab, "a"));
+    eventually("the new daemon holds it", || !job_moves(&domain) && is_ready(&lab, "a"));
+    let turns = || crate::sched::tally(&domain.sh("client turns job"))[..2].to_vec();
+    let before = turns();
+    a.virsh("suspend web").ok();
+    std::thread::sleep(Duration::from_secs(2));
+    a.virsh("resume web").ok();
     a.virsh(&format!("dump web {} --memory-only", image.path("core"))).ok();
-    assert!(!job_moves(&domain));
     eventually("it is ready", || is_ready(&lab, "a"));
+    assert!(!job_moves(&domain) && turns() == before);
 
     with_hold_and_tracer("saved", &|| save_and_restore(&lab, "a", &a, &image));
     eventually("it is held again", || !job_moves(&domain));
@@ -203,7 +207,7 @@ fn libvirts_own_suspend_save_and_migration_find_nothing_of_ours_in_the_way() {
     vm.has_moved();
     vm.bpf(Mode::Mapped, &client("maps")).ok();
     assert_eq!(domain.sh("dmesg | grep -cE 'BUG:|Oops' || true"), "0\n");
-    assert_contains(lab.log("a"), "a hold by hand has ended");
+    assert_contains(lab.log("a"), r#"process="job" cause="libvirt no longer runs it here"#);
 }
 
 #[test]
@@ -242,16 +246,31 @@ fn a_suspend_or_a_save_near_the_switch_over_is_kept_whole_or_refused() {
         let (_, relay, barrier) = crate::switchover::stuck_at(&lab, &vm, stage);
         let mut save = a.virsh(&format!("save web {file}")).start();
         std::thread::sleep(Duration::from_secs(1));
-        drop(relay);
+        relay.cut();
         barrier.wait();
+        relay.mend(|_| true);
         if save.finish().0.success() {
             assert!(fs::metadata(&file).unwrap().len() > 64 * MIB, "its memory was left out");
             a.virsh(&format!("restore {file}")).ok();
         }
         assert_stays(&lab, &a, &b);
+
+        let (_, relay, barrier) = crate::switchover::stuck_at(&lab, &vm, stage);
+        let mut snapshot = a.virsh("snapshot-create-as web near").start();
+        std::thread::sleep(Duration::from_secs(1));
+        relay.cut();
+        barrier.wait();
+        relay.mend(|_| true);
+        let is_taken = snapshot.finish().0.success();
+        assert_stays(&lab, &a, &b);
+        if is_taken {
+            a.virsh("snapshot-revert web near --force").ok();
+            a.virsh("snapshot-delete web near").ok();
+            assert_stays(&lab, &a, &b);
+        }
     }
 
-    // Between the calls by which a switch-over begins, libvirt is free to start a save.
+    // As QEMU is left if libvirt's job ends before a rollback.
     let monitor = |command: &str| a.virsh("qemu-monitor-command web").arg(command).ok();
     monitor(
         r#"{"execute":"migrate-set-parameters","arguments":{"tls-creds":"yagura-is-migrating-this-domain"}}"#,

@@ -90,7 +90,7 @@ fn kexec_hibernation_and_a_reset_leave_the_guest_unharmed() {
     let lab = new_lab();
     let swap = lab.scratch().join("swap");
     std::fs::File::create(&swap).unwrap().set_len(512 << 20).unwrap();
-    let options = with_second_kernel(&lab, &equipped("--link serial --memory 384M"));
+    let options = with_second_kernel(&lab, &equipped("--kernel 6.12 --link serial --memory 384M"));
     let disk = format!("-drive if=virtio,format=raw,file={}", swap.display());
     let vm = lab.up_with_append("web", &format!("{options} -- {disk}"), POISON);
     survives(&lab, &vm, || reboot_by(&vm, "cd /usr/bin; client kexec vmlinuz initramfs"));
@@ -101,9 +101,12 @@ fn kexec_hibernation_and_a_reset_leave_the_guest_unharmed() {
     tool.does_no_harm(|script| vm.sh(script).ok());
 
     // The first way reads the image back at once, and the second after a reset.
-    vm.sh("mkswap /dev/vda; swapon /dev/vda; echo /dev/vda >/sys/power/resume").ok();
-    let hibernate =
-        |mode: &str| format!("echo {mode} >/sys/power/disk; echo disk >/sys/power/state");
+    let hibernate = |mode: &str| {
+        format!(
+            "swapoff /dev/vda; set -e; mkswap /dev/vda; swapon /dev/vda; echo /dev/vda >/sys/power/resume
+            echo {mode} >/sys/power/disk; echo disk >/sys/power/state"
+        )
+    };
     survives(&lab, &vm, || {
         drop(vm.sh(&format!("{}; killall -9 yagura-proxy", hibernate("test_resume"))).ok())
     });

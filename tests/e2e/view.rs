@@ -60,15 +60,11 @@ fn a_monitor_describes_the_guest_and_every_attach_point_fires() {
 }
 
 fn every_event_is_received_or_counted(vm: &Guest, mode: Mode) {
-    // Started first, so that the guest opens nothing else while it is traced.
-    let mut opener = vm.sh("client opens 30000").start();
-    opener.expect("ready");
     let copy = if mode == Mode::Copied { "--copy" } else { "" };
     let mut trace = vm.yagura(&format!("trace web open {copy}"));
     let mut trace = trace.stdout(Stdio::piped()).stderr(Stdio::piped()).spawn().unwrap();
     trace.stdout.as_mut().unwrap().read_exact(&mut [0]).unwrap();
-    opener.send("");
-    opener.expect("done");
+    vm.sh("exec client opens 30000").ok();
     signal(trace.id(), Signal::INT);
     let Output { stdout, stderr, .. } = trace.wait_with_output().unwrap();
     let received = String::from_utf8(stdout).unwrap().matches("/counted").count();

@@ -40,14 +40,14 @@ fn a_kdump_kernel_is_not_interrupted() {
 #[ignore = "downloads kernel headers; run by `cargo xtask test --all`"]
 fn a_live_patch_stays() {
     let lab = new_lab();
-    let release = lab.up("seed", "--kernel 6.1").sh("uname -r").ok();
+    let release = lab.up("seed", "").sh("uname -r").ok();
     let (source, folder) = (checkout("tests/modules/livepatch.c"), lab.scratch().join("module"));
-    let module = build_module(&source, "bookworm", release.trim(), &folder);
-    let vm = lab.up("web", &format!("--kernel 6.1 --with {}", module.display()));
+    let module = build_module(&source, release.trim(), &folder);
+    let vm = lab.up("web", &format!("--with {}", module.display()));
     let settle = "while grep -qs 1 /sys/kernel/livepatch/*/transition; do sleep 0.1; done";
     start(&vm, "--on-anomaly reboot");
     for is_in_baseline in [false, true] {
-        vm.sh(&format!("insmod /usr/bin/module.ko && {settle}")).ok();
+        vm.sh(&format!("insmod /usr/bin/built.ko && {settle}")).ok();
         if is_in_baseline {
             vm.yagura("watch stop web").ok();
             start(&vm, "--on-anomaly reboot");
@@ -55,7 +55,7 @@ fn a_live_patch_stays() {
         after_a_pass(&vm);
         after_a_pass(&vm);
         assert_eq!(vm.sh("cat /proc/cmdline").ok(), "patched\n");
-        vm.sh(&format!("echo 0 >/sys/kernel/livepatch/module/enabled; {settle}; until rmmod module; do sleep 0.1; done")).ok();
+        vm.sh(&format!("echo 0 >/sys/kernel/livepatch/built/enabled; {settle}; until rmmod built; do sleep 0.1; done")).ok();
         after_a_pass(&vm);
         assert_eq!(findings(&after_a_pass(&vm), 0), [""; 0]);
         assert_contains(vm.sh("cat /proc/cmdline").ok(), "console=");

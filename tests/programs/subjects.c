@@ -177,10 +177,8 @@ int kexec(char **args)
 // opens COUNT
 int opens(char **args)
 {
-	checkpoint("ready");
 	for (int left = atoi(args[0]); left > 0; left--)
 		CHECK(open("/counted", O_RDONLY) < 0);
-	checkpoint("done");
 	return 0;
 }
 

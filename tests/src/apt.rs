@@ -59,23 +59,24 @@ pub fn download_kernel(suite: &str, metapackage: &str, into: &Path) -> String {
     packages_in(into).collect::<Vec<_>>().join(",")
 }
 
-/// Builds a module for a kernel of `suite`, given as `uname -r` prints it.
-pub fn build_module(source: &Path, suite: &str, release: &str, into: &Path) -> PathBuf {
-    let series = release.split('.').take(2).collect::<Vec<_>>().join(".");
-    let [ours, common] =
-        [release, &release.replace("amd64", "common")].map(|name| format!("linux-headers-{name}"));
-    let packages = [&ours, &common, &format!("linux-kbuild-{series}")];
-    apt_for(suite, into)("apt-get").arg("download").args(packages).ok();
-    unpack_all(into);
+/// Builds a module for a kernel of the machine's own suite, given as `uname -r` prints it.
+pub fn build_module(source: &Path, release: &str, into: &Path) -> PathBuf {
+    let ours = format!("linux-headers-{release}");
+    let needed = Command::new("apt-cache").args(["depends", &ours]).ok();
+    let named = |part: &str| needed.split_whitespace().find(|name| name.contains(part)).unwrap();
+    let common = named("-common");
+    for package in [&ours, common, named("linux-kbuild")] {
+        unpack_package(package, into);
+    }
     let (headers, build) = (into.join("usr/src"), into.join("build"));
     let makefile = format!("include {}/Makefile\n", headers.join(common).display());
     fs::write(headers.join(&ours).join("Makefile"), makefile).unwrap();
-    fs::create_dir(&build).and(fs::copy(source, build.join("module.c"))).unwrap();
-    fs::write(build.join("Kbuild"), "obj-m := module.o\n").unwrap();
+    fs::create_dir(&build).and(fs::copy(source, build.join("built.c"))).unwrap();
+    fs::write(build.join("Kbuild"), "obj-m := built.o\n").unwrap();
     let mut make = Command::new("make");
     make.arg("-C").arg(headers.join(ours)).arg(format!("M={}", build.display()));
     make.args(["CC=gcc", "modules"]).ok();
-    build.join("module.ko")
+    build.join("built.ko")
 }
 
 pub(crate) fn unpack_all(dir: &Path) {

@@ -111,6 +111,10 @@ impl Relay {
         *self.link.hook.lock().unwrap() = Box::new(hook);
     }
 
+    pub fn cut(&self) {
+        self.link.cut();
+    }
+
     pub fn is_cut(&self) -> bool {
         self.link.is_cut.load(SeqCst)
     }

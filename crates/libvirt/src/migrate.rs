@@ -24,7 +24,7 @@ const FINISH: Procedure = remote(306, "MigrateFinish");
 const CONFIRM: Procedure = remote(307, "MigrateConfirm");
 
 const TUNNELLED: u32 = 4;
-/// Has Begin start the job, which otherwise Perform does.
+/// Has Begin start libvirt's job, which keeps saves, snapshots and hot-plugs waiting until Confirm.
 const CHANGE_PROTECTION: u32 = 256;
 /// Live, paused and "unsafe". The last turns off libvirt's guess, from the kind of file system, at whether
 /// disks are shared. The caller must know better.
@@ -43,12 +43,24 @@ pub struct Passport {
 }
 
 impl Domain {
-    /// Changes nothing. A migration that fails puts the domain back as it was at the last such call.
+    /// Changes nothing.
     pub async fn begin(&self) -> Result<Passport> {
         let (definition, autostart) = (self.definition().await?, self.has_autostart().await?);
         let mut answer = self.hypervisor.call(BEGIN, self.it().parameters(&[]).word(FLAGS)).await?;
         let (cookie, xml) = (answer.bytes()?, answer.text()?);
         Ok(Passport { name: self.listed.name.clone(), xml, cookie, definition, autostart })
+    }
+
+    /// Starts the job that [`Self::stay`] or [`Self::stop_as_migrated`] ends, and returns the domain's XML.
+    /// A migration that fails puts the domain back as it is now.
+    pub async fn begin_job(&self) -> Result<String> {
+        let arguments = self.it().parameters(&[]).word(FLAGS | CHANGE_PROTECTION);
+        // Beforehand, since libvirt goes on with it even if nobody waits for the answer.
+        self.is_leaving.store(true, SeqCst);
+        let answer = self.hypervisor.call(BEGIN, arguments).await;
+        self.is_leaving.fetch_and(!matches!(answer, Err(Error::Refused { .. })), SeqCst);
+        let mut answer = answer?;
+        answer.bytes().and(answer.text())
     }
 
     /// Whom a socket must belong to for libvirt to reach it.
@@ -60,10 +72,8 @@ impl Domain {
     /// `time` is how long our reading of the stream may take.
     pub async fn perform(&self, socket: &Path, cookie: &[u8], time: Duration) -> Result<Vec<u8>> {
         let uri = format!("unix://{}", socket.display());
-        let arguments =
-            self.it().word(0).parameters(&[("migrate_uri", &uri)]).bytes(cookie).word(FLAGS);
-        // Beforehand, since libvirt goes on with it even if nobody waits for the answer.
-        self.is_leaving.store(true, SeqCst);
+        let arguments = self.it().word(0).parameters(&[("migrate_uri", &uri)]).bytes(cookie);
+        let arguments = arguments.word(FLAGS | CHANGE_PROTECTION);
         let answer = self.hypervisor.call(PERFORM.taking(time), arguments).await;
         self.is_leaving.fetch_and(!matches!(answer, Err(Error::Refused { .. })), SeqCst);
         answer?.bytes()
@@ -88,11 +98,9 @@ impl Domain {
     /// that runs on the other host. So without a job of ours to confirm, an empty one is begun.
     pub async fn stop_as_migrated(&self) -> Result<()> {
         self.confirm(false).await;
-        let begin = self.it().parameters(&[]).word(FLAGS | CHANGE_PROTECTION);
-        match self.hypervisor.call(BEGIN, begin).await {
-            Ok(_) => self.is_leaving.store(true, SeqCst),
-            // It has stopped, or is still arriving, in which case a destroy is safe.
-            Err(Error::Refused { .. }) => {}
+        match self.begin_job().await {
+            // If refused, it has stopped, or is still arriving, in which case a destroy is safe.
+            Ok(_) | Err(Error::Refused { .. }) => {}
             Err(error) => return Err(error),
         }
         self.confirm(false).await;

@@ -88,7 +88,7 @@ impl Qmp {
                 .filter(|line| !line.contains("<currentMemory") && !line.contains("<clock"));
             lines.collect::<String>()
         };
-        if lasting(&domain.begin().await?.xml) != lasting(xml) {
+        if lasting(&domain.begin_job().await?) != lasting(xml) {
             return Err(Error::Changed);
         }
         let (listener, file) = listen(domain, qemu, "migration").await?;

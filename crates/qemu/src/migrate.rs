@@ -37,7 +37,7 @@ impl Qmp {
     }
 
     /// Has a domain's next migration leave out its shared RAM. A save would do so too, and libvirt lets
-    /// one start between any two of our calls. So QEMU first gets TLS credentials that do not exist, on
+    /// one start if its job fails or our connection closes. So QEMU first gets TLS credentials that do not exist, on
     /// which a save fails. libvirt clears them for a migration, and puts them back if that fails.
     pub(crate) async fn ignore_shared(&self) -> Result<(), Error> {
         self.execute("migrate-set-parameters", json!({ "tls-creds": SAVE_BLOCKER })).await?;
@@ -128,7 +128,11 @@ impl Qmp {
     pub async fn roll_back(&self, resume: bool) -> Result<(), Error> {
         match self.domain() {
             // One that is under way fails when its stream closes.
-            Some(domain) => domain.stay().await,
+            Some(domain) => {
+                // While libvirt's job still keeps saves and snapshots out.
+                let _ = self.end_migration().await;
+                domain.stay().await
+            }
             None => _ = self.run("migrate_cancel").await?,
         }
         let deadline = Instant::now() + PATIENCE;

@@ -59,6 +59,12 @@ impl DeviceStream {
         let _ = self.socket.shutdown(Shutdown::Both);
     }
 
+    /// Reads the rest, so that QEMU's migration completes.
+    pub fn discard(&mut self, timeout: Duration) {
+        let start = Instant::now();
+        while self.next_piece_within(start, timeout).is_ok_and(|(piece, _)| !piece.is_empty()) {}
+    }
+
     /// Like [`Self::next_piece`], but it fails once `timeout` has passed since `start`. A QEMU that waits
     /// for something may well go on writing empty sections.
     pub fn next_piece_within(

@@ -352,14 +352,13 @@ impl Source<'_> {
         let (start, timeout) = (Instant::now(), self.vm.config.switchover_timeout.get().0);
         loop {
             let piece = devices.next_piece_within(start, timeout);
-            let (data, saved) = piece.inspect_err(|_| devices.abandon()).about(self.vm.name())?;
+            let (data, saved) = piece.about(self.vm.name())?;
             if data.is_empty() {
                 return Ok(());
             }
             // ROMs and video memory come first, while the guest still runs, and can be loaded at once.
             let piece = DeviceState { data, held: held.load(Ordering::SeqCst) };
-            let sent = tell(control, Request::DeviceState(piece), &[]);
-            sent.inspect_err(|_| devices.abandon()).map_err(|error| self.far(error))?;
+            tell(control, Request::DeviceState(piece), &[]).map_err(|error| self.far(error))?;
             if until_saved && saved == Saved::All {
                 return Ok(());
             }
@@ -392,6 +391,10 @@ impl Source<'_> {
             self.relay(&mut devices, control, &held, false)
         };
         let relayed = relay();
+        // If the stream failed, libvirt would end its job, and let a snapshot in before QEMU is put back.
+        if relayed.as_ref().is_err_and(|error| !matches!(error, Error::Qemu(..))) {
+            devices.discard(time / 2);
+        }
         drop(devices);
         match (relayed, block_on(performance)?.about(name)) {
             (Ok(()), Ok(cookie)) => Ok((vm.qmp.last_stop(), cookie)),
@@ -427,7 +430,7 @@ impl Source<'_> {
                 let stopped_at = self.runtime.block_on(stop).inspect_err(|_| give_up())?;
                 Ok((stopped_at, shared.confirm()))
             });
-            self.relay(&mut devices, control, &held, true)?;
+            self.relay(&mut devices, control, &held, true).inspect_err(|_| devices.abandon())?;
             all_saved.notify_one();
             let stopped: Result<_, yagura_qemu::Error> =
                 stopper.join().unwrap_or_else(|panic| std::panic::resume_unwind(panic));

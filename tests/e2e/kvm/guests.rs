@@ -1,4 +1,4 @@
-//! Getting the proxy into a guest, tools on a host that restricts namespaces, and the host's shutdown.
+//! Getting the proxy into a guest, holds under systemd, tools on a host that restricts namespaces, and the host's shutdown.
 
 use yagura_testkit::{Release, Run};
 
@@ -50,6 +50,53 @@ fn cloud_init_installs_the_proxy_over_either_link_and_tools_start_without_unpriv
         (web.sh("tr -d '\\0' </proc/$(pidof sshd)/cmdline"), host.show("web")["ram_file"].take());
     assert_contains(&title, "[listener]");
     assert_contains(host.yagura(&format!("ps --ram {}", ram.as_str().unwrap())).ok(), &title);
+}
+
+#[test]
+#[ignore = "run by `cargo xtask test --kvm`"]
+fn systemd_controls_a_held_service_and_a_watch_repairs_without_libvirt_seeing_a_pause() {
+    let host = kvm_lab().host(Release::Debian13);
+    let web = host.virt_install("web", LOCAL_DISK, &format!("{SMALL} {SHARED_MEMFD}"));
+    host.yagura("vm adopt web --proxy").ok();
+    web.sh("systemctl start ssh");
+    let property = |name: &str| web.sh(&format!("systemctl show --value -p {name} ssh"));
+    let is_held =
+        |pid: &str| web.sh(&format!("cat /proc/{}/status", pid.trim())).contains("(tracing stop)");
+    let first = property("MainPID");
+    host.yagura("hold web sshd").ok();
+    poll("it is held", || is_held(&first));
+    web.sh("systemctl daemon-reload");
+    host.sh("virsh suspend web; sleep 3; virsh resume web; sleep 3").ok();
+    assert!(is_held(&first));
+    assert_eq!(web.sh("cat /sys/fs/cgroup/system.slice/ssh.service/cgroup.type"), "domain\n");
+
+    step("a restart");
+    web.sh("systemctl restart ssh");
+    assert_ne!(property("MainPID"), first);
+    let journal = web.sh("journalctl -u ssh");
+    assert_contains(&journal, "Received signal 15");
+    assert!(!journal.contains("timed out"), "{journal}");
+    poll("the end is logged", || host.sh("journalctl -t yagura").ok().contains("hand has ended"));
+
+    step("a tool's sandbox");
+    let vsock = "-- /usr/bin/perl -e 'socket(my $s, 40, 1, 0) or die $!'";
+    assert_contains(host.sh(&format!("yagura bpf web {vsock}")).fails(), "not permitted");
+
+    step("a repair");
+    host.sh("virsh event web lifecycle --loop >/run/events 2>&1 &").ok();
+    host.yagura("watch start web --period 2s --stall 120s --budget 30% --on-anomaly repair").ok();
+    poll("it is watched", || hotplug::watch(&host)["state"] == "watching");
+    // The banner is read-only data, and /proc/version shows it.
+    let ram = host.show("web")["ram_file"].take();
+    host.sh(&format!(
+        "grep -abo '%s version %s (debian-kernel' {ram} | cut -d: -f1 | while read at; do
+            printf V | dd of={ram} bs=1 seek=$((at + 3)) conv=notrunc status=none; done"
+    ))
+    .ok();
+    poll("it is found", || hotplug::watch(&host)["total_findings"] != 0);
+    assert_contains(hotplug::watch(&host).to_string(), "repaired");
+    assert_contains(web.sh("cat /proc/version"), "Linux version");
+    assert!(!host.sh("cat /run/events").ok().contains("Suspended"));
 }
 
 #[test]
