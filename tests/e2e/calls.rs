@@ -18,6 +18,7 @@ fn over_virtio_serial() {
 }
 
 #[test]
+#[ignore = "the rest of a matrix; run by `cargo xtask test --all`"]
 fn in_ram_beyond_the_pci_hole() {
     // Linux hands out its highest memory first.
     check_calls("--kernel 6.12 --machine q35 --memory 3GiB");

@@ -82,6 +82,7 @@ fn save_and_restore(lab: &Lab, host: &str, libvirt: &Libvirt, image: &Image) {
 }
 
 #[test]
+#[ignore = "the main job does the same on KVM; run by `cargo xtask test --all`"]
 fn a_domain_is_split_to_another_libvirt_and_brought_back_whole() {
     let lab = new_lab();
     let ([a, b], image) = busy_domain(&lab, "");

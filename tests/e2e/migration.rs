@@ -119,6 +119,7 @@ fn tools_work_on_a_split_guest_whose_remote_pages_stay_put() {
 }
 
 #[test]
+#[ignore = "a rarer migration; run by `cargo xtask test --all`"]
 fn a_split_guests_kernel_is_found_despite_a_wrong_hint() {
     let lab = new_lab();
     let vm = lab.up("web", &equipped(""));
@@ -215,6 +216,7 @@ fn a_guest_that_outruns_the_link_is_throttled() {
 }
 
 #[test]
+#[ignore = "a rarer migration; run by `cargo xtask test --all`"]
 fn a_balloon_inflates_while_one_vcpu_pages() {
     let lab = new_lab();
     let socket = lab.scratch().join("monitor");

@@ -60,10 +60,15 @@ impl Drop for Continued {
     }
 }
 
+/// A command that a reboot cuts off may never return.
+fn succeeds_soon(vm: &Guest, script: &str) -> bool {
+    vm.sh(script).start().succeeds_before(Duration::from_secs(10))
+}
+
 fn reboot_by(vm: &Guest, command: &str) {
     vm.sh("touch /tmp/old").ok();
     let _rebooting = vm.sh(command).start();
-    eventually("the guest is back", || vm.sh("test ! -e /tmp/old").start().finish().0.success());
+    eventually("the guest is back", || succeeds_soon(vm, "test ! -e /tmp/old"));
 }
 
 /// Options for a guest that can boot its like with `client kexec`.
@@ -115,6 +120,6 @@ fn kexec_hibernation_and_a_reset_leave_the_guest_unharmed() {
     let tool = StoppedTool::new(&vm);
     reboot_by(&vm, &hibernate("reboot"));
     let _resuming = vm.sh("echo /dev/vda >/sys/power/resume").start();
-    eventually("it has resumed", || vm.sh("test -e /tmp/old").start().finish().0.success());
+    eventually("it has resumed", || succeeds_soon(&vm, "test -e /tmp/old"));
     tool.does_no_harm(|script| vm.sh(script).ok());
 }

@@ -195,8 +195,9 @@ fn a_held_process_ends_like_any_other_and_its_cgroup_is_untouched() {
     }
 
     // One that handles the signal gets to do so.
-    vm.sh("cp /bin/sh /tmp/ash; /tmp/ash -c 'trap \"echo bye >/tmp/bye; exit\" TERM; while :; do :; done' >/dev/null 2>&1 &").ok();
-    eventually("it is held", || lab.yagura("hold web ash").start().finish().0.success());
+    vm.sh("cp /bin/sh /tmp/ash; /tmp/ash -c 'trap \"echo bye >/tmp/bye; exit\" TERM; : >/tmp/trapped; while :; do :; done' >/dev/null 2>&1 &").ok();
+    vm.sh("until [ -e /tmp/trapped ]; do sleep 0.1; done").ok();
+    lab.yagura("hold web ash").ok();
     vm.sh(
         "sleep 1; killall ash; timeout 10 sh -c 'until grep -s bye /tmp/bye; do sleep 0.1; done'",
     )

@@ -35,7 +35,8 @@ pub fn holds_do_no_harm(kernel: &str, cycles: usize) {
     vm.sh("for n in $(seq 100); do sleep 999 & done").ok();
     let count = "[ $(pidof sleep | wc -w) = 100 ]";
     vm.sh(&format!("until {count}; do :; done; kill -STOP $(pidof sleep | cut -d' ' -f1)")).ok();
-    vm.sh("(sleep 0 & exec tail -f /dev/null) &").ok();
+    vm.sh("(sleep 0.2 & exec tail -f /dev/null) &").ok();
+    vm.sh("until grep -qs '(sleep) Z' /proc/[0-9]*/stat; do :; done").ok();
     lab.yagura("hold web sleep").ok();
     eventually("all are stopped", || stopped(&vm) == 100);
     lab.yagura("release web sleep").ok();

@@ -29,6 +29,7 @@ fn on_6_12_with_two_cpus() {
 }
 
 #[test]
+#[ignore = "the rest of a matrix; run by `cargo xtask test --all`"]
 fn by_copy_over_virtio_serial() {
     check_tools("--kernel 6.12 --link serial --machine q35", Mode::Copied);
 }

@@ -211,6 +211,13 @@ fn our_own_probes_work_on_an_opaque_vm_over_tcp() {
         net["remote"] == "127.0.0.1:4711" && line.contains("127.0.0.1:4711 <- 127.0.0.1:"),
         "{net}\n{line}"
     );
+    let mut trace = vm.yagura("trace web exec").start();
+    trace.expect("PPID");
+    vm.sh("echo user:x:4242:0::/:/bin/sh >>/etc/passwd; cd /tmp; echo '#!/bin/sh' >yagura-proxy
+        chmod 755 yagura-proxy; su user -c /tmp/yagura-proxy")
+        .ok();
+    trace.expect("4242 yagura-proxy");
+    drop(trace);
     assert_eq!(vm.bpf(Mode::Mapped, &client("family")).ok(), "the family behaves\n");
     assert_contains(lab.yagura("hold web init").fails(), "never held");
 

@@ -141,6 +141,15 @@ impl Running {
         (status, self.seen.clone(), stderr.unwrap_or_default())
     }
 
+    /// Whether it does. One that takes longer is killed.
+    pub fn succeeds_before(mut self, timeout: Duration) -> bool {
+        let deadline = Instant::now() + timeout;
+        while self.child.try_wait().unwrap().is_none() && Instant::now() < deadline {
+            thread::sleep(Duration::from_millis(2));
+        }
+        self.child.try_wait().unwrap().is_some_and(|status| status.success())
+    }
+
     #[track_caller]
     pub fn succeeds(&mut self) -> String {
         self.succeeds_within(PATIENCE)

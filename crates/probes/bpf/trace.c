@@ -24,11 +24,25 @@ __u64 lost;
 
 #define READ(to, from) bpf_probe_read_kernel(&(to), sizeof(from), &(from))
 
+// Only root's counts, since any process can take the name.
+static __always_inline int is_proxy(struct task_struct *task)
+{
+	const __u64 proxy[2] = { 0x702d617275676179 /* "yagura-p" */, 0x79786f72 /* "roxy" */ };
+	__u64 name[2] = {};
+
+	bpf_probe_read_kernel_str(name, sizeof(name), task->group_leader->comm);
+	return name[0] == proxy[0] && name[1] == proxy[1] && task->real_cred->uid.val == 0;
+}
+
 static __always_inline struct event *begin(enum action action)
 {
 	struct task_struct *task = bpf_get_current_task_btf();
-	struct event *event = bpf_ringbuf_reserve(&records, sizeof(*event), 0);
+	struct event *event;
 
+	// What the proxy does for us is neither reported nor counted as lost.
+	if (is_proxy(task))
+		return 0;
+	event = bpf_ringbuf_reserve(&records, sizeof(*event), 0);
 	if (!event) {
 		__sync_fetch_and_add(&lost, 1);
 		return 0;

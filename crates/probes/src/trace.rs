@@ -145,9 +145,8 @@ pub fn trace(
     report(&[], lost)?;
     loop {
         let batch = load::next_batch(&mut ring);
-        let mut events: Vec<_> = batch.iter().filter_map(|bytes| Event::parse(bytes)).collect();
+        let events: Vec<_> = batch.iter().filter_map(|bytes| Event::parse(bytes)).collect();
         lost = events.iter().map(|event| event.lost).fold(lost, u64::max);
-        events.retain(|event| !yagura_wire::hold::is_proxy(event.name.as_bytes()));
         report(&events, lost)?;
         is_counted &= batch.is_empty();
 

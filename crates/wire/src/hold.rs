@@ -12,12 +12,8 @@ pub fn is_same_start(ticks: u64, other: u64) -> bool {
     ticks.abs_diff(other) <= 1
 }
 
-pub fn is_proxy(name: &[u8]) -> bool {
-    name == b"yagura-proxy"
-}
-
 pub fn is_ours(name: &[u8]) -> bool {
-    is_proxy(name) || name == b"yagura-lab-agen"
+    name == b"yagura-proxy" || name == b"yagura-lab-agen"
 }
 
 /// Whether a process is never held, like the kernel's threads.
