@@ -18,26 +18,32 @@ const CHECK: &str = "client audit | cut -d' ' -f1; killall client; sleep 1
     client spend $(awk '/^MemAvailable/ {print int($2 / 1024) - 8}' /proc/meminfo)
     dmesg | grep -cE 'pagealloc|BUG:|Oops|Bad page' || true";
 
-pub struct StoppedTool(Running, Pid);
+/// One copy of it is stopped at random, which is mostly in a call, and one just before it writes a request.
+pub struct StoppedTool([(Running, Pid); 2]);
 
 impl StoppedTool {
     pub fn new(vm: &Guest) -> Self {
-        let mut tool = vm.bpf(Mode::Mapped, &client("busy")).start();
-        tool.expect("busy");
-        assert!(number(&vm.show()["proxy"]["pinned_bytes"]) > 0);
-        let pid = tool.tool_pid();
-        signal(pid, Signal::STOP);
-        Self(tool, Pid::from_raw(pid as i32).unwrap())
+        Self(["busy", "busy wait"].map(|line| {
+            let mut tool = vm.bpf(Mode::Mapped, &client(line)).start();
+            tool.expect("busy");
+            assert!(number(&vm.show()["proxy"]["pinned_bytes"]) > 0);
+            let pid = tool.tool_pid();
+            signal(pid, Signal::STOP);
+            (tool, Pid::from_raw(pid as i32).unwrap())
+        }))
     }
 
     /// Continues it, unless the daemon has killed it, while the guest that `sh` reaches checks its memory.
     #[track_caller]
     pub fn does_no_harm(mut self, sh: impl Fn(&str) -> String) {
         sh(FILL);
-        let _ = kill_process(self.1, Signal::CONT);
+        for (tool, pid) in &mut self.0 {
+            tool.send("");
+            let _ = kill_process(*pid, Signal::CONT);
+        }
         sleep(Duration::from_secs(1));
         assert_eq!(sh(CHECK), "0\n0\n", "bad pages in use, and complaints of the kernel's");
-        self.0.kill();
+        self.0.iter_mut().for_each(|(tool, _)| _ = tool.kill());
     }
 }
 
@@ -85,7 +91,8 @@ pub fn with_second_kernel(lab: &Lab, options: &str) -> String {
 #[test]
 fn a_killed_worker_leaves_the_guest_unharmed() {
     let lab = new_lab();
-    let vm = lab.up_with_append("web", &equipped("--memory 256M"), POISON);
+    // This link goes through the stopped daemon, so the tool does not hear of the worker's end.
+    let vm = lab.up_with_append("web", &equipped("--link serial --memory 256M"), POISON);
     survives(&lab, &vm, || drop(vm.sh("killall -9 yagura-proxy").ok()));
 }
 

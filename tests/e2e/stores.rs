@@ -1,8 +1,8 @@
 //! Stores that die, hang, forget, lie and fill up, under a guest that checks its memory.
 
 use std::fs;
-use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering::SeqCst};
+use std::sync::{Arc, OnceLock};
 
 use rustix::process::Signal;
 use serde_json::Value;
@@ -56,15 +56,19 @@ fn neither_flipped_bits_nor_an_older_state_nor_a_reboot_lose_a_page() {
 
     // One in a reply from the first, and then one in a write to the second.
     for (relay, is_answer) in relays.iter().zip([true, false]) {
-        let is_due = Arc::new(AtomicBool::new(true));
-        let its = is_due.clone();
+        let (flipped, is_repeated) = (Arc::new(OnceLock::new()), Arc::new(AtomicBool::new(false)));
+        let shared = (flipped.clone(), is_repeated.clone());
         relay.mend(move |frame| {
-            if frame.is_answer == is_answer && !frame.bulk.is_empty() && its.swap(false, SeqCst) {
-                frame.bulk[100] ^= 1;
+            if frame.is_answer == is_answer && !frame.bulk.is_empty() {
+                match shared.0.set(frame.bulk.to_vec()) {
+                    Ok(()) => frame.bulk[100] ^= 1,
+                    Err(bulk) => _ = shared.1.fetch_or(shared.0.get() == Some(&bulk), SeqCst),
+                }
             }
             true
         });
-        eventually("a bit has flipped", || !is_due.load(SeqCst));
+        eventually("a bit has flipped", || flipped.get().is_some());
+        eventually("a damaged write is repeated", || is_answer || is_repeated.load(SeqCst));
     }
     audit(&vm);
     eventually("all copies are there", || paging(&vm)["short_bytes"] == 0);

@@ -74,8 +74,8 @@ int receive(char **args)
 	return 0;
 }
 
-// Writes to all that a tool shares with a guest: its calls, a ring's position and an array. It goes on for a
-// while after its calls have begun to fail.
+// busy [wait]: writes to all that a tool shares with a guest: its calls, a ring's position and an array. It goes on
+// for a while after its calls have begun to fail. With `wait`, it waits for input once, between two calls.
 int busy(char **args)
 {
 	struct client_bpf *skeleton = load(0, 4096);
@@ -87,8 +87,11 @@ int busy(char **args)
 		failures += !!bpf_prog_test_run_opts(bpf_program__fd(skeleton->progs.on_run), &options);
 		skeleton->bss->input++;
 		ring_buffer__consume(ring);
-		if (turn == 100)
-			puts("busy");
+		if (turn != 100)
+			continue;
+		puts("busy");
+		if (args[0])
+			getchar();
 	}
 	return 0;
 }
