@@ -1,4 +1,4 @@
-//! A RAM file by its offsets, and who may take its pages away.
+//! Access to a RAM file by offset, coordinated with the pager that evicts its pages.
 
 use std::fs::File;
 use std::io;
@@ -13,7 +13,7 @@ use rustix::fs::{FallocateFlags, MemfdFlags, SeekFrom, fallocate, memfd_create, 
 use rustix::io::Errno;
 
 use crate::pins::Pins;
-use crate::private::{Piece, Private};
+use crate::private::{Piece, ProcessMemory};
 use crate::view::View;
 use crate::{Access, Error, Extent, PAGE, Pin};
 
@@ -26,12 +26,12 @@ pub enum Presence {
 }
 
 /// Brings back pages that are not in the RAM file. It must not evict a page that is pinned, and must
-/// call a page remote before it punches it.
+/// mark a page as remote before it punches it.
 pub trait Pager: Send + Sync {
     /// Asking counts as using the page.
     fn presence(&self, page: u64) -> Presence;
 
-    /// Returns once all of `extent` has been in the file.
+    /// Returns once every page of `extent` has been resident.
     fn fetch(&self, extent: Extent, access: Access) -> Result<(), Error>;
 
     /// How many bytes may be pinned, so that there is always something to evict.
@@ -44,8 +44,8 @@ pub struct RamFile {
     size: u64,
     view: View,
     pub(crate) pins: Arc<Pins>,
-    private: Option<Private>,
-    /// What comes before the private pieces, if those are hot-plugged memory.
+    private: Option<ProcessMemory>,
+    /// The boot memory that precedes the private pieces, if those are hot-plugged memory.
     boot: Option<Arc<RamFile>>,
     /// How many pages the mirror of private memory may have before it is emptied. Zero until that is known.
     mirror_limit: AtomicU64,
@@ -56,9 +56,9 @@ pub struct RamFile {
 }
 
 /// While it lives, no page that was resident is punched.
-pub struct Steady<'a>(RwLockReadGuard<'a, Option<Weak<dyn Pager>>>);
+pub struct EvictionGuard<'a>(RwLockReadGuard<'a, Option<Weak<dyn Pager>>>);
 
-impl Steady<'_> {
+impl EvictionGuard<'_> {
     fn pager(&self) -> Result<Option<Arc<dyn Pager>>, Error> {
         let gone = || Error::Unavailable("the VM is no longer being paged".into());
         self.0.as_ref().map(|pager| pager.upgrade().ok_or_else(gone)).transpose()
@@ -94,7 +94,7 @@ impl RamFile {
         pieces: Vec<Piece>,
     ) -> Result<Arc<Self>, Error> {
         let size = pieces.iter().map(|(extent, _)| extent.end()).max().unwrap_or(0);
-        let private = Private::open(pid, pieces).map_err(Error::Process)?;
+        let private = ProcessMemory::open(pid, pieces).map_err(Error::Process)?;
         let mirror = memfd_create("yagura-mirror", MemfdFlags::CLOEXEC)
             .map_err(|errno| Error::Process(errno.into()))?;
         let (path, mirror) = (format!("/proc/self/fd/{}", mirror.as_raw_fd()), File::from(mirror));
@@ -106,7 +106,7 @@ impl RamFile {
         self.private.is_none()
     }
 
-    /// Brings the mirror of private memory up to date, for a gaze that is about to look.
+    /// Brings the mirror of private memory up to date, before it is read through a [`crate::ReadOnlyMapping`].
     pub fn refresh(&self) -> Result<(), Error> {
         const STEP: u64 = 64;
         if self.is_shared() {
@@ -115,7 +115,7 @@ impl RamFile {
         let mut runs = Vec::new();
         self.filled(|run| runs.push(run))?;
         let pages: u64 = runs.iter().map(|run| run.end - run.start).sum();
-        // Much of it is no longer looked at by the time that it has doubled.
+        // By the time the mirror has doubled in size, much of it is no longer read.
         match self.mirror_limit.load(Ordering::Relaxed) {
             0 => self.mirror_limit.store(2 * pages, Ordering::Relaxed),
             limit if pages > limit => {
@@ -142,7 +142,7 @@ impl RamFile {
     fn with(
         path: &Path,
         file: io::Result<File>,
-        private: Option<Private>,
+        private: Option<ProcessMemory>,
         boot: Option<Arc<Self>>,
     ) -> Result<Arc<Self>, Error> {
         let parts = file.and_then(|file| Ok((file.metadata()?.len(), View::new(&file)?, file)));
@@ -185,13 +185,13 @@ impl RamFile {
         self.paged.load(Ordering::SeqCst)
     }
 
-    /// Opens the file anew, for a [`crate::Gaze`].
+    /// Reopens the file, for a [`crate::ReadOnlyMapping`].
     pub fn open_read_only(&self) -> Result<File, Error> {
         File::open(&self.path).map_err(|error| self.error(error))
     }
 
     /// Fills a hole with what belongs there.
-    pub(crate) fn bring(&self, page: u64) -> Result<(), Error> {
+    pub(crate) fn fill_hole(&self, page: u64) -> Result<(), Error> {
         let (extent, pager) = (Extent::of(page..page + 1), self.steady().pager()?);
         match (pager, &self.private) {
             (Some(pager), _) => pager.fetch(extent, Access::Read),
@@ -201,8 +201,8 @@ impl RamFile {
         }
     }
 
-    pub fn steady(&self) -> Steady<'_> {
-        Steady(self.pager.read().unwrap_or_else(PoisonError::into_inner))
+    pub fn steady(&self) -> EvictionGuard<'_> {
+        EvictionGuard(self.pager.read().unwrap_or_else(PoisonError::into_inner))
     }
 
     /// Reads what is in the file: a hole gives zeros, even if its page is remote.
@@ -210,7 +210,7 @@ impl RamFile {
         self.file.read_exact_at(buffer, offset).map_err(|error| self.error(error))
     }
 
-    /// Writes to the file, without telling the pager or the log of writes.
+    /// Writes to the file, without telling the pager or the dirty log.
     pub fn fill(&self, offset: u64, bytes: &[u8]) -> Result<(), Error> {
         if let Some(boot) = self.boot.as_ref().filter(|boot| offset < boot.size) {
             return boot.fill(offset, bytes);
@@ -263,7 +263,7 @@ impl RamFile {
         self.view.unmap();
     }
 
-    /// What is pinned just now, in no order.
+    /// The extents that are pinned now, in no particular order.
     pub fn pinned(&self) -> Vec<Extent> {
         self.pins.extents()
     }

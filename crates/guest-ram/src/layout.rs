@@ -67,7 +67,7 @@ impl Layout {
             (skip.checked_add(len)? <= region.extent.len)
                 .then(|| Extent { offset: region.extent.offset + skip, len })
         };
-        // Most of what the kernel allocates lies in the last.
+        // Most of what the kernel allocates lies in the last region.
         match self.regions.iter().rev().find_map(within) {
             Some(extent) => Ok(extent),
             None => Err(Error::NotRam { address: address.0, len }),

@@ -1,37 +1,37 @@
-//! The only door to guest memory.
+//! All access to guest memory goes through this crate.
 //!
-//! The daemon holds one [`GuestRam`] for each VM. Every access names guest-physical addresses, is
+//! The daemon owns one [`GuestRam`] for each VM. Every access names guest-physical addresses, is
 //! checked against the [`Layout`], and can fail. If there is a [`Pager`], a remote page is fetched
 //! first. A [`Pin`] keeps pages resident, which lets a tool map them into its own process, as a
-//! [`Window`] on a [`Loan`] of the file. Migration and paging work below guest addresses, on the
-//! [`RamFile`]. A monitor, which reads too much to ask each time, has a [`Gaze`].
+//! [`Window`] through a [`MappingGrant`]. Migration and paging use file offsets instead, on the
+//! [`RamFile`]. A watch's monitor reads too much to ask each time, so it has a [`ReadOnlyMapping`].
 //!
 //! Where QEMU shares no file, its own memory is read and written instead. The file is then only a mirror of the
-//! pages that a gaze has asked for. Hot-plugged memory is reached in the same way, and comes and goes while the
-//! [`GuestRam`] lives.
+//! pages that were touched through a read-only mapping. Hot-plugged memory is reached in the same way, and can
+//! be added and removed while the [`GuestRam`] lives.
 
 mod file;
-mod gaze;
+mod grant;
 mod layout;
-mod loan;
 mod pins;
 mod private;
 mod ram;
+mod read_only;
 mod view;
 mod window;
 
 use std::io;
 use std::path::PathBuf;
 
-pub use file::{Pager, Presence, RamFile, Steady};
-pub use gaze::{Gaze, Holes};
+pub use file::{EvictionGuard, Pager, Presence, RamFile};
+pub use grant::Loan;
 pub use layout::{Extent, Layout, Region};
-pub use loan::Loan;
 pub use pins::{Access, Pin};
 pub use private::Piece;
 pub use ram::{
     GuestRam, Hotplugged, allocated_bytes, create_file, free_bytes, is_lent, split_marker,
 };
+pub use read_only::{Gaze, Holes};
 pub use vm_memory::GuestAddress;
 pub use window::Window;
 
@@ -44,16 +44,18 @@ pub enum Error {
     NotRam { address: u64, len: u64 },
     #[error("the memory layout does not fit the RAM file")]
     BadLayout,
-    #[error("more memory would be pinned than the limit of {limit} bytes")]
+    #[error("cannot pin more guest memory: the limit is {limit} bytes")]
     TooManyPins { limit: u64 },
-    #[error("a remote page could not be fetched: {0}")]
+    #[error("cannot fetch a remote page: {0}")]
     Unavailable(String),
     #[error("the page is not on this host")]
     Remote,
-    #[error("{0} belongs to a split VM, and lacks its remote pages. Name the VM instead")]
+    #[error(
+        "{0} belongs to a split VM, and lacks its remote pages. Give the VM's name instead of the file"
+    )]
     Split(PathBuf),
     #[error(
-        "cannot read QEMU's memory: {0}. The daemon must be root, or else QEMU's user with ptrace allowed; see `yagura doctor`"
+        "cannot read QEMU's memory: {0}. Run the daemon as root, or as QEMU's user with ptrace allowed. See `yagura doctor`"
     )]
     Process(io::Error),
     #[error("RAM file {path}: {source}")]

@@ -9,14 +9,14 @@ use crate::{Extent, PAGE};
 /// A part of the memory, and its address in the process.
 pub type Piece = (Extent, u64);
 
-/// Its files lead to that very process, whatever becomes of its number.
-pub(crate) struct Private {
+/// Its open files keep referring to the same process, even if the PID is reused.
+pub(crate) struct ProcessMemory {
     memory: File,
     pagemap: File,
     pieces: Vec<Piece>,
 }
 
-impl Private {
+impl ProcessMemory {
     pub fn open(pid: u32, pieces: Vec<Piece>) -> io::Result<Self> {
         let memory = crate::file::open(format!("/proc/{pid}/mem").as_ref())?;
         Ok(Self { memory, pagemap: File::open(format!("/proc/{pid}/pagemap"))?, pieces })
@@ -40,7 +40,7 @@ impl Private {
         Ok(())
     }
 
-    /// Within one piece.
+    /// Writes bytes that lie within one piece.
     pub fn write(&self, offset: u64, bytes: &[u8]) -> io::Result<()> {
         match self.locate(offset)? {
             (address, left) if bytes.len() <= left => self.memory.write_all_at(bytes, address),
@@ -48,7 +48,7 @@ impl Private {
         }
     }
 
-    /// Reading any other page would have the kernel make it, or at least its page tables.
+    /// The next page that is present or swapped. Reading any other would allocate it, or at least its page tables.
     pub fn next_touched(&self, mut offset: u64) -> Option<u64> {
         const PRESENT_OR_SWAPPED: u8 = 0xc0;
         let mut batch = 1;

@@ -9,10 +9,10 @@ use std::sync::{Arc, PoisonError, RwLock};
 use vm_memory::GuestAddress;
 
 use crate::file::{file_error, open};
-use crate::{Access, Error, Extent, Layout, Loan, Pin, RamFile, Region, loan};
+use crate::{Access, Error, Extent, Layout, Loan, Pin, RamFile, Region, grant};
 
-/// As many as the kernel follows.
-const MOST_LINKS: usize = 40;
+/// The kernel's own limit.
+const MAX_SYMLINKS: usize = 40;
 
 /// Makes a sparse RAM file that only its owner can open.
 pub fn create_file(path: &Path, len: u64) -> Result<(), Error> {
@@ -32,12 +32,12 @@ pub fn free_bytes(dir: &Path) -> io::Result<u64> {
     Ok(if stats.f_blocks == 0 { u64::MAX } else { stats.f_bavail.saturating_mul(stats.f_frsize) })
 }
 
-/// Whether any loan of a RAM file is still open or mapped anywhere.
+/// Whether any mapping grant for a RAM file is still open or mapped in any process.
 pub fn is_lent(path: &Path) -> Result<bool, Error> {
-    open(path).and_then(|file| loan::is_out(&file, None)).map_err(file_error(path))
+    open(path).and_then(|file| grant::is_open(&file, None)).map_err(file_error(path))
 }
 
-/// The pager's table, which exists beside a RAM file while some of its pages may be elsewhere.
+/// The path of the pager's table, which exists beside a RAM file while some of its pages may be remote.
 pub fn split_marker(path: &Path) -> PathBuf {
     path.with_added_extension("split")
 }
@@ -46,7 +46,7 @@ pub fn split_marker(path: &Path) -> PathBuf {
 pub struct GuestRam {
     file: Arc<RamFile>,
     layout: Layout,
-    /// The same memory with what is hot-plugged just now, if anything is.
+    /// This memory plus what is currently hot-plugged, if anything is.
     extended: RwLock<Option<Arc<GuestRam>>>,
 }
 
@@ -55,7 +55,7 @@ pub struct GuestRam {
 pub struct Hotplugged {
     pub start: GuestAddress,
     pub len: u64,
-    /// Where QEMU's process has it.
+    /// Its address in QEMU's process.
     pub host_address: u64,
 }
 
@@ -75,16 +75,16 @@ impl GuestRam {
 
     /// Opens a RAM file, or a copy of one, for reading only.
     pub fn inspect(path: &Path, regions: Vec<Region>) -> Result<Self, Error> {
-        // An adopted VM's is a chain of links, which for a memfd ends in no path at all.
+        // An adopted VM's path is a chain of symlinks, which for a memfd ends in no real path.
         let target = |link: &PathBuf| Some(link.parent()?.join(link.read_link().ok()?));
         let names = std::iter::successors(Some(path.to_owned()), target);
-        if names.take(MOST_LINKS).any(|name| split_marker(&name).exists()) {
+        if names.take(MAX_SYMLINKS).any(|name| split_marker(&name).exists()) {
             return Err(Error::Split(path.into()));
         }
         Self::new(RamFile::new(path, File::open(path))?, regions)
     }
 
-    /// Replaces the hot-plugged memory, which lies in process `pid`. Reads and writes follow at once.
+    /// Replaces the hot-plugged memory, which lies in process `pid`. Reads and writes see the change at once.
     pub fn set_hotplugged(&self, pid: u32, all: &[Hotplugged]) -> Result<(), Error> {
         let (mut regions, mut pieces, mut offset) = (self.regions().to_vec(), vec![], self.size());
         let is_new = |one: &&Hotplugged| self.layout.extent(one.start, 1).is_err();
@@ -121,7 +121,7 @@ impl GuestRam {
         self.file.size()
     }
 
-    /// Those in the file. See [`Self::with_hotplugged`].
+    /// The regions in the RAM file, without hot-plugged memory. See [`Self::with_hotplugged`].
     pub fn regions(&self) -> &[Region] {
         self.layout.regions()
     }
@@ -203,21 +203,21 @@ impl GuestRam {
         self.file.pins.pinned_bytes()
     }
 
-    /// How many pins there have been, whether or not they still are.
+    /// How many pins have ever been made, including those since dropped.
     pub fn pins_made(&self) -> u64 {
         self.file.pins.count()
     }
 
-    /// Opens the file for a borrower, which maps only what has been pinned for it.
+    /// Opens the file for a tool, which maps only what has been pinned for it.
     pub fn lend(&self, number: u64) -> Result<Loan, Error> {
         open(self.file.path())
             .and_then(|file| Loan::new(file, number))
             .map_err(|e| self.file.error(e))
     }
 
-    /// Whether loan `number`, or without one any loan, is still open or mapped anywhere.
+    /// Whether grant `number`, or with `None` any grant, is still open or mapped in any process.
     pub fn is_lent(&self, number: Option<u64>) -> Result<bool, Error> {
-        loan::is_out(&self.file.file, number).map_err(|error| self.file.error(error))
+        grant::is_open(&self.file.file, number).map_err(|error| self.file.error(error))
     }
 }
 
@@ -271,7 +271,7 @@ mod tests {
         // A monitor sees both in one file.
         let (whole, mut seam) = (ram.with_hotplugged(), [0; 8]);
         assert_eq!(whole.extent(start, PAGE).unwrap().offset, LEN);
-        whole.file().bring(LEN / PAGE - 1).and(whole.file().bring(LEN / PAGE)).unwrap();
+        whole.file().fill_hole(LEN / PAGE - 1).and(whole.file().fill_hole(LEN / PAGE)).unwrap();
         ram.write(start, b"DIMM").and_then(|()| whole.file().refresh()).unwrap();
         whole.file().load(LEN - 4, &mut seam).unwrap();
         assert_eq!(&seam, b"bootDIMM");
@@ -334,15 +334,15 @@ mod tests {
     }
 
     #[test]
-    fn a_loan_is_out_until_its_window_is_cut_loose() {
+    fn a_grant_stays_open_until_its_window_is_detached() {
         let (_dir, ram) = ram();
         ram.write(GuestAddress(5 * PAGE), b"five").unwrap();
-        let loan = ram.lend(7).unwrap();
+        let grant = ram.lend(7).unwrap();
         let (prot, len) = (ProtFlags::READ | ProtFlags::WRITE, 2 * PAGE as usize);
         // SAFETY: no fixed address.
-        let window = unsafe { Window::map(loan.as_fd(), [page(9), page(5)], None, len, prot) };
+        let window = unsafe { Window::map(grant.as_fd(), [page(9), page(5)], None, len, prot) };
         let window = window.unwrap();
-        drop(loan);
+        drop(grant);
         assert!(ram.is_lent(Some(7)).unwrap() && ram.is_lent(None).unwrap());
         assert!(!ram.is_lent(Some(8)).unwrap());
 

@@ -29,7 +29,8 @@ impl View {
     #[inline(always)]
     pub fn is_present(&self, page: u64) -> bool {
         let has = |bits: u64| bits >> (page % 64) & 1 == 1;
-        has(self.present[page as usize / 64].load(Ordering::Relaxed)) || has(self.look(page / 64))
+        has(self.present[page as usize / 64].load(Ordering::Relaxed))
+            || has(self.query_residency(page / 64))
     }
 
     pub fn unmap(&self) {
@@ -38,7 +39,7 @@ impl View {
     }
 
     #[cold]
-    fn look(&self, group: u64) -> u64 {
+    fn query_residency(&self, group: u64) -> u64 {
         let (start, mut pages) = ((group * 64 * PAGE) as usize, [0u8; 64]);
         let len = (self.map.len() - start).min(64 * PAGE as usize);
         // SAFETY: the range is mapped, and has at most 64 pages. On failure none counts as present.

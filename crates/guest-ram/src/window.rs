@@ -1,4 +1,4 @@
-//! Scattered pages, mapped side by side in a borrower's process.
+//! Scattered pages, mapped side by side in a tool's process.
 
 use std::os::fd::BorrowedFd;
 use std::ptr;
@@ -8,7 +8,7 @@ use rustix::mm::{self, Advice, MapFlags, MremapFlags, ProtFlags};
 
 use crate::Extent;
 
-/// A range of addresses. It is not unmapped on drop, because it belongs to the borrowing program.
+/// A range of addresses. It is not unmapped on drop, because it belongs to the tool.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct Window {
     pub start: usize,
@@ -79,7 +79,7 @@ impl Window {
                 ptr::copy_nonoverlapping(start.cast::<u8>(), copy.cast(), len);
                 mm::mremap_fixed(copy, len, len, MremapFlags::MAYMOVE, start)
             });
-            // Letting go matters more than the contents.
+            // Releasing the guest's pages matters more than keeping the contents.
             if swapped.is_err() {
                 let _ = mm::mmap_anonymous(start, len, prot, flags | MapFlags::FIXED);
             }

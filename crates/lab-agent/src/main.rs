@@ -16,7 +16,7 @@ use rustix::event::{PollFd, PollFlags, poll};
 use rustix::process::{Pid, PidfdFlags, Signal, kill_process_group, pidfd_open};
 use yagura_wire::frame::{self, MAX_SMALL_FRAME};
 use yagura_wire::places::LAB_PORT_NAME;
-use yagura_wire::shell::report::Report as News;
+use yagura_wire::shell::report::Report as ReportKind;
 use yagura_wire::shell::{Report, Run};
 
 static SEEN: Mutex<BTreeSet<u64>> = Mutex::new(BTreeSet::new());
@@ -27,14 +27,14 @@ fn main() {
     })
 }
 
-fn tell(stream: &UnixStream, news: News) -> io::Result<()> {
-    frame::write(stream, &Report { report: Some(news) })
+fn send_report(stream: &UnixStream, kind: ReportKind) -> io::Result<()> {
+    frame::write(stream, &Report { report: Some(kind) })
 }
 
 fn serve(stream: &UnixStream) -> io::Result<()> {
     let run: Run = frame::read(stream, MAX_SMALL_FRAME).map_err(io::Error::other)?;
     let is_new = SEEN.lock().is_ok_and(|mut seen| seen.insert(run.id));
-    tell(stream, News::Started(is_new))?;
+    send_report(stream, ReportKind::Started(is_new))?;
     if !is_new {
         return Ok(());
     }
@@ -56,13 +56,17 @@ fn serve(stream: &UnixStream) -> io::Result<()> {
     for mut pipe in pipes {
         thread::Builder::new().spawn(move || io::copy(&mut pipe, &mut io::sink()))?;
     }
-    tell(stream, News::Status(status.code().unwrap_or(128 + status.signal().unwrap_or(0))))
+    send_report(
+        stream,
+        ReportKind::Status(status.code().unwrap_or(128 + status.signal().unwrap_or(0))),
+    )
 }
 
 /// Passes on output until the shell exits. Fails if the host hangs up first.
 fn relay(stream: &UnixStream, child: &Child, pipes: &[PipeReader; 2]) -> io::Result<()> {
     let exit = pidfd_open(Pid::from_child(child), PidfdFlags::empty())?;
-    let mut open = vec![(&pipes[0], News::Stdout as fn(_) -> _), (&pipes[1], News::Stderr)];
+    let mut open =
+        vec![(&pipes[0], ReportKind::Stdout as fn(_) -> _), (&pipes[1], ReportKind::Stderr)];
     loop {
         let mut fds = vec![PollFd::new(stream, PollFlags::IN), PollFd::new(&exit, PollFlags::IN)];
         fds.extend(open.iter().map(|(pipe, _)| PollFd::new(*pipe, PollFlags::IN)));
@@ -71,14 +75,14 @@ fn relay(stream: &UnixStream, child: &Child, pipes: &[PipeReader; 2]) -> io::Res
         if ready[0] {
             return Err(io::ErrorKind::BrokenPipe.into());
         }
-        for (index, (mut pipe, news)) in open.clone().into_iter().enumerate().rev() {
+        for (index, (mut pipe, kind)) in open.clone().into_iter().enumerate().rev() {
             match rustix::io::ioctl_fionread(pipe)? as usize {
                 0 if ready[2 + index] => _ = open.remove(index),
                 0 => {}
                 len => {
                     let mut bytes = vec![0; len];
                     pipe.read_exact(&mut bytes)?;
-                    tell(stream, news(bytes))?;
+                    send_report(stream, kind(bytes))?;
                 }
             }
         }

@@ -18,9 +18,9 @@ use crate::programs::require;
 use crate::{Context, Error, HOSTS, Lab, initramfs, refused};
 
 pub(crate) const TCP_PORT: u16 = 5947;
-const BOOT_PATIENCE: Duration = Duration::from_secs(240);
+const BOOT_TIMEOUT: Duration = Duration::from_secs(240);
 
-/// The static programs that go into every guest.
+/// The statically linked programs that go into every guest.
 #[derive(Clone, Copy)]
 pub struct Embedded {
     pub proxy: &'static [u8],
@@ -41,7 +41,7 @@ pub enum Link {
 #[derive(Clone)]
 pub struct Guest {
     pub name: String,
-    /// A series or a .deb file. By default, the oldest series that can be had.
+    /// A series or a .deb file. By default, the oldest series that is available.
     pub kernel: Option<String>,
     pub cpus: u16,
     pub memory: String,
@@ -56,7 +56,7 @@ pub struct Guest {
     pub link: Link,
     /// Whether the proxy is started. It is in /sbin either way.
     pub proxy: bool,
-    /// How the daemon is to deliver it instead.
+    /// How the daemon delivers the proxy instead, if it does.
     pub deliver: Option<String>,
     pub hold: String,
     pub opaque: bool,
@@ -232,9 +232,9 @@ impl Lab {
         let start = StartVmRequest { path: file.display().to_string(), contents: contents.into() };
         client.start_vm(start).await.map_err(refused)?;
 
-        let (name, deadline) = (guest.name.clone(), Instant::now() + BOOT_PATIENCE);
+        let (name, deadline) = (guest.name.clone(), Instant::now() + BOOT_TIMEOUT);
         let log = VmDir(self.root().join(HOSTS[0]).join("vms").join(&name)).console_log();
-        while !self.answers(&name) {
+        while !self.agent_responds(&name) {
             let console = fs::read(&log).unwrap_or_default();
             let console = String::from_utf8_lossy(&console);
             if console.contains("Kernel panic")

@@ -1,5 +1,5 @@
-//! The process beside each lab guest. It lives as long as the guest has a QEMU, on whichever host,
-//! and whatever happens to the daemons.
+//! The helper process of each lab guest. It lives as long as the guest has a QEMU on either host,
+//! whatever happens to the daemons.
 
 use std::os::unix::net::UnixListener;
 use std::path::{Path, PathBuf};
@@ -62,8 +62,8 @@ pub fn run(dir: &Path, with_vsock: bool) -> Result<(), Error> {
     let (end, handle) = HostEnd::new().at(&dir.0)?;
     thread::spawn(move || shells.incoming().flatten().for_each(|shell| handle.open(shell)));
     let (port, _) = qemu.accept().at(dir.port_socket())?;
-    // A QEMU that is to take the guest over connects before this one ends. One that never did so
-    // has hung up by the time that its turn comes.
+    // A migration's destination QEMU connects before the source exits. One whose migration failed
+    // has disconnected by the time that it is accepted.
     qemu.set_nonblocking(true).at(dir.port_socket())?;
     let ports = [port].into_iter().chain(qemu.incoming().map_while(Result::ok));
     let _ = end.run(ports.map(Into::into));

@@ -58,7 +58,7 @@ impl Tree {
         Ok(())
     }
 
-    /// Adds a host file or folder in its own place, with what links lead to in theirs.
+    /// Adds a host file or folder at the same path. Symlinks are replaced by their targets' contents.
     fn add_all(&mut self, path: &Path, depth: usize) -> Result<(), Error> {
         let metadata = fs::metadata(path).at(path)?;
         if metadata.is_file() {

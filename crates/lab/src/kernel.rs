@@ -9,7 +9,7 @@ use std::process::Command;
 use crate::programs::{cache_dir, output, require};
 use crate::{Context, Error};
 
-/// For each series, metapackages that may lead to it, and whose names do not come and go.
+/// For each series, the metapackages that may depend on it. Unlike the kernels' names, theirs are stable.
 const SERIES: &[(&str, &[&str])] = &[
     ("6.1", &["linux-image-cloud-amd64"]),
     ("6.12", &["linux-image-6.12-cloud-amd64", "linux-image-cloud-amd64"]),
@@ -44,14 +44,18 @@ impl Kernel {
                 }
                 format!("{:016x}", hasher.finish())
             }
-            None => return Err(Error::Kernel(format!("{choice}: give 6.1, 6.12 or a .deb file"))),
+            None => {
+                return Err(Error::Kernel(format!(
+                    "unknown kernel {choice}: give 6.1, 6.12 or a .deb file"
+                )));
+            }
         };
         let kernels = cache_dir()?.join("kernels");
         fs::create_dir_all(&kernels).at(&kernels)?;
         let (dir, lock) = (kernels.join(key), File::open(&kernels).at(&kernels)?);
         lock.lock().at(&kernels)?;
         if !dir.exists() {
-            // One name, so that what an interrupted download leaves goes with the next.
+            // A fixed name, so that the next download removes what an interrupted one has left.
             let _ = fs::remove_dir_all(kernels.join("partial"));
             let work = tempfile::Builder::new()
                 .prefix("partial")
@@ -83,8 +87,8 @@ impl Kernel {
         let image =
             files.iter().find(|file| name(file).starts_with("vmlinuz")).ok_or_else(|| {
                 let remedy =
-                    "give its linux-binary and linux-modules packages, with a comma between";
-                Error::Kernel(format!("{choice} holds no kernel image; {remedy}"))
+                    "Give the kernel's linux-binary and linux-modules packages, separated by a comma";
+                Error::Kernel(format!("{choice} contains no kernel image. {remedy}"))
             })?;
         let folder = || name(image.parent().unwrap_or(root));
         let release = name(image).strip_prefix("vmlinuz-").map_or_else(folder, String::from);
@@ -142,7 +146,7 @@ fn download(series: &str, metapackages: &[&str], into: &Path) -> Result<PathBuf,
     };
     let package = metapackages.iter().find_map(resolve).ok_or_else(|| {
         let remedy = "Run `sudo apt-get update`, or give --kernel FILE.deb";
-        Error::Kernel(format!("apt knows no Debian cloud kernel {series}. {remedy}"))
+        Error::Kernel(format!("apt cannot find a Debian cloud kernel of series {series}. {remedy}"))
     })?;
     output(Command::new("apt-get").args(["download", &package]).current_dir(into))?;
     let mut files = Vec::new();

@@ -19,9 +19,9 @@ use crate::{Context, Error, refused};
 /// Guests start on the first.
 pub const HOSTS: [&str; 2] = ["a", "b"];
 pub const STORES: [&str; 2] = ["s1", "s2"];
-/// A store takes only what it is given.
+/// A store uses memory only for the pages that it is given.
 const STORE_CAPACITY: &str = "64GiB";
-const AUTHORITY: &str = "authority";
+const CA_DIR: &str = "authority";
 /// Marks a folder as a lab, and names the lab's folder for RAM files and its loopback address.
 const MARKER: &str = "lab.id";
 
@@ -76,16 +76,16 @@ impl Lab {
 
     /// The folders that are the lab's own.
     fn dirs(&self) -> impl Iterator<Item = PathBuf> {
-        nodes().chain([AUTHORITY, "guests"]).map(|name| self.root.join(name))
+        nodes().chain([CA_DIR, "guests"]).map(|name| self.root.join(name))
     }
 
     pub fn authority(&self) -> PathBuf {
-        self.root.join(AUTHORITY).join("authority.pem")
+        self.root.join(CA_DIR).join("authority.pem")
     }
 
-    /// One that any store may use to join the lab.
+    /// A certificate file that any store may use to join the lab.
     pub fn store_identity(&self) -> PathBuf {
-        self.identity(STORES[0])
+        self.certificate_file(STORES[0])
     }
 
     /// Where any store of the lab saves its pages when it stops.
@@ -93,7 +93,7 @@ impl Lab {
         self.root.join(STORES[0]).join("saved")
     }
 
-    fn identity(&self, node: &str) -> PathBuf {
+    fn certificate_file(&self, node: &str) -> PathBuf {
         self.root.join(node).join("identity.pem")
     }
 
@@ -139,7 +139,7 @@ impl Lab {
         Self::at(&self.root)?;
         let _lock = self.lock()?;
         if !self.exists() {
-            // `down` removes these, so they must not be someone's own.
+            // `down` removes these, so they must not be existing folders of the user's.
             if let Some(taken) = self.dirs().find(|path| path.exists()) {
                 return Err(Error::Io(taken, std::io::ErrorKind::AlreadyExists.into()));
             }
@@ -162,8 +162,10 @@ impl Lab {
         if self.node(node).pid().is_some() {
             return Ok(());
         }
-        let (file, role) =
-            (self.identity(node), if HOSTS.contains(&node) { Role::Host } else { Role::Store });
+        let (file, role) = (
+            self.certificate_file(node),
+            if HOSTS.contains(&node) { Role::Host } else { Role::Store },
+        );
         if !file.exists() {
             identity::save(&file, &identity::enrol(&self.authority(), node, role)?).at(&file)?;
         }
@@ -198,7 +200,7 @@ impl Lab {
                 ("state_dir", dir.clone()),
                 ("ram_dir", ram_dir.join(host)),
                 ("cache_dir", cache_dir()?),
-                ("identity", self.identity(host)),
+                ("identity", self.certificate_file(host)),
             ] {
                 table.insert(key.into(), path.display().to_string().into());
             }
@@ -234,8 +236,8 @@ impl Lab {
     pub async fn down(&self) -> Result<(), Error> {
         let Ok(_lock) = self.lock() else { return Ok(()) };
         let Some(ram_dir) = self.ram_dir() else { return Ok(()) };
-        // A daemon that stops first finishes any start that is under way, and its successor knows
-        // every VM. With both stopped, none can move to a host that has been emptied already.
+        // A stopping daemon first finishes any VM start that is under way, so once restarted it knows
+        // every VM. With both stopped, no VM can migrate to a host that has been emptied already.
         for host in HOSTS {
             self.node(host).stop().await;
         }
@@ -269,7 +271,7 @@ impl Lab {
         let mut client = self.client(host).await?;
         for vm in client.list_vms(ListVmsRequest {}).await.map_err(refused)?.into_inner().vms {
             match client.stop_vm(StopVmRequest { name: vm.name, grace_ms: 0 }).await {
-                // The daemon was dropping it too, as what a migration had left.
+                // The daemon was already removing it, as a leftover of a migration.
                 Err(status) if status.code() == yagura_api::Code::NotFound => {}
                 stopped => _ = stopped.map_err(refused)?,
             }
@@ -277,7 +279,7 @@ impl Lab {
         Ok(())
     }
 
-    /// The janitor's life: waits for the owner to end, and takes the lab down.
+    /// Waits for the owner to exit, and then takes the lab down.
     pub async fn outlive(&self, owner: u32) -> Result<(), Error> {
         let pid = Pid::from_raw(owner as i32);
         if let Some(Ok(owner)) =

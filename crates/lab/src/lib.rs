@@ -3,7 +3,7 @@
 //! ```text
 //! $YAGURA_LAB/a, b          a host each: an ordinary daemon with its config, sockets and state
 //! $YAGURA_LAB/s1, s2        a page store each
-//! $YAGURA_LAB/authority     what they are all enrolled under
+//! $YAGURA_LAB/authority     the CA that signs all of their certificates
 //! $YAGURA_LAB/guests/NAME   a guest's VM file and initramfs, and its helper: the vsock back end
 //!                           and the host's end of `lab sh`
 //! ```
@@ -36,11 +36,13 @@ pub enum Error {
     Api(#[from] yagura_api::Error),
     #[error(transparent)]
     Identity(#[from] yagura_api::identity::Error),
-    #[error("set YAGURA_LAB to a folder for the lab to live in")]
+    #[error("no lab folder is configured. Set YAGURA_LAB to a folder for the lab's files")]
     NoLab,
-    #[error("{0} belongs to another user, or others can write to it, so it cannot hold a lab")]
+    #[error(
+        "cannot use {0} for a lab: the folder belongs to another user, or others can write to it. Set YAGURA_LAB to a folder that only you can write to"
+    )]
     NotOurs(PathBuf),
-    #[error("set HOME or XDG_CACHE_HOME, so that there is a place for downloads")]
+    #[error("cannot find a cache folder for downloads. Set HOME or XDG_CACHE_HOME")]
     NoCache,
     #[error("{0} is missing. Install it with: sudo apt-get install {1}")]
     NotInstalled(&'static str, &'static str),
@@ -52,7 +54,7 @@ pub enum Error {
     Kernel(String),
     #[error("{0:?}: {rule}", rule = yagura_qemu::spec::NAME_RULE)]
     BadName(String),
-    #[error("the lab has no node called {0}; it has {HOSTS:?} and {STORES:?}")]
+    #[error("the lab has no node called {0}. Its hosts are {hosts}, and its stores are {stores}", hosts = HOSTS.join(" and "), stores = STORES.join(" and "))]
     NoNode(String),
     #[error("{node} did not start: {log}")]
     NodeFailed { node: String, log: String },
@@ -63,9 +65,9 @@ pub enum Error {
     #[error("{name}: the guest did not come up. The end of its console:\n{console}")]
     NoAnswer { name: String, console: String },
     #[error("{0}: the guest does not answer; it may be paused, hung or rebooting")]
-    Silent(String),
-    #[error("{0}: the guest went away while the command ran")]
-    Dropped(String),
+    AgentUnresponsive(String),
+    #[error("{0}: the connection to the guest was lost while the command was running")]
+    ConnectionLost(String),
     #[error("interrupted")]
     Interrupted,
 }

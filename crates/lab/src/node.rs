@@ -14,7 +14,7 @@ use crate::{Context, Error};
 
 const POLL: Duration = Duration::from_millis(5);
 
-/// Named by its pid file.
+/// Identified by its pid file.
 pub struct Node(pub PathBuf);
 
 impl Node {

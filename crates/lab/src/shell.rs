@@ -7,15 +7,15 @@ use std::time::{Duration, Instant};
 
 use rustix::event::{PollFd, PollFlags, Timespec, poll};
 use yagura_wire::frame::{self, FrameError, MAX_SMALL_FRAME};
-use yagura_wire::shell::report::Report as News;
+use yagura_wire::shell::report::Report as ReportKind;
 use yagura_wire::shell::{Report, Run};
 
 use crate::{Context, Error, Lab};
 
-const PATIENCE: Duration = Duration::from_secs(60);
-const REPEAT: Timespec = Timespec { tv_sec: 2, tv_nsec: 0 };
+const START_TIMEOUT: Duration = Duration::from_secs(60);
+const RETRY_INTERVAL: Timespec = Timespec { tv_sec: 2, tv_nsec: 0 };
 
-fn next(stream: &UnixStream) -> Result<Option<News>, FrameError> {
+fn next(stream: &UnixStream) -> Result<Option<ReportKind>, FrameError> {
     Ok(frame::read::<Report>(stream, MAX_SMALL_FRAME)?.report)
 }
 
@@ -25,38 +25,38 @@ impl Lab {
         &self,
         name: &str,
         command: &[u8],
-        patience: Duration,
+        timeout: Duration,
     ) -> Result<UnixStream, Error> {
-        let (socket, deadline) = (self.guest_dir(name)?.shell_socket(), Instant::now() + patience);
+        let (socket, deadline) = (self.guest_dir(name)?.shell_socket(), Instant::now() + timeout);
         let run = Run { command: command.into(), id: RandomState::new().hash_one(Instant::now()) };
-        let mut offers = Vec::new();
+        let mut attempts = Vec::new();
         while Instant::now() < deadline {
             let stream = UnixStream::connect(&socket).map_err(|_| Error::NoGuest(name.into()))?;
             let _ = frame::write(&stream, &run);
-            offers.push(stream);
+            attempts.push(stream);
             let mut fds: Vec<_> =
-                offers.iter().map(|offer| PollFd::new(offer, PollFlags::IN)).collect();
-            let _ = poll(&mut fds, Some(&REPEAT));
+                attempts.iter().map(|attempt| PollFd::new(attempt, PollFlags::IN)).collect();
+            let _ = poll(&mut fds, Some(&RETRY_INTERVAL));
             let answered: Vec<_> =
                 (0..fds.len()).rev().filter(|&at| !fds[at].revents().is_empty()).collect();
             let mut ran_elsewhere = false;
-            for stream in answered.into_iter().map(|at| offers.remove(at)) {
+            for stream in answered.into_iter().map(|at| attempts.remove(at)) {
                 match next(&stream) {
-                    Ok(Some(News::Started(true))) => return Ok(stream),
+                    Ok(Some(ReportKind::Started(true))) => return Ok(stream),
                     Ok(_) => ran_elsewhere = true,
                     // No agent is there just now.
                     Err(_) => {}
                 }
             }
-            if ran_elsewhere && offers.is_empty() {
-                return Err(Error::Dropped(name.into()));
+            if ran_elsewhere && attempts.is_empty() {
+                return Err(Error::ConnectionLost(name.into()));
             }
             std::thread::sleep(Duration::from_millis(50));
         }
-        Err(Error::Silent(name.into()))
+        Err(Error::AgentUnresponsive(name.into()))
     }
 
-    pub(crate) fn answers(&self, name: &str) -> bool {
+    pub(crate) fn agent_responds(&self, name: &str) -> bool {
         self.start_command(name, b"", Duration::from_millis(1)).is_ok()
     }
 
@@ -69,16 +69,20 @@ impl Lab {
         mut stdout: impl Write,
         mut stderr: impl Write,
     ) -> Result<i32, Error> {
-        let stream = self.start_command(name, command, PATIENCE)?;
+        let stream = self.start_command(name, command, START_TIMEOUT)?;
         let pass = |to: &mut dyn Write, bytes: &[u8]| -> io::Result<()> {
             to.write_all(bytes)?;
             to.flush()
         };
         loop {
-            match next(&stream).map_err(|_| Error::Dropped(name.into()))? {
-                Some(News::Stdout(bytes)) => pass(&mut stdout, &bytes).at("standard output")?,
-                Some(News::Stderr(bytes)) => pass(&mut stderr, &bytes).at("standard error")?,
-                Some(News::Status(status)) => return Ok(status),
+            match next(&stream).map_err(|_| Error::ConnectionLost(name.into()))? {
+                Some(ReportKind::Stdout(bytes)) => {
+                    pass(&mut stdout, &bytes).at("standard output")?
+                }
+                Some(ReportKind::Stderr(bytes)) => {
+                    pass(&mut stderr, &bytes).at("standard error")?
+                }
+                Some(ReportKind::Status(status)) => return Ok(status),
                 _ => {}
             }
         }

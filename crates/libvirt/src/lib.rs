@@ -14,7 +14,7 @@ mod xml;
 use std::io;
 use std::path::PathBuf;
 
-pub use domain::{Domain, Hypervisor, Listed, Notice, State};
+pub use domain::{Domain, Hypervisor, Listed, MonitorNotice, State};
 pub use migrate::{Arrival, Passport};
 pub use uri::Uri;
 pub use xml::{LINK_XML, Makeup};
@@ -22,30 +22,32 @@ pub use xml::{LINK_XML, Makeup};
 #[derive(Debug, thiserror::Error)]
 pub enum Error {
     #[error(
-        "{0:?} is not a local libvirt. Give qemu:///system or qemu:///session, with ?socket=PATH if need be"
+        "{0:?} is not the URI of a local libvirt. Use qemu:///system or qemu:///session, optionally with ?socket=PATH"
     )]
     BadUri(String),
-    #[error("cannot reach libvirt at {0}: {1}. See `libvirt` in the daemon's config")]
+    #[error(
+        "cannot reach libvirt at {0}: {1}. Start libvirt, or check the `libvirt` key in the daemon's config"
+    )]
     Unreachable(PathBuf, io::Error),
     #[error("libvirt asks for a password, which the daemon cannot give")]
     Password,
-    #[error("libvirt has hung up")]
+    #[error("libvirt closed the connection")]
     Closed,
     #[error("libvirt does not answer: timed out after {1:?} waiting for its call {0}")]
     Timeout(&'static str, std::time::Duration),
-    #[error("libvirt's answer makes no sense")]
-    Garbled,
+    #[error("libvirt sent a malformed reply")]
+    MalformedReply,
     #[error("libvirt: {message}")]
     Refused { code: u32, message: String },
     #[error(
-        "its QEMU is not the process in {0}. The daemon must share libvirt's PID namespace and /run"
+        "cannot find the domain's QEMU process from the pid file {0}. The daemon must share libvirt's PID namespace and /run"
     )]
     NoProcess(PathBuf),
 }
 
 impl Error {
-    /// As when a domain does not run, or is not defined.
-    fn is_moot(&self) -> bool {
+    /// Whether libvirt reported that the domain is not defined or not running.
+    fn is_missing_or_inactive(&self) -> bool {
         matches!(self, Self::Refused { code: 42 | 55, .. })
     }
 }

@@ -1,11 +1,11 @@
-//! The five phases of libvirt's migration, driven as virsh would, but with each end talking to its own host.
+//! The five phases of libvirt's migration, driven as virsh would, but with each end talking to its own libvirt.
 //!
 //! ```text
-//! source   Begin                    Perform                    Confirm
-//! other          Prepare (tunnel)            stream, Finish
+//! source       Begin                    Perform                    Confirm
+//! destination        Prepare (tunnel)            stream, Finish
 //! ```
 //!
-//! The domain arrives paused. Until Finish, libvirt destroys it if our connection closes.
+//! The incoming domain is paused. Until Finish, libvirt destroys it if our connection closes.
 
 use std::path::Path;
 use std::sync::atomic::Ordering::SeqCst;
@@ -14,7 +14,7 @@ use std::time::Duration;
 use serde::{Deserialize, Serialize};
 
 use crate::rpc::{Connection, Procedure, remote};
-use crate::xdr::Out;
+use crate::xdr::Encoder;
 use crate::{Domain, Error, Hypervisor, Listed, Result, Uri};
 
 const BEGIN: Procedure = remote(302, "MigrateBegin");
@@ -27,79 +27,81 @@ const TUNNELLED: u32 = 4;
 /// Has Begin start libvirt's job, which keeps saves, snapshots and hot-plugs waiting until Confirm.
 const CHANGE_PROTECTION: u32 = 256;
 /// Live, paused and "unsafe". The last turns off libvirt's guess, from the kind of file system, at whether
-/// disks are shared. The caller must know better.
+/// disks are shared. The caller must check that itself.
 const FLAGS: u32 = 1 | 32 | 512;
 
-/// All that the other host needs to make a domain ready.
+/// Everything that the destination needs to prepare a domain.
 #[derive(Clone, Debug, Deserialize, Serialize)]
 pub struct Passport {
     pub name: String,
     pub xml: String,
     cookie: Vec<u8>,
-    /// Unless it is transient.
+    /// The persistent XML, or `None` if the domain is transient.
     pub definition: Option<String>,
     #[serde(default)]
     pub autostart: bool,
 }
 
 impl Domain {
-    /// Changes nothing.
+    /// Runs the Begin phase without a job, so it changes nothing.
     pub async fn begin(&self) -> Result<Passport> {
         let (definition, autostart) = (self.definition().await?, self.has_autostart().await?);
-        let mut answer = self.hypervisor.call(BEGIN, self.it().parameters(&[]).word(FLAGS)).await?;
+        let mut answer =
+            self.hypervisor.call(BEGIN, self.domain_args().parameters(&[]).word(FLAGS)).await?;
         let (cookie, xml) = (answer.bytes()?, answer.text()?);
         Ok(Passport { name: self.listed.name.clone(), xml, cookie, definition, autostart })
     }
 
-    /// Starts the job that [`Self::stay`] or [`Self::stop_as_migrated`] ends, and returns the domain's XML.
+    /// Starts the job that [`Self::cancel_migration`] or [`Self::stop_as_migrated`] ends, and returns the domain's XML.
     /// A migration that fails puts the domain back as it is now.
     pub async fn begin_job(&self) -> Result<String> {
-        let arguments = self.it().parameters(&[]).word(FLAGS | CHANGE_PROTECTION);
-        // Beforehand, since libvirt goes on with it even if nobody waits for the answer.
-        self.is_leaving.store(true, SeqCst);
+        let arguments = self.domain_args().parameters(&[]).word(FLAGS | CHANGE_PROTECTION);
+        // Set first, since libvirt starts the job even if this future is dropped.
+        self.has_migration_job.store(true, SeqCst);
         let answer = self.hypervisor.call(BEGIN, arguments).await;
-        self.is_leaving.fetch_and(!matches!(answer, Err(Error::Refused { .. })), SeqCst);
+        self.has_migration_job.fetch_and(!matches!(answer, Err(Error::Refused { .. })), SeqCst);
         let mut answer = answer?;
         answer.bytes().and(answer.text())
     }
 
-    /// Whom a socket must belong to for libvirt to reach it.
+    /// The user that must own a socket for libvirt to reach it.
     pub async fn daemon_uid(&self) -> Result<u32> {
         Ok(self.hypervisor.connection().await?.uid)
     }
 
-    /// Has QEMU write its stream to a socket. Afterwards the domain stands still. Cookies go in and out.
+    /// Has QEMU write its stream to a socket, and leaves the domain paused. Takes and returns a cookie.
     /// `time` is how long our reading of the stream may take.
     pub async fn perform(&self, socket: &Path, cookie: &[u8], time: Duration) -> Result<Vec<u8>> {
         let uri = format!("unix://{}", socket.display());
-        let arguments = self.it().word(0).parameters(&[("migrate_uri", &uri)]).bytes(cookie);
+        let arguments =
+            self.domain_args().word(0).parameters(&[("migrate_uri", &uri)]).bytes(cookie);
         let arguments = arguments.word(FLAGS | CHANGE_PROTECTION);
-        let answer = self.hypervisor.call(PERFORM.taking(time), arguments).await;
-        self.is_leaving.fetch_and(!matches!(answer, Err(Error::Refused { .. })), SeqCst);
+        let answer = self.hypervisor.call(PERFORM.with_extra_timeout(time), arguments).await;
+        self.has_migration_job.fetch_and(!matches!(answer, Err(Error::Refused { .. })), SeqCst);
         answer?.bytes()
     }
 
-    /// Does nothing unless the job that waits is ours. It may have gone with our connection.
+    /// Does nothing unless we began the pending job. The job may have ended with our connection.
     async fn confirm(&self, is_cancelled: bool) {
-        if self.is_leaving.swap(false, SeqCst) {
+        if self.has_migration_job.swap(false, SeqCst) {
             let arguments =
-                self.it().parameters(&[]).bytes([]).word(FLAGS).word(is_cancelled.into());
+                self.domain_args().parameters(&[]).bytes([]).word(FLAGS).word(is_cancelled.into());
             let _ = self.hypervisor.call(CONFIRM, arguments).await;
         }
     }
 
-    pub async fn stay(&self) {
+    pub async fn cancel_migration(&self) {
         self.confirm(true).await;
     }
 
     /// Stops it as the source of a migration that has succeeded. It may be repeated.
     ///
     /// After a plain destroy, libvirt gives shared disks back to their owner, and so takes them from the copy
-    /// that runs on the other host. So without a job of ours to confirm, an empty one is begun.
+    /// that runs on the destination. So without a job of ours to confirm, an empty one is begun.
     pub async fn stop_as_migrated(&self) -> Result<()> {
         self.confirm(false).await;
         match self.begin_job().await {
-            // If refused, it has stopped, or is still arriving, in which case a destroy is safe.
+            // If refused, the domain has stopped or is still incoming, in which case a destroy is safe.
             Ok(_) | Err(Error::Refused { .. }) => {}
             Err(error) => return Err(error),
         }
@@ -118,34 +120,36 @@ pub struct Arrival {
 }
 
 impl Arrival {
-    /// Has libvirt start the QEMU. One that is ready only after `timeout` is destroyed then.
-    pub async fn prepare(uri: &Uri, passport: &Passport, timeout: Duration) -> Result<Self> {
+    /// Has libvirt start QEMU. If QEMU becomes ready only after `timeout`, it is destroyed at that point.
+    pub async fn prepare(uri: &Uri, params: &Passport, timeout: Duration) -> Result<Self> {
         let (connection, _) = Connection::open(uri).await?;
-        let arguments = Out::default().parameters(&[("destination_xml", &passport.xml)]);
+        let arguments = Encoder::default().parameters(&[("destination_xml", &params.xml)]);
         let (arguments, serial) =
-            (arguments.bytes(&passport.cookie).word(FLAGS | TUNNELLED), connection.next_serial());
+            (arguments.bytes(&params.cookie).word(FLAGS | TUNNELLED), connection.next_serial());
         // If we hung up before the answer, libvirt would keep that QEMU for good.
         let call = tokio::spawn(async move {
-            let answer =
-                connection.call_as(serial, PREPARE_TUNNEL.taking(Duration::MAX), arguments);
+            let answer = connection.call_as(
+                serial,
+                PREPARE_TUNNEL.with_extra_timeout(Duration::MAX),
+                arguments,
+            );
             (answer.await, connection)
         });
         let ended = tokio::time::timeout(timeout, call).await;
         let ended = ended.map_err(|_| Error::Timeout(PREPARE_TUNNEL.1, timeout))?;
         let (answer, connection) = ended.map_err(|_| Error::Closed)?;
         let cookie = answer?.bytes()?;
-        let listed = Hypervisor::new(uri.clone()).find(&passport.name).await?;
+        let listed = Hypervisor::new(uri.clone()).find(&params.name).await?;
         Ok(Self { connection, serial, listed, cookie })
     }
 
     /// Returns once QEMU has loaded the stream, which may take `time`. `cookie` is from [`Domain::perform`].
     pub async fn finish(self, stream: &[u8], cookie: &[u8], time: Duration) -> Result<()> {
-        let poured = self.connection.pour(self.serial, PREPARE_TUNNEL, stream).await;
-        let arguments = Out::default().parameters(&[("destination_name", &self.listed.name)]);
-        let arguments =
-            arguments.bytes(cookie).word(FLAGS | TUNNELLED).word(poured.is_err().into());
-        // Its complaint has QEMU's words.
-        self.connection.call(FINISH.taking(time), arguments).await.and(poured)
+        let sent = self.connection.send_stream(self.serial, PREPARE_TUNNEL, stream).await;
+        let arguments = Encoder::default().parameters(&[("destination_name", &self.listed.name)]);
+        let arguments = arguments.bytes(cookie).word(FLAGS | TUNNELLED).word(sent.is_err().into());
+        // Finish's error takes precedence, since it includes QEMU's message.
+        self.connection.call(FINISH.with_extra_timeout(time), arguments).await.and(sent)
     }
 }
 
@@ -178,12 +182,12 @@ mod tests {
             }
             (next_call(&mut client).await, client)
         };
-        let passport = serde_json::from_str(r#"{"name":"db","xml":"","cookie":[]}"#).unwrap();
+        let params = serde_json::from_str(r#"{"name":"db","xml":"","cookie":[]}"#).unwrap();
         let moment = Duration::from_millis(100);
-        let (arrival, (late_answer, mut client)) =
-            tokio::join!(Arrival::prepare(&uri, &passport, moment), libvirt);
+        let (incoming, (late_answer, mut client)) =
+            tokio::join!(Arrival::prepare(&uri, &params, moment), libvirt);
 
-        assert!(matches!(arrival, Err(Error::Timeout("MigratePrepareTunnel", _))));
+        assert!(matches!(incoming, Err(Error::Timeout("MigratePrepareTunnel", _))));
         assert!(tokio::time::timeout(moment, client.read_u8()).await.is_err(), "we hung up early");
         client.write_all(&late_answer).await.unwrap();
         assert_eq!(client.read(&mut [0]).await.unwrap(), 0);

@@ -1,4 +1,4 @@
-//! One connection. Calls overlap, and may be given up at any point.
+//! One connection. Calls overlap, and may be cancelled at any point.
 //!
 //! ```text
 //! packet = length, program, version, procedure, kind, serial, status (big-endian words), XDR
@@ -15,29 +15,29 @@ use tokio::net::unix::OwnedReadHalf;
 use tokio::sync::{mpsc, oneshot};
 use yagura_wire::text::printable;
 
-use crate::xdr::{In, Out};
+use crate::xdr::{Decoder, Encoder};
 use crate::{Error, Result, Uri};
 
 /// A program, and a number in it.
 pub type Number = (u32, u32);
 
-/// With its name, for messages, and its timeout.
+/// A procedure's number, its name for messages, and its timeout.
 #[derive(Clone, Copy)]
 pub struct Procedure(pub Number, pub &'static str, Duration);
 
 impl Procedure {
-    /// For a call whose work may itself take so long.
-    pub fn taking(self, time: Duration) -> Self {
+    /// Extends the timeout, for a call whose work may itself take `time`.
+    pub fn with_extra_timeout(self, time: Duration) -> Self {
         Self(self.0, self.1, self.2.saturating_add(time))
     }
 }
 
 pub const fn remote(number: u32, name: &'static str) -> Procedure {
-    Procedure((0x2000_8086, number), name, PATIENCE)
+    Procedure((0x2000_8086, number), name, CALL_TIMEOUT)
 }
 
 pub const fn qemu(number: u32, name: &'static str) -> Procedure {
-    Procedure((0x2000_8087, number), name, PATIENCE)
+    Procedure((0x2000_8087, number), name, CALL_TIMEOUT)
 }
 
 const OPEN: Procedure = remote(1, "Open");
@@ -50,21 +50,21 @@ const STREAM: u32 = 3;
 const OK: u32 = 0;
 const CONTINUE: u32 = 2;
 
-const MOST_BYTES: usize = 32 << 20;
-const MOST_STREAM_BYTES: usize = 256 * 1000;
+const MAX_PACKET_BYTES: usize = 32 << 20;
+const MAX_STREAM_CHUNK_BYTES: usize = 256 * 1000;
 /// A call waits for up to 30 s for its domain, and then for QEMU.
-const PATIENCE: Duration = Duration::from_secs(90);
+const CALL_TIMEOUT: Duration = Duration::from_secs(90);
 
 /// `None` once the connection has ended.
-type Waiting = Mutex<Option<HashMap<u32, oneshot::Sender<Result<In>>>>>;
-pub type Messages = mpsc::UnboundedReceiver<(Number, In)>;
+type PendingCalls = Mutex<Option<HashMap<u32, oneshot::Sender<Result<Decoder>>>>>;
+pub type Messages = mpsc::UnboundedReceiver<(Number, Decoder)>;
 
-/// Dropping it hangs up.
+/// Dropping it closes the connection.
 pub struct Connection {
     outbox: mpsc::UnboundedSender<Vec<u8>>,
-    waiting: Arc<Waiting>,
+    waiting: Arc<PendingCalls>,
     serial: AtomicU32,
-    /// The daemon's.
+    /// The libvirt daemon's user.
     pub uid: u32,
 }
 
@@ -77,7 +77,7 @@ impl Connection {
         let ((outbox, mut packets), (inbox, messages)) =
             (mpsc::unbounded_channel::<Vec<u8>>(), mpsc::unbounded_channel());
         let waiting = Arc::new(Mutex::new(Some(HashMap::new())));
-        let theirs = waiting.clone();
+        let task_waiting = waiting.clone();
         tokio::spawn(async move {
             let write = async {
                 while let Some(packet) = packets.recv().await
@@ -86,21 +86,21 @@ impl Connection {
             };
             tokio::select! {
                 () = write => {}
-                _ = sort(reader, &theirs, inbox) => {}
+                _ = read_packets(reader, &task_waiting, inbox) => {}
             }
-            theirs.lock().unwrap_or_else(PoisonError::into_inner).take();
+            task_waiting.lock().unwrap_or_else(PoisonError::into_inner).take();
         });
         // With socket activation, the peer's credentials would be systemd's.
         let uid = std::os::unix::fs::MetadataExt::uid(&path.metadata().map_err(unreachable)?);
         let connection = Self { outbox, waiting, serial: AtomicU32::new(1), uid };
 
-        let mut ways = connection.call(AUTH_LIST, Out::default()).await?;
-        match if ways.word()? == 0 { 0 } else { ways.word()? } {
+        let mut auth_methods = connection.call(AUTH_LIST, Encoder::default()).await?;
+        match if auth_methods.word()? == 0 { 0 } else { auth_methods.word()? } {
             0 => {}
-            2 => _ = connection.call(AUTH_POLKIT, Out::default()).await?,
+            2 => _ = connection.call(AUTH_POLKIT, Encoder::default()).await?,
             _ => return Err(Error::Password),
         }
-        connection.call(OPEN, Out::default().word(1).bytes(uri.name()).word(0)).await?;
+        connection.call(OPEN, Encoder::default().word(1).bytes(uri.name()).word(0)).await?;
         Ok((connection, messages))
     }
 
@@ -123,7 +123,12 @@ impl Connection {
     }
 
     /// Waits for the answer to what `ask` sends.
-    async fn answer(&self, serial: u32, procedure: Procedure, ask: impl FnOnce()) -> Result<In> {
+    async fn answer(
+        &self,
+        serial: u32,
+        procedure: Procedure,
+        ask: impl FnOnce(),
+    ) -> Result<Decoder> {
         let (answer, answered) = oneshot::channel();
         let waiting = || self.waiting.lock().unwrap_or_else(PoisonError::into_inner);
         waiting().as_mut().ok_or(Error::Closed)?.insert(serial, answer);
@@ -132,41 +137,46 @@ impl Connection {
         answer.map_err(|_| Error::Timeout(procedure.1, procedure.2))?.map_err(|_| Error::Closed)?
     }
 
-    pub async fn call(&self, procedure: Procedure, arguments: Out) -> Result<In> {
+    pub async fn call(&self, procedure: Procedure, arguments: Encoder) -> Result<Decoder> {
         self.call_as(self.next_serial(), procedure, arguments).await
     }
 
-    /// For a call that opens a stream, which goes by its serial.
-    pub async fn call_as(&self, serial: u32, procedure: Procedure, arguments: Out) -> Result<In> {
+    /// For a call that opens a stream, which is identified by the call's serial.
+    pub async fn call_as(
+        &self,
+        serial: u32,
+        procedure: Procedure,
+        arguments: Encoder,
+    ) -> Result<Decoder> {
         self.answer(serial, procedure, || self.send(procedure, [CALL, serial, OK], &arguments.0))
             .await
     }
 
-    /// Writes all that there is to a stream, and ends it.
-    pub async fn pour(&self, serial: u32, procedure: Procedure, bytes: &[u8]) -> Result<()> {
-        let pour = || {
-            for piece in bytes.chunks(MOST_STREAM_BYTES) {
+    /// Writes all of `bytes` to a stream, and ends it.
+    pub async fn send_stream(&self, serial: u32, procedure: Procedure, bytes: &[u8]) -> Result<()> {
+        let send_stream = || {
+            for piece in bytes.chunks(MAX_STREAM_CHUNK_BYTES) {
                 self.send(procedure, [STREAM, serial, CONTINUE], piece);
             }
             self.send(procedure, [STREAM, serial, OK], &[]);
         };
-        self.answer(serial, procedure, pour).await.map(drop)
+        self.answer(serial, procedure, send_stream).await.map(drop)
     }
 }
 
-async fn sort(
+async fn read_packets(
     reader: OwnedReadHalf,
-    waiting: &Waiting,
-    messages: mpsc::UnboundedSender<(Number, In)>,
+    waiting: &PendingCalls,
+    messages: mpsc::UnboundedSender<(Number, Decoder)>,
 ) -> Option<()> {
     let mut reader = BufReader::new(reader);
     loop {
         let len = (reader.read_u32().await.ok()? as usize)
             .checked_sub(4)
-            .filter(|&len| len <= MOST_BYTES)?;
+            .filter(|&len| len <= MAX_PACKET_BYTES)?;
         let mut packet = vec![0; len];
         reader.read_exact(&mut packet).await.ok()?;
-        let mut body = In::new(packet);
+        let mut body = Decoder::new(packet);
         let mut word = || body.word().ok();
         let [program, _, number, kind, serial, status] =
             [word()?, word()?, word()?, word()?, word()?, word()?];
@@ -175,12 +185,14 @@ async fn sort(
         } else if status != CONTINUE {
             let caller =
                 waiting.lock().unwrap_or_else(PoisonError::into_inner).as_mut()?.remove(&serial);
-            caller.map(|caller| caller.send(if status == OK { Ok(body) } else { refusal(body) }));
+            caller.map(|caller| {
+                caller.send(if status == OK { Ok(body) } else { decode_error(body) })
+            });
         }
     }
 }
 
-fn refusal(mut body: In) -> Result<In> {
+fn decode_error(mut body: Decoder) -> Result<Decoder> {
     let (code, _) = (body.word()?, body.word()?);
     Err(Error::Refused { code, message: printable(&body.optional_text()?) })
 }

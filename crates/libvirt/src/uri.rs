@@ -1,4 +1,4 @@
-//! Which libvirt is meant.
+//! The URI of a local libvirt daemon.
 
 use std::path::{Path, PathBuf};
 
@@ -15,7 +15,7 @@ pub struct Uri {
 }
 
 impl Default for Uri {
-    /// The one that virsh would take.
+    /// The URI that virsh would use.
     fn default() -> Self {
         let named = std::env::var("LIBVIRT_DEFAULT_URI").ok().and_then(|uri| uri.try_into().ok());
         named.unwrap_or(Self { is_system: rustix::process::geteuid().is_root(), socket: None })
@@ -52,16 +52,16 @@ impl Uri {
         if self.is_system { "qemu:///system" } else { "qemu:///session" }
     }
 
-    /// That of the modular daemon, or else of the monolithic one.
+    /// The socket of the modular daemon, or else of the monolithic one.
     pub fn socket(&self) -> PathBuf {
         let dir = match self.is_system {
             true => "/run".into(),
             false => dir_from_env("XDG_RUNTIME_DIR")
                 .unwrap_or_else(|| std::env::home_dir().unwrap_or_default().join(".cache")),
         };
-        let [modular, whole] =
+        let [modular, monolithic] =
             ["virtqemud-sock", "libvirt-sock"].map(|name| dir.join("libvirt").join(name));
-        self.socket.clone().unwrap_or(if modular.exists() { modular } else { whole })
+        self.socket.clone().unwrap_or(if modular.exists() { modular } else { monolithic })
     }
 
     pub(crate) fn pid_file(&self, domain: &str) -> PathBuf {

@@ -3,9 +3,9 @@
 use crate::{Error, Result};
 
 #[derive(Default)]
-pub struct Out(pub Vec<u8>);
+pub struct Encoder(pub Vec<u8>);
 
-impl Out {
+impl Encoder {
     pub fn word(self, word: u32) -> Self {
         self.fixed(&word.to_be_bytes())
     }
@@ -28,24 +28,24 @@ impl Out {
     }
 }
 
-pub struct In {
+pub struct Decoder {
     bytes: Vec<u8>,
     at: usize,
 }
 
-impl In {
+impl Decoder {
     pub fn new(bytes: Vec<u8>) -> Self {
         Self { bytes, at: 0 }
     }
 
     fn take(&mut self, len: usize) -> Result<&[u8]> {
-        let taken = self.bytes.get(self.at..self.at + len).ok_or(Error::Garbled)?;
+        let taken = self.bytes.get(self.at..self.at + len).ok_or(Error::MalformedReply)?;
         self.at += len.next_multiple_of(4);
         Ok(taken)
     }
 
     pub fn fixed<const N: usize>(&mut self) -> Result<[u8; N]> {
-        self.take(N)?.try_into().map_err(|_| Error::Garbled)
+        self.take(N)?.try_into().map_err(|_| Error::MalformedReply)
     }
 
     pub fn word(&mut self) -> Result<u32> {
@@ -61,7 +61,7 @@ impl In {
         Ok(String::from_utf8_lossy(&self.bytes()?).into())
     }
 
-    /// One that may be absent, and is empty then.
+    /// An optional string, which is returned as empty if absent.
     pub fn optional_text(&mut self) -> Result<String> {
         if self.word()? == 0 { Ok(String::new()) } else { self.text() }
     }

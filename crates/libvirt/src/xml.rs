@@ -11,7 +11,7 @@ use crate::{Error, Result};
 pub const LINK_XML: &str = "<channel type='unix'><target type='virtio' name='org.yagura.proxy'/><alias name='ua-yagura-link'/></channel>";
 pub(crate) const LINK_ALIAS: &str = "ua-yagura-link";
 
-/// Of a domain that runs.
+/// The settings that we need from a running domain's XML.
 #[derive(Debug, Default, PartialEq, Eq)]
 pub struct Makeup {
     /// QEMU's socket for the proxy's serial port.
@@ -30,15 +30,15 @@ fn child<'a>(of: Node<'a, 'a>, name: &str) -> Option<Node<'a, 'a>> {
 
 impl Makeup {
     pub(crate) fn parse(xml: &str) -> Result<Self> {
-        let document = Document::parse(xml).map_err(|_| Error::Garbled)?;
+        let document = Document::parse(xml).map_err(|_| Error::MalformedReply)?;
         let root = document.root_element();
-        let devices = child(root, "devices").ok_or(Error::Garbled)?;
+        let devices = child(root, "devices").ok_or(Error::MalformedReply)?;
         let all = |name| devices.children().filter(move |node| node.has_tag_name(name));
         let channel = |name| {
-            let is_it = |node: &Node| {
+            let has_name = |node: &Node| {
                 child(*node, "target").and_then(|target| target.attribute("name")) == Some(name)
             };
-            all("channel").find(is_it)
+            all("channel").find(has_name)
         };
         let source = channel(PROXY_PORT_NAME).and_then(|link| child(link, "source"));
         Ok(Self {
@@ -62,7 +62,7 @@ mod tests {
     use super::*;
 
     #[test]
-    fn vsock_encryption_and_a_fatal_reboot_are_found() {
+    fn vsock_encryption_and_destroy_on_reboot_are_parsed() {
         let xml = "<domain><on_reboot>destroy</on_reboot><launchSecurity type='sev'/><devices><vsock><cid auto='yes' address='5'/></vsock></devices></domain>";
         let expected = Makeup {
             vsock_cid: Some(5),

@@ -32,9 +32,9 @@ impl Accel {
     }
 }
 
-/// A remembered probe. It holds for one boot of the host and one QEMU.
+/// A cached probe result. It is valid for one boot of the host and one QEMU.
 #[derive(Deserialize, Serialize)]
-struct Verdict {
+struct ProbeResult {
     setting: String,
     obstacle: Option<String>,
 }
@@ -42,20 +42,22 @@ struct Verdict {
 /// Why KVM cannot be used, or `None` if it can. The answer is remembered in `cache_dir`.
 pub async fn kvm_obstacle(qemu: &Program, cache_dir: &Path) -> Result<Option<String>, Error> {
     if let Err(error) = fs::File::options().read(true).write(true).open("/dev/kvm") {
-        return Ok(Some(format!("/dev/kvm: {error}")));
+        return Ok(Some(format!("cannot open /dev/kvm: {error}")));
     }
     let boot = fs::read_to_string("/proc/sys/kernel/random/boot_id")?;
     let (setting, cache) = (format!("{} {qemu:?}", boot.trim()), cache_dir.join("kvm.json"));
-    let remembered = fs::read(&cache).ok().and_then(|json| serde_json::from_slice(&json).ok());
-    if let Some(Verdict { obstacle, .. }) = remembered.filter(|v: &Verdict| v.setting == setting) {
+    let cached = fs::read(&cache).ok().and_then(|json| serde_json::from_slice(&json).ok());
+    if let Some(ProbeResult { obstacle, .. }) =
+        cached.filter(|v: &ProbeResult| v.setting == setting)
+    {
         return Ok(obstacle);
     }
-    let verdict = Verdict { setting, obstacle: probe(qemu, Accel::Kvm, cache_dir).await? };
-    // Any other failure may pass.
-    if matches!(verdict.obstacle.as_deref(), None | Some(TOO_SLOW)) {
-        fs::write(cache, serde_json::to_vec(&verdict).map_err(io::Error::from)?)?;
+    let result = ProbeResult { setting, obstacle: probe(qemu, Accel::Kvm, cache_dir).await? };
+    // Any other failure may be transient, so it is not cached.
+    if matches!(result.obstacle.as_deref(), None | Some(TOO_SLOW)) {
+        fs::write(cache, serde_json::to_vec(&result).map_err(io::Error::from)?)?;
     }
-    Ok(verdict.obstacle)
+    Ok(result.obstacle)
 }
 
 const TOO_SLOW: &str = "KVM runs a guest's kernel far too slowly on this host";

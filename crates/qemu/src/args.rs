@@ -11,8 +11,8 @@ use crate::{PidFile, Program};
 /// The id of the memory back end. It is also the RAM block's name in a migration stream.
 pub(crate) const RAM_ID: &str = "pc.ram";
 
-/// Without it, a `-drive` is opened anew whenever a migration hands it over or back, which QEMU may
-/// not do once it has given up its privileges.
+/// Without this option, a `-drive` is reopened whenever a migration releases or reacquires it, which QEMU
+/// cannot always do once it has dropped its privileges.
 const KEEP_OPEN: &str = "auto-read-only=off";
 
 /// The files in a VM's folder.
@@ -36,7 +36,7 @@ impl VmDir {
         self.0.join("link.sock")
     }
 
-    pub fn bell(&self) -> PathBuf {
+    pub fn qtest_socket(&self) -> PathBuf {
         self.0.join("bell.sock")
     }
 
@@ -56,9 +56,9 @@ pub struct Launch<'a> {
     pub accel: Accel,
     pub dir: &'a VmDir,
     pub ram_file: &'a Path,
-    /// Whom QEMU becomes once it has opened its files.
+    /// The user that QEMU switches to once it has opened its files.
     pub user: Option<&'a str>,
-    /// For a VM that comes from another host, its exact machine type there.
+    /// For an incoming migration, the VM's exact machine type on the source.
     pub incoming: Option<&'a str>,
 }
 
@@ -67,14 +67,14 @@ pub fn quote(value: impl AsRef<Path>) -> String {
     value.as_ref().to_string_lossy().replace(',', ",,")
 }
 
-/// Whether a link can use the kernel's vhost-vsock. The proxy admits only privileged ports, so that
-/// is for root.
+/// Whether a link can use the kernel's vhost-vsock. The proxy accepts only privileged ports, so this
+/// needs root.
 pub fn has_kernel_vsock() -> bool {
     rustix::process::geteuid().is_root() && std::fs::File::open("/dev/vhost-vsock").is_ok()
 }
 
-/// QEMU's own default is the same for every VM. This one follows from the name (by FNV-1a), so a
-/// guest keeps its lease from start to start.
+/// QEMU's default is the same for every VM. This one is a hash of the name (FNV-1a), so a guest keeps
+/// its DHCP lease across restarts.
 fn default_mac(vm: &str, card: usize) -> String {
     let step = |hash: u32, byte: u8| (hash ^ u32::from(byte)).wrapping_mul(0x0100_0193);
     let [a, b, c, d] = format!("{vm}/{card}").bytes().fold(0x811c_9dc5, step).to_be_bytes();
@@ -115,8 +115,8 @@ impl Launch<'_> {
         add("-machine", &format!("{machine},memory-backend={RAM_ID}"));
         // Before 8.1, one vCPU can keep a stale translation of code that another patches, as a kernel
         // does for every probe. The guest then dies of a breakpoint that is no longer there.
-        let in_turns = accel == Accel::Tcg && spec.cpus.get() > 1 && qemu.version < (8, 1);
-        add("-accel", if in_turns { "tcg,thread=single" } else { accel.name() });
+        let single_threaded = accel == Accel::Tcg && spec.cpus.get() > 1 && qemu.version < (8, 1);
+        add("-accel", if single_threaded { "tcg,thread=single" } else { accel.name() });
         add("-cpu", spec.cpu.as_deref().unwrap_or("max"));
         add("-smp", &spec.cpus.to_string());
         let (size, file) = (format!("{}M", spec.memory_bytes() >> 20), quote(self.ram_file));
@@ -129,7 +129,7 @@ impl Launch<'_> {
         add("-chardev", &server("yagura-tty", dir.console()));
         add("-serial", "chardev:yagura-tty");
         if spec.hold == HoldBy::Memory || accel == Accel::Tcg {
-            add("-chardev", &server("yagura-bell", dir.bell()));
+            add("-chardev", &server("yagura-bell", dir.qtest_socket()));
             add("-object", "qtest,id=yagura-bell,chardev=yagura-bell,log=none");
         }
 
@@ -171,7 +171,7 @@ impl Launch<'_> {
             add("-device", &format!("virtio-net-pci,netdev=net{n},romfile=,mac={mac}"));
         }
 
-        // So that one link's device can give way to another's. q35's own bus has no hot-plug.
+        // The root port lets one link device be replaced by another. q35's root bus has no hot-plug.
         let bus = link_bus(spec).map(|bus| format!(",bus={bus}")).unwrap_or_default();
         if let Some(bus) = link_bus(spec) {
             add("-device", &format!("pcie-root-port,id={bus},chassis=250"));
@@ -235,14 +235,14 @@ mod tests {
     }
 
     #[test]
-    fn only_an_old_emulator_runs_its_vcpus_in_turns() {
+    fn tcg_is_single_threaded_only_before_qemu_8_1() {
         assert!(args_under(Accel::Tcg, (7, 2)).contains("-accel tcg,thread=single "));
         assert!(args_under(Accel::Tcg, (8, 1)).contains("-accel tcg "));
         assert!(args((7, 2)).contains("-accel kvm "));
     }
 
     #[test]
-    fn privileges_are_dropped_in_each_versions_words() {
+    fn privileges_are_dropped_with_the_flag_of_each_qemu_version() {
         assert!(args((7, 2)).contains("-runas qemu"));
         assert!(args((10, 0)).contains("-run-with user=qemu"));
     }

@@ -1,4 +1,4 @@
-//! Reading TOML files as people write them.
+//! Parsing TOML files that people edit, with helpful errors.
 
 use std::fmt;
 use std::str::FromStr;
@@ -17,7 +17,7 @@ pub struct FileError {
 }
 
 impl FileError {
-    /// One at an offset that the TOML parser has given for these `bytes`.
+    /// An error at an offset that the TOML parser has reported for these `bytes`.
     pub fn at(file: &str, bytes: &[u8], offset: usize, problem: String) -> Self {
         let before = bytes.strip_prefix(BOM).unwrap_or(bytes).iter().take(offset);
         Self {
@@ -33,7 +33,12 @@ const BOM: &[u8] = "\u{feff}".as_bytes();
 /// The text of a file, with or without a byte-order mark.
 pub fn text<'a>(file: &str, bytes: &'a [u8]) -> Result<&'a str, FileError> {
     str::from_utf8(bytes.strip_prefix(BOM).unwrap_or(bytes)).map_err(|e| {
-        FileError::at(file, bytes, e.valid_up_to(), "this is not UTF-8; save it as such".into())
+        FileError::at(
+            file,
+            bytes,
+            e.valid_up_to(),
+            "the file is not valid UTF-8. Save it as UTF-8".into(),
+        )
     })
 }
 
@@ -43,8 +48,8 @@ pub fn parse<T: DeserializeOwned>(file: &str, bytes: &[u8]) -> Result<T, FileErr
         // A key that is missing from the top has no line of its own.
         match e.span().filter(|span| span.start > 0 || !e.message().starts_with("missing")) {
             Some(span) => {
-                let problem =
-                    lookalike(text, span.start).unwrap_or_else(|| with_nearest(e.message()));
+                let problem = describe_lookalike(text, span.start)
+                    .unwrap_or_else(|| add_suggestion(e.message()));
                 FileError::at(file, bytes, span.start, problem)
             }
             None => FileError { file: file.into(), line: None, problem: e.message().into() },
@@ -52,8 +57,8 @@ pub fn parse<T: DeserializeOwned>(file: &str, bytes: &[u8]) -> Result<T, FileErr
     })
 }
 
-/// Names a character that web pages and word processors put in, if it has spoilt the line at `offset`.
-fn lookalike(text: &str, offset: usize) -> Option<String> {
+/// Names a look-alike character from a web page or word processor, if one has broken the line at `offset`.
+fn describe_lookalike(text: &str, offset: usize) -> Option<String> {
     let start = text.get(..offset)?.rfind('\n').map_or(0, |end| end + 1);
     let line = text[start..].lines().next()?;
     let remedy = |found: char| match found {
@@ -80,13 +85,13 @@ fn lookalike(text: &str, offset: usize) -> Option<String> {
     Some(format!("column {column} has U+{found:04X}, {what}"))
 }
 
-/// Serde quotes an unknown key or word, and then all that it knows.
-fn with_nearest(message: &str) -> String {
+/// Adds the closest match to serde's error for an unknown key or value, which lists all valid ones.
+fn add_suggestion(message: &str) -> String {
     let nearest = || {
         let (what, known) = message.strip_prefix("unknown ")?.rsplit_once(", expected ")?;
         let given = what.split('`').nth(1)?.to_lowercase();
-        let likeness = |word: &&str| (1e6 * strsim::jaro_winkler(&given, word)) as u32;
-        let nearest = known.split('`').skip(1).step_by(2).max_by_key(likeness)?;
+        let similarity = |word: &&str| (1e6 * strsim::jaro_winkler(&given, word)) as u32;
+        let nearest = known.split('`').skip(1).step_by(2).max_by_key(similarity)?;
         Some(format!("unknown {what}. The nearest is `{nearest}`; expected {known}"))
     };
     nearest().unwrap_or_else(|| message.into())
@@ -115,8 +120,8 @@ fn deserialize_quantity<'de, D: Deserializer<'de>>(
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct Size(pub u64);
 
-const A_SIZE: &str = r#"a size with a unit, such as "512MiB" or "2G""#;
-const SIZES: &[(&[&str], u64)] = &[
+const EXPECTED_SIZE: &str = r#"a size with a unit, such as "512MiB" or "2G""#;
+const SIZE_UNITS: &[(&[&str], u64)] = &[
     (&["B", "b"], 1),
     (&["KiB", "k", "kb", "kib"], 1 << 10),
     (&["MiB", "m", "mb", "mib"], 1 << 20),
@@ -126,7 +131,7 @@ const SIZES: &[(&[&str], u64)] = &[
 
 impl<'de> Deserialize<'de> for Size {
     fn deserialize<D: Deserializer<'de>>(from: D) -> Result<Self, D::Error> {
-        deserialize_quantity(from, SIZES, A_SIZE).map(Self)
+        deserialize_quantity(from, SIZE_UNITS, EXPECTED_SIZE).map(Self)
     }
 }
 
@@ -134,7 +139,7 @@ impl FromStr for Size {
     type Err = String;
 
     fn from_str(text: &str) -> Result<Self, String> {
-        quantity(text, SIZES).map(Self).ok_or(format!("it is not {A_SIZE}"))
+        quantity(text, SIZE_UNITS).map(Self).ok_or(format!("the value is not {EXPECTED_SIZE}"))
     }
 }
 
@@ -146,7 +151,8 @@ impl Serialize for Size {
 
 impl fmt::Display for Size {
     fn fmt(&self, f: &mut fmt::Formatter) -> fmt::Result {
-        let (names, scale) = SIZES.iter().rfind(|(_, scale)| *scale <= self.0).unwrap_or(&SIZES[0]);
+        let (names, scale) =
+            SIZE_UNITS.iter().rfind(|(_, scale)| *scale <= self.0).unwrap_or(&SIZE_UNITS[0]);
         write!(f, "{} {}", (self.0 as f64 / *scale as f64 * 10.0).round() / 10.0, names[0])
     }
 }
@@ -155,8 +161,8 @@ impl fmt::Display for Size {
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct Span(pub Duration);
 
-const A_SPAN: &str = r#"a time with a unit, such as "10s""#;
-const SPANS: &[(&[&str], u64)] = &[
+const EXPECTED_DURATION: &str = r#"a time with a unit, such as "10s""#;
+const DURATION_UNITS: &[(&[&str], u64)] = &[
     (&["us"], 1),
     (&["ms"], 1000),
     (&["s", "sec"], 1_000_000),
@@ -166,7 +172,9 @@ const SPANS: &[(&[&str], u64)] = &[
 
 impl<'de> Deserialize<'de> for Span {
     fn deserialize<D: Deserializer<'de>>(from: D) -> Result<Self, D::Error> {
-        deserialize_quantity(from, SPANS, A_SPAN).map(Duration::from_micros).map(Self)
+        deserialize_quantity(from, DURATION_UNITS, EXPECTED_DURATION)
+            .map(Duration::from_micros)
+            .map(Self)
     }
 }
 
@@ -174,10 +182,10 @@ impl FromStr for Span {
     type Err = String;
 
     fn from_str(text: &str) -> Result<Self, String> {
-        quantity(text, SPANS)
+        quantity(text, DURATION_UNITS)
             .map(Duration::from_micros)
             .map(Self)
-            .ok_or(format!("it is not {A_SPAN}"))
+            .ok_or(format!("the value is not {EXPECTED_DURATION}"))
     }
 }
 
@@ -186,7 +194,7 @@ mod tests {
     use super::*;
 
     #[test]
-    fn an_unknown_key_is_named_with_its_line_and_the_nearest() {
+    fn an_unknown_key_is_reported_with_its_line_and_a_suggestion() {
         let text = "\u{feff}memory = '2 gb'\r\n\r\n[[disk]]\r\nreadonly = true\r\n";
         let error =
             parse::<crate::spec::VmSpec>("web.toml", text.as_bytes()).unwrap_err().to_string();
@@ -195,7 +203,7 @@ mod tests {
     }
 
     #[test]
-    fn a_character_that_only_looks_right_is_named() {
+    fn a_lookalike_character_is_reported() {
         for (line, cause) in [
             ("cpus\u{a0}= 2", "line 2: column 5 has U+00A0, a non-breaking space"),
             ("cpu = 'max'\u{3000}", "line 2: column 12 has U+3000"),
@@ -212,10 +220,10 @@ mod tests {
     #[test]
     fn sizes_are_read_however_they_are_spelled() {
         for text in ["2G", "2GiB", " 2 gb ", "2048M", "0.001953125T"] {
-            assert_eq!(quantity(text, SIZES), Some(2 << 30), "{text}");
+            assert_eq!(quantity(text, SIZE_UNITS), Some(2 << 30), "{text}");
         }
         for text in ["2", "G", "-1G", "2 bananas", "1,5G", "1e99G"] {
-            assert_eq!(quantity(text, SIZES), None, "{text}");
+            assert_eq!(quantity(text, SIZE_UNITS), None, "{text}");
         }
         assert_eq!(Size(1536 << 20).to_string(), "1.5 GiB");
     }

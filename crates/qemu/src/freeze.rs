@@ -1,8 +1,8 @@
 //! Stopping a guest for a moment by ptrace, so that neither QEMU nor libvirt knows of it.
 //!
-//! A pause through the monitor could not be told from someone else's in the same moment, and resuming
-//! would undo theirs. A command that comes during a freeze just waits for its end. If we die, the
-//! kernel ends it.
+//! A pause through the monitor cannot be told apart from another program's simultaneous pause, which
+//! resuming would undo. A monitor command that arrives during a freeze waits until the freeze ends. If
+//! this process dies, the kernel ends the freeze.
 
 use std::collections::{BTreeMap, BTreeSet};
 use std::fs::{self, File};
@@ -20,7 +20,7 @@ use yagura_guest_ram::GuestAddress;
 use crate::Process;
 use crate::trace::{next_stop, seize};
 
-/// For a thread to stop, which one that waits for a disk or a remote page may not.
+/// How long a thread has to stop. One that waits for a disk or a remote page may not stop in time.
 const TIMEOUT: Duration = Duration::from_secs(2);
 
 /// Offsets in `struct kvm_run`: the flags that have KVM copy a vCPU's registers there whenever it leaves
@@ -29,13 +29,13 @@ const VALID_REGS: u64 = 288;
 const REGS_AND_SREGS: u64 = 0b11;
 const RIP: u64 = 304 + 128;
 const CR3: u64 = 304 + 144 + 240;
-/// No address is this.
+/// A non-canonical address, so never a real instruction pointer.
 const UNSET: u64 = 1 << 63;
 
 /// A vCPU's CR3 and instruction pointer.
 type Registers = (GuestAddress, u64);
 
-/// QEMU's main thread and its vCPUs stand still until this is dropped.
+/// Keeps QEMU's main thread and its vCPUs stopped until it is dropped.
 pub struct Freeze {
     end: Option<mpsc::Sender<()>>,
     tracer: Option<JoinHandle<()>>,
@@ -48,9 +48,9 @@ impl Freeze {
         );
         let ((end, has_ended), (report, outcome), qemu) =
             (mpsc::channel(), mpsc::channel(), qemu.clone());
-        // Threads that have not stopped when this one ends are let go by the kernel.
+        // The kernel detaches from any thread that has not stopped by the time this one exits.
         let trace = move || {
-            let (_turn, mut stops) = (qemu.turn(), Vec::new());
+            let (_tracer, mut stops) = (qemu.lock_tracer(), Vec::new());
             let deadline = Instant::now() + TIMEOUT;
             let stopped = threads.iter().try_for_each(|&thread| seize(thread)).and_then(|()| {
                 threads.iter().try_for_each(|&thread| {

@@ -1,4 +1,4 @@
-//! What a running VM is made of, as far as that decides whether it can be moved or paged.
+//! The devices and settings of a running VM that decide whether it can be migrated or split.
 
 use std::path::PathBuf;
 
@@ -8,24 +8,26 @@ use yagura_wire::text::printable;
 
 use crate::{Error, Qmp};
 
-const DMA: &str = "lets hardware write to guest memory, which can be neither tracked nor paged";
-const MAPS: &str = "lets another process map guest memory, which can be neither tracked nor paged";
+const DMA: &str = "lets hardware write to guest memory, so that memory cannot be tracked or paged";
+const MAPPED_BY_OTHER_PROCESS: &str =
+    "lets another process map guest memory, so that memory cannot be tracked or paged";
 
 /// By the start of their type's name.
 const DEVICES: &[(&str, &str)] = &[
     ("vfio", DMA),
     ("vhost-vdpa", DMA),
     ("vhost-scsi", DMA),
-    ("vhost-user", MAPS),
-    ("x-pci-proxy", MAPS),
-    ("virtio-mem", "discards guest memory while it is being loaded"),
+    ("vhost-user", MAPPED_BY_OTHER_PROCESS),
+    ("x-pci-proxy", MAPPED_BY_OTHER_PROCESS),
+    ("virtio-mem", "discards guest memory while the destination loads the device state"),
 ];
-const NETWORKS: &[(&str, &str)] = &[("type=vhost-user", MAPS), ("type=vhost-vdpa", DMA)];
+const NETWORKS: &[(&str, &str)] =
+    &[("type=vhost-user", MAPPED_BY_OTHER_PROCESS), ("type=vhost-vdpa", DMA)];
 const DISKS: &[(&str, &str)] = &[
     ("nvme", DMA),
     ("virtio-blk-vfio-pci", DMA),
     ("virtio-blk-vhost-vdpa", DMA),
-    ("virtio-blk-vhost-user", MAPS),
+    ("virtio-blk-vhost-user", MAPPED_BY_OTHER_PROCESS),
 ];
 
 pub struct Makeup {
@@ -37,9 +39,9 @@ pub struct Makeup {
     pub disks: Vec<(PathBuf, bool)>,
     /// Whether the guest can have holes punched in its memory.
     pub balloon: bool,
-    /// Why it cannot be moved.
+    /// Why the VM cannot be migrated.
     pub obstacle: Option<String>,
-    /// Why it cannot be split.
+    /// Why the VM cannot be split.
     pub split_obstacle: Option<String>,
 }
 
@@ -51,7 +53,7 @@ fn text(value: &Value) -> &str {
     value.as_str().unwrap_or_default()
 }
 
-fn device_obstacle(devices: &[(String, String)]) -> Option<String> {
+fn device_blocker(devices: &[(String, String)]) -> Option<String> {
     devices.iter().filter(|(id, _)| id != "yagura-link").find_map(|(_, kind)| {
         let (_, why) = DEVICES.iter().find(|(start, _)| kind.starts_with(start))?;
         Some(format!("its device {kind} {why}"))
@@ -108,11 +110,11 @@ impl Qmp {
         Ok(kinds.find(|kind| kind.starts_with("vhost-user")).map(|kind| printable(&kind)))
     }
 
-    /// Why its nested guests would write to its memory unseen.
-    async fn nesting_obstacle(&self, version: (u32, u32)) -> Result<Option<String>, Error> {
+    /// Why nested guests could write to the VM's memory without being tracked.
+    async fn nesting_blocker(&self, version: (u32, u32)) -> Result<Option<String>, Error> {
         let why = match () {
             () if !self.can_nest().await? => return Ok(None),
-            () if version < (7, 1) => "QEMU before 7.1 does not tell when it does",
+            () if version < (7, 1) => "QEMU before 7.1 does not report when one is running",
             () if self.cpu_has("hv-evmcs").await? || self.cpu_has("hv-passthrough").await? => {
                 "with hv-evmcs, KVM keeps pages pinned for them"
             }
@@ -121,7 +123,7 @@ impl Qmp {
         Ok(Some(format!("its CPU has vmx or svm, so it can run nested guests, and {why}")))
     }
 
-    /// The id and type of each device that was asked for.
+    /// The id and type of each device that was added with `-device` or `device_add`.
     pub(crate) async fn devices(&self) -> Result<Vec<(String, String)>, Error> {
         let mut devices = Vec::new();
         for path in ["/machine/peripheral", "/machine/peripheral-anon"] {
@@ -134,12 +136,12 @@ impl Qmp {
         Ok(devices)
     }
 
-    /// `qemu_args` are those of its VM file.
+    /// `qemu_args` are those from the VM file.
     pub async fn makeup(&self, qemu_args: &[String]) -> Result<Makeup, Error> {
         let (devices, backends) = (self.devices().await?, self.run("query-memdev").await?);
         let nodes = self.execute("query-named-block-nodes", json!({ "flat": true })).await?;
         let (networks, migration) =
-            (self.human("info network").await?, self.run("query-migrate").await?);
+            (self.hmp("info network").await?, self.run("query-migrate").await?);
         let machine =
             self.execute("qom-get", json!({ "path": "/machine", "property": "type" })).await?;
         let (version, drives) = (self.run("query-version").await?, self.run("query-block").await?);
@@ -157,19 +159,19 @@ impl Qmp {
         });
         let shorthand =
             qemu_args.iter().find(|arg| ["-hda", "-hdb", "-hdc", "-hdd"].contains(&arg.as_str()));
-        let obstacle = device_obstacle(&devices)
+        let obstacle = device_blocker(&devices)
             .or(shorthand.map(|flag| {
-                format!("QEMU would have to open its {flag} disk anew. Make it a [[disk]]")
+                format!("QEMU would have to reopen the {flag} disk after dropping its privileges. Declare the disk as a [[disk]] in the VM file")
             }))
-            .or(network.map(|(sign, why)| format!("its network of {sign} {why}")))
+            .or(network.map(|(sign, why)| format!("its network back end ({sign}) {why}")))
             .or(disk.map(|(driver, why)| format!("its {driver} disk {why}")))
-            .or(shared.then(|| "a second shared memory back end would be left behind".into()))
-            .or(self.nesting_obstacle(version).await?)
-            .or(blocker.map(|why| format!("QEMU cannot migrate it: {why}")));
+            .or(shared.then(|| "it has a second shared memory back end, whose contents would not be migrated".into()))
+            .or(self.nesting_blocker(version).await?)
+            .or(blocker.map(|why| format!("QEMU reports a migration blocker: {why}")));
 
         let locks = qemu_args.iter().any(|arg| arg.contains("mem-lock=on"));
-        let fills = list(&backends).any(|b| b["share"] == true && b["prealloc"] == true);
-        let setting = fills.then_some("prealloc=on").or(locks.then_some("mem-lock=on"));
+        let preallocates = list(&backends).any(|b| b["share"] == true && b["prealloc"] == true);
+        let setting = preallocates.then_some("prealloc=on").or(locks.then_some("mem-lock=on"));
 
         Ok(Makeup {
             machine_type: text(&machine).trim_end_matches("-machine").into(),
@@ -188,7 +190,7 @@ mod tests {
     use super::*;
 
     #[test]
-    fn only_what_the_guest_can_write_is_a_writable_disk_and_flash_is_no_disk() {
+    fn backing_files_are_read_only_and_flash_is_not_listed() {
         let files = ["/top", "/middle", "/base", "/iso", "/vars", "/data"];
         let nodes = Value::from_iter(files.map(|file| json!({ "drv": "file", "file": file })));
         let base = json!({ "filename": "/base" });
@@ -209,8 +211,8 @@ mod tests {
     }
 
     #[test]
-    fn devices_that_go_around_qemus_page_tables_are_named() {
-        let with = |id: &str, kind: &str| device_obstacle(&[(id.into(), kind.into())]);
+    fn devices_that_bypass_qemus_page_tables_block_migration() {
+        let with = |id: &str, kind: &str| device_blocker(&[(id.into(), kind.into())]);
         for kind in ["vfio-pci", "vhost-vdpa-device-pci", "vhost-user-fs-pci", "virtio-mem-pci"] {
             assert!(with("x", kind).unwrap().contains(kind));
         }

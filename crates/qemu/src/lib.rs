@@ -2,12 +2,11 @@
 
 pub mod accel;
 pub mod args;
-mod bell;
+mod fd_passing;
 pub mod files;
 mod freeze;
-mod handover;
 pub mod hazards;
-mod lend;
+mod libvirt_migration;
 mod link;
 mod mapping;
 mod migrate;
@@ -17,6 +16,7 @@ mod pid_file;
 mod pinning;
 mod process;
 mod qmp;
+mod qtest;
 pub mod spec;
 pub mod stream;
 pub mod survey;
@@ -24,15 +24,15 @@ pub mod trace;
 
 use std::io;
 
-pub use bell::Bell;
 pub use freeze::Freeze;
-pub use handover::try_migration_socket;
+pub use libvirt_migration::try_migration_socket;
 pub use mapping::Mapping;
 pub use peer::groups_behind;
 pub use pid_file::PidFile;
 pub use pinning::Pinning;
 pub use process::{Process, Program, tail, trim};
 pub use qmp::{Event, Events, Qmp, send_with_fds};
+pub use qtest::Bell;
 pub use stream::{DeviceStream, Saved};
 
 #[derive(Debug, thiserror::Error)]
@@ -45,18 +45,22 @@ pub enum Error {
     Failed(String),
     #[error("QEMU refused {command}: {reason}")]
     Refused { command: String, reason: String },
-    #[error("QEMU does not answer on its monitor, which serves one client at a time")]
-    Silent,
+    #[error(
+        "QEMU does not answer on its monitor socket. A monitor serves one client at a time, so check that no other program is connected"
+    )]
+    MonitorUnresponsive,
     #[error("timed out after {0:?} waiting for QEMU to {1}")]
     Timeout(std::time::Duration, String),
-    #[error("QEMU closed its monitor")]
+    #[error("QEMU closed its monitor connection")]
     Closed,
-    #[error("QEMU could not move its devices: {0}")]
+    #[error("QEMU cannot migrate the device state: {0}")]
     Migration(String),
-    #[error("the guest did not let go of its vhost-user vsock device, which cannot migrate")]
-    StillPlugged,
-    #[error("it was changed while its memory was copied. Try again")]
-    Changed,
+    #[error(
+        "timed out waiting for the guest to release its vhost-user vsock device, which cannot be migrated"
+    )]
+    UnplugTimeout,
+    #[error("the domain's XML changed while its memory was being copied. Run the migration again")]
+    DomainChanged,
     #[error(transparent)]
     Libvirt(#[from] yagura_libvirt::Error),
     #[error("QEMU: {0}")]

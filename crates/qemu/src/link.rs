@@ -9,13 +9,13 @@ use yagura_wire::places::PROXY_PORT_NAME;
 
 use crate::args::{VmDir, link_bus};
 use crate::migrate::POLL;
-use crate::qmp::PATIENCE;
+use crate::qmp::MONITOR_TIMEOUT;
 use crate::spec::VmSpec;
 use crate::{Error, Qmp};
 
 impl Qmp {
     /// Replaces a vhost-user link's device with a serial link's, in the same slot, so that the VM is
-    /// as if it had been started that way. It picks up where an earlier attempt was cut off.
+    /// as if it had been started that way. An earlier attempt that was interrupted is resumed.
     pub async fn swap_link(&self, spec: &VmSpec, dir: &VmDir) -> Result<(), Error> {
         let is_vhost = async || {
             Ok::<_, Error>(
@@ -25,12 +25,12 @@ impl Qmp {
             )
         };
         if is_vhost().await? {
-            // Refused while the guest still mulls over an earlier request.
+            // QEMU refuses this while the guest is still handling an earlier unplug request.
             let _ = self.execute("device_del", json!({ "id": "yagura-link" })).await;
-            let deadline = Instant::now() + PATIENCE;
+            let deadline = Instant::now() + MONITOR_TIMEOUT;
             while is_vhost().await? {
                 if Instant::now() > deadline {
-                    return Err(Error::StillPlugged);
+                    return Err(Error::UnplugTimeout);
                 }
                 sleep(POLL).await;
             }
@@ -58,7 +58,7 @@ impl Qmp {
 
     async fn remove_chardev(&self) -> Result<(), Error> {
         // The old device lingers a moment, and keeps its slot and its socket busy.
-        let deadline = Instant::now() + PATIENCE;
+        let deadline = Instant::now() + MONITOR_TIMEOUT;
         while let Err(error) = self.execute("chardev-remove", json!({ "id": "yagura-link" })).await
         {
             if !error.to_string().contains("busy") {
@@ -78,7 +78,7 @@ impl Qmp {
             return Ok(());
         }
         self.remove_chardev().await?;
-        // QEMU can no longer make a file in its folder.
+        // QEMU can no longer create a file in the VM's folder, so it is passed the listener.
         let _ = std::fs::remove_file(dir.serial_link());
         self.pass_fd("yagura-link", UnixListener::bind(dir.serial_link())?.as_fd()).await?;
         let addr = json!({ "type": "fd", "data": { "str": "yagura-link" } });

@@ -1,4 +1,4 @@
-//! QEMU's own mapping of the RAM file, and a userfaultfd for it. All of this blocks.
+//! QEMU's own mapping of the RAM file, and a userfaultfd for it. Every function here blocks.
 
 use std::fs::{self, File};
 use std::io;
@@ -38,7 +38,8 @@ impl Mapping {
             (dev == device && ino == inode)
                 .then(|| hex(range.split_once('-')?.0)?.checked_sub(hex(offset)?))?
         });
-        let base = base.ok_or_else(|| io::Error::other("it does not map its RAM file"))?;
+        let base =
+            base.ok_or_else(|| io::Error::other("the process has not mapped the VM's RAM file"))?;
         Ok(Self { qemu, base, file })
     }
 
@@ -49,13 +50,14 @@ impl Mapping {
     /// Has QEMU make a userfaultfd, which only it can do for its own memory. QEMU keeps a copy, and
     /// while it does, a fault waits even if ours is closed.
     pub fn new_userfaultfd(&self) -> Result<OwnedFd, Error> {
-        let _turn = self.qemu.turn();
+        let _tracer = self.qemu.lock_tracer();
         Ok(self.qemu.take_fd(self.make_userfaultfd()?)?)
     }
 
-    /// The same, but ours is the only copy. So our death frees the guest rather than stalls it.
+    /// Like [`Self::new_userfaultfd`], but QEMU keeps no copy. If this process dies, the guest runs on
+    /// instead of stalling.
     pub fn new_private_userfaultfd(&self) -> Result<OwnedFd, Error> {
-        let _turn = self.qemu.turn();
+        let _tracer = self.qemu.lock_tracer();
         let number = self.make_userfaultfd()?;
         let ours = self.qemu.take_fd(number);
         self.qemu.close(number as u64)?;
@@ -64,12 +66,12 @@ impl Mapping {
 
     fn make_userfaultfd(&self) -> io::Result<i32> {
         let made = match File::options().read(true).write(true).open(DEVICE) {
-            Ok(device) => self.by_device(device.as_fd()),
+            Ok(device) => self.userfaultfd_via_device(device.as_fd()),
             Err(_) => inject(self.qemu.pid(), libc::SYS_userfaultfd, [FLAGS, 0, 0]),
         };
         made.map(|number| number as i32).map_err(|error| match error.raw_os_error() {
             Some(libc::EPERM | libc::EACCES | libc::ENOSYS) => io::Error::other(format!(
-                "it gets no userfaultfd. The daemon must be able to open {DEVICE}, which takes Linux 6.1, and root or a rule that lets it, and neither AppArmor nor SELinux may keep it from QEMU"
+                "cannot create a userfaultfd. The daemon must be able to open {DEVICE}, which needs Linux 6.1 or later and either root or a udev rule that grants access. AppArmor and SELinux must also allow QEMU to use that device"
             )),
             _ => error,
         })
@@ -80,38 +82,43 @@ impl Mapping {
     /// stop it. So QEMU's descriptor is swapped for a write-only one, which cannot be mapped. Its own mapping
     /// and a balloon go on working.
     pub fn allow_sharing(&self, allow: bool) -> Result<(), Error> {
-        let (_turn, mode) = (self.qemu.turn(), if allow { libc::O_RDWR } else { libc::O_WRONLY });
+        let (_tracer, mode) =
+            (self.qemu.lock_tracer(), if allow { libc::O_RDWR } else { libc::O_WRONLY });
         for number in self.qemu.descriptors_of(&self.file)? {
             if self.qemu.fd_flags(number)? & libc::O_ACCMODE != mode {
                 let file =
                     File::options().read(allow).write(true).open(self.qemu.fd_path(number))?;
-                let lent = self.qemu.lend(file.as_fd()).map_err(|error| {
-                    io::Error::other(format!("it cannot be handed its RAM file anew: {error}"))
+                let qemu_fd = self.qemu.inject_fd(file.as_fd()).map_err(|error| {
+                    io::Error::other(format!(
+                        "cannot replace the process's descriptor for the RAM file: {error}"
+                    ))
                 })?;
-                let arguments = [lent, number as u64, libc::O_CLOEXEC as u64];
-                inject(self.qemu.pid(), libc::SYS_dup3, arguments).and(self.qemu.close(lent))?;
+                let arguments = [qemu_fd, number as u64, libc::O_CLOEXEC as u64];
+                inject(self.qemu.pid(), libc::SYS_dup3, arguments).and(self.qemu.close(qemu_fd))?;
             }
         }
         Ok(())
     }
 
-    /// An unprivileged QEMU is refused the system call, so it is lent the device for a moment.
-    fn by_device(&self, device: BorrowedFd) -> io::Result<u64> {
-        let (pid, lent) = (self.qemu.pid(), self.qemu.lend(device)?);
-        let made = inject(pid, libc::SYS_ioctl, [lent, USERFAULTFD_IOC_NEW, FLAGS]);
-        self.qemu.close(lent).and(made)
+    /// An unprivileged QEMU may not make the system call, so it is briefly given the device instead.
+    fn userfaultfd_via_device(&self, device: BorrowedFd) -> io::Result<u64> {
+        let (pid, qemu_fd) = (self.qemu.pid(), self.qemu.inject_fd(device)?);
+        let made = inject(pid, libc::SYS_ioctl, [qemu_fd, USERFAULTFD_IOC_NEW, FLAGS]);
+        self.qemu.close(qemu_fd).and(made)
     }
 
-    /// The one that QEMU has kept.
+    /// A copy of the userfaultfd that QEMU already has.
     pub fn kept_userfaultfd(&self) -> Result<OwnedFd, Error> {
         let kept = self.qemu.descriptors(USERFAULTFD)?;
-        let kept = kept.first().ok_or_else(|| io::Error::other("it has lost its userfaultfd"))?;
+        let kept = kept
+            .first()
+            .ok_or_else(|| io::Error::other("the process no longer has its userfaultfd open"))?;
         Ok(self.qemu.take_fd(*kept)?)
     }
 
-    /// Has QEMU close its copies. When ours goes too, holes read as zeros again.
+    /// Has QEMU close its copies. Once ours is closed too, holes read as zeros again.
     pub fn close_userfaultfds(&self) -> Result<(), Error> {
-        let _turn = self.qemu.turn();
+        let _tracer = self.qemu.lock_tracer();
         for number in self.qemu.descriptors(USERFAULTFD)? {
             self.qemu.close(number as u64)?;
         }
@@ -123,7 +130,7 @@ impl Mapping {
     pub fn forget_use(&self) -> Result<(), Error> {
         // In steps, since QEMU's main loop waits meanwhile.
         const STEP: u64 = 2 << 30;
-        let (_turn, len) = (self.qemu.turn(), self.file.len());
+        let (_tracer, len) = (self.qemu.lock_tracer(), self.file.len());
         for offset in (0..len).step_by(STEP as usize) {
             let args = [self.base + offset, STEP.min(len - offset), libc::MADV_DONTNEED as u64];
             inject(self.qemu.pid(), libc::SYS_madvise, args)?;

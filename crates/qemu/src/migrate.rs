@@ -1,4 +1,4 @@
-//! QEMU's own migration, told to move everything but the shared RAM.
+//! QEMU's own migration, set up to transfer everything but the shared RAM.
 
 use std::io;
 use std::os::fd::AsFd;
@@ -9,24 +9,24 @@ use serde_json::{Value, json};
 use tokio::time::{Instant, sleep, timeout};
 use yagura_wire::text::printable;
 
-use crate::qmp::{PATIENCE, is_under_way};
+use crate::qmp::{MONITOR_TIMEOUT, is_under_way};
 use crate::stream::IN_FLIGHT;
 use crate::{DeviceStream, Error, Qmp};
 
 pub(crate) const CAPABILITIES: [&str; 4] =
     ["x-ignore-shared", "events", "pause-before-switchover", "late-block-activate"];
-/// It appears in the error of a save that is refused.
+/// A TLS credentials id that does not exist. It appears in the error of a save that it blocks.
 const SAVE_BLOCKER: &str = "yagura-is-migrating-this-domain";
 const STREAM: &str = "yagura-stream";
 pub(crate) const POLL: Duration = Duration::from_millis(5);
 
 impl Qmp {
-    /// Left on, `x-ignore-shared` would make anyone's later save leave out the guest's memory.
+    /// Undoes the migration settings. Left on, `x-ignore-shared` would make any later save omit guest memory.
     pub async fn end_migration(&self) -> Result<(), Error> {
         if self.domain().is_none() {
             return self.set_capabilities(&CAPABILITIES, false).await;
         }
-        // The others are libvirt's, and someone else's migration may be under way.
+        // The other capabilities are libvirt's, and another program's migration may be under way.
         if self.capability(CAPABILITIES[0]).await? == Some(true) {
             self.set_capabilities(&CAPABILITIES[..1], false).await?;
         }
@@ -44,19 +44,22 @@ impl Qmp {
         self.set_capabilities(&CAPABILITIES[..1], true).await
     }
 
-    /// When the VM had last stopped at the start of the latest migration, once that has ended.
+    /// Waits briefly for the latest migration to end, and returns the last time that the VM had stopped
+    /// before that migration began.
     pub async fn stop_before_migration(&self) -> Option<SystemTime> {
-        // Through libvirt, events may come after the answers.
-        let mut news = self.news.clone();
+        // Through libvirt, events may arrive after the replies.
+        let mut migration = self.migration.clone();
         let _ = timeout(
             Duration::from_millis(200),
-            news.wait_for(|news| !is_under_way(&news.status) && !news.status.is_empty()),
+            migration.wait_for(|migration| {
+                !is_under_way(&migration.status) && !migration.status.is_empty()
+            }),
         )
         .await;
-        news.borrow().stop_before
+        migration.borrow().stop_before
     }
 
-    /// Whether it is on. `None` if this QEMU does not have it.
+    /// Whether a migration capability is on. `None` if this QEMU does not have it.
     pub(crate) async fn capability(&self, name: &str) -> Result<Option<bool>, Error> {
         let all = self.run("query-migrate-capabilities").await?;
         let found = all.as_array().into_iter().flatten().find(|one| one["capability"] == name);
@@ -74,8 +77,8 @@ impl Qmp {
         let (ours, theirs) = UnixStream::pair()?;
         rustix::net::sockopt::set_socket_send_buffer_size(&theirs, IN_FLIGHT)
             .map_err(io::Error::from)?;
-        ours.set_read_timeout(Some(PATIENCE))?;
-        ours.set_write_timeout(Some(PATIENCE))?;
+        ours.set_read_timeout(Some(MONITOR_TIMEOUT))?;
+        ours.set_write_timeout(Some(MONITOR_TIMEOUT))?;
         self.set_capabilities(capabilities, true).await?;
         self.pass_fd(STREAM, theirs.as_fd()).await?;
         self.execute(command, json!({ "uri": format!("fd:{STREAM}") })).await?;
@@ -92,7 +95,7 @@ impl Qmp {
     /// Waits until the VM has stopped and its disks are idle. Returns when it last stopped.
     pub async fn stopped(&self) -> Result<Option<SystemTime>, Error> {
         self.migration_reaches("pre-switchover", "stop the VM").await?;
-        Ok(self.news.borrow().last_stop)
+        Ok(self.migration.borrow().last_stop)
     }
 
     /// QEMU may not answer before its [`DeviceStream`] has been read to the end.
@@ -111,32 +114,38 @@ impl Qmp {
         self.migration_reaches("completed", "finish migrating the devices").await
     }
 
-    /// An earlier attempt's status is gone by the time that `migrate` is answered.
+    /// Waits for a migration status. An earlier attempt's status is gone by the time `migrate` returns.
     async fn migration_reaches(&self, wanted: &str, step: &str) -> Result<(), Error> {
-        let mut news = self.news.clone();
-        let ended = news.wait_for(|news| [wanted, "failed", "cancelled"].contains(&&*news.status));
-        let ended =
-            timeout(PATIENCE, ended).await.map_err(|_| Error::Timeout(PATIENCE, step.into()))?;
-        if ended.map(|news| news.status == wanted).map_err(|_| Error::Closed)? {
+        let mut migration = self.migration.clone();
+        let ended = migration
+            .wait_for(|migration| [wanted, "failed", "cancelled"].contains(&&*migration.status));
+        let ended = timeout(MONITOR_TIMEOUT, ended)
+            .await
+            .map_err(|_| Error::Timeout(MONITOR_TIMEOUT, step.into()))?;
+        if ended.map(|migration| migration.status == wanted).map_err(|_| Error::Closed)? {
             return Ok(());
         }
         let report = self.run("query-migrate").await?;
-        Err(Error::Migration(printable(report["error-desc"].as_str().unwrap_or("it gave up"))))
+        Err(Error::Migration(printable(
+            report["error-desc"]
+                .as_str()
+                .unwrap_or("the migration failed or was cancelled, and QEMU gave no reason"),
+        )))
     }
 
     /// Undoes an outgoing migration at whatever stage, even one that is complete.
     pub async fn roll_back(&self, resume: bool) -> Result<(), Error> {
         match self.domain() {
-            // One that is under way fails when its stream closes.
+            // A migration that is under way fails when its stream closes.
             Some(domain) => {
-                // While libvirt's job still keeps saves and snapshots out.
+                // Do this while libvirt's job still blocks saves and snapshots.
                 let _ = self.end_migration().await;
-                domain.stay().await
+                domain.cancel_migration().await
             }
             None => _ = self.run("migrate_cancel").await?,
         }
-        let deadline = Instant::now() + PATIENCE;
-        // Refused for as long as the migration winds down.
+        let deadline = Instant::now() + MONITOR_TIMEOUT;
+        // QEMU refuses this until the migration has ended.
         while let Err(error) = self.end_migration().await {
             if !matches!(error, Error::Refused { .. }) || Instant::now() > deadline {
                 return Err(error);

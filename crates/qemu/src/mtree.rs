@@ -25,7 +25,7 @@ mod tests {
     use super::*;
 
     #[test]
-    fn only_the_systems_view_of_our_ram_counts() {
+    fn only_our_ram_in_the_system_address_space_is_listed() {
         let text = r#"FlatView #0
  AS "cpu-smm-0", root: memory
   0000000000000000-00000000000fffff (prio 0, ram): pc.ram

@@ -9,7 +9,7 @@ pub fn groups_behind(socket: impl AsFd) -> io::Result<Vec<u32>> {
     loop {
         let (fd, mut len) = (socket.as_fd().as_raw_fd(), size_of_val(&groups[..]) as u32);
         let to = groups.as_mut_ptr().cast();
-        // SAFETY: it writes at most `len` bytes.
+        // SAFETY: the call writes at most `len` bytes.
         let answer =
             unsafe { libc::getsockopt(fd, libc::SOL_SOCKET, libc::SO_PEERGROUPS, to, &mut len) };
         let error = io::Error::last_os_error();

@@ -7,8 +7,8 @@ use std::os::unix::process::CommandExt;
 use std::path::PathBuf;
 use std::process::{Child, Command};
 
-/// A file that holds a process's number, and is locked through that process's standard input. The
-/// lock says whether that very process lives, so a reused number is never mistaken for it.
+/// A file that contains a process's PID, and is locked through that process's standard input. The
+/// lock shows whether that same process is alive, so a reused PID is never mistaken for it.
 pub struct PidFile(pub PathBuf);
 
 impl PidFile {
@@ -17,7 +17,7 @@ impl PidFile {
         let file = File::options().write(true).create(true).truncate(false).open(&self.0)?;
         file.lock()?;
         file.set_len(0)?;
-        // The child writes its own number, so that no crash of ours can leave it nameless.
+        // The child writes its own PID, so that it is recorded even if the parent crashes.
         let announce = || {
             let mut text = io::Cursor::new([0; 10]);
             write!(text, "{}", std::process::id())?;
@@ -31,7 +31,7 @@ impl PidFile {
         command.stdin(file).current_dir("/").spawn()
     }
 
-    /// The process's number, or `None` if it has ended.
+    /// The process's PID, or `None` if it has exited.
     pub fn pid(&self) -> io::Result<Option<u32>> {
         let file = match File::open(&self.0) {
             Err(error) if error.kind() == io::ErrorKind::NotFound => return Ok(None),

@@ -1,4 +1,4 @@
-//! Who writes to guest memory through a pin on a page, and so past userfaultfd's write-protection.
+//! Finds writers that reach guest memory through pinned pages, and so bypass userfaultfd's write-protection.
 //!
 //! Each such writer takes its pin by an ordinary write fault. So it is enough to protect a page, and then
 //! to wait for the pins that are older than the protection.
@@ -19,8 +19,9 @@ const DRAIN_NODE: &str = "yagura-drain";
 const NESTED_TIMEOUT: Duration = Duration::from_secs(5);
 
 /// Drivers that pin all of guest memory, or let hardware write to it at any time.
-const LASTING: [&str; 4] = ["/dev/vfio/", "/dev/iommu", "/dev/vhost-vdpa", "/dev/vhost-scsi"];
-/// Those that pass SCSI and NVMe commands through, with no O_DIRECT.
+const LONG_TERM_PINNERS: [&str; 4] =
+    ["/dev/vfio/", "/dev/iommu", "/dev/vhost-vdpa", "/dev/vhost-scsi"];
+/// Drivers that pass SCSI and NVMe commands through, with no O_DIRECT.
 const PASSTHROUGH: [&str; 3] = ["/dev/sg", "/dev/bsg/", "/dev/ng"];
 
 #[derive(Debug, PartialEq, Eq)]
@@ -33,12 +34,12 @@ pub enum Pinning {
 }
 
 impl Process {
-    /// By the files that it has open. A hot-plugged device has those before it touches guest memory, so
-    /// unlike QEMU's events this is never late.
+    /// How QEMU may pin guest memory, judging by its open files. A hot-plugged device opens those before it
+    /// touches guest memory, so unlike QEMU's events this is never late.
     pub fn pinning(&self) -> io::Result<Pinning> {
         let mut found = Pinning::None;
         for (number, path) in self.open_files("/")? {
-            if LASTING.iter().any(|start| path.starts_with(start)) {
+            if LONG_TERM_PINNERS.iter().any(|start| path.starts_with(start)) {
                 return Ok(Pinning::Lasting(printable(&path)));
             }
             // Not by stat alone, which on a file of an unreachable NFS server would hang.
@@ -58,8 +59,8 @@ impl Process {
         Ok(found)
     }
 
-    /// Whether its guest has certainly never run a VM of its own. This spares most VMs the monitor, which
-    /// is slow and needs libvirt, but takes a debugfs that the kernel's lockdown has left open.
+    /// Whether the guest has certainly never run a nested guest. For most VMs this avoids the monitor, which
+    /// is slow and needs libvirt. It needs debugfs, which kernel lockdown may block.
     pub fn has_never_nested(&self) -> bool {
         let vms = self.descriptors("anon_inode:kvm-vm").unwrap_or_default();
         let is_zero = |name: &str| {
@@ -71,15 +72,15 @@ impl Process {
     }
 }
 
-/// One vCPU, by KVM's statistics.
+/// One vCPU's nested-virtualization state, from KVM's statistics.
 struct Nesting {
     is_inside: bool,
     entries: u64,
 }
 
 impl Qmp {
-    /// Waits for all disk I/O that is under way. The command drains every node, and is given one of
-    /// its own because on a node with an I/O thread it hangs QEMU 7.2.
+    /// Waits for all disk I/O that is in flight. The command drains every node. It is run on a dedicated
+    /// node, because on a node with an I/O thread it hangs QEMU 7.2.
     pub async fn drain_disks(&self) -> Result<(), Error> {
         if !self.has_drain_node.load(SeqCst) {
             let nodes = self.execute("query-named-block-nodes", json!({ "flat": true })).await?;
@@ -90,7 +91,7 @@ impl Qmp {
             }
             self.has_drain_node.store(true, SeqCst);
         }
-        match self.human(&format!("qemu-io {DRAIN_NODE} aio_flush")).await?.trim() {
+        match self.hmp(&format!("qemu-io {DRAIN_NODE} aio_flush")).await?.trim() {
             "" => Ok(()),
             reason => Err(Error::Refused {
                 command: "to drain its disks".into(),
@@ -134,7 +135,7 @@ impl Qmp {
         };
         let all = all.await?.as_array().and_then(|all| all.iter().map(parse).collect());
         all.filter(|all: &Vec<_>| !all.is_empty())
-            .ok_or_else(|| io::Error::other("KVM keeps no statistics of nested guests").into())
+            .ok_or_else(|| io::Error::other("KVM reports no statistics on nested guests").into())
     }
 
     /// Whether some vCPU is running one of the guest's own VMs, so that its registers are that VM's.
@@ -142,14 +143,14 @@ impl Qmp {
         self.nesting().await.is_ok_and(|all| all.iter().any(|vcpu| vcpu.is_inside))
     }
 
-    /// Whether that may be so at any time.
+    /// Whether any vCPU has ever entered a nested guest, and so may be in one at any time.
     pub async fn runs_nested_guests(&self) -> bool {
         self.nesting().await.is_ok_and(|all| all.iter().any(|vcpu| vcpu.entries > 0))
     }
 
     /// While a vCPU is in a nested guest, KVM keeps some of the guest's pages pinned for the CPU to write
-    /// to, such as the virtual APIC's. This waits until each vCPU has been out of it. Returns the index of
-    /// one that stays in.
+    /// to, such as the virtual APIC page. This waits until each vCPU has left its nested guest once. Returns
+    /// the index of a vCPU that does not.
     pub async fn drain_nested_guests(&self) -> Result<Option<usize>, Error> {
         let (before, deadline) = (self.nesting().await?, Instant::now() + NESTED_TIMEOUT);
         if before.iter().all(|vcpu| vcpu.entries == 0 && !vcpu.is_inside) {

@@ -39,11 +39,11 @@ impl Program {
     }
 }
 
-/// A process, held by a descriptor so that a reused number cannot be mistaken for it.
+/// A process, referred to by a pidfd so that a reused PID cannot be mistaken for it.
 pub struct Process {
     pid: Pid,
     fd: AsyncFd<OwnedFd>,
-    /// Held through a series of injected system calls, since a thread can have only one tracer.
+    /// Locked for a whole series of injected system calls, since a thread can have only one tracer.
     pub(crate) tracing: std::sync::Mutex<()>,
 }
 
@@ -59,7 +59,7 @@ impl Process {
         Self::open(Some(pid as i32))
     }
 
-    /// With its number, this names it for good: the host's boot, and when in that it started.
+    /// The host's boot id and the process's start time. With the PID, this identifies the process for good.
     pub fn birth(&self) -> io::Result<String> {
         let stat = fs::read(format!("/proc/{}/stat", self.pid()))?;
         let stat = String::from_utf8_lossy(&stat);
@@ -68,7 +68,7 @@ impl Process {
         Ok(format!("{} {ticks}", fs::read_to_string("/proc/sys/kernel/random/boot_id")?.trim()))
     }
 
-    /// Fails unless we may read its memory, which takes as much as tracing it.
+    /// Fails unless we may read the process's memory, which needs the same permission as ptrace.
     pub fn check_access(&self) -> io::Result<()> {
         File::open(format!("/proc/{}/mem", self.pid())).map(drop)
     }
@@ -84,7 +84,7 @@ impl Process {
         String::from_utf8_lossy(&all).split_terminator('\0').map(Into::into).collect()
     }
 
-    /// Its descriptors that lead to something whose name starts so, each with that name.
+    /// The number and target of each descriptor whose target begins with `start`.
     pub(crate) fn open_files(&self, start: &str) -> io::Result<Vec<(i32, String)>> {
         let entries = fs::read_dir(format!("/proc/{}/fd", self.pid()))?.flatten();
         let open = entries.filter_map(|entry| {
@@ -116,11 +116,11 @@ impl Process {
     /// Its descriptors of the file with this metadata.
     pub(crate) fn descriptors_of(&self, file: &fs::Metadata) -> io::Result<Vec<i32>> {
         // The inode first, since a stat of a disk on an unreachable NFS server would hang.
-        let is_it = |number: &i32| {
+        let is_same_file = |number: &i32| {
             self.fd_info(*number, "ino:", 10).is_ok_and(|inode| inode == file.ino())
                 && fs::metadata(self.fd_path(*number)).is_ok_and(|its| its.dev() == file.dev())
         };
-        Ok(self.descriptors("/")?.into_iter().filter(is_it).collect())
+        Ok(self.descriptors("/")?.into_iter().filter(is_same_file).collect())
     }
 
     /// The process at the other end of a socket.
@@ -142,7 +142,7 @@ impl Process {
     /// The QEMU that was started in `dir`, unless it has ended.
     pub fn find(dir: &VmDir) -> io::Result<Option<Self>> {
         let process = dir.pid_file().pid()?.map(|pid| Self::open(Some(pid as i32)));
-        // Still locked afterwards, so the number had not been reused.
+        // If the file is still locked afterwards, the PID had not been reused.
         dir.pid_file().pid()?.and(process).transpose()
     }
 
@@ -157,7 +157,7 @@ impl Process {
             }
         };
         tokio::select! {
-            socket = timeout(Duration::from_secs(30), connect) => socket.map_err(|_| Error::Silent),
+            socket = timeout(Duration::from_secs(30), connect) => socket.map_err(|_| Error::MonitorUnresponsive),
             () = self.exited() => Err(Error::Closed),
         }
     }
@@ -166,7 +166,7 @@ impl Process {
         self.pid.as_raw_pid() as u32
     }
 
-    /// Waits for the end, and reaps the process if it is our child.
+    /// Waits for the process to exit, and reaps it if it is our child.
     pub async fn exited(&self) {
         let _ = self.fd.readable().await;
         let options = WaitIdOptions::EXITED | WaitIdOptions::NOHANG;
@@ -182,7 +182,7 @@ impl Process {
         let _ = rustix::process::pidfd_send_signal(&self.fd, signal);
     }
 
-    /// After a failure: if QEMU is about to exit, what it said.
+    /// After a failure: if QEMU exits within a second, the end of its standard error.
     pub async fn dying_words(&self, dir: &VmDir) -> Option<String> {
         timeout(Duration::from_secs(1), self.exited()).await.ok()?;
         Some(dir.last_words()).filter(|words| !words.is_empty())

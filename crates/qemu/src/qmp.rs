@@ -14,15 +14,15 @@ use tokio::net::UnixStream;
 use tokio::net::unix::{OwnedReadHalf, OwnedWriteHalf};
 use tokio::sync::{Mutex, mpsc, watch};
 use yagura_guest_ram::{GuestAddress, Region};
-use yagura_libvirt::{Domain, Notice, State};
+use yagura_libvirt::{Domain, MonitorNotice, State};
 
 use crate::{Error, args, mtree};
 
-pub(crate) const PATIENCE: Duration = Duration::from_secs(30);
+pub(crate) const MONITOR_TIMEOUT: Duration = Duration::from_secs(30);
 
 #[derive(Debug)]
 pub enum Event {
-    /// The guest has stopped, to be powered off or, if reboots are held, reset.
+    /// The guest has stopped, to be powered off or, if reboots are deferred, reset.
     Shutdown {
         reset: bool,
     },
@@ -32,9 +32,9 @@ pub enum Event {
         ours: bool,
     },
     Resume,
-    /// Whether anyone's migration or save is under way. QEMU says so only if it was told to.
+    /// Whether any program's migration or save is under way. QEMU reports this only with its `events` capability on.
     Copied(bool),
-    /// Whether events go unseen from now on, because libvirt is away.
+    /// Whether events are missed from now on, because the connection to libvirt is down.
     Blind(bool),
     /// The guest closed the proxy's serial port.
     LinkClosed,
@@ -44,37 +44,37 @@ pub enum Event {
 
 pub type Events = mpsc::UnboundedReceiver<Event>;
 
-struct Turn {
+struct SocketSession {
     writer: OwnedWriteHalf,
     replies: mpsc::UnboundedReceiver<Value>,
     last_id: u64,
 }
 
-/// What QEMU's events have said of a migration.
+/// The state of a migration, according to QEMU's events.
 #[derive(Default)]
-pub(crate) struct News {
+pub(crate) struct MigrationState {
     pub status: String,
     pub last_stop: Option<SystemTime>,
-    /// What that was when the migration began.
+    /// The value of `last_stop` when the migration began.
     pub stop_before: Option<SystemTime>,
 }
 
-enum Way {
-    Socket(Mutex<Turn>),
+enum Transport {
+    Socket(Mutex<SocketSession>),
     Libvirt(Arc<Domain>),
 }
 
-/// Makes sense of QEMU's events.
-struct Listener {
+/// Translates QEMU's events into [`Event`]s and updates the [`MigrationState`].
+struct EventHandler {
     events: mpsc::UnboundedSender<Event>,
-    news: watch::Sender<News>,
+    migration: watch::Sender<MigrationState>,
     expects_stop: Arc<AtomicBool>,
 }
 
 pub struct Qmp {
-    way: Way,
+    transport: Transport,
     expects_stop: Arc<AtomicBool>,
-    pub(crate) news: watch::Receiver<News>,
+    pub(crate) migration: watch::Receiver<MigrationState>,
     pub(crate) has_drain_node: AtomicBool,
 }
 
@@ -89,20 +89,30 @@ pub fn send_with_fds(socket: impl AsFd, bytes: &[u8], fds: &[BorrowedFd]) -> io:
 }
 
 impl Qmp {
-    fn by(way: Way) -> (Self, Listener, Events) {
-        let ((events, heard), (news, known)) =
-            (mpsc::unbounded_channel(), watch::channel(News::default()));
+    fn with_transport(transport: Transport) -> (Self, EventHandler, Events) {
+        let ((events, event_receiver), (migration, state_receiver)) =
+            (mpsc::unbounded_channel(), watch::channel(MigrationState::default()));
         let expects_stop = Arc::new(AtomicBool::new(false));
-        let listener = Listener { events, news, expects_stop: expects_stop.clone() };
-        (Self { way, expects_stop, news: known, has_drain_node: false.into() }, listener, heard)
+        let handler = EventHandler { events, migration, expects_stop: expects_stop.clone() };
+        (
+            Self {
+                transport,
+                expects_stop,
+                migration: state_receiver,
+                has_drain_node: false.into(),
+            },
+            handler,
+            event_receiver,
+        )
     }
 
     pub async fn new(socket: UnixStream) -> Result<(Self, Events), Error> {
         let ((reader, writer), (reply_to, replies)) =
             (socket.into_split(), mpsc::unbounded_channel());
-        let (qmp, listener, events) =
-            Self::by(Way::Socket(Turn { writer, replies, last_id: 0 }.into()));
-        tokio::spawn(sort(reader, reply_to, listener));
+        let (qmp, handler, events) = Self::with_transport(Transport::Socket(
+            SocketSession { writer, replies, last_id: 0 }.into(),
+        ));
+        tokio::spawn(read_messages(reader, reply_to, handler));
         qmp.run("qmp_capabilities").await?;
         Ok((qmp, events))
     }
@@ -113,18 +123,22 @@ impl Qmp {
         Self::new(UnixStream::connect(path).await.map_err(named)?).await
     }
 
-    /// It asks nothing of QEMU yet, which libvirt would not allow of a domain that is arriving.
+    /// Sends no command to QEMU yet, since libvirt would refuse that during an incoming migration.
     pub async fn through(domain: Arc<Domain>) -> Result<(Self, Events), Error> {
         let mut notices = domain.listen().await?;
-        let (qmp, listener, events) = Self::by(Way::Libvirt(domain));
+        let (qmp, handler, events) = Self::with_transport(Transport::Libvirt(domain));
         tokio::spawn(async move {
             while let Some(notice) = tokio::select! {
                 notice = notices.recv() => notice,
-                () = listener.news.closed() => None,
+                () = handler.migration.closed() => None,
             } {
                 match notice {
-                    Notice::Event(message) => listener.hear(&message),
-                    other => _ = listener.events.send(Event::Blind(matches!(other, Notice::Lost))),
+                    MonitorNotice::Event(message) => handler.handle(&message),
+                    other => {
+                        _ = handler
+                            .events
+                            .send(Event::Blind(matches!(other, MonitorNotice::Disconnected)))
+                    }
                 }
             }
         });
@@ -132,7 +146,7 @@ impl Qmp {
     }
 
     pub fn domain(&self) -> Option<&Arc<Domain>> {
-        if let Way::Libvirt(domain) = &self.way { Some(domain) } else { None }
+        if let Transport::Libvirt(domain) = &self.transport { Some(domain) } else { None }
     }
 
     /// Runs a command that takes no arguments.
@@ -158,10 +172,12 @@ impl Qmp {
         let request = json!({ "execute": command, "arguments": arguments });
         let refused =
             |reason: &str| Error::Refused { command: command.into(), reason: reason.into() };
-        let mut reply = match &self.way {
-            Way::Socket(turn) => Self::converse(&mut *turn.lock().await, request, fds).await?,
-            Way::Libvirt(domain) => {
-                // libvirt keeps its own account of this, and its locks on the disks follow that.
+        let mut reply = match &self.transport {
+            Transport::Socket(session) => {
+                Self::execute_on_socket(&mut *session.lock().await, request, fds).await?
+            }
+            Transport::Libvirt(domain) => {
+                // libvirt tracks the run state itself, and its disk locks depend on that.
                 let reply = match command {
                     "cont" => domain.resume().await.map(|()| Value::Null),
                     _ => domain.monitor(&request).await,
@@ -178,32 +194,32 @@ impl Qmp {
         }
     }
 
-    async fn converse(
-        turn: &mut Turn,
+    async fn execute_on_socket(
+        session: &mut SocketSession,
         mut request: Value,
         fds: &[BorrowedFd<'_>],
     ) -> Result<Value, Error> {
-        turn.last_id += 1;
-        let id = turn.last_id;
+        session.last_id += 1;
+        let id = session.last_id;
         request["id"] = id.into();
         let line = format!("{request}\n");
         let exchange = async {
-            let socket: &UnixStream = turn.writer.as_ref();
+            let socket: &UnixStream = session.writer.as_ref();
             let send = || send_with_fds(socket, line.as_bytes(), fds);
             let sent = socket.async_io(Interest::WRITABLE, send).await.ok()?;
-            turn.writer.write_all(&line.as_bytes()[sent..]).await.ok()?;
-            // Replies to commands that were given up on are passed over.
+            session.writer.write_all(&line.as_bytes()[sent..]).await.ok()?;
+            // Skip replies to commands that timed out or were cancelled.
             loop {
-                let reply = turn.replies.recv().await?;
+                let reply = session.replies.recv().await?;
                 if reply["id"] == id {
                     return Some(reply);
                 }
             }
         };
-        let reply = tokio::time::timeout(PATIENCE, exchange).await;
+        let reply = tokio::time::timeout(MONITOR_TIMEOUT, exchange).await;
         let timed_out = |_| match request["execute"].as_str().unwrap_or_default() {
-            "qmp_capabilities" => Error::Silent,
-            command => Error::Timeout(PATIENCE, format!("answer {command}")),
+            "qmp_capabilities" => Error::MonitorUnresponsive,
+            command => Error::Timeout(MONITOR_TIMEOUT, format!("answer {command}")),
         };
         reply.map_err(timed_out)?.ok_or(Error::Closed)
     }
@@ -220,30 +236,30 @@ impl Qmp {
             State::Running => "running",
             State::Paused | State::InTransit => "paused",
             State::IoError => "io-error",
-            State::Asleep => "suspended",
+            State::Suspended => "suspended",
             State::Off => "shutdown",
         };
         Ok(status.into())
     }
 
-    /// Returns false if the VM stood still already, and so is not ours to resume. Only for a QEMU that
-    /// nobody else controls: see [`crate::Freeze`].
+    /// Returns false if the VM was already paused, and so is not ours to resume. Only for a QEMU that no
+    /// other program controls: see [`crate::Freeze`].
     pub async fn pause(&self) -> Result<bool, Error> {
-        let before = self.news.borrow().last_stop;
+        let before = self.migration.borrow().last_stop;
         self.expects_stop.store(true, SeqCst);
         let stopped = self.run("stop").await;
-        let is_ours = stopped.map(|_| self.news.borrow().last_stop != before);
+        let is_ours = stopped.map(|_| self.migration.borrow().last_stop != before);
         self.expects_stop.fetch_and(matches!(is_ours, Ok(true)), SeqCst);
         is_ours
     }
 
-    /// Makes a reboot stop the VM with [`Event::Shutdown`], or just happen.
-    pub async fn hold_reboots(&self, hold: bool) -> Result<(), Error> {
-        let action = if hold { "shutdown" } else { "reset" };
+    /// With `defer`, a reboot stops the VM with [`Event::Shutdown`]. Without, it resets the VM at once.
+    pub async fn hold_reboots(&self, defer: bool) -> Result<(), Error> {
+        let action = if defer { "shutdown" } else { "reset" };
         self.execute("set-action", json!({ "reboot": action })).await.map(drop)
     }
 
-    /// Resets a VM that has stopped for a reboot, leaving it paused. Reboots must not be held.
+    /// Resets a VM that has stopped for a reboot, leaving it paused. Reboots must not be deferred.
     pub async fn reset(&self) -> Result<(), Error> {
         self.run("system_reset").await?;
         // The reset happens a moment after the command returns.
@@ -255,7 +271,7 @@ impl Qmp {
 
     /// Where the RAM file lies in the guest's address space.
     pub async fn ram_regions(&self) -> Result<Vec<Region>, Error> {
-        Ok(mtree::regions(&self.human("info mtree -f").await?, args::RAM_ID))
+        Ok(mtree::regions(&self.hmp("info mtree -f").await?, args::RAM_ID))
     }
 
     /// Each vCPU's CR3.
@@ -265,7 +281,7 @@ impl Qmp {
 
     /// Each vCPU's CR3 and instruction pointer.
     pub async fn cpus(&self) -> Result<Vec<(GuestAddress, u64)>, Error> {
-        let registers = self.human("info registers -a").await?;
+        let registers = self.hmp("info registers -a").await?;
         let values = |names: &'static [&str]| {
             let pairs = registers.split_whitespace().filter_map(|word| word.split_once('='));
             pairs
@@ -277,11 +293,11 @@ impl Qmp {
 
     /// When the VM last stopped, for whatever reason.
     pub fn last_stop(&self) -> Option<SystemTime> {
-        self.news.borrow().last_stop
+        self.migration.borrow().last_stop
     }
 
     /// Runs a command that only the human monitor has.
-    pub(crate) async fn human(&self, line: &str) -> Result<String, Error> {
+    pub(crate) async fn hmp(&self, line: &str) -> Result<String, Error> {
         let text = self.execute("human-monitor-command", json!({ "command-line": line })).await?;
         Ok(text.as_str().unwrap_or_default().into())
     }
@@ -291,19 +307,23 @@ pub(crate) fn is_under_way(migration_status: &str) -> bool {
     !["", "none", "completed", "failed", "cancelled"].contains(&migration_status)
 }
 
-async fn sort(reader: OwnedReadHalf, replies: mpsc::UnboundedSender<Value>, listener: Listener) {
+async fn read_messages(
+    reader: OwnedReadHalf,
+    replies: mpsc::UnboundedSender<Value>,
+    handler: EventHandler,
+) {
     let mut lines = BufReader::new(reader).split(b'\n');
     while let Ok(Some(line)) = lines.next_segment().await {
         match serde_json::from_slice::<Value>(&line) {
-            Ok(message) if message["event"].is_string() => listener.hear(&message),
+            Ok(message) if message["event"].is_string() => handler.handle(&message),
             Ok(message) => _ = replies.send(message),
             Err(_) => {}
         }
     }
 }
 
-impl Listener {
-    fn hear(&self, message: &Value) {
+impl EventHandler {
+    fn handle(&self, message: &Value) {
         let text = |key: &str| message["data"][key].as_str().unwrap_or_default();
         let event = match message["event"].as_str().unwrap_or_default() {
             "SHUTDOWN" => Event::Shutdown { reset: text("reason").ends_with("-reset") },
@@ -312,15 +332,16 @@ impl Listener {
                 let part = |unit| message["timestamp"][unit].as_u64().unwrap_or(0);
                 let at = Duration::from_secs(part("seconds"))
                     .saturating_add(Duration::from_micros(part("microseconds")));
-                self.news
-                    .send_modify(|news| news.last_stop = SystemTime::UNIX_EPOCH.checked_add(at));
+                self.migration.send_modify(|migration| {
+                    migration.last_stop = SystemTime::UNIX_EPOCH.checked_add(at)
+                });
                 Event::Stop { ours: self.expects_stop.swap(false, SeqCst) }
             }
             "MIGRATION" => {
-                self.news.send_modify(|news| {
-                    news.status = text("status").into();
-                    if news.status == "setup" {
-                        news.stop_before = news.last_stop;
+                self.migration.send_modify(|migration| {
+                    migration.status = text("status").into();
+                    if migration.status == "setup" {
+                        migration.stop_before = migration.last_stop;
                     }
                 });
                 Event::Copied(is_under_way(text("status")))

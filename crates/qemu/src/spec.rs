@@ -10,11 +10,11 @@ use crate::files::{self, FileError, Size};
 #[derive(Clone, Debug, Deserialize, Serialize)]
 #[serde(deny_unknown_fields)]
 pub struct VmSpec {
-    /// By default, the file's name without its ending.
+    /// By default, the file's name without its extension.
     #[serde(default)]
     pub name: String,
     pub memory: Memory,
-    /// For opaque memory.
+    /// The memory's size, if `memory` is opaque.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub memory_size: Option<Size>,
     #[serde(default, skip_serializing_if = "HoldBy::is_proxy")]
@@ -48,7 +48,7 @@ pub struct VmSpec {
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize)]
 #[serde(rename_all = "lowercase")]
 pub enum Memory {
-    /// The host cannot read it, or is not to.
+    /// The host cannot, or must not, read it.
     Opaque,
     #[serde(untagged)]
     Readable(Size),
@@ -179,7 +179,7 @@ pub fn is_valid_name(name: &str) -> bool {
         && name.chars().all(|c| c.is_ascii_alphanumeric() || "-_.".contains(c))
 }
 
-/// What [`is_valid_name`] asks for.
+/// The rule that [`is_valid_name`] checks, for error messages.
 pub const NAME_RULE: &str = "a name is up to 48 letters, digits, '-', '_' and '.', and starts \
                              with a letter or digit";
 
@@ -258,32 +258,34 @@ impl VmSpec {
 
     /// The first mistake that types alone do not catch, and the key that it is about.
     fn check(&self) -> Result<(), (&'static str, String)> {
-        let require =
-            |holds: bool, key, problem: &str| holds.then_some(()).ok_or((key, problem.into()));
+        let require = |condition: bool, key, problem: &str| {
+            condition.then_some(()).ok_or((key, problem.into()))
+        };
         require(is_valid_name(&self.name), "name", &format!("{:?}: {NAME_RULE}", self.name))?;
-        let problem = "memory = \"opaque\", and no other, needs a memory_size";
+        let problem =
+            "memory = \"opaque\" needs memory_size, and memory_size is not allowed otherwise";
         require(self.is_opaque() == self.memory_size.is_some(), "memory", problem)?;
-        let problem = "opaque memory cannot be written to, so holding takes the proxy";
+        let problem = "opaque memory cannot be written to, so hold = \"memory\" cannot work. Use hold = \"proxy\"";
         require(!self.is_opaque() || self.hold.is_proxy(), "hold", problem)?;
         let whole = self.memory_bytes() >= 16 << 20 && self.memory_bytes().is_multiple_of(1 << 20);
         require(
             whole,
             if self.is_opaque() { "memory_size" } else { "memory" },
-            "memory must be a whole number of MiB, and at least 16",
+            "memory must be a whole number of MiB, and at least 16 MiB",
         )?;
         require(
             !self.has_qemu_flag("daemonize"),
             "qemu_args",
-            "QEMU is detached already; drop -daemonize",
+            "Yagura already runs QEMU in the background. Remove -daemonize from qemu_args",
         )?;
         let direct = self.kernel.is_some();
         let bootable = direct || !self.disks.is_empty() || !self.qemu_args.is_empty();
-        require(bootable, "kernel", "there is nothing to boot: give a kernel or a [[disk]]")?;
+        require(bootable, "kernel", "there is nothing to boot. Set kernel or add a [[disk]]")?;
         require(direct || self.initrd.is_none(), "initrd", "initrd needs a kernel")?;
         require(direct || self.append.is_none(), "append", "append needs a kernel")?;
-        let is_reached = !matches!(self.link.kind, LinkKind::Tcp | LinkKind::None);
+        let has_local_link = !matches!(self.link.kind, LinkKind::Tcp | LinkKind::None);
         let problem = "proxy needs an initrd, and a link over vsock or serial";
-        require(self.proxy.is_none() || self.initrd.is_some() && is_reached, "proxy", problem)?;
+        require(self.proxy.is_none() || self.initrd.is_some() && has_local_link, "proxy", problem)?;
 
         let disks = self.disks.iter().map(|disk| ("path", Some(&disk.path)));
         let boot = [("kernel", self.kernel.as_ref()), ("initrd", self.initrd.as_ref())];
@@ -294,13 +296,20 @@ impl VmSpec {
         }
         for network in &self.networks {
             let user = network.kind == NetworkKind::User;
-            let problem = "a tap or bridge network needs a device, and a user network has none";
+            let problem =
+                "a tap or bridge network needs a device, and a user network must not have one";
             require(user != network.device.is_some(), "device", problem)?;
-            require(user || network.forward.is_empty(), "forward", "forward is for user networks")?;
+            require(
+                user || network.forward.is_empty(),
+                "forward",
+                "forward is allowed only on a network with kind = \"user\"",
+            )?;
         }
         let Link { kind, cid, socket, connect, address, key } = &self.link;
-        let (is_tcp, problem) =
-            (*kind == LinkKind::Tcp, "a tcp link, and no other, needs both address and key");
+        let (is_tcp, problem) = (
+            *kind == LinkKind::Tcp,
+            "a tcp link needs both address and key, and other kinds of link allow neither",
+        );
         require(address.is_some() == is_tcp && key.is_some() == is_tcp, "address", problem)?;
         if let Some((key, Err(error))) =
             key.as_ref().map(|key| (key, yagura_wire::tcp::read_key(key)))
@@ -308,10 +317,14 @@ impl VmSpec {
             return Err(("key", format!("{}: {error}", key.display())));
         }
         let external = *kind == LinkKind::VhostUser;
-        let problem = "a vhost-user link, and no other, needs both socket and connect";
+        let problem = "a vhost-user link needs both socket and connect, and other kinds of link allow neither";
         require(socket.is_some() == external && connect.is_some() == external, "socket", problem)?;
         let usable = |cid| *kind == LinkKind::Vsock && (3..u32::MAX).contains(&cid);
-        require(cid.is_none_or(usable), "cid", "cid is for a vsock link, and starts at 3")
+        require(
+            cid.is_none_or(usable),
+            "cid",
+            "cid is allowed only on a vsock link, and must be from 3 to 4294967294",
+        )
     }
 }
 
@@ -324,7 +337,7 @@ mod tests {
     }
 
     #[test]
-    fn a_file_from_windows_is_read_and_survives_storage() {
+    fn a_file_with_bom_and_crlf_parses_and_round_trips() {
         let spec = parse("\u{feff}memory = \"2 gb\"\r\nkernel = \"null\"\r\n").unwrap();
         let spec: VmSpec = serde_json::from_value(serde_json::to_value(spec).unwrap()).unwrap();
         assert_eq!((&*spec.name, spec.memory_bytes()), ("web", 2 << 30));
@@ -332,9 +345,11 @@ mod tests {
     }
 
     #[test]
-    fn opaque_memory_has_its_size_beside_it() {
+    fn opaque_memory_needs_memory_size() {
         let opaque = "kernel = \"null\"\nmemory = \"opaque\"\n";
-        assert!(parse(opaque).unwrap_err().contains("line 2: memory = \"opaque\", and no other"));
+        assert!(
+            parse(opaque).unwrap_err().contains("line 2: memory = \"opaque\" needs memory_size")
+        );
         let sized = format!("{opaque}memory_size = \"1G\"\n");
         assert!(
             parse(&format!("{sized}hold = \"memory\"")).unwrap_err().contains("line 4: opaque")

@@ -12,7 +12,7 @@ use crate::Error;
 const TRAILER_HEAD: usize = 6;
 /// How that starts in QEMU 7, and in later ones.
 const TRAILER_JSON: [&[u8]; 2] = [br#"{"page_size""#, br#"{"configuration""#];
-/// Far less than that description, so that QEMU cannot finish it unless we read on.
+/// The socket buffer's size. It is far less than that description, so QEMU cannot finish unless we keep reading.
 pub(crate) const IN_FLIGHT: usize = 8 << 10;
 
 /// The state of the devices, as QEMU writes it.
@@ -26,14 +26,14 @@ pub struct DeviceStream {
     recent: Vec<u8>,
     /// How much of the trailer is still to come, once it has begun.
     left: Option<i64>,
-    /// Whether QEMU waits for our word at the end.
+    /// Whether QEMU waits for a reply on the return path at the end.
     awaits_answer: bool,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Saved {
     Some,
-    /// Said once, of the piece in which the last device ends.
+    /// Returned once, with the piece in which the last device ends.
     All,
 }
 
@@ -42,14 +42,14 @@ impl DeviceStream {
         Self { socket, recent: Vec::new(), left: None, awaits_answer: false }
     }
 
-    /// Also returns its [`plain_head`].
-    pub(crate) fn made_plain(socket: UnixStream) -> io::Result<(Self, Vec<u8>)> {
+    /// Also returns the stream's [`plain_header`].
+    pub(crate) fn with_plain_header(socket: UnixStream) -> io::Result<(Self, Vec<u8>)> {
         let (head, awaits_answer) = plain_head(&socket)?;
         Ok((Self { awaits_answer, ..Self::new(socket) }, head))
     }
 
-    /// Tells QEMU that it may stop the VM. With `switchover-ack` on, it waits for that, and with it off it
-    /// takes no notice. A QEMU that lacks the capability takes this for an error.
+    /// Tells QEMU that it may stop the VM. With `switchover-ack` on, QEMU waits for this, and with it off it
+    /// ignores this. A QEMU that lacks the capability treats the message as an error.
     pub(crate) fn acknowledge_switchover(&mut self) -> io::Result<()> {
         if self.awaits_answer { self.socket.write_all(&SWITCHOVER_ACK) } else { Ok(()) }
     }
@@ -84,23 +84,23 @@ impl DeviceStream {
     /// The next piece. An empty one is the end.
     pub fn next_piece(&mut self) -> io::Result<(Vec<u8>, Saved)> {
         if self.left == Some(0) && std::mem::take(&mut self.awaits_answer) {
-            self.socket.write_all(&ALL_IS_WELL)?;
+            self.socket.write_all(&RETURN_PATH_SHUT_OK)?;
         }
         let mut piece = vec![0; 2 * IN_FLIGHT];
         let len = self.socket.read(&mut piece)?;
         piece.truncate(len);
         match &mut self.left {
-            // Bytes of the guest's can look like the trailer, and then memory was copied too soon.
-            Some(left) if len == 0 && *left != 0 => {
-                Err(io::Error::other("the device state is cut short, or holds a false end"))
-            }
+            // Guest data can look like the trailer, in which case memory was copied too soon.
+            Some(left) if len == 0 && *left != 0 => Err(io::Error::other(
+                "the device state is truncated, or contains data that looks like its end marker",
+            )),
             Some(left) => {
                 *left -= len as i64;
                 Ok((piece, Saved::Some))
             }
-            None if len == 0 => {
-                Err(io::Error::other("its device state has no end. Is suppress-vmdesc on?"))
-            }
+            None if len == 0 => Err(io::Error::other(
+                "the device state ended without its JSON description. Check that the machine option suppress-vmdesc is off",
+            )),
             None => {
                 self.recent.drain(
                     ..self.recent.len().saturating_sub(TRAILER_HEAD + TRAILER_JSON[1].len()),
@@ -126,13 +126,13 @@ fn trailer_left(bytes: &[u8]) -> Option<i64> {
 
 const SUBSECTION: u8 = 5;
 const COMMAND: u8 = 8;
-/// What a destination says on the return path when it has loaded all: a type, a length, and no error.
-const ALL_IS_WELL: [u8; 8] = [0, 1, 0, 4, 0, 0, 0, 0];
+/// What a destination sends on the return path once it has loaded everything: a type, a length, and no error.
+const RETURN_PATH_SHUT_OK: [u8; 8] = [0, 1, 0, 4, 0, 0, 0, 0];
 const SWITCHOVER_ACK: [u8; 4] = [0, 7, 0, 0];
 
-struct Head<R>(R);
+struct HeaderReader<R>(R);
 
-impl<R: Read> Head<R> {
+impl<R: Read> HeaderReader<R> {
     fn take(&mut self, len: usize) -> io::Result<Vec<u8>> {
         let mut bytes = vec![0; len];
         self.0.read_exact(&mut bytes).map(|()| bytes)
@@ -142,7 +142,7 @@ impl<R: Read> Head<R> {
         Ok(self.take(len)?.iter().fold(0, |sum, &byte| sum << 8 | u64::from(byte)))
     }
 
-    /// With the byte that gives its length.
+    /// Reads a name, and returns it with its length byte.
     fn name(&mut self) -> io::Result<Vec<u8>> {
         let len = self.number(1)?;
         Ok([vec![len as u8], self.take(len as usize)?].concat())
@@ -153,12 +153,12 @@ impl<R: Read> Head<R> {
 /// that and without a return path. To a QEMU that loads this, the shared RAM simply has no pages. Also returns
 /// whether the source awaits an answer.
 pub fn plain_head(stream: impl Read) -> io::Result<(Vec<u8>, bool)> {
-    let require = |holds: bool| {
-        holds
+    let require = |condition: bool| {
+        condition
             .then_some(())
-            .ok_or_else(|| io::Error::other("its migration stream is of an unknown form"))
+            .ok_or_else(|| io::Error::other("the migration stream has an unrecognized format"))
     };
-    let (mut head, mut ignores_shared, mut awaits) = (Head(stream), false, false);
+    let (mut head, mut ignores_shared, mut awaits) = (HeaderReader(stream), false, false);
     let mut plain = head.take(12)?;
     require(plain == b"QEVM\0\0\0\x03\x07\0\0\0")?;
     plain.extend(head.name()?);
@@ -175,7 +175,7 @@ pub fn plain_head(stream: impl Read) -> io::Result<(Vec<u8>, bool)> {
         kind = head.number(1)? as u8;
     }
     while kind == COMMAND {
-        // To open the return path, and a ping on it.
+        // These open the return path, and send a ping on it.
         let (command, len) = (head.number(2)?, head.number(2)?);
         require(matches!(command, 1 | 2))?;
         head.take(len as usize)?;

@@ -1,4 +1,4 @@
-//! Where a QEMU that someone else has started keeps its guest's memory.
+//! Where a QEMU that another program has started keeps its guest's memory.
 
 use std::fs;
 use std::os::unix::fs::MetadataExt;
@@ -33,7 +33,7 @@ impl std::fmt::Display for Unshared {
 #[derive(Clone, Debug, PartialEq, Eq, Deserialize, Serialize)]
 pub struct Memory {
     pub bytes: u64,
-    /// Each one's guest address, offset and length.
+    /// Each region's guest address, offset and length.
     regions: Vec<[u64; 3]>,
     pub unshared: Option<Unshared>,
     /// For memory that is not shared, each back end's address in QEMU, offset and length.
@@ -58,7 +58,7 @@ impl Memory {
 }
 
 impl Process {
-    /// A path to the one file of this length that it maps shared. It is good while the process lives.
+    /// A path to the file of this length that the process maps shared. It is valid while the process lives.
     pub fn shared_file(&self, len: u64) -> std::io::Result<PathBuf> {
         let maps = fs::read(format!("/proc/{}/maps", self.pid()))?;
         let maps = String::from_utf8_lossy(&maps);
@@ -69,13 +69,12 @@ impl Process {
             )
         };
         let paths = self.descriptors("/")?.into_iter().map(|fd| self.fd_path(fd));
-        let is_it = |path: &PathBuf| {
+        let is_ram_file = |path: &PathBuf| {
             path.metadata().is_ok_and(|file| file.len() == len && is_mapped(file.ino()))
         };
-        paths
-            .into_iter()
-            .find(is_it)
-            .ok_or(std::io::Error::other("it maps no file that could be its RAM"))
+        paths.into_iter().find(is_ram_file).ok_or(std::io::Error::other(
+            "the process maps no shared file of the size of the VM's RAM",
+        ))
     }
 }
 
@@ -86,9 +85,9 @@ impl Qmp {
         Ok(devices.as_array().into_iter().flatten().map(|device| device["data"].clone()).collect())
     }
 
-    /// Where QEMU's process has a guest address.
+    /// Translates a guest-physical address into one in QEMU's process.
     async fn host_address(&self, address: GuestAddress) -> Result<u64, Error> {
-        let answer = self.human(&format!("gpa2hva {:#x}", address.0)).await?;
+        let answer = self.hmp(&format!("gpa2hva {:#x}", address.0)).await?;
         let hex = answer.trim().rsplit_once(" is 0x").map(|(_, hex)| hex);
         hex.and_then(|hex| u64::from_str_radix(hex, 16).ok()).ok_or_else(|| Error::Refused {
             command: "gpa2hva".into(),
@@ -113,8 +112,7 @@ impl Qmp {
 
     pub async fn memory(&self, qemu: &Process) -> Result<Memory, Error> {
         const HUGETLBFS: i64 = 0x9584_58f6;
-        let (backends, tree) =
-            (self.run("query-memdev").await?, self.human("info mtree -f").await?);
+        let (backends, tree) = (self.run("query-memdev").await?, self.hmp("info mtree -f").await?);
         let mut backends: Vec<&Value> = backends.as_array().into_iter().flatten().collect();
         let devices = self.memory_devices().await?;
         backends.retain(|backend| {
@@ -144,7 +142,7 @@ impl Qmp {
         memory.unshared = match (memory.pieces.len(), file) {
             (0, _) => {
                 return Err(std::io::Error::other(
-                    "it has no memory back end, which takes QEMU 5.0",
+                    "the VM has no memory back end. Use QEMU 5.0 or later",
                 )
                 .into());
             }
@@ -171,19 +169,19 @@ impl Qmp {
                 .first()
                 .is_some_and(|name| name.contains("qemu") || name.contains("kvm"))
         };
-        let hidden = || {
+        let not_found = || {
             std::io::Error::other(
-                "its process cannot be found. It must be in the daemon's PID namespace",
+                "cannot find the process that owns the monitor. QEMU must run in the daemon's PID namespace",
             )
         };
-        Ok(pid.and_then(|pid| Process::with_pid(pid).ok()).filter(is_qemu).ok_or_else(hidden)?)
+        Ok(pid.and_then(|pid| Process::with_pid(pid).ok()).filter(is_qemu).ok_or_else(not_found)?)
     }
 
     pub async fn uses_kvm(&self) -> Result<bool, Error> {
         Ok(self.run("query-kvm").await?["enabled"] == true)
     }
 
-    /// Whether anyone is migrating or saving it.
+    /// Whether any program is migrating or saving the VM.
     pub async fn is_copied(&self) -> Result<bool, Error> {
         Ok(crate::qmp::is_under_way(
             self.run("query-migrate").await?["status"].as_str().unwrap_or_default(),

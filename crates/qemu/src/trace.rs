@@ -1,7 +1,7 @@
-//! What only ptrace can ask of a stock QEMU: to make a system call, and to hold some threads still.
+//! Uses ptrace to have a stock QEMU make a system call, or to pause some of its threads.
 //!
-//! Each use runs on a thread of its own. When that thread ends, however it does, the kernel lets
-//! QEMU go on.
+//! Each use runs on a thread of its own. When that thread exits, for whatever reason, the kernel
+//! detaches and QEMU continues.
 
 use std::io;
 use std::thread;
@@ -11,7 +11,7 @@ use nix::sys::ptrace::{self, Options};
 use nix::sys::wait::{WaitPidFlag, WaitStatus, waitpid};
 use nix::unistd::Pid;
 
-const PATIENCE: Duration = Duration::from_secs(20);
+const INJECT_TIMEOUT: Duration = Duration::from_secs(20);
 /// What `rax` holds on entry to a system call.
 const ENTERING: u64 = -libc::ENOSYS as u64;
 const SYSCALL_LEN: u64 = 2;
@@ -27,20 +27,24 @@ fn on_own_thread<T: Send>(work: impl FnOnce() -> io::Result<T> + Send) -> io::Re
 pub(crate) fn seize(thread: Pid) -> io::Result<()> {
     let seized = ptrace::seize(thread, Options::PTRACE_O_TRACESYSGOOD);
     seized.and_then(|()| ptrace::interrupt(thread)).map_err(|errno| {
-        let why = "the daemon must be root, and no debugger attached";
+        let why = "the daemon must run as root, and no debugger may be attached to QEMU";
         io::Error::other(format!("cannot trace QEMU ({}): {why}", errno.desc()))
     })
 }
 
-/// A thread that waits for a remote page may not stop for long, so this polls.
+/// Waits for a thread to stop. This polls, since a thread that waits for a remote page may take a long time.
 pub(crate) fn next_stop(thread: Pid, deadline: Instant) -> io::Result<WaitStatus> {
     let mut pause = Duration::from_micros(20);
     loop {
         match waitpid(thread, Some(WaitPidFlag::__WALL | WaitPidFlag::WNOHANG))? {
             WaitStatus::StillAlive if Instant::now() < deadline => thread::sleep(pause),
-            WaitStatus::StillAlive => return Err(io::Error::other("QEMU does not respond")),
+            WaitStatus::StillAlive => {
+                return Err(io::Error::other(
+                    "timed out waiting for a QEMU thread to stop under ptrace",
+                ));
+            }
             WaitStatus::Exited(..) | WaitStatus::Signaled(..) => {
-                return Err(io::Error::other("QEMU has ended"));
+                return Err(io::Error::other("QEMU has exited"));
             }
             stop => return Ok(stop),
         }
@@ -69,15 +73,15 @@ pub fn inject(qemu: u32, number: i64, args: [u64; 3]) -> io::Result<u64> {
     inject_with(qemu, number, |_| ([a, b, c, 0], [])).map(|(result, [])| result)
 }
 
-/// The same for a call that needs some words of memory, which are borrowed from the stack. `prepare` is told
-/// their address, and gives the arguments and their contents. Also returns what the call has left in them.
+/// Like [`inject`], for a call that needs some words of memory, which are borrowed from the stack. `prepare` gets
+/// their address, and returns the arguments and the words. Also returns the words as the call has left them.
 pub fn inject_with<const N: usize>(
     qemu: u32,
     number: i64,
     prepare: impl FnOnce(u64) -> ([u64; 4], [u64; N]) + Send,
 ) -> io::Result<(u64, [u64; N])> {
     on_own_thread(|| {
-        let (main, deadline) = (Pid::from_raw(qemu as i32), Instant::now() + PATIENCE);
+        let (main, deadline) = (Pid::from_raw(qemu as i32), Instant::now() + INJECT_TIMEOUT);
         seize(main)?;
         let mut stop = next_stop(main, deadline)?;
         let mut poll = loop {
@@ -87,7 +91,7 @@ pub fn inject_with<const N: usize>(
                 break registers;
             }
             if Instant::now() > deadline {
-                return Err(io::Error::other("QEMU's main loop does not run"));
+                return Err(io::Error::other("timed out waiting for QEMU's main loop to run"));
             }
         };
         let start = (poll.rsp - RED_ZONE - 8 * N as u64) & !15;
@@ -121,7 +125,7 @@ pub fn hold(threads: &[u32], time: Duration) -> io::Result<()> {
         let threads = || threads.iter().map(|&thread| Pid::from_raw(thread as i32));
         threads().try_for_each(seize)?;
         thread::sleep(time);
-        // One that has not even stopped yet is let go when this thread ends.
+        // The kernel detaches from any thread that has not stopped by the time this one exits.
         for thread in threads() {
             match next_stop(thread, Instant::now()) {
                 Ok(WaitStatus::Stopped(_, signal)) => ptrace::detach(thread, signal)?,

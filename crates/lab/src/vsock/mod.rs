@@ -85,7 +85,7 @@ impl Device {
         Ok(used)
     }
 
-    fn turn(&mut self, rx: &mut VringState, tx: &mut VringState) -> io::Result<()> {
+    fn process_queues(&mut self, rx: &mut VringState, tx: &mut VringState) -> io::Result<()> {
         if self.receive(tx)? {
             tx.signal_used_queue()?;
         }
@@ -146,7 +146,7 @@ impl VhostUserBackendMut for Device {
         let has_driver = [&rx, &tx].iter().all(|ring| ring.get_queue().ready());
         // An error returned from here would end the back end, and a guest must not manage that.
         if has_driver {
-            self.turn(&mut rx, &mut tx).unwrap_or_else(|_| self.switch.reset());
+            self.process_queues(&mut rx, &mut tx).unwrap_or_else(|_| self.switch.reset());
         } else {
             self.switch.reset();
         }

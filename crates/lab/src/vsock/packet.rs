@@ -22,15 +22,15 @@ pub struct Header {
     pub len: u32,
     pub op: u16,
     /// The sender's buffer size, and how much it has taken out of it so far.
-    pub window: u32,
-    pub taken: u32,
+    pub buf_alloc: u32,
+    pub fwd_cnt: u32,
 }
 
 impl Header {
     pub fn from_guest(bytes: &[u8; HEADER]) -> Self {
-        let [guest_port, host_port, len, kind, window, taken] =
+        let [guest_port, host_port, len, kind, buf_alloc, fwd_cnt] =
             [16, 20, 24, 28, 36, 40].map(|at| u32_at(bytes, at));
-        Self { host_port, guest_port, len, op: (kind >> 16) as u16, window, taken }
+        Self { host_port, guest_port, len, op: (kind >> 16) as u16, buf_alloc, fwd_cnt }
     }
 
     pub fn to_guest(self) -> Vec<u8> {
@@ -38,7 +38,7 @@ impl Header {
         let flags = if self.op == SHUTDOWN { 3 } else { 0 };
         let kind = u32::from(STREAM) | u32::from(self.op) << 16;
         let words =
-            [self.host_port, self.guest_port, self.len, kind, flags, self.window, self.taken];
+            [self.host_port, self.guest_port, self.len, kind, flags, self.buf_alloc, self.fwd_cnt];
         let cids = [HOST_CID, GUEST_CID].map(u64::to_le_bytes);
         [cids.as_flattened(), words.map(u32::to_le_bytes).as_flattened()].concat()
     }

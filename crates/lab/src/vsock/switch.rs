@@ -13,14 +13,14 @@ use yagura_wire::places::LAST_PRIVILEGED_PORT;
 
 use super::packet::{self, Header};
 
-const WINDOW: u32 = 256 << 10;
+const BUF_ALLOC: u32 = 256 << 10;
 const LISTENER: u64 = 0;
 
 #[derive(PartialEq)]
 enum State {
-    /// With the part of the CONNECT line that has come.
-    Dialling(Vec<u8>),
-    Ringing,
+    /// Contains the part of the CONNECT line that has been received.
+    ReadingConnectLine(Vec<u8>),
+    Connecting,
     Open,
     /// The guest has closed it, and what it sent is still being passed on.
     Draining,
@@ -33,47 +33,49 @@ struct Stream {
     guest_port: u32,
     to_client: Vec<u8>,
     /// Bytes from the guest that the client has taken, and how many of those the guest knows of.
-    taken: u32,
+    fwd_cnt: u32,
     announced: u32,
     sent: u32,
-    guest_window: u32,
-    guest_taken: u32,
+    guest_buf_alloc: u32,
+    guest_fwd_cnt: u32,
 }
 
 impl Stream {
     fn header(&mut self, host_port: u32, op: u16, len: usize) -> Header {
-        self.announced = self.taken;
+        self.announced = self.fwd_cnt;
         let (guest_port, len) = (self.guest_port, len as u32);
-        Header { host_port, guest_port, len, op, window: WINDOW, taken: self.taken }
+        Header { host_port, guest_port, len, op, buf_alloc: BUF_ALLOC, fwd_cnt: self.fwd_cnt }
     }
 
     fn credit(&self) -> usize {
-        self.guest_window.saturating_sub(self.sent.wrapping_sub(self.guest_taken)) as usize
+        self.guest_buf_alloc.saturating_sub(self.sent.wrapping_sub(self.guest_fwd_cnt)) as usize
     }
 
-    /// Reads from the client; `None` if it has nothing to say yet, and zero if it has left.
+    /// Reads from the client. Returns `None` if there is no data yet, and zero if it has disconnected.
     fn read(&mut self, buffer: &mut [u8]) -> Option<usize> {
         let outcome = self.socket.read(buffer);
         self.readable = !outcome.as_ref().is_err_and(|error| error.kind() == ErrorKind::WouldBlock);
         self.readable.then(|| outcome.unwrap_or(0))
     }
 
-    /// Does what needs no room in the guest. Returns a packet to send, or an error to end the
+    /// Does the work that needs no guest buffer. Returns a packet to send, or an error to end the
     /// stream.
     fn advance(&mut self, port: u32) -> io::Result<Option<Header>> {
-        while self.readable && matches!(self.state, State::Dialling(_) | State::Ringing) {
+        while self.readable
+            && matches!(self.state, State::ReadingConnectLine(_) | State::Connecting)
+        {
             let mut byte = [0];
             match (self.read(&mut byte), &mut self.state) {
                 (None, _) => {}
-                (Some(1), State::Dialling(line)) if byte == *b"\n" => {
+                (Some(1), State::ReadingConnectLine(line)) if byte == *b"\n" => {
                     let number = String::from_utf8_lossy(line).to_lowercase();
                     let number =
                         number.strip_prefix("connect ").and_then(|n| n.trim().parse().ok());
                     self.guest_port = number.ok_or(ErrorKind::InvalidData)?;
-                    self.state = State::Ringing;
+                    self.state = State::Connecting;
                     return Ok(Some(self.header(port, packet::REQUEST, 0)));
                 }
-                (Some(1), State::Dialling(line)) if line.len() < 32 => line.extend(byte),
+                (Some(1), State::ReadingConnectLine(line)) if line.len() < 32 => line.extend(byte),
                 _ => return Err(ErrorKind::InvalidData.into()),
             }
         }
@@ -84,12 +86,12 @@ impl Stream {
                 outcome => outcome.unwrap_or(self.to_client.len()),
             };
             self.to_client.drain(..len);
-            self.taken = self.taken.wrapping_add(len as u32);
+            self.fwd_cnt = self.fwd_cnt.wrapping_add(len as u32);
         }
         if self.state == State::Draining && self.to_client.is_empty() {
             return Err(ErrorKind::BrokenPipe.into());
         }
-        let owed = self.taken.wrapping_sub(self.announced) >= WINDOW / 4;
+        let owed = self.fwd_cnt.wrapping_sub(self.announced) >= BUF_ALLOC / 4;
         Ok(owed.then(|| self.header(port, packet::CREDIT_UPDATE, 0)))
     }
 }
@@ -149,15 +151,15 @@ impl Switch {
         epoll::add(&self.epoll, &socket, EventData::new_u64(port.into()), flags)?;
         let stream = Stream {
             socket,
-            state: State::Dialling(Vec::new()),
+            state: State::ReadingConnectLine(Vec::new()),
             readable: false,
             guest_port: 0,
             to_client: Vec::new(),
-            taken: 0,
+            fwd_cnt: 0,
             announced: 0,
             sent: 0,
-            guest_window: 0,
-            guest_taken: 0,
+            guest_buf_alloc: 0,
+            guest_fwd_cnt: 0,
         };
         self.streams.insert(port, stream);
         Ok(())
@@ -175,7 +177,8 @@ impl Switch {
     }
 
     fn close(&mut self, port: u32, op: u16) {
-        let stream = self.streams.remove(&port).filter(|s| !matches!(s.state, State::Dialling(_)));
+        let stream =
+            self.streams.remove(&port).filter(|s| !matches!(s.state, State::ReadingConnectLine(_)));
         self.control.extend(stream.map(|mut stream| stream.header(port, op, 0)));
     }
 
@@ -188,20 +191,20 @@ impl Switch {
                 self.control.push_back(Header {
                     op: packet::RESET,
                     len: 0,
-                    window: 0,
-                    taken: 0,
+                    buf_alloc: 0,
+                    fwd_cnt: 0,
                     ..header
                 });
             }
             return;
         };
-        (stream.guest_window, stream.guest_taken) = (header.window, header.taken);
+        (stream.guest_buf_alloc, stream.guest_fwd_cnt) = (header.buf_alloc, header.fwd_cnt);
         match header.op {
-            packet::RESPONSE if stream.state == State::Ringing => {
+            packet::RESPONSE if stream.state == State::Connecting => {
                 stream.state = State::Open;
                 let _ = stream.socket.write_all(format!("OK {port}\n").as_bytes());
             }
-            packet::DATA if stream.to_client.len() + header.len as usize <= WINDOW as usize => {
+            packet::DATA if stream.to_client.len() + header.len as usize <= BUF_ALLOC as usize => {
                 let _ = data.take(header.len.into()).read_to_end(&mut stream.to_client);
             }
             packet::CREDIT_UPDATE => {}
@@ -221,9 +224,9 @@ impl Switch {
             }
             // In turn, so that one busy stream cannot starve the rest.
             let after = self.last_served + 1;
-            let mut in_turn = self.streams.range(after..).chain(self.streams.range(..after));
-            let (&port, _) =
-                in_turn.find(|(_, s)| s.state == State::Open && s.readable && s.credit() > 0)?;
+            let mut round_robin = self.streams.range(after..).chain(self.streams.range(..after));
+            let (&port, _) = round_robin
+                .find(|(_, s)| s.state == State::Open && s.readable && s.credit() > 0)?;
             self.last_served = port;
             let stream = self.streams.get_mut(&port)?;
             let room = buffer.len().min(stream.credit());

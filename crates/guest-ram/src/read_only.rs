@@ -1,9 +1,9 @@
 //! A read-only mapping of a whole RAM file, for code that is not trusted with it.
 //!
 //! Touching a hole through a mapping fills it with zeros, which on a split VM would take a remote page's
-//! place. So there the mapping has a userfaultfd: whoever touches a hole waits until the daemon, which
-//! serves the [`Holes`], has fetched the page. The gaze keeps a copy of it, and so only waits if the
-//! daemon dies.
+//! place. So on a split VM the mapping has a userfaultfd: a thread that touches a hole waits until the
+//! daemon's [`HoleFaultHandler`] has fetched the page. The mapping keeps a copy of the userfaultfd, so if
+//! the daemon dies the thread keeps waiting and never reads zeros.
 
 use std::fs::File;
 use std::io;
@@ -19,16 +19,16 @@ use rustix::mm::{UserfaultfdFlags, userfaultfd};
 use crate::{Error, PAGE, RamFile};
 
 pub struct Gaze {
-    // In this order, so that the mapping goes first.
+    // In this order, so that the mapping is dropped first.
     map: MmapRaw,
-    guard: Option<OwnedFd>,
+    uffd: Option<OwnedFd>,
 }
 
 /// # Safety
 ///
-/// `request` must take a `T` that points to nothing.
+/// `request` must take a `T` that contains no pointers.
 unsafe fn ioctl<T>(fd: &OwnedFd, request: u32, mut argument: T) -> io::Result<()> {
-    // SAFETY: by the caller's word.
+    // SAFETY: guaranteed by the caller.
     let failed = unsafe { libc::ioctl(fd.as_raw_fd(), request.into(), &raw mut argument) } == -1;
     if failed { Err(io::Error::last_os_error()) } else { Ok(()) }
 }
@@ -41,7 +41,7 @@ impl Gaze {
         let map = MmapRaw::from(unsafe {
             MmapOptions::new().no_reserve_swap().map_copy_read_only(file)?
         });
-        let guard = || {
+        let uffd = || {
             let range = uffdio_range { start: map.as_ptr() as u64, len: map.len() as u64 };
             let mode = UFFDIO_REGISTER_MODE_MISSING.into();
             // SAFETY: the requests' own types, and it only makes faults in our own mapping wait.
@@ -55,7 +55,7 @@ impl Gaze {
                 ioctl(&fd, UFFDIO_REGISTER, uffdio_register { range, mode, ioctls: 0 }).map(|()| fd)
             }
         };
-        Ok(Self { guard: is_paged.then(guard).transpose()?, map })
+        Ok(Self { uffd: is_paged.then(uffd).transpose()?, map })
     }
 
     pub fn start(&self) -> *const u8 {
@@ -66,40 +66,40 @@ impl Gaze {
         self.map.len() as u64
     }
 
-    /// For [`Holes::new`], with [`Self::start`].
+    /// To be passed to [`HoleFaultHandler::new`], with [`Self::start`].
     pub fn guard(&self) -> Option<BorrowedFd<'_>> {
-        self.guard.as_ref().map(AsFd::as_fd)
+        self.uffd.as_ref().map(AsFd::as_fd)
     }
 }
 
-/// The daemon's side of a [`Gaze`]. It is readable when there is something to serve.
+/// The daemon's side of a [`ReadOnlyMapping`]. Its descriptor is readable when a fault is pending.
 pub struct Holes {
-    guard: OwnedFd,
+    uffd: OwnedFd,
     start: u64,
 }
 
 impl Holes {
-    pub fn new(guard: OwnedFd, start: u64) -> Self {
-        Self { guard, start }
+    pub fn new(uffd: OwnedFd, start: u64) -> Self {
+        Self { uffd, start }
     }
 
-    /// Serves one fault, if there is one. After a failure too, the page is touched again.
+    /// Serves one fault, if there is one. The thread is woken even after a failure, and then faults again.
     pub fn serve(&self, file: &RamFile) -> Result<(), Error> {
         let mut message = [[0; 8]; size_of::<uffd_msg>() / 8];
-        if rustix::io::read(&self.guard, message.as_flattened_mut()).is_err() {
+        if rustix::io::read(&self.uffd, message.as_flattened_mut()).is_err() {
             return Ok(());
         }
         let start = u64::from_ne_bytes(message[2]) & !(PAGE - 1);
         let offset = start.wrapping_sub(self.start);
-        let brought = if offset < file.size() { file.bring(offset / PAGE) } else { Ok(()) };
+        let filled = if offset < file.size() { file.fill_hole(offset / PAGE) } else { Ok(()) };
         // SAFETY: the request's own type.
-        let _ = unsafe { ioctl(&self.guard, UFFDIO_WAKE, uffdio_range { start, len: PAGE }) };
-        brought
+        let _ = unsafe { ioctl(&self.uffd, UFFDIO_WAKE, uffdio_range { start, len: PAGE }) };
+        filled
     }
 }
 
 impl AsFd for Holes {
     fn as_fd(&self) -> BorrowedFd<'_> {
-        self.guard.as_fd()
+        self.uffd.as_fd()
     }
 }

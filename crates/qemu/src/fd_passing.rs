@@ -1,4 +1,4 @@
-//! Handing descriptors to a running QEMU, and taking them away, by ptrace. All of this blocks.
+//! Passing descriptors to a running QEMU, and closing them there, by ptrace. Every function here blocks.
 
 use std::io;
 use std::os::fd::BorrowedFd;
@@ -8,8 +8,8 @@ use crate::trace::{inject, inject_with};
 use crate::{Process, send_with_fds};
 
 impl Process {
-    /// To be held through a series of injected calls.
-    pub(crate) fn turn(&self) -> MutexGuard<'_, ()> {
+    /// Keep the guard for a whole series of injected system calls.
+    pub(crate) fn lock_tracer(&self) -> MutexGuard<'_, ()> {
         self.tracing.lock().unwrap_or_else(PoisonError::into_inner)
     }
 
@@ -17,9 +17,9 @@ impl Process {
         inject(self.pid(), libc::SYS_close, [number, 0, 0]).map(drop)
     }
 
-    /// Gives QEMU a copy of a descriptor, and returns its number. The monitor could, but libvirt lets
-    /// nobody at that of a domain that is arriving.
-    pub(crate) fn lend(&self, fd: BorrowedFd) -> io::Result<u64> {
+    /// Gives QEMU a copy of a descriptor, and returns its number in QEMU. The monitor could do this, but
+    /// libvirt blocks the monitor during an incoming migration.
+    pub(crate) fn inject_fd(&self, fd: BorrowedFd) -> io::Result<u64> {
         let (pid, kind) = (self.pid(), (libc::SOCK_DGRAM | libc::SOCK_CLOEXEC) as u64);
         let (_, [pair]) = inject_with(pid, libc::SYS_socketpair, |at| {
             ([libc::AF_UNIX as u64, kind, 0, at], [0])

@@ -1,7 +1,7 @@
 //! Writes to a guest's physical addresses as a device would, which no monitor command does.
 //!
-//! QEMU's `qtest` object can. A write to the local APIC's is a message-signalled interrupt, and one to RAM
-//! makes an emulator forget the code that it has translated from there.
+//! QEMU's `qtest` object can. A write to the local APIC's address is a message-signalled interrupt, and a
+//! write to RAM makes TCG discard the code that it has translated from there.
 
 use std::time::Duration;
 
@@ -10,7 +10,7 @@ use tokio::net::UnixStream;
 use tokio::time::timeout;
 
 use crate::args::VmDir;
-use crate::qmp::PATIENCE;
+use crate::qmp::MONITOR_TIMEOUT;
 
 pub struct Bell {
     dir: VmDir,
@@ -22,28 +22,30 @@ impl Bell {
         Self { dir: dir.clone(), stream: None }
     }
 
-    /// Interrupts the first CPU. A failure only leaves the guest to its own next interrupt.
+    /// Interrupts the first CPU. After a failure, the guest just waits for its next ordinary interrupt.
     pub async fn ring(&mut self, vector: u8) {
-        self.say(format!("writel 0xfee00000 {vector}\n"), Duration::from_millis(500)).await;
+        self.send_command(format!("writel 0xfee00000 {vector}\n"), Duration::from_millis(500))
+            .await;
     }
 
-    /// Returns whether it was done.
+    /// Writes to guest-physical memory. Returns whether QEMU replied.
     pub async fn write(&mut self, address: u64, bytes: &[u8]) -> bool {
         let hex: String = bytes.iter().map(|byte| format!("{byte:02x}")).collect();
-        self.say(format!("write {address:#x} {} 0x{hex}\n", bytes.len()), PATIENCE).await
+        self.send_command(format!("write {address:#x} {} 0x{hex}\n", bytes.len()), MONITOR_TIMEOUT)
+            .await
     }
 
-    async fn say(&mut self, line: String, patience: Duration) -> bool {
-        let say = async {
+    async fn send_command(&mut self, line: String, time_limit: Duration) -> bool {
+        let send_command = async {
             let mut stream = match self.stream.take() {
                 Some(stream) => stream,
-                None => BufStream::new(UnixStream::connect(self.dir.bell()).await.ok()?),
+                None => BufStream::new(UnixStream::connect(self.dir.qtest_socket()).await.ok()?),
             };
             stream.write_all(line.as_bytes()).await.ok()?;
             stream.flush().await.ok()?;
             stream.read_line(&mut String::new()).await.is_ok_and(|len| len > 0).then_some(stream)
         };
-        self.stream = timeout(patience, say).await.ok().flatten();
+        self.stream = timeout(time_limit, send_command).await.ok().flatten();
         self.stream.is_some()
     }
 }

@@ -1,14 +1,14 @@
-//! Knowing, from the kernel, whether anyone can still touch guest memory.
+//! Mapping grants, by which the kernel tells whether any tool can still touch guest memory.
 //!
-//! Each loan is an open file description of its own, with a lock on the byte whose offset is the
-//! loan's number. The kernel drops that lock only when the last descriptor *and the last mapping*
-//! are gone, in whatever process, so it holds across a crash of either the tool or the daemon.
+//! Each grant is an open file description of its own, with a lock on the byte whose offset is the
+//! grant's number. The kernel drops that lock only when the last descriptor *and the last mapping*
+//! are gone, in whatever process, so it survives a crash of either the tool or the daemon.
 
 use std::fs::File;
 use std::io;
 use std::os::fd::{AsFd, AsRawFd, BorrowedFd};
 
-/// The RAM file, opened for one borrower.
+/// The RAM file, opened for one tool to map.
 pub struct Loan(File);
 
 impl Loan {
@@ -24,8 +24,8 @@ impl AsFd for Loan {
     }
 }
 
-/// Whether loan `number`, or without one any loan, is still out.
-pub(crate) fn is_out(file: &File, number: Option<u64>) -> io::Result<bool> {
+/// Whether grant `number`, or with `None` any grant, is still open or mapped.
+pub(crate) fn is_open(file: &File, number: Option<u64>) -> io::Result<bool> {
     Ok(lock(file, libc::F_OFD_GETLK, libc::F_WRLCK, number)? != libc::F_UNLCK)
 }
 

@@ -12,24 +12,27 @@ use tokio::net::UnixListener;
 use tokio::task::{JoinHandle, block_in_place};
 use yagura_libvirt::Domain;
 
-use crate::qmp::PATIENCE;
+use crate::qmp::MONITOR_TIMEOUT;
 use crate::stream::IN_FLIGHT;
 use crate::trace::inject_with;
 use crate::{DeviceStream, Error, Process, Qmp};
 
-/// libvirt's part, which must be awaited whatever happens. It ends with the cookie for the other host.
-pub type Performance = JoinHandle<Result<Vec<u8>, yagura_libvirt::Error>>;
+/// libvirt's Perform call, which must always be awaited. It returns the cookie for the destination.
+pub type PerformTask = JoinHandle<Result<Vec<u8>, yagura_libvirt::Error>>;
 
-struct Removed(PathBuf);
+struct RemoveOnDrop(PathBuf);
 
-impl Drop for Removed {
+impl Drop for RemoveOnDrop {
     fn drop(&mut self) {
         let _ = fs::remove_file(&self.0);
     }
 }
 
-/// Makes a socket that SELinux takes for QEMU's own, as libvirt does with the other end.
-fn as_qemus<T>(qemu: &Process, make: impl FnOnce() -> io::Result<T>) -> io::Result<T> {
+/// Creates a socket with QEMU's SELinux label, as libvirt does for the other end.
+fn with_qemu_selinux_label<T>(
+    qemu: &Process,
+    make: impl FnOnce() -> io::Result<T>,
+) -> io::Result<T> {
     const NEW_SOCKETS: &str = "/proc/thread-self/attr/sockcreate";
     if !Path::new("/sys/fs/selinux/enforce").exists() {
         return make();
@@ -39,19 +42,19 @@ fn as_qemus<T>(qemu: &Process, make: impl FnOnce() -> io::Result<T>) -> io::Resu
     fs::write(NEW_SOCKETS, "\n").and(socket)
 }
 
-/// Listens beside libvirt's own socket, which is a place that libvirt can reach. The package's AppArmor
-/// rules go by the name.
+/// Listens in the directory of libvirt's own socket, which libvirt can reach. The package's AppArmor
+/// rules match the socket's name.
 async fn listen(
     domain: &Domain,
     qemu: &Process,
     purpose: &str,
-) -> Result<(UnixListener, Removed), Error> {
+) -> Result<(UnixListener, RemoveOnDrop), Error> {
     let name = format!("yagura-{purpose}-{}.sock", domain.listed.id);
     let path = domain.hypervisor.uri.socket().with_file_name(name);
-    drop(Removed(path.clone()));
+    drop(RemoveOnDrop(path.clone()));
     let named = |error: io::Error| io::Error::other(format!("{}: {error}", path.display()));
-    let listener = as_qemus(qemu, || UnixListener::bind(&path)).map_err(named)?;
-    let file = Removed(path.clone());
+    let listener = with_qemu_selinux_label(qemu, || UnixListener::bind(&path)).map_err(named)?;
+    let file = RemoveOnDrop(path.clone());
     lchown(&path, Some(domain.daemon_uid().await?), None).map_err(named)?;
     Ok((listener, file))
 }
@@ -61,77 +64,80 @@ async fn listen(
 pub async fn try_migration_socket(domain: &Domain, qemu: &Process) -> Result<(), Error> {
     let (_listener, file) = listen(domain, qemu, "trial").await?;
     let attempt = || {
-        let (_turn, socket) = (qemu.turn(), as_qemus(qemu, || UnixStream::connect(&file.0))?);
-        let lent = qemu.lend(socket.as_fd())?;
-        let written = inject_with(qemu.pid(), libc::SYS_write, |at| ([lent, at, 1, 0], [0]));
-        qemu.close(lent).and(written.map(drop))
+        let (_tracer, socket) =
+            (qemu.lock_tracer(), with_qemu_selinux_label(qemu, || UnixStream::connect(&file.0))?);
+        let qemu_fd = qemu.inject_fd(socket.as_fd())?;
+        let written = inject_with(qemu.pid(), libc::SYS_write, |at| ([qemu_fd, at, 1, 0], [0]));
+        qemu.close(qemu_fd).and(written.map(drop))
     };
-    let denied = |error| io::Error::other(format!("it cannot use the migration socket: {error}"));
+    let denied = |error| io::Error::other(format!("cannot write to the migration socket: {error}"));
     Ok(block_in_place(attempt).map_err(denied)?)
 }
 
 impl Qmp {
-    /// `xml` is what the other host was offered, and `cookie` its answer. libvirt goes on to stop the VM
-    /// and save its devices. Also returns the stream's first piece. The rest must be read within `time`.
+    /// Has libvirt stop the VM and save its devices. `xml` is what the destination was offered, and `cookie`
+    /// is its reply. Also returns the stream's header. The rest of the stream must be read within `time`.
     pub async fn hand_over(
         &self,
         qemu: &Process,
         xml: &str,
         cookie: Vec<u8>,
         time: Duration,
-    ) -> Result<(DeviceStream, Vec<u8>, Performance), Error> {
-        let domain = self.domain().ok_or(Error::Migration("it is not a libvirt domain".into()))?;
-        // The balloon and the guest's clock may move meanwhile.
-        let lasting = |xml: &str| {
+    ) -> Result<(DeviceStream, Vec<u8>, PerformTask), Error> {
+        let domain =
+            self.domain().ok_or(Error::Migration("the VM is not a libvirt domain".into()))?;
+        // The balloon size and the guest's clock may change during pre-copy.
+        let stable_part = |xml: &str| {
             let lines = xml
                 .lines()
                 .filter(|line| !line.contains("<currentMemory") && !line.contains("<clock"));
             lines.collect::<String>()
         };
-        if lasting(&domain.begin_job().await?) != lasting(xml) {
-            return Err(Error::Changed);
+        if stable_part(&domain.begin_job().await?) != stable_part(xml) {
+            return Err(Error::DomainChanged);
         }
         let (listener, file) = listen(domain, qemu, "migration").await?;
         let path = file.0.clone();
 
-        // Which capabilities libvirt turns on cannot be asked in time, so we answer whichever it has.
-        let knows_ack = self.capability("switchover-ack").await?.is_some();
+        // There is no chance to query which capabilities libvirt turns on, so acknowledge if QEMU has this one.
+        let has_switchover_ack = self.capability("switchover-ack").await?.is_some();
         self.ignore_shared().await?;
-        let (theirs, place) = (domain.clone(), path.clone());
-        let mut performance =
-            tokio::spawn(async move { theirs.perform(&place, &cookie, time).await });
+        let (task_domain, task_path) = (domain.clone(), path.clone());
+        let mut perform_task =
+            tokio::spawn(async move { task_domain.perform(&task_path, &cookie, time).await });
         let socket = tokio::select! {
             accepted = listener.accept() => accepted.and_then(|(socket, _)| socket.into_std()),
-            ended = &mut performance => {
+            ended = &mut perform_task => {
                 ended.map_err(io::Error::other)??;
-                return Err(Error::Migration("libvirt did not send it".into()));
+                return Err(Error::Migration("libvirt finished without connecting to the migration socket".into()));
             }
         };
         let opened = block_in_place(|| {
             let socket = socket?;
-            socket.set_nonblocking(false).and(socket.set_read_timeout(Some(PATIENCE)))?;
-            let mut opened = DeviceStream::made_plain(socket)?;
+            socket.set_nonblocking(false).and(socket.set_read_timeout(Some(MONITOR_TIMEOUT)))?;
+            let mut opened = DeviceStream::with_plain_header(socket)?;
             let ours = SocketAddrUnix::new(&path)?.into();
-            let is_it = |fd: &_| getpeername(fd).is_ok_and(|peer| peer.as_ref() == Some(&ours));
+            let is_our_peer =
+                |fd: &_| getpeername(fd).is_ok_and(|peer| peer.as_ref() == Some(&ours));
             let mut sockets = qemu
                 .descriptors("socket:")?
                 .into_iter()
                 .filter_map(|number| qemu.take_fd(number).ok());
             sockets
-                .find(is_it)
+                .find(is_our_peer)
                 .map(|fd| sockopt::set_socket_send_buffer_size(fd, IN_FLIGHT))
                 .transpose()?;
-            if knows_ack {
+            if has_switchover_ack {
                 opened.0.acknowledge_switchover()?;
             }
             Ok::<_, io::Error>(opened)
         });
         match opened {
-            Ok((stream, head)) => Ok((stream, head, performance)),
-            Err(error) => match performance.await {
+            Ok((stream, head)) => Ok((stream, head, perform_task)),
+            Err(error) => match perform_task.await {
                 Ok(Err(cause)) if error.kind() == io::ErrorKind::UnexpectedEof => Err(cause.into()),
                 _ if error.kind() == io::ErrorKind::WouldBlock => {
-                    Err(Error::Timeout(PATIENCE, "start its migration stream".into()))
+                    Err(Error::Timeout(MONITOR_TIMEOUT, "start its migration stream".into()))
                 }
                 _ => Err(error.into()),
             },
