@@ -1,15 +1,16 @@
 //! Credentials that were changed other than by the kernel's rules.
 //!
-//! The kernel never changes them in place, but a new set can be given an old one's address, so a
-//! change alone proves nothing. These do: the thread has not run since; it has gained what it had no
-//! right to, without an exec; the uid is not that of the user who is charged; two processes have one set.
+//! The kernel never changes credentials in place, but a new set can reuse an old one's address, so
+//! a change alone proves nothing. These do prove tampering: the thread has not run since; it has
+//! gained privileges that it could not obtain, without an exec; the uid is not that of the user who
+//! is charged; two processes share one set.
 
 use bytemuck::{Pod, Zeroable};
 use yagura_walk::{Kernel, Memory, Result};
 
-use crate::brief::{Credentials, Plan};
+use crate::input::{Credentials, Plan};
 use crate::report::{Cause, Report};
-use crate::{digest, scatter, tasks};
+use crate::{digest, hash_64, tasks};
 
 const SLOTS: usize = 1 << 16;
 const PROBES: usize = 8;
@@ -18,10 +19,10 @@ const CAP_SETUID: u64 = 1 << 7;
 
 #[derive(Clone, Copy, PartialEq, Pod, Zeroable)]
 #[repr(C)]
-struct Rights {
+struct Privileges {
     real: u64,
     acting: u64,
-    /// Real, saved, effective and for files; a uid and a gid each.
+    /// Real, saved, effective and filesystem ids; a uid and a gid each.
     ids: [[u32; 2]; 4],
     /// Permitted and effective.
     capabilities: [u64; 2],
@@ -33,14 +34,14 @@ struct Rights {
 struct Thread {
     /// The last pass that saw it.
     pass: u64,
-    /// Its pid, its start and its address.
+    /// Its pid, start time and address.
     identity: [u64; 3],
     execs: u64,
-    /// How often it had left a CPU, and one more. Zero if it was on one.
-    rests: u64,
-    rights: Rights,
-    /// A digest of rights that came while it slept. Running does not make them lawful.
-    accused: u64,
+    /// Its context switch count plus one, or zero if it was running.
+    switch_stamp: u64,
+    privileges: Privileges,
+    /// A digest of privileges that appeared while it slept. They stay suspect after it has run.
+    suspect_digest: u64,
 }
 
 #[derive(Clone, Copy, Pod, Zeroable)]
@@ -53,7 +54,7 @@ struct Owner {
 
 #[derive(Clone, Copy, Pod, Zeroable)]
 #[repr(C)]
-pub struct Ledger {
+pub struct CredentialTracker {
     pass: u64,
     threads: [Thread; SLOTS],
     owners: [Owner; SLOTS],
@@ -63,23 +64,23 @@ fn slots(first: u64) -> impl Iterator<Item = usize> + Clone {
     (0..PROBES).map(move |step| (first as usize % SLOTS + step) % SLOTS)
 }
 
-impl Rights {
+impl Privileges {
     fn read<M: Memory>(kernel: &Kernel<M>, o: &Credentials, task: u64) -> Result<Self> {
         let (real, acting) = (kernel.u64(task, o.real)?, kernel.u64(task, o.acting)?);
-        let mut rights =
+        let mut privileges =
             Self { real, acting, namespace: kernel.u64(real, o.namespace)?, ..Self::zeroed() };
-        for (index, id) in rights.ids.as_flattened_mut().iter_mut().enumerate() {
+        for (index, id) in privileges.ids.as_flattened_mut().iter_mut().enumerate() {
             *id = kernel.u32(real, o.ids + 4 * index as u64)?;
         }
-        for (set, at) in rights.capabilities.iter_mut().zip(o.capabilities) {
+        for (set, at) in privileges.capabilities.iter_mut().zip(o.capabilities) {
             *set = u64::from(kernel.u32(real, at)?) | u64::from(kernel.u32(real, at + 4)?) << 32;
         }
-        Ok(rights)
+        Ok(privileges)
     }
 
     /// Whether system calls other than exec could lead from these to `new`.
     fn allow(&self, new: &Self, first_namespace: u64) -> bool {
-        // A new namespace gives every right, but only within itself.
+        // A new user namespace grants every capability, but only within itself.
         if new.namespace != self.namespace {
             return new.namespace != first_namespace;
         }
@@ -93,7 +94,7 @@ impl Rights {
     }
 }
 
-impl Ledger {
+impl CredentialTracker {
     pub fn begin(&mut self) {
         self.pass += 1;
     }
@@ -106,7 +107,7 @@ impl Ledger {
         report: &mut Report,
     ) -> Result<()> {
         let o = &plan.credentials;
-        let rests = || -> Result<u64> {
+        let switch_stamp = || -> Result<u64> {
             let is_running = o.on_cpu == 0 || kernel.u32(task, o.on_cpu)? & 0xff != 0;
             let count =
                 kernel.u64(task, o.switches[0])?.wrapping_add(kernel.u64(task, o.switches[1])?);
@@ -119,62 +120,71 @@ impl Ledger {
                 task,
             ])
         };
-        let (who, before) = (identity()?, rests()?);
+        let (who, before) = (identity()?, switch_stamp()?);
         let earlier = (kernel.u64(task, o.execs)?, o.is_in_exec(kernel, task)?);
-        let rights = Rights::read(kernel, o, task)?;
-        let charged = kernel.u32(kernel.u64(rights.real, o.user)?, o.user_id)?;
+        let privileges = Privileges::read(kernel, o, task)?;
+        let charged = kernel.u32(kernel.u64(privileges.real, o.user)?, o.user_id)?;
         let (execs, in_exec) = (kernel.u64(task, o.execs)?, o.is_in_exec(kernel, task)?);
-        // An exec counts up some time before it changes the rights.
+        // An exec increments the counter some time before it changes the credentials.
         let in_exec = in_exec || earlier != (execs, false);
-        let rests = if rests()? == before { before } else { 0 };
-        if identity()? != who || rests == 0 && Rights::read(kernel, o, task)? != rights {
+        let switch_stamp = if switch_stamp()? == before { before } else { 0 };
+        if identity()? != who
+            || switch_stamp == 0 && Privileges::read(kernel, o, task)? != privileges
+        {
             return Ok(());
         }
         let execs = if in_exec { u64::MAX } else { execs };
-        let now = Thread { pass: self.pass, identity: who, execs, rests, rights, accused: 0 };
+        let now = Thread {
+            pass: self.pass,
+            identity: who,
+            execs,
+            switch_stamp,
+            privileges,
+            suspect_digest: 0,
+        };
 
         let known = slots(who[0]).find(|&slot| self.threads[slot].identity == who);
         let old = known.map(|slot| &mut self.threads[slot]);
         let mut fault = old.and_then(|old| {
-            let mark = digest(bytemuck::cast::<_, [u64; 9]>(rights));
-            let has_slept = rests != 0 && rests == old.rests;
-            let cause = if rights == old.rights {
+            let mark = digest(bytemuck::cast::<_, [u64; 9]>(privileges));
+            let has_slept = switch_stamp != 0 && switch_stamp == old.switch_stamp;
+            let cause = if privileges == old.privileges {
                 return None;
-            } else if has_slept || old.accused == mark {
-                old.accused = mark;
+            } else if has_slept || old.suspect_digest == mark {
+                old.suspect_digest = mark;
                 Cause::ChangedAsleep
             } else if !in_exec
                 && execs == old.execs
-                && !old.rights.allow(&rights, o.first_namespace)
+                && !old.privileges.allow(&privileges, o.first_namespace)
             {
                 Cause::Escalated
             } else {
                 return None;
             };
             old.pass = now.pass;
-            Some((cause, Some((old.rights, has_slept))))
+            Some((cause, Some((old.privileges, has_slept))))
         });
         if fault.is_none() {
             let oldest = || slots(who[0]).min_by_key(|&slot| self.threads[slot].pass).unwrap_or(0);
             self.threads[known.unwrap_or_else(oldest)] = now;
-            fault = (charged != rights.ids[0][0]).then_some((Cause::WrongUser, None));
+            fault = (charged != privileges.ids[0][0]).then_some((Cause::WrongUser, None));
         }
 
         let Some((cause, past)) = fault else {
             let process = kernel.u32(task, plan.tasks.tgid)?.into();
-            if let Some(other) = self.claim(rights.real, process) {
-                let mut finding = tasks::about(kernel, &plan.tasks, Cause::Shared, task);
+            if let Some(other) = self.claim(privileges.real, process) {
+                let mut finding = tasks::finding_for(kernel, &plan.tasks, Cause::Shared, task);
                 finding.len = other;
                 report.add(finding);
             }
             return Ok(());
         };
-        let mut finding = tasks::about(kernel, &plan.tasks, cause, task);
-        finding.len = rights.ids[0][0].into();
+        let mut finding = tasks::finding_for(kernel, &plan.tasks, cause, task);
+        finding.len = privileges.ids[0][0].into();
         match past {
             Some((old, _))
-                if old.real == rights.real
-                    && (old.ids, old.capabilities) != (rights.ids, rights.capabilities) =>
+                if old.real == privileges.real
+                    && (old.ids, old.capabilities) != (privileges.ids, privileges.capabilities) =>
             {
                 let ids =
                     (0..4).map(|index| (o.ids + 8 * index as u64, bytemuck::cast(old.ids[index])));
@@ -195,8 +205,8 @@ impl Ledger {
 
     /// Returns the other process that has these credentials, if there is one.
     fn claim(&mut self, credentials: u64, process: u64) -> Option<u64> {
-        let is_it = |owner: &Owner| owner.pass != self.pass || owner.credentials == credentials;
-        let slot = slots(scatter(credentials) >> 48).find(|&slot| is_it(&self.owners[slot]))?;
+        let is_match = |owner: &Owner| owner.pass != self.pass || owner.credentials == credentials;
+        let slot = slots(hash_64(credentials) >> 48).find(|&slot| is_match(&self.owners[slot]))?;
         let owner = &mut self.owners[slot];
         if owner.pass != self.pass {
             *owner = Owner { pass: self.pass, credentials, process };
@@ -216,22 +226,22 @@ mod tests {
     use super::*;
 
     #[test]
-    fn rights_grow_only_as_the_kernel_lets_them() {
-        let user = Rights {
+    fn privileges_may_grow_only_by_the_kernels_rules() {
+        let user = Privileges {
             ids: [[1000, 100], [7, 100], [1000, 100], [1000, 100]],
             namespace: 1,
-            ..Rights::zeroed()
+            ..Privileges::zeroed()
         };
-        let root = Rights { ids: [[0; 2]; 4], capabilities: [!0; 2], ..user };
-        let nested = Rights { namespace: 2, ..root };
+        let root = Privileges { ids: [[0; 2]; 4], capabilities: [!0; 2], ..user };
+        let nested = Privileges { namespace: 2, ..root };
         for (old, new, allowed) in [
             (root, user, true),
-            (user, Rights { ids: [[7, 100]; 4], ..user }, true),
+            (user, Privileges { ids: [[7, 100]; 4], ..user }, true),
             (user, nested, true),
             (user, root, false),
             (nested, root, false),
-            (user, Rights { ids: [[1000, 0]; 4], ..user }, false),
-            (user, Rights { capabilities: [0, CAP_SETUID], ..user }, false),
+            (user, Privileges { ids: [[1000, 0]; 4], ..user }, false),
+            (user, Privileges { capabilities: [0, CAP_SETUID], ..user }, false),
         ] {
             assert_eq!(old.allow(&new, 1), allowed, "{:?} to {:?}", old.ids, new.ids);
         }

@@ -1,4 +1,4 @@
-//! Doubly linked lists: where one is broken, and how it was.
+//! Doubly linked lists: finds where one is broken, and how to repair it.
 
 use yagura_walk::{Kernel, Memory, Result};
 
@@ -12,14 +12,14 @@ const PREVIOUS: u64 = 8;
 fn follow<M: Memory>(
     kernel: &Kernel<M>,
     head: u64,
-    [forth, back]: [u64; 2],
+    [forward, back]: [u64; 2],
     mut visit: impl FnMut(u64),
 ) -> Result<Option<u64>> {
     let mut node = head;
     loop {
         kernel.memory.tick()?;
-        let answered = |next| next & 7 == 0 && kernel.u64(next, back) == Ok(node);
-        match kernel.u64(node, forth).ok().filter(|&next| answered(next)) {
+        let links_back = |next| next & 7 == 0 && kernel.u64(next, back) == Ok(node);
+        match kernel.u64(node, forward).ok().filter(|&next| links_back(next)) {
             None => return Ok(Some(node)),
             Some(next) if next == head => return Ok(None),
             Some(next) => node = next,
@@ -38,7 +38,12 @@ pub fn walk<M: Memory>(
 }
 
 /// Adds the fix for a break after `last`, if a single pointer is wrong.
-pub fn mend<M: Memory>(kernel: &Kernel<M>, head: u64, last: u64, finding: Finding) -> Finding {
+pub fn add_link_fix<M: Memory>(
+    kernel: &Kernel<M>,
+    head: u64,
+    last: u64,
+    finding: Finding,
+) -> Finding {
     match follow(kernel, head, [PREVIOUS, NEXT], |_| {}) {
         Ok(Some(first)) if kernel.u64(first, PREVIOUS) == Ok(last) => finding.write(last, 8, first),
         Ok(Some(first)) if kernel.u64(last, NEXT) == Ok(first) => {
@@ -48,7 +53,8 @@ pub fn mend<M: Memory>(kernel: &Kernel<M>, head: u64, last: u64, finding: Findin
     }
 }
 
-/// Adds the fix that puts a node back: where it was if its own pointers still say so, or else last.
+/// Adds the fix that relinks a node: at its old position if its own pointers still show that, or
+/// else at the end.
 pub fn insert<M: Memory>(
     kernel: &Kernel<M>,
     head: u64,
@@ -65,9 +71,9 @@ pub fn insert<M: Memory>(
 
 /// Whether both of a node's neighbours point to it.
 pub fn is_linked<M: Memory>(kernel: &Kernel<M>, node: u64) -> bool {
-    [[NEXT, PREVIOUS], [PREVIOUS, NEXT]].into_iter().all(|[forth, back]| {
+    [[NEXT, PREVIOUS], [PREVIOUS, NEXT]].into_iter().all(|[forward, back]| {
         kernel
-            .u64(node, forth)
+            .u64(node, forward)
             .is_ok_and(|other| other != node && kernel.u64(other, back) == Ok(node))
     })
 }
@@ -94,7 +100,7 @@ mod tests {
     }
 
     #[test]
-    fn any_one_wrong_pointer_is_found_and_put_right() {
+    fn any_single_wrong_pointer_is_found_and_repaired() {
         let tables = PageTables { root: 1 << 20, levels: 4 };
         let map = AddressMap { tables, phys_base: 0, image_len: 0, direct_base: 0, direct_len: 96 };
         let whole = vec![0, 0, 32, 80, 48, 16, 64, 32, 80, 48, 16, 64];
@@ -106,7 +112,7 @@ mod tests {
                 memory.0[index] = wrong;
                 let kernel = Kernel { memory: &memory, map };
                 let last = walk(&kernel, 16, |_| {}).unwrap().expect("it is broken");
-                let finding = mend(&kernel, 16, last, Finding::new(Cause::TaskLink, last));
+                let finding = add_link_fix(&kernel, 16, last, Finding::new(Cause::TaskLink, last));
                 let fix: Vec<_> =
                     finding.fix().iter().map(|write| (write.address, write.value)).collect();
                 assert_eq!(fix, [(8 * index as u64, whole[index])], "{index} = {wrong}");

@@ -1,11 +1,12 @@
-//! Tells the kernel's own changes to its text from others', by the records that it keeps of them.
+//! Distinguishes the kernel's own patches to its text from tampering, using the kernel's records of
+//! them.
 //!
 //! An instruction is handled as a little-endian number.
 
 use yagura_walk::{Fault, Kernel, Memory, PAGE, Result};
 
-use crate::brief::{Patches, Site};
-use crate::{Brief, is_held, scatter};
+use crate::input::{Patches, Site};
+use crate::{CheckInput, hash_64, is_mutex_held};
 
 const CALL: u64 = 0xe8;
 pub const JUMP: u64 = 0xe9;
@@ -22,25 +23,25 @@ pub const PROBE_BUCKETS: u64 = 64;
 
 #[derive(Clone, Copy)]
 pub(crate) enum Verdict {
-    /// The kernel has no business there.
-    Plain,
-    Lawful {
+    /// The kernel does not patch this address.
+    Unpatchable,
+    Valid {
         end: u64,
     },
-    Unlawful {
+    Invalid {
         start: u64,
         len: u64,
-        proper: Option<u64>,
+        expected_form: Option<u64>,
     },
 }
 
-pub(crate) struct Judge<'a, M> {
+pub(crate) struct PatchClassifier<'a, M> {
     kernel: &'a Kernel<'a, M>,
     o: &'a Patches,
     sites: &'a [Site],
     is_patching: bool,
-    pub has_excused: bool,
-    /// Tens of thousands of functions may call the same.
+    pub has_skipped_code: bool,
+    /// Cached, since tens of thousands of functions may call the same tracer.
     last_tracer: u64,
 }
 
@@ -59,19 +60,20 @@ pub fn instruction<M: Memory>(kernel: &Kernel<M>, address: u64, len: u64) -> Res
 
 /// Whether the kernel is in the middle of changing its text.
 pub fn is_patching<M: Memory>(kernel: &Kernel<M>, o: &Patches) -> Result<bool> {
-    o.locks.iter().try_fold(false, |any, &lock| Ok(any || is_held(kernel, lock)?))
+    o.locks.iter().try_fold(false, |any, &lock| Ok(any || is_mutex_held(kernel, lock)?))
 }
 
-/// The first node that `is_it`, of the chain from the pointer at `first` to zero or `end`.
+/// The first node that satisfies `is_match`, in the chain from the pointer at `first` to zero or
+/// `end`.
 pub fn search<M: Memory>(
     kernel: &Kernel<M>,
     (first, next, end): (u64, u64, u64),
-    mut is_it: impl FnMut(u64) -> Result<bool>,
+    mut is_match: impl FnMut(u64) -> Result<bool>,
 ) -> Result<Option<u64>> {
     let mut node = if first == 0 { 0 } else { kernel.u64(first, 0)? };
     while node != 0 && node != end {
         kernel.memory.tick()?;
-        if is_it(node)? {
+        if is_match(node)? {
             return Ok(Some(node));
         }
         node = kernel.u64(node, next)?;
@@ -92,70 +94,74 @@ impl Patches {
     }
 }
 
-impl<'a, M: Memory> Judge<'a, M> {
-    pub fn new(kernel: &'a Kernel<'a, M>, brief: &'a Brief) -> Result<Self> {
-        let (o, sites) = (&brief.plan.patches, brief.sites);
+impl<'a, M: Memory> PatchClassifier<'a, M> {
+    pub fn new(kernel: &'a Kernel<'a, M>, input: &'a CheckInput) -> Result<Self> {
+        let (o, sites) = (&input.plan.patches, input.sites);
         Ok(Self {
             kernel,
             o,
             sites,
             is_patching: is_patching(kernel, o)?,
-            has_excused: false,
+            has_skipped_code: false,
             last_tracer: 0,
         })
     }
 
-    /// Of a byte that is not the first of `original`. Records that cannot be read excuse nothing.
-    pub fn weigh(&mut self, address: u64, original: &[u8]) -> Verdict {
+    /// Classifies the byte at `address`, which differs from `original[0]`. Unreadable records
+    /// justify no change.
+    pub fn classify(&mut self, address: u64, original: &[u8]) -> Verdict {
         let before = self.sites.partition_point(|site| site.address <= address);
         let verdict =
             match self.sites[..before].last().filter(|site| address - site.address < site.len) {
-                Some(site) => self.listed(site).map(Some),
+                Some(site) => self.check_listed_site(site).map(Some),
                 None => self
-                    .traced(address)
+                    .check_ftrace_site(address)
                     .transpose()
-                    .or_else(|| self.probed(address).transpose())
+                    .or_else(|| self.check_kprobe(address).transpose())
                     .transpose(),
             };
-        // Thousands of tracers can use up a pass honestly.
+        // Thousands of legitimate tracers can exhaust the step budget of a pass.
         if matches!(verdict, Err(Fault::Deadline)) {
-            self.has_excused = true;
-            return Verdict::Lawful { end: address + 1 };
+            self.has_skipped_code = true;
+            return Verdict::Valid { end: address + 1 };
         }
         let verdict = verdict.ok().flatten();
-        let is_lock_again = || {
-            self.o.lacks_locks != 0
+        let is_restored_lock_prefix = || {
+            self.o.may_restore_lock_prefixes != 0
                 && original[0] == 0x3e
                 && instruction(self.kernel, address, 1) == Ok(0xf0)
         };
         match verdict {
-            Some(Verdict::Unlawful { start, len, .. }) if self.is_patching => {
-                self.has_excused = true;
-                Verdict::Lawful { end: start + len }
+            Some(Verdict::Invalid { start, len, .. }) if self.is_patching => {
+                self.has_skipped_code = true;
+                Verdict::Valid { end: start + len }
             }
             Some(verdict) => verdict,
-            None if is_lock_again() => Verdict::Lawful { end: address + 1 },
-            None => Verdict::Plain,
+            None if is_restored_lock_prefix() => Verdict::Valid { end: address + 1 },
+            None => Verdict::Unpatchable,
         }
     }
 
-    fn listed(&mut self, &Site { address, len, kind, key, target }: &Site) -> Result<Verdict> {
+    fn check_listed_site(
+        &mut self,
+        &Site { address, len, kind, key, target }: &Site,
+    ) -> Result<Verdict> {
         let (kernel, o) = (self.kernel, self.o);
         let now = instruction(kernel, address, len)?;
         let (opcode, to) = (now & 0xff, destination(address, now));
-        let (is_lawful, proper) = match kind {
+        let (is_valid, expected_form) = match kind {
             Site::JUMP_LABEL => {
-                let proper = match ((kernel.u32(key & !3, 0)? != 0) != (key & 1 == 1), len) {
+                let expected_form = match ((kernel.u32(key & !3, 0)? != 0) != (key & 1 == 1), len) {
                     (true, 2) => SHORT_JUMP | (target.wrapping_sub(address + 2) & 0xff) << 8,
                     (true, _) => branch(JUMP, address, target),
                     (false, 2) => SHORT_NOP,
                     (false, _) => o.nop,
                 };
-                (now == proper || proper == o.nop && now == NOP, Some(proper))
+                (now == expected_form || expected_form == o.nop && now == NOP, Some(expected_form))
             }
             Site::TRACER => {
-                let is_inward = (o.text[0]..o.text[1]).contains(&to);
-                (o.is_nop(now) || matches!(opcode, CALL | JUMP) && is_inward, None)
+                let is_in_text = (o.text[0]..o.text[1]).contains(&to);
+                (o.is_nop(now) || matches!(opcode, CALL | JUMP) && is_in_text, None)
             }
             Site::DISPATCHER => {
                 let is_branch = matches!(opcode, CALL | JUMP);
@@ -188,11 +194,12 @@ impl<'a, M: Memory> Judge<'a, M> {
                 }
             }
         };
-        Ok(verdict(is_lawful, address, len, proper))
+        Ok(verdict(is_valid, address, len, expected_form))
     }
 
-    /// Records move when a module's are thinned out, so they are looked up each time.
-    fn traced(&mut self, address: u64) -> Result<Option<Verdict>> {
+    /// The ftrace records move when a module's records are removed, so they are looked up each
+    /// time.
+    fn check_ftrace_site(&mut self, address: u64) -> Result<Option<Verdict>> {
         let (kernel, o, mut found) = (self.kernel, self.o, 0);
         let page = search(kernel, (o.ftrace_pages, o.page_next, 0), |page| {
             let records = kernel.u64(page, o.page_records)?;
@@ -219,50 +226,52 @@ impl<'a, M: Memory> Judge<'a, M> {
             return Ok(None);
         }
         let now = instruction(kernel, start, 5)?;
-        let is_lawful = match is_on {
+        let is_valid = match is_on {
             true => matches!(now & 0xff, CALL | JUMP) && self.is_tracer(destination(start, now))?,
             false => o.is_nop(now),
         };
-        Ok(Some(verdict(is_lawful, start, 5, (!is_on).then_some(o.nop))))
+        Ok(Some(verdict(is_valid, start, 5, (!is_on).then_some(o.nop))))
     }
 
     fn is_tracer(&mut self, to: u64) -> Result<bool> {
         let (kernel, o) = (self.kernel, self.o);
-        let holds_it = |field| move |node| Ok(kernel.u64(node, field)? == to);
+        let points_to_target = |field| move |node| Ok(kernel.u64(node, field)? == to);
         let is_tracer = to == self.last_tracer
             || o.ftrace_callers.contains(&to)
-            || search(kernel, (o.ftrace_ops, o.ops_next, 0), holds_it(o.ops_trampoline))?.is_some()
-            || search(kernel, (o.bpf_symbols, 0, o.bpf_symbols), holds_it(o.bpf_start))?.is_some();
+            || search(kernel, (o.ftrace_ops, o.ops_next, 0), points_to_target(o.ops_trampoline))?
+                .is_some()
+            || search(kernel, (o.bpf_symbols, 0, o.bpf_symbols), points_to_target(o.bpf_start))?
+                .is_some();
         if is_tracer {
             self.last_tracer = to;
         }
         Ok(is_tracer)
     }
 
-    fn probed(&mut self, address: u64) -> Result<Option<Verdict>> {
+    fn check_kprobe(&mut self, address: u64) -> Result<Option<Verdict>> {
         let (kernel, o) = (self.kernel, self.o);
         for start in (address - 4..=address).rev().filter(|_| o.kprobes != 0) {
             let bucket =
-                o.kprobes.wrapping_add(8 * (scatter(start) >> (64 - PROBE_BUCKETS.ilog2())));
+                o.kprobes.wrapping_add(8 * (hash_64(start) >> (64 - PROBE_BUCKETS.ilog2())));
             let is_here = |probe| Ok(kernel.u64(probe, o.probe_address)? == start);
             let Some(probe) = search(kernel, (bucket, 0, 0), is_here)? else { continue };
             let (now, detour) = (instruction(kernel, start, 5)?, detour(kernel, o, probe)?);
             if detour.is_some_and(|detour| now == branch(JUMP, start, detour)) {
-                return Ok(Some(Verdict::Lawful { end: start + 5 }));
+                return Ok(Some(Verdict::Valid { end: start + 5 }));
             }
             let is_halfway = detour.is_some() && self.is_patching;
             if now & 0xff == TRAP && (start == address || is_halfway) {
-                return Ok(Some(Verdict::Lawful { end: address + 1 }));
+                return Ok(Some(Verdict::Valid { end: address + 1 }));
             }
         }
         Ok(None)
     }
 }
 
-fn verdict(is_lawful: bool, start: u64, len: u64, proper: Option<u64>) -> Verdict {
-    if is_lawful {
-        Verdict::Lawful { end: start + len }
+fn verdict(is_valid: bool, start: u64, len: u64, expected_form: Option<u64>) -> Verdict {
+    if is_valid {
+        Verdict::Valid { end: start + len }
     } else {
-        Verdict::Unlawful { start, len, proper }
+        Verdict::Invalid { start, len, expected_form }
     }
 }

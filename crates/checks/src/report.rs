@@ -1,4 +1,4 @@
-//! What a pass has to say. Its reader must trust none of it.
+//! The result of a pass. Its reader must treat all of it as untrusted.
 
 use bytemuck::{Pod, Zeroable};
 
@@ -7,7 +7,7 @@ use bytemuck::{Pod, Zeroable};
 pub enum Cause {
     /// `len` bytes are not as in the baseline.
     Bytes,
-    /// An instruction that the kernel rewrites has a form that its records do not call for.
+    /// A patchable instruction has a form that the kernel's records do not call for.
     Site,
     Unmapped,
     TaskLink,
@@ -15,13 +15,13 @@ pub enum Cause {
     UnlistedProcess,
     UnlistedThread,
     /// A process is missing from the table of pids.
-    Unnumbered,
+    MissingFromPidTable,
     UnlistedModule,
-    /// `len` is the real uid now, in these three.
+    /// For this cause and the next two, `len` is the current real uid.
     ChangedAsleep,
     Escalated,
     WrongUser,
-    /// `len` is the other process.
+    /// `len` is the pid of the other process.
     Shared,
     /// The address is the number of the part of the pass that failed.
     Unreadable,
@@ -36,7 +36,7 @@ impl Cause {
         Self::ModuleLink,
         Self::UnlistedProcess,
         Self::UnlistedThread,
-        Self::Unnumbered,
+        Self::MissingFromPidTable,
         Self::UnlistedModule,
         Self::ChangedAsleep,
         Self::Escalated,
@@ -45,7 +45,7 @@ impl Cause {
         Self::Unreadable,
     ];
 
-    pub fn is_of_bytes(self) -> bool {
+    pub fn is_byte_change(self) -> bool {
         matches!(self, Self::Bytes | Self::Site)
     }
 }
@@ -66,7 +66,7 @@ pub struct Finding {
     pub address: u64,
     pub len: u64,
     pub pid: u64,
-    /// Of the process or the module.
+    /// The name of the process or module.
     pub name: [u8; 56],
     writes: u64,
     fix: [Write; 6],
@@ -87,7 +87,8 @@ impl Finding {
         Cause::ALL.get(self.cause as usize).copied()
     }
 
-    /// What would put it right, if that is certain. Plain bytes are the baseline's to say.
+    /// The writes that repair it, if they are certain. For [`Cause::Bytes`], the baseline has the
+    /// bytes instead.
     pub fn fix(&self) -> &[Write] {
         self.fix.get(..self.writes as usize).unwrap_or_default()
     }
@@ -98,15 +99,15 @@ impl Finding {
 pub struct Cpu {
     /// The task that it runs, unless it is idle.
     pub task: u64,
-    /// Whether it has been asked to run another.
-    pub is_wanted: u64,
+    /// Whether it has been asked to run another task.
+    pub needs_resched: u64,
     pub clock: u64,
     pub switches: u64,
 }
 
 #[derive(Clone, Copy, Pod, Zeroable)]
 #[repr(C)]
-pub struct Pulse {
+pub struct LivenessSample {
     pub is_up: u64,
     pub has_panicked: u64,
     /// Whether a kdump kernel is loaded, and whether this is one.
@@ -114,36 +115,36 @@ pub struct Pulse {
     pub is_kdump: u64,
     pub oopses: u64,
     pub jiffies: u64,
-    /// For how long after their last change it means to sleep, if it is all idle.
+    /// If all CPUs are idle, how long the kernel intends to sleep after the last change of jiffies.
     pub sleep_ns: u64,
     pub(crate) cpu_count: u64,
     pub(crate) cpus: [Cpu; 512],
 }
 
-impl Pulse {
+impl LivenessSample {
     pub fn cpus(&self) -> &[Cpu] {
         self.cpus.get(..self.cpu_count as usize).unwrap_or_default()
     }
 }
 
-/// So that a flood of one kind hides no other.
-const MOST_OF_A_KIND: u64 = 32;
+/// A limit per cause, so that a flood of one kind of finding hides no other.
+const MAX_PER_CAUSE: u64 = 32;
 
 #[derive(Clone, Copy, Pod, Zeroable)]
 #[repr(C)]
 pub struct Report {
-    pub pulse: Pulse,
+    pub pulse: LivenessSample,
     /// Changes when a module comes or goes.
     pub modules: u64,
-    /// Whether something was passed over because the kernel was changing it.
+    /// Whether something was skipped because the kernel was changing it.
     pub is_partial: u64,
-    /// Whether that was an instruction.
-    pub has_excused: u64,
+    /// Whether an instruction was among what was skipped.
+    pub has_skipped_code: u64,
     /// How many findings there was no room for.
     pub more: u64,
     count: u64,
     counts: [u64; Cause::ALL.len()],
-    findings: [Finding; Cause::ALL.len() * MOST_OF_A_KIND as usize],
+    findings: [Finding; Cause::ALL.len() * MAX_PER_CAUSE as usize],
 }
 
 impl Report {
@@ -153,7 +154,7 @@ impl Report {
 
     pub(crate) fn add(&mut self, finding: Finding) {
         let count = &mut self.counts[finding.cause as usize];
-        if *count == MOST_OF_A_KIND {
+        if *count == MAX_PER_CAUSE {
             self.more += 1;
             return;
         }

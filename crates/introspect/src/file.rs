@@ -1,4 +1,4 @@
-//! A RAM file with no QEMU to say how it is laid out.
+//! Opens a RAM file without a QEMU to report its layout.
 
 use std::path::Path;
 use std::sync::Arc;
@@ -10,14 +10,14 @@ use crate::{Error, GuestOs, Result, linux};
 
 const GIB: u64 = 1 << 30;
 
-/// Finds the system in a VM's RAM file, or in a copy of one.
+/// Finds the guest OS in a VM's RAM file, or in a copy of one.
 pub fn open_file(path: &Path, deadline: Instant) -> Result<Arc<dyn GuestOs>> {
     let len = path.metadata().map_err(|error| Error::Ram(error.to_string()))?.len() / PAGE * PAGE;
     if len == 0 {
         return Err(Error::NoKernel);
     }
-    // RAM has no hole, or breaks off where `pc` or q35 has it do so and goes on at 4 GiB. The
-    // kernel's own idea of where RAM ends picks the first that is long enough.
+    // RAM either has no hole, or stops at the PCI hole of `pc` or q35 and continues at 4 GiB. The
+    // first layout that reaches the kernel's own end of RAM is used.
     let breaks = [len, 3 * GIB, 2 * GIB].into_iter().enumerate();
     let layouts = breaks.filter(|&(index, low)| index == 0 || low < len).map(|(_, low)| {
         let region = |start, offset, len| Region {

@@ -1,7 +1,7 @@
-//! Sees into a guest from its RAM alone: no agent, no profile, no table of versions.
+//! Inspects a guest from its RAM alone: no agent, no profile, no table of versions.
 //!
-//! [`GuestOs`] is all that callers see, and names nothing of any one system. Only Linux on x86-64
-//! stands behind it. Names and other text are the guest's raw bytes: escape them before showing.
+//! Callers use [`GuestOs`], which is not specific to any operating system. It is implemented only
+//! for Linux on x86-64. Names and other text are the guest's raw bytes: escape them for display.
 #![forbid(unsafe_code)]
 
 mod file;
@@ -24,22 +24,24 @@ pub use yagura_walk::Fault;
 #[derive(Clone, Debug, thiserror::Error)]
 pub enum Error {
     #[error(
-        "no running Linux kernel was found in its memory. It may be booting, or run another system"
+        "no running Linux kernel was found in guest memory. The guest may still be booting, or may run another operating system"
     )]
     NoKernel,
-    #[error("its kernel has no BTF. It needs CONFIG_DEBUG_INFO_BTF and CONFIG_KALLSYMS_ALL")]
+    #[error(
+        "the guest kernel has no BTF. Use a kernel built with CONFIG_DEBUG_INFO_BTF and CONFIG_KALLSYMS_ALL"
+    )]
     NoBtf,
-    #[error("its kernel's BTF is damaged: {0}")]
+    #[error("the guest kernel's BTF is damaged: {0}")]
     BadBtf(&'static str),
-    #[error("its kernel's kallsyms is damaged: {0}")]
+    #[error("the guest kernel's kallsyms is damaged: {0}")]
     BadKallsyms(&'static str),
-    #[error("its kernel has no {0}")]
+    #[error("the guest kernel has no {0}")]
     Missing(String),
-    #[error("it has no process {0} with memory")]
+    #[error("the guest has no user-space process with pid {0}")]
     NoProcess(u32),
-    #[error("it has more {0} than fit in an answer of 32 MiB")]
+    #[error("the guest has too many {0} to list within the limit of 32 MiB")]
     TooMany(&'static str),
-    #[error("the program that meters it has ended")]
+    #[error("the program that measures the CPU time of the guest's processes has ended")]
     Unmetered,
     #[error("{0}")]
     Ram(String),
@@ -49,9 +51,9 @@ pub enum Error {
 
 pub type Result<T, E = Error> = std::result::Result<T, E>;
 
-/// A process as a quick walk sees it.
+/// The fields of a process that [`GuestOs::walk`] reads.
 #[derive(Clone, Copy, Debug)]
-pub struct Brief<'a> {
+pub struct ProcessSummary<'a> {
     pub pid: u32,
     pub state: char,
     pub name: &'a [u8],
@@ -69,9 +71,10 @@ pub struct Process {
     pub cmdline: Vec<u8>,
     /// The group that its resources are accounted to.
     pub cgroup: Vec<u8>,
-    /// When it started, by the guest's clock. With the pid, this names it for good.
+    /// The start time by the guest's clock. Together with the pid, it identifies the process
+    /// uniquely.
     pub start_ns: u64,
-    /// Of all its threads, living and ended.
+    /// The CPU time of all its threads, including those that have exited.
     pub cpu_ns: u64,
     pub rss_bytes: u64,
     pub threads: Vec<Thread>,
@@ -82,7 +85,7 @@ pub struct Thread {
     pub tid: u32,
     pub state: char,
     pub name: Vec<u8>,
-    /// Where it runs, or last ran.
+    /// The CPU on which it runs, or last ran.
     pub cpu: u32,
     pub cpu_ns: u64,
 }
@@ -94,7 +97,7 @@ pub enum PageClass {
     UserCode,
     PageCache,
     Anonymous,
-    /// Other kernel memory, and whatever is in doubt.
+    /// Other kernel memory, and any page whose class is uncertain.
     Kernel,
 }
 
@@ -128,7 +131,7 @@ pub struct PageUser {
 #[derive(Clone, Debug)]
 pub struct LogLine {
     pub time_ns: u64,
-    /// From 0, the gravest, to 7.
+    /// From 0, the most severe, to 7.
     pub level: u8,
     pub text: Vec<u8>,
 }
@@ -147,12 +150,12 @@ pub trait GuestOs: Send + Sync {
     /// Whether no later boot has started in this memory.
     fn is_current(&self) -> bool;
 
-    /// Whether a vCPU with this CR3 runs this boot. If none does, the guest is in the moments
-    /// between a reset and its next kernel's start, which memory alone cannot tell.
+    /// Whether a vCPU with this CR3 runs this boot. If none does, the guest is between a reset and
+    /// the start of its next kernel, which cannot be detected from memory alone.
     fn runs_on(&self, page_tables: GuestAddress) -> bool;
 
-    /// Visits every process, some perhaps twice, as quickly as can be.
-    fn walk(&self, deadline: Instant, visit: &mut dyn FnMut(Brief)) -> Result<()>;
+    /// Visits every process as quickly as possible. Some may be visited twice.
+    fn walk(&self, deadline: Instant, visit: &mut dyn FnMut(ProcessSummary)) -> Result<()>;
 
     /// Every process, by pid.
     fn processes(&self, deadline: Instant) -> Result<Vec<Process>>;
@@ -169,22 +172,24 @@ pub trait GuestOs: Send + Sync {
     /// Visits all of RAM in address order.
     fn classify(&self, deadline: Instant, visit: &mut dyn FnMut(PageRun)) -> Result<()>;
 
-    /// Who maps the page at an address.
+    /// The processes that map the page at an address.
     fn page_users(&self, page: GuestAddress, deadline: Instant) -> Result<Vec<PageUser>>;
 
     fn meter(self: Arc<Self>) -> Box<dyn Meter>;
 
-    /// The way to have it stop and continue its processes.
+    /// The mailbox through which the guest kernel is made to stop and continue its processes.
     fn mailbox(&self) -> Result<&Mailbox>;
 
-    /// Those of some pids, with their starts, that are still there, and whether each is stopped.
+    /// Looks up processes by pid and start time. Returns those that still exist, and whether each
+    /// is stopped.
     fn addressees(
         &self,
         wanted: &BTreeSet<(u32, u64)>,
         deadline: Instant,
     ) -> Result<Vec<(Addressee, bool)>>;
 
-    /// Whether a free page may be replaced by zeros. Some systems check what they left in it.
+    /// Whether a free page may be replaced by zeros. Kernels that poison free pages check their
+    /// contents.
     fn ignores_free_pages(&self) -> bool;
 
     /// Visits the free runs among `pages` pages from `start` on. A running guest can, very rarely,
@@ -197,21 +202,21 @@ pub trait GuestOs: Send + Sync {
         visit: &mut dyn FnMut(PageRun),
     ) -> Result<()>;
 
-    /// Lets `work` ask whose pages are, without bringing any remote page home. Fails if even the
-    /// list of processes cannot be had that way.
+    /// Lets `work` look up the owners of pages without fetching any remote page. Fails if even the
+    /// process list cannot be read that way.
     fn survey(&self, deadline: Instant, work: &mut dyn FnMut(&dyn Survey)) -> Result<()>;
 
-    /// Brings home what every survey needs.
+    /// Fetches the remote pages that every survey needs.
     fn prepare_survey(&self, deadline: Instant) -> Result<()>;
 
-    /// For checks that know more of one system than this trait says.
+    /// Returns the Linux-specific details that the kernel checks need.
     fn describe(&self, deadline: Instant) -> Result<Description>;
 
     /// The system's own log, oldest line first.
     fn log(&self, deadline: Instant) -> Result<Vec<LogLine>>;
 }
 
-/// A Linux kernel's account of itself.
+/// A Linux kernel's address map, symbols and types.
 pub struct Description {
     pub map: yagura_walk::AddressMap,
     pub symbols: Symbols,
@@ -219,7 +224,7 @@ pub struct Description {
     pub btf: Vec<u8>,
 }
 
-/// What a policy may go by.
+/// The attributes of a process that a policy can match on.
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub struct Identity {
     pub pid: u32,
@@ -233,9 +238,9 @@ pub struct Identity {
 
 #[derive(Clone, Debug)]
 pub enum Activity {
-    /// It is new, or has changed. Parents come before their children.
+    /// A process is new, or its identity has changed. Parents are reported before their children.
     Seen(Identity),
-    /// By the guest's clock, with the time of children that were never seen.
+    /// CPU time by the guest's clock, including that of children that were never seen.
     Ran {
         pid: u32,
         ns: u64,
@@ -246,7 +251,8 @@ pub enum Activity {
     },
 }
 
-/// Follows the processes of one boot. After any error but `NoKernel` and `Unmetered`, a later reading catches up.
+/// Tracks the processes of one boot and their CPU time. After any error but `NoKernel` and
+/// `MeterEnded`, a later reading catches up.
 pub trait Meter: Send {
     /// Reports what has happened since the last call. New processes may be reported some tens of
     /// milliseconds late, unless `fresh`.
@@ -258,11 +264,12 @@ pub trait Meter: Send {
         report: &mut dyn FnMut(Activity),
     ) -> Result<()>;
 
-    /// A process's start as the guest's own programs see it, by a clock that runs on in a suspend.
+    /// A process's start time as the guest's own programs see it, by a clock that counts time in
+    /// suspend.
     fn shown_start_ns(&self, pid: u32, start_ns: u64) -> Option<u64>;
 }
 
-/// A process with memory of its own.
+/// A process that has its own address space.
 #[derive(Clone, Debug)]
 pub struct Owner {
     pub pid: u32,
@@ -270,25 +277,26 @@ pub struct Owner {
     pub name: Vec<u8>,
 }
 
-/// What a page is, where that is certain.
+/// What a page contains, if that is certain.
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub enum Holding {
     /// Part of the system's own image.
     KernelCode,
-    /// Part of a file that is mapped for execution, and by nobody for writing.
+    /// Part of a file that is mapped executable, and that no process maps for writing.
     UserCode,
     Anonymous,
 }
 
-/// The guest's processes and their pages, as far as resident memory shows them. Owners are named by
-/// their place in [`Self::owners`]. `None` stands for any doubt.
+/// The guest's processes and their pages, as far as resident memory shows them. Owners are
+/// identified by their index in [`Self::owners`]. `None` means that the answer is uncertain.
 pub trait Survey {
     fn owners(&self) -> &[Owner];
 
-    /// Puts all who may map a page into `users`, each with its address there.
+    /// Classifies a page, and fills `users` with every owner that may map it and the address of
+    /// that mapping.
     fn holding(&self, page: GuestAddress, users: &mut Vec<(usize, u64)>) -> Option<Holding>;
 
-    /// Where the code of an owner's main program lies.
+    /// The address range of the code of an owner's main program.
     fn code(&self, owner: usize) -> Option<Range<u64>>;
 
     fn read(&self, owner: usize, address: u64, buffer: &mut [u8]) -> Option<()>;

@@ -18,7 +18,7 @@ impl<'a> Query<'a> {
         Self { ram, deadline, ticks: Cell::new(0), fetches: true }
     }
 
-    /// One to which a remote page is unavailable.
+    /// A query that does not fetch: reading a remote page fails with `Fault::Unavailable`.
     pub fn resident(ram: &'a GuestRam, deadline: Instant) -> Self {
         Self { fetches: false, ..Self::new(ram, deadline) }
     }
@@ -61,20 +61,21 @@ impl Memory for Query<'_> {
 
 const LINE: usize = 64;
 
-/// For a few words here and there. Through the mapping, each would bring 64 KiB into this process.
-pub struct Glance<'a> {
+/// Reads a few scattered words without the mapping, through which each read would fault 64 KiB into
+/// this process.
+pub struct SparseReader<'a> {
     query: &'a Query<'a>,
     /// The last line that was read, with its address.
     line: Cell<Option<(u64, [u8; LINE])>>,
 }
 
-impl<'a> Glance<'a> {
+impl<'a> SparseReader<'a> {
     pub fn new(query: &'a Query<'a>) -> Self {
         Self { query, line: Cell::new(None) }
     }
 }
 
-impl Memory for Glance<'_> {
+impl Memory for SparseReader<'_> {
     fn read(&self, address: u64, buffer: &mut [u8]) -> Result<()> {
         let (start, within) = (address - address % LINE as u64, address as usize % LINE);
         if within + buffer.len() > LINE {

@@ -3,24 +3,27 @@
 //! Only a build that aborts on panic, as the embedded one does, can do without the standard library.
 #![cfg_attr(panic = "abort", no_std, no_main)]
 
-use yagura_checks::{Order, Places};
+use yagura_checks::{Mappings, Order};
 
-/// Each read of `door` leaves the VM: it says that the last order is done, and gets the next.
+/// Each read of `doorbell` causes a VM exit, which reports that the last request is done and
+/// returns the next.
 ///
 /// # Safety
 ///
-/// As for [`Places::obey`].
+/// As for [`Mappings::execute`].
 #[unsafe(no_mangle)]
-unsafe extern "C" fn enter(places: &Places, door: *const u8) -> ! {
+unsafe extern "C" fn enter(mappings: &Mappings, doorbell: *const u8) -> ! {
     loop {
-        // SAFETY: by the caller's word.
-        unsafe { places.obey(Order::from_number(door.read_volatile()).unwrap_or(Order::Crash)) }
+        // SAFETY: the caller guarantees what `execute` requires.
+        unsafe {
+            mappings.execute(Order::from_number(doorbell.read_volatile()).unwrap_or(Order::Crash))
+        }
     }
 }
 
 #[cfg(not(panic = "abort"))]
 fn main() -> Result<(), &'static str> {
-    Err("only `yagura watch` can run this, and has a copy of its own")
+    Err("this program cannot be run directly: `yagura watch` runs an embedded copy in a micro-VM")
 }
 
 #[cfg(panic = "abort")]

@@ -1,8 +1,8 @@
 //! Walks the structures of a running x86-64 Linux kernel from outside.
 //!
-//! It needs only a [`Memory`] and offsets that someone else has resolved, and neither the standard
+//! It needs only a [`Memory`] and offsets that the caller has resolved, and neither the standard
 //! library nor an allocator, so it can run anywhere. The memory is hostile and changes while it is
-//! read: every pointer may be wild, and every loop is bounded.
+//! read: any pointer may be invalid, and every loop is bounded.
 #![cfg_attr(not(test), no_std)]
 #![forbid(unsafe_code)]
 
@@ -20,15 +20,15 @@ pub const PAGE: u64 = 4096;
 pub enum Fault {
     #[error("physical address {0:#x} is not RAM")]
     NotRam(u64),
-    #[error("the page at physical address {0:#x} cannot be had")]
+    #[error("the page at physical address {0:#x} is unavailable")]
     Unavailable(u64),
-    #[error("wild pointer: nothing is mapped at {0:#x}")]
+    #[error("invalid pointer: nothing is mapped at {0:#x}")]
     Unmapped(u64),
-    #[error("the structure at {0:#x} runs in a cycle")]
+    #[error("the kernel structure at {0:#x} contains a cycle")]
     Cycle(u64),
-    #[error("the structure at {0:#x} is broken, or changes too fast to be read")]
+    #[error("the kernel structure at {0:#x} is corrupt, or changes too fast to be read")]
     Broken(u64),
-    #[error("the query ran out of time")]
+    #[error("the query of guest memory ran out of time")]
     Deadline,
 }
 
@@ -51,14 +51,15 @@ pub trait Memory {
 /// Where a field lies in its structure.
 pub type Offset = u64;
 
-/// The address of a field. A wild base may wrap around, and then faults like any other.
+/// The address of a field. An invalid base may wrap around, and then faults like any other bad
+/// address.
 #[inline(always)]
 fn at(base: u64, offset: Offset) -> u64 {
     base.wrapping_add(offset)
 }
 
 /// Turns a fault that a race can explain into `None`.
-fn raced<T>(outcome: Result<T>) -> Result<Option<T>> {
+fn none_if_raced<T>(outcome: Result<T>) -> Result<Option<T>> {
     match outcome {
         Err(fault @ (Fault::Deadline | Fault::Unavailable(_))) => Err(fault),
         outcome => Ok(outcome.ok()),

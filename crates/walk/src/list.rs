@@ -1,20 +1,20 @@
 //! Walking a list of tasks while the guest changes it.
 //!
-//! The node that we stand on can be removed, freed, and reused at the list's end, from where its
-//! link would skip all that lies between. So a link counts only if, after it was read, its node is
-//! still in the list and still the same task. Otherwise the walk steps back to a node that is.
+//! The current node can be removed, freed, and reused at the end of the list, from where its link
+//! would skip every node in between. So a link is trusted only if, after it was read, its node is
+//! still in the list and still the same task. Otherwise the walk backtracks to a node that is.
 
-use crate::{Fault, Kernel, Memory, Offset, Result, raced};
+use crate::{Fault, Kernel, Memory, Offset, Result, none_if_raced};
 
-const TRAIL: usize = 16;
-const MOST_SETBACKS: u32 = 10_000;
+const BACKTRACK_DEPTH: usize = 16;
+const MAX_RETRIES: u32 = 10_000;
 
 /// The list at `head`, of structures that have their link at `link`.
 #[derive(Clone, Copy)]
 pub struct List {
     pub head: u64,
     pub link: Offset,
-    /// A word that differs between two lives of one structure.
+    /// The offset of a word that changes when the structure is freed and reused.
     pub stamp: Offset,
 }
 
@@ -29,21 +29,23 @@ impl List {
         mut keep: impl FnMut(T) -> Result<()>,
     ) -> Result<()> {
         let stamp = |node: u64| kernel.u64(node.wrapping_sub(self.link), self.stamp);
-        let is_alive = |(node, born): (u64, u64)| -> Result<bool> {
+        let is_alive = |(node, expected_stamp): (u64, u64)| -> Result<bool> {
             if node == self.head {
                 return Ok(true);
             }
-            // Two steps, if its predecessor is half removed in a guest that stands still.
+            // Allow two steps, in case the guest was paused halfway through removing the
+            // predecessor.
             let back = kernel.u64(kernel.u64(node, 8)?, 0)?;
-            Ok((back == node || kernel.u64(back, 0)? == node) && stamp(node)? == born)
+            Ok((back == node || kernel.u64(back, 0)? == node) && stamp(node)? == expected_stamp)
         };
 
-        // The last few nodes, of which `known` are remembered. With none, we stand on the head.
-        let (mut trail, mut top, mut known) = ([(0, 0); TRAIL], 0, 0);
-        let (mut setbacks, mut steps, mut mark) = (0, 0u64, (0, 0));
+        // A ring of the last few nodes, of which `known` are valid. With none, the walk is at the
+        // head.
+        let (mut visited, mut top, mut known) = ([(0, 0); BACKTRACK_DEPTH], 0, 0);
+        let (mut retries, mut steps, mut mark) = (0, 0u64, (0, 0));
         loop {
             kernel.memory.tick()?;
-            let here = if known == 0 { (self.head, 0) } else { trail[top] };
+            let here = if known == 0 { (self.head, 0) } else { visited[top] };
             let step = (|| {
                 let next = kernel.u64(here.0, 0)?;
                 if next == self.head {
@@ -51,14 +53,16 @@ impl List {
                 }
                 let member = (next, stamp(next)?);
                 let seen = visit(next.wrapping_sub(self.link))?;
-                let sound = is_alive(member)? && kernel.u64(here.0, 0)? == next && is_alive(here)?;
-                Ok(sound.then_some(Some((member, seen))))
+                let is_valid =
+                    is_alive(member)? && kernel.u64(here.0, 0)? == next && is_alive(here)?;
+                Ok(is_valid.then_some(Some((member, seen))))
             })();
             let fault = step.as_ref().err().copied();
-            match raced(step)?.flatten() {
+            match none_if_raced(step)?.flatten() {
                 Some(None) => return Ok(()),
                 Some(Some((member, seen))) => {
-                    // Brent's method: a cycle comes back to a mark that moves ever more rarely.
+                    // Brent's algorithm: a cycle returns to a mark that is moved at doubling
+                    // intervals.
                     if member == mark {
                         return Err(Fault::Cycle(mark.0));
                     }
@@ -66,17 +70,17 @@ impl List {
                     if steps.is_power_of_two() {
                         mark = member;
                     }
-                    (top, known) = ((top + 1) % TRAIL, TRAIL.min(known + 1));
-                    trail[top] = member;
+                    (top, known) = ((top + 1) % BACKTRACK_DEPTH, BACKTRACK_DEPTH.min(known + 1));
+                    visited[top] = member;
                     keep(seen)?;
                 }
-                None if setbacks == MOST_SETBACKS => {
+                None if retries == MAX_RETRIES => {
                     return Err(fault.unwrap_or(Fault::Broken(here.0)));
                 }
                 None => {
-                    (setbacks, steps, mark) = (setbacks + 1, 0, (0, 0));
-                    if raced(is_alive(here))? != Some(true) {
-                        (top, known) = ((top + TRAIL - 1) % TRAIL, known - 1);
+                    (retries, steps, mark) = (retries + 1, 0, (0, 0));
+                    if none_if_raced(is_alive(here))? != Some(true) {
+                        (top, known) = ((top + BACKTRACK_DEPTH - 1) % BACKTRACK_DEPTH, known - 1);
                     }
                 }
             }
@@ -136,7 +140,7 @@ mod tests {
     }
 
     #[test]
-    fn a_node_that_is_reused_at_the_end_hides_none_after_it() {
+    fn a_node_reused_at_the_end_does_not_make_the_walk_skip_nodes() {
         for when in 0..80 {
             let seen = walk(when, |words| {
                 [(2, 4), (6, 3), (3, 1)].into_iter().for_each(|(from, to)| link(words, from, to));
@@ -150,12 +154,12 @@ mod tests {
     }
 
     #[test]
-    fn a_removal_that_stopped_halfway_is_no_obstacle() {
+    fn a_half_finished_removal_does_not_stop_the_walk() {
         assert_eq!(walk(0, |words| words[4 * 4 + 1] = 32 * 2), Ok(vec![2, 3, 4, 5, 6]));
     }
 
     #[test]
-    fn cycles_and_wild_pointers_are_named() {
+    fn cycles_and_invalid_pointers_are_reported() {
         assert!(matches!(walk(0, |words| words[4 * 5] = 32 * 3), Err(Fault::Cycle(_))));
         assert!(matches!(walk(0, |words| words[4 * 5] = 1 << 60), Err(Fault::Unmapped(_))));
     }

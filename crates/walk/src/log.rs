@@ -34,7 +34,7 @@ pub struct Record<'a> {
     pub text: &'a [u8],
 }
 
-/// Visits the records from oldest to newest, passing over those that are being written.
+/// Visits the records from oldest to newest, skipping those that are being written.
 pub fn records<M: Memory>(
     kernel: &Kernel<M>,
     o: &Offsets,
@@ -58,10 +58,10 @@ pub fn records<M: Memory>(
         kernel.memory.tick()?;
         let (desc, info) =
             (at(descs, id % slots * o.desc_size), at(infos, id % slots * o.info_size));
-        // Committed or finalized, and this very record.
-        let is_whole =
+        // Committed or finalized, and not yet reused for another record.
+        let is_committed =
             || kernel.u64(desc, o.state).map(|s| s & ID == id && matches!(s >> 62, 1 | 2));
-        if !is_whole()? {
+        if !is_committed()? {
             continue;
         }
         let (begin, next) = (kernel.u64(desc, o.begin)?, kernel.u64(desc, o.next)?);
@@ -78,7 +78,7 @@ pub fn records<M: Memory>(
         let text = &mut text[..usize::min(len, 2048)];
         kernel.read(at(data, start + BLOCK_HEADER), text)?;
         let (time_ns, level) = (kernel.u64(info, o.time)?, bytes[2] >> (o.level_bit % 8) & 7);
-        if is_whole()? {
+        if is_committed()? {
             visit(Record { time_ns, level, text });
         }
     }

@@ -1,9 +1,9 @@
-//! What each page of RAM is used for. In doubt, a page is in use.
+//! Classifies each page of RAM by its use. If in doubt, a page counts as in use.
 
 use core::cell::Cell;
 use core::ops::{ControlFlow, Range};
 
-use crate::{Fault, Kernel, Memory, Offset, PAGE, Result, at, raced};
+use crate::{Fault, Kernel, Memory, Offset, PAGE, Result, at, none_if_raced};
 
 #[derive(Clone, Copy, Debug)]
 pub struct Offsets {
@@ -12,7 +12,7 @@ pub struct Offsets {
     pub size: u64,
     // In `struct page`.
     pub head: Offset,
-    /// Whether that holds a mask for a tail page's address, rather than the head's address.
+    /// Whether `head` contains a mask for a tail page's address, rather than the head's address.
     pub head_is_mask: bool,
     pub mapping: Offset,
     pub index: Offset,
@@ -24,7 +24,7 @@ pub struct Offsets {
     /// What `mapcount` holds in the first page of a free block, and of a hugetlb page.
     pub buddy: u32,
     pub hugetlb: Option<u32>,
-    /// The roots of the trees of areas in `address_space` and in `anon_vma`.
+    /// The roots of the VMA interval trees in `address_space` and in `anon_vma`.
     pub file_root: Offset,
     pub anon_root: Offset,
     /// In `anon_vma_chain`.
@@ -57,11 +57,11 @@ pub enum Class {
     UserCode,
     PageCache,
     Anonymous,
-    /// All else, and whatever is in doubt.
+    /// Everything else, and any page whose class is uncertain.
     Kernel,
 }
 
-/// An area of some process that covers a page.
+/// A VMA of some process that covers a page.
 #[derive(Clone, Copy, Debug)]
 pub struct User {
     pub mm: u64,
@@ -71,7 +71,7 @@ pub struct User {
 }
 
 /// The buddy allocator's largest block on x86-64.
-const MOST_ORDER: u64 = 10;
+const MAX_ORDER: u64 = 10;
 const ANONYMOUS: u64 = 1;
 const MAPPING_KINDS: u64 = 3;
 const VM_EXEC: u64 = 4;
@@ -82,12 +82,12 @@ pub struct Pages<'a, M> {
     offsets: &'a Offsets,
     /// The frames of the kernel's and its modules' code, sorted.
     code: &'a [Range<u64>],
-    /// The last stretch of the page array that was translated: its start, length and place.
-    stretch: Cell<(u64, u64, u64)>,
+    /// The last translated range of the page array: its start, length and physical address.
+    last_translation: Cell<(u64, u64, u64)>,
 }
 
 /// Where a page lies in a file or in anonymous memory.
-struct Place {
+struct PageLocation {
     mapping: u64,
     /// The index of the large page that it is part of, and its own within that.
     index: u64,
@@ -99,7 +99,7 @@ struct Place {
 
 impl<'a, M: Memory> Pages<'a, M> {
     pub fn new(kernel: Kernel<'a, M>, offsets: &'a Offsets, code: &'a [Range<u64>]) -> Self {
-        Self { kernel, offsets, code, stretch: Cell::new((0, 0, 0)) }
+        Self { kernel, offsets, code, last_translation: Cell::new((0, 0, 0)) }
     }
 
     fn page(&self, frame: u64) -> u64 {
@@ -110,12 +110,12 @@ impl<'a, M: Memory> Pages<'a, M> {
     #[inline(always)]
     fn field(&self, page: u64, offset: Offset) -> Result<u64> {
         let address = at(page, offset);
-        let (mut start, len, mut physical) = self.stretch.get();
+        let (mut start, len, mut physical) = self.last_translation.get();
         if address.wrapping_sub(start) >= len {
             start = address & !(PAGE - 1);
             let leaf = self.kernel.map.tables.leaf(self.kernel.memory, start)?;
             physical = leaf.physical.ok_or(Fault::Unmapped(address))?;
-            self.stretch.set((start, leaf.left, physical));
+            self.last_translation.set((start, leaf.left, physical));
         }
         Ok(self.kernel.memory.word((physical + (address - start)) & !7)? >> (8 * (address & 4)))
     }
@@ -130,15 +130,15 @@ impl<'a, M: Memory> Pages<'a, M> {
         }
         // `private` is the order only while the page is marked, and unreferenced.
         let order = self.field(page, o.private)?;
-        let sound = order <= MOST_ORDER && frame.trailing_zeros() >= order as u32;
-        Ok(if sound && self.field(page, o.refcount)? as u32 == 0 && is_buddy()? {
+        let is_valid = order <= MAX_ORDER && frame.trailing_zeros() >= order as u32;
+        Ok(if is_valid && self.field(page, o.refcount)? as u32 == 0 && is_buddy()? {
             1 << order
         } else {
             0
         })
     }
 
-    /// For a frame that nobody refers to, how much of a free block is left from it on.
+    /// For an unreferenced frame, how many frames of its free block remain from it on.
     #[inline(always)]
     fn unused(&self, frame: u64) -> Result<Option<u64>> {
         let (o, page) = (self.offsets, self.page(frame));
@@ -146,7 +146,7 @@ impl<'a, M: Memory> Pages<'a, M> {
             return Ok(None);
         }
         // Only a block's first page is marked, and blocks are aligned to their size.
-        for first in (0..=MOST_ORDER).map(|order| frame >> order << order) {
+        for first in (0..=MAX_ORDER).map(|order| frame >> order << order) {
             if let len @ 1.. = self.free_block(first)? {
                 return Ok(Some((first + len).saturating_sub(frame)));
             }
@@ -157,13 +157,13 @@ impl<'a, M: Memory> Pages<'a, M> {
     /// How many frames from this one on are certainly free.
     #[inline]
     pub fn free_from(&self, frame: u64) -> Result<u64> {
-        Ok(raced(self.unused(frame))?.flatten().unwrap_or(0))
+        Ok(none_if_raced(self.unused(frame))?.flatten().unwrap_or(0))
     }
 
     /// The class of a frame, and how many frames from it on certainly share it.
     #[inline]
     pub fn classify(&self, frame: u64) -> Result<(Class, u64)> {
-        Ok(raced(self.try_classify(frame))?.unwrap_or((Class::Kernel, 1)))
+        Ok(none_if_raced(self.try_classify(frame))?.unwrap_or((Class::Kernel, 1)))
     }
 
     #[inline(always)]
@@ -172,9 +172,9 @@ impl<'a, M: Memory> Pages<'a, M> {
             return Ok(if left > 0 { (Class::Free, left) } else { (Class::Kernel, 1) });
         }
         let page = self.page(frame);
-        let class = match self.place(page)? {
-            Some(place) if place.mapping & ANONYMOUS != 0 => Class::Anonymous,
-            Some(place) if place.mapped && self.is_executable(&place)? => Class::UserCode,
+        let class = match self.location(page)? {
+            Some(location) if location.mapping & ANONYMOUS != 0 => Class::Anonymous,
+            Some(location) if location.mapped && self.is_executable(&location)? => Class::UserCode,
             Some(_) => Class::PageCache,
             None => match self.code.get(self.code.partition_point(|code| code.end <= frame)) {
                 Some(code) if code.start <= frame => {
@@ -187,7 +187,7 @@ impl<'a, M: Memory> Pages<'a, M> {
     }
 
     #[inline(always)]
-    fn place(&self, page: u64) -> Result<Option<Place>> {
+    fn location(&self, page: u64) -> Result<Option<PageLocation>> {
         let o = self.offsets;
         let head = match self.field(page, o.head)? {
             info if info & 1 == 0 => page,
@@ -210,36 +210,42 @@ impl<'a, M: Memory> Pages<'a, M> {
         // A large page counts its mappings elsewhere too.
         let large =
             head != page || self.field(page, o.size + o.head).is_ok_and(|next| next & 1 == 1);
-        Ok(Some(Place { mapping, index, within, large, mapped: mapcount != -1 || large }))
+        Ok(Some(PageLocation { mapping, index, within, large, mapped: mapcount != -1 || large }))
     }
 
-    fn is_executable(&self, place: &Place) -> Result<bool> {
+    fn is_executable(&self, location: &PageLocation) -> Result<bool> {
         let mut found = false;
-        self.areas(place.mapping, at(place.index, place.within), |area, _| {
+        self.areas(location.mapping, at(location.index, location.within), |area, _| {
             found = self.kernel.u64(area, self.offsets.flags)? & VM_EXEC != 0;
             Ok(if found { ControlFlow::Break(()) } else { ControlFlow::Continue(()) })
         })?;
         Ok(found)
     }
 
-    /// Visits each place where a frame may be mapped. Only page tables can tell whether it is, since
-    /// a forked process may have taken a copy.
+    /// Visits each address at which a frame may be mapped. Only page tables can tell whether it is,
+    /// since a forked process may have made its own copy.
     pub fn users(&self, frame: u64, mut visit: impl FnMut(User) -> Result<()>) -> Result<()> {
         // A page that KSM has merged is in no tree.
-        let in_tree = |place: &Place| place.mapping & MAPPING_KINDS != MAPPING_KINDS;
-        let Some(place) = self.place(self.page(frame))?.filter(in_tree) else { return Ok(()) };
+        let in_tree = |location: &PageLocation| location.mapping & MAPPING_KINDS != MAPPING_KINDS;
+        let Some(location) = self.location(self.page(frame))?.filter(in_tree) else {
+            return Ok(());
+        };
         // Some kernels count a hugetlb page's index in pages of its own size.
-        for &shift in &[0, 9, 18][..if place.large { 3 } else { 1 }] {
-            self.areas(place.mapping, at(place.index << shift, place.within), |area, address| {
-                let mm = self.kernel.u64(area, self.offsets.mm)?;
-                let shared = self.kernel.u64(area, self.offsets.flags)? & VM_SHARED != 0;
-                visit(User { mm, address, shared }).map(ControlFlow::Continue)
-            })?;
+        for &shift in &[0, 9, 18][..if location.large { 3 } else { 1 }] {
+            self.areas(
+                location.mapping,
+                at(location.index << shift, location.within),
+                |area, address| {
+                    let mm = self.kernel.u64(area, self.offsets.mm)?;
+                    let shared = self.kernel.u64(area, self.offsets.flags)? & VM_SHARED != 0;
+                    visit(User { mm, address, shared }).map(ControlFlow::Continue)
+                },
+            )?;
         }
         Ok(())
     }
 
-    /// Visits the areas that cover an index of a mapping, each with the address that it has there.
+    /// Visits the VMAs that cover an index of a mapping, each with the index's address in that VMA.
     fn areas(
         &self,
         mapping: u64,

@@ -10,8 +10,9 @@ pub const IMAGE_BASE: u64 = 0xffff_ffff_8000_0000;
 pub const FRAME: u64 = 0x000f_ffff_ffff_f000;
 const PRESENT: u64 = 1;
 const HUGE: u64 = 1 << 7;
-/// In a user page that is not present: it is resident but barred, with its frame bits inverted.
-const BARRED: u64 = 1 << 8;
+/// Set in a non-present user entry whose page is resident but inaccessible. Its frame bits are
+/// inverted.
+const PROT_NONE: u64 = 1 << 8;
 const NO_EXECUTE: u64 = 1 << 63;
 
 #[derive(Clone, Copy, Debug)]
@@ -22,12 +23,12 @@ pub struct PageTables {
     pub levels: u32,
 }
 
-/// The page, of any size, that an address lies in; or the gap.
+/// The page, of any size, or the unmapped gap that contains an address.
 #[derive(Clone, Copy, Debug)]
 pub struct Leaf {
     /// What the address translates to.
     pub physical: Option<u64>,
-    /// How many bytes from the address on are translated alike.
+    /// How many bytes remain in this page or gap, from the address on.
     pub left: u64,
     pub executable: bool,
 }
@@ -43,7 +44,7 @@ impl PageTables {
             shift -= 9;
             let mut entry = memory.word(at(table, (address >> shift & 511) * 8))?;
             // NUMA balancing does that to idle pages.
-            if entry & (PRESENT | BARRED) == BARRED && address >> 63 == 0 {
+            if entry & (PRESENT | PROT_NONE) == PROT_NONE && address >> 63 == 0 {
                 entry ^= FRAME | PRESENT;
             }
             let within = address & ((1 << shift) - 1);
@@ -105,10 +106,10 @@ fn by_page(
 #[derive(Clone, Copy, Debug)]
 pub struct AddressMap {
     pub tables: PageTables,
-    /// What to add to an offset from [`IMAGE_BASE`], and how far that holds.
+    /// What to add to an offset from [`IMAGE_BASE`], and the length of the image mapping.
     pub phys_base: u64,
     pub image_len: u64,
-    /// Where all of RAM is mapped, and how far.
+    /// The start and length of the direct map of all RAM.
     pub direct_base: u64,
     pub direct_len: u64,
 }

@@ -1,7 +1,7 @@
 //! Processes, their threads, and their memory.
 
 use crate::list::List;
-use crate::{Fault, Kernel, Memory, Offset, PageTables, Result, at, raced};
+use crate::{Fault, Kernel, Memory, Offset, PageTables, Result, at, none_if_raced};
 
 #[derive(Clone, Copy, Debug)]
 pub struct Offsets {
@@ -53,7 +53,8 @@ pub struct Offsets {
 
 #[derive(Clone, Copy, Debug)]
 pub struct PerCpu {
-    /// From a counter's count to its pointer; or for the running task, its place in each CPU's area.
+    /// The offset from a counter's count to its per-CPU pointer; or, for the running task, its
+    /// offset in each CPU's area.
     pub counters: Offset,
     /// The address of `__per_cpu_offset`, and its length.
     pub bases: u64,
@@ -72,7 +73,7 @@ pub struct Cgroups {
 #[derive(Clone, Copy, Debug)]
 pub struct Task {
     pub address: u64,
-    /// Of its process. The thread's own number changes if another thread calls exec.
+    /// The pid of its process. The thread's own id changes if another thread calls exec.
     pub pid: u32,
     pub start_time: u64,
     /// As `ps` shows it.
@@ -102,7 +103,7 @@ pub struct Details {
     /// Zero for a kernel thread or a zombie.
     pub mm: u64,
     pub rss_pages: u64,
-    /// Of threads that have ended.
+    /// The CPU time of threads that have exited.
     pub dead_runtime: u64,
 }
 
@@ -112,7 +113,7 @@ pub struct Tasks<'a, M> {
 }
 
 /// The letter for a task's state bits, which are part of the kernel's tracing interface.
-fn letter(bits: u32) -> u8 {
+fn state_letter(bits: u32) -> u8 {
     const IDLE: u32 = 0x402;
     // Waiting for a sleeping spinlock, or frozen.
     const BLOCKED: u32 = 0x1000 | 0x8000;
@@ -133,7 +134,7 @@ impl<M: Memory> Tasks<'_, M> {
             address,
             pid: kernel.u32(address, o.tgid)?,
             start_time: kernel.u64(address, o.start_time)?,
-            state: letter(kernel.u32(address, o.state)? | kernel.u32(address, o.exit_state)?),
+            state: state_letter(kernel.u32(address, o.state)? | kernel.u32(address, o.exit_state)?),
             name,
         })
     }
@@ -164,7 +165,7 @@ impl<M: Memory> Tasks<'_, M> {
     }
 
     /// Two counts, of which one changes whenever a thread comes or goes.
-    pub fn population(&self) -> Result<(u64, u32)> {
+    pub fn fork_and_thread_counts(&self) -> Result<(u64, u32)> {
         Ok((
             self.kernel.u64(self.offsets.total_forks, 0)?,
             self.kernel.u32(self.offsets.nr_threads, 0)?,
@@ -189,7 +190,7 @@ impl<M: Memory> Tasks<'_, M> {
         let head = at(kernel.u64(process.address, o.signal)?, o.thread_head);
         let visit = |address| {
             let thread = self.thread(address)?;
-            // The head is freed with the process, and may by now be another's.
+            // The head is freed with the process, and may have been reused by now.
             if thread.task.pid == process.pid { Ok(thread) } else { Err(Fault::Broken(head)) }
         };
         let list = List { head, link: o.thread_node, stamp: o.start_time };
@@ -205,7 +206,7 @@ impl<M: Memory> Tasks<'_, M> {
         };
         let mut found = holder(*process);
         if found.is_none() && process.state == b'Z' {
-            raced(self.threads(process, |thread| {
+            none_if_raced(self.threads(process, |thread| {
                 found = found.or(holder(thread.task));
                 Ok(())
             }))?;
@@ -213,9 +214,9 @@ impl<M: Memory> Tasks<'_, M> {
         Ok(found)
     }
 
-    /// Whether the task has not ended and given way to another.
+    /// Whether the task is still alive, and its `task_struct` has not been reused.
     pub fn is_current(&self, task: &Task) -> Result<bool> {
-        let now = raced(self.task(task.address))?;
+        let now = none_if_raced(self.task(task.address))?;
         Ok(now.is_some_and(|now| {
             (now.pid, now.start_time) == (task.pid, task.start_time) && now.state != b'X'
         }))
@@ -228,7 +229,7 @@ impl<M: Memory> Tasks<'_, M> {
             ppid: kernel.u32(kernel.u64(task, o.real_parent)?, o.tgid)?,
             uid: kernel.u32(kernel.u64(task, o.real_cred)?, o.uid)?,
             mm,
-            rss_pages: if mm == 0 { 0 } else { raced(self.rss_pages(mm))?.unwrap_or(0) },
+            rss_pages: if mm == 0 { 0 } else { none_if_raced(self.rss_pages(mm))?.unwrap_or(0) },
             dead_runtime: kernel.u64(kernel.u64(task, o.signal)?, o.dead_runtime)?,
         })
     }
@@ -250,7 +251,8 @@ impl<M: Memory> Tasks<'_, M> {
         Ok(total)
     }
 
-    /// Runs `read` in a process's address space. `None` if it has none, or got another meanwhile.
+    /// Runs `read` in a process's address space. `None` if it has none, or if that was replaced
+    /// meanwhile.
     fn in_space<T>(
         &self,
         task: &Task,
@@ -263,9 +265,9 @@ impl<M: Memory> Tasks<'_, M> {
             let id = kernel.u64(mm, o.context_id)?;
             Ok((kernel.u64(task.address, o.mm)? == mm).then_some((mm, id)))
         };
-        let Some(Some(space @ (mm, _))) = raced(identify())? else { return Ok(None) };
+        let Some(Some(space @ (mm, _))) = none_if_raced(identify())? else { return Ok(None) };
         let outcome = self.tables(mm).and_then(|tables| read(mm, tables));
-        let same = raced(identify())? == Some(Some(space)) && self.is_current(task)?;
+        let same = none_if_raced(identify())? == Some(Some(space)) && self.is_current(task)?;
         same.then_some(outcome).transpose()
     }
 
@@ -295,7 +297,7 @@ impl<M: Memory> Tasks<'_, M> {
                 false => end,
             };
             let len = end.saturating_sub(start).min(buffer.len() as u64) as usize;
-            // A page that was copied on write meanwhile may be someone else's by now.
+            // A page that was copied on write meanwhile may belong to another process by now.
             let ends = || {
                 [start, at(start, len.max(1) as u64 - 1)]
                     .map(|a| tables.translate(kernel.memory, a))
@@ -305,11 +307,12 @@ impl<M: Memory> Tasks<'_, M> {
             let title = || buffer[..len].iter().position(|&byte| byte == 0).filter(|_| has_title);
             Ok(if ends() == before { title().unwrap_or(len) } else { 0 })
         };
-        let len = raced(self.in_space(task, read))?.flatten().unwrap_or(0);
+        let len = none_if_raced(self.in_space(task, read))?.flatten().unwrap_or(0);
         Ok(&buffer[..len])
     }
 
-    /// A task's path in the unified cgroup hierarchy. A very long one loses its start.
+    /// A task's path in the unified cgroup hierarchy. A path that is too long is truncated at the
+    /// front.
     pub fn cgroup<'b>(&self, task: &Task, buffer: &'b mut [u8]) -> Result<&'b [u8]> {
         let (kernel, Some(o)) = (&self.kernel, self.offsets.cgroups) else { return Ok(b"") };
         let mut node =
@@ -331,7 +334,7 @@ impl<M: Memory> Tasks<'_, M> {
 mod tests {
     #[test]
     fn states_read_as_in_ps() {
-        let letters = [0, 1, 0x102, 0x402, 0x104, 0x20 | 0x80, 0x1000].map(super::letter);
+        let letters = [0, 1, 0x102, 0x402, 0x104, 0x20 | 0x80, 0x1000].map(super::state_letter);
         assert_eq!(&letters, b"RSDITZD");
     }
 }

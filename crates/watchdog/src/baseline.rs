@@ -1,4 +1,4 @@
-//! The guarded bytes as they were first seen, in the form of the monitor's brief.
+//! The guarded bytes as they were first seen, laid out as the monitor's input.
 //!
 //! It is stored as a line of JSON, and then the bytes of each unit's spans.
 
@@ -9,20 +9,20 @@ use std::path::Path;
 use memmap2::{Mmap, MmapMut};
 use rustix::fs::{SealFlags, fcntl_add_seals};
 use serde::{Deserialize, Serialize};
-use yagura_checks::brief::{Plan, Site, Span};
-use yagura_checks::{Brief, is_held, modules, patches};
+use yagura_checks::input::{Plan, Site, Span};
+use yagura_checks::{CheckInput, is_mutex_held, modules, patches};
 use yagura_guest_ram::GuestRam;
 use yagura_introspect::Query;
 
 use crate::monitor::shared_file;
 use crate::profile::deadline;
-use crate::units::{MOST_BYTES, Unit};
-use crate::{Doing, Error, Profile, Result};
+use crate::units::{CodeUnit, MAX_BYTES};
+use crate::{Context, Error, Profile, Result};
 
-/// Its name in the VM's folder.
+/// The baseline's file name in the VM's folder.
 pub const FILE: &str = "baseline";
 const FORMAT: u32 = 1;
-const MOST_MODULES: usize = 1024;
+const MAX_MODULES: usize = 1024;
 
 #[derive(Clone, Deserialize, Serialize)]
 struct Header {
@@ -30,9 +30,9 @@ struct Header {
     boot: Vec<u64>,
     /// The digest of the modules that were listed.
     modules: u64,
-    /// How many there had been before the watch.
+    /// The kernel's oops count before the watch started.
     oopses: u64,
-    units: Vec<Unit>,
+    units: Vec<CodeUnit>,
 }
 
 pub struct Baseline {
@@ -42,38 +42,40 @@ pub struct Baseline {
 }
 
 impl Baseline {
-    /// Takes from the guest whatever `old` lacks. The guest should be paused.
+    /// Copies from the guest whatever `old` lacks. The guest should be paused.
     pub fn take(profile: &Profile, ram: &GuestRam, old: Option<&Self>) -> Result<Self> {
         let (memory, plan) = (Query::new(ram, deadline()), &profile.plan);
         let kernel = profile.kernel(&memory);
-        if patches::is_patching(&kernel, &plan.patches)? || is_held(&kernel, plan.modules.lock)? {
-            return Err(Error::NotNow("changing its own code"));
+        if patches::is_patching(&kernel, &plan.patches)?
+            || is_mutex_held(&kernel, plan.modules.lock)?
+        {
+            return Err(Error::Busy("the kernel is patching its own code"));
         }
-        // Also a module that has left the list, as long as it is loaded.
-        let is_there = |unit: &&Unit| {
+        // A module that was unlinked from the list is kept for as long as it is loaded.
+        let is_loaded = |unit: &&CodeUnit| {
             unit.module == 0
-                || modules::identify(&kernel, &plan.modules, unit.module) == Some(unit.load)
+                || modules::load_id(&kernel, &plan.modules, unit.module) == Some(unit.load)
         };
         let mut units: Vec<_> = match old {
-            Some(old) => old.units().iter().filter(is_there).cloned().collect(),
-            None => vec![Unit::of_image(&kernel, profile)?],
+            Some(old) => old.units().iter().filter(is_loaded).cloned().collect(),
+            None => vec![CodeUnit::of_image(&kernel, profile)?],
         };
         let (kept, mut listed) = (old.map_or(0, |_| units.len()), Vec::new());
-        let modules = modules::census(&kernel, &plan.modules, |module, load| {
-            listed.extend((listed.len() <= MOST_MODULES).then_some((module, load)))
+        let modules = modules::walk_live(&kernel, &plan.modules, |module, load| {
+            listed.extend((listed.len() <= MAX_MODULES).then_some((module, load)))
         })?;
-        if listed.len().max(units.len()) > MOST_MODULES {
-            return Err(Error::TooMuch("modules"));
+        if listed.len().max(units.len()) > MAX_MODULES {
+            return Err(Error::TooLarge("modules"));
         }
         for (module, load) in listed {
             if let Some(layout) = &profile.modules
                 && !units.iter().any(|unit| (unit.module, unit.load) == (module, load))
             {
-                units.push(Unit::of_module(&kernel, profile, layout, module, load)?);
-                weigh(&units)?;
+                units.push(CodeUnit::of_module(&kernel, profile, layout, module, load)?);
+                check_size(&units)?;
             }
         }
-        let oopses = old.map_or(kernel.u32(plan.vitals.die_counter, 0)?.into(), Self::oopses);
+        let oopses = old.map_or(kernel.u32(plan.liveness.die_counter, 0)?.into(), Self::oopses);
         // A broken list is for the checks to report.
         let header = Header {
             format: FORMAT,
@@ -93,52 +95,55 @@ impl Baseline {
         baseline
     }
 
-    /// `None` if there is none for this boot.
+    /// Returns `None` if no baseline is stored for this boot.
     pub(crate) fn load(folder: &Path, plan: &Plan, boot: &[u64]) -> Result<Option<Self>> {
         let mut file = match File::open(folder.join(FILE)) {
             Err(error) if error.kind() == std::io::ErrorKind::NotFound => return Ok(None),
-            file => BufReader::new(file.doing("open its baseline")?),
+            file => BufReader::new(file.context("open the baseline file")?),
         };
         let (mut line, bad) =
             (Vec::new(), |why: &dyn ToString| Error::BadBaseline(why.to_string()));
-        file.read_until(b'\n', &mut line).doing("read its baseline")?;
+        file.read_until(b'\n', &mut line).context("read the baseline file")?;
         let header: Header = serde_json::from_slice(&line).map_err(|error| bad(&error))?;
         if header.format != FORMAT {
-            return Err(bad(&format!("its format is {}, not {FORMAT}", header.format)));
+            return Err(bad(&format!(
+                "the file has format {}, but this daemon reads format {FORMAT}",
+                header.format
+            )));
         }
         let fill =
-            |_, _: &Unit, bytes: &mut [u8]| file.read_exact(bytes).map_err(|error| bad(&error));
+            |_, _: &CodeUnit, bytes: &mut [u8]| file.read_exact(bytes).map_err(|error| bad(&error));
         (header.boot == boot).then(|| Self::assemble(plan, header, fill)).transpose()
     }
 
-    /// The same bytes, in a brief with another plan.
+    /// The same bytes, with another plan.
     pub(crate) fn with_plan(&self, plan: &Plan) -> Result<Self> {
         let mut rest = self.brief().bytes;
         Self::assemble(plan, self.header.clone(), |_, _, bytes| {
-            rest.read_exact(bytes).doing("copy a baseline")
+            rest.read_exact(bytes).context("copy the baseline")
         })
     }
 
     pub(crate) fn save(&self, folder: &Path) -> Result<()> {
-        let draft = folder.join(FILE).with_added_extension("new");
+        let temporary = folder.join(FILE).with_added_extension("new");
         let write = || {
-            let mut file = File::create(&draft)?;
+            let mut file = File::create(&temporary)?;
             file.write_all(&serde_json::to_vec(&self.header)?)?;
             file.write_all(b"\n")?;
             file.write_all(self.brief().bytes)?;
-            fs::rename(&draft, folder.join(FILE))
+            fs::rename(&temporary, folder.join(FILE))
         };
-        write().inspect_err(|_| _ = fs::remove_file(&draft)).doing("store its baseline")
+        write().inspect_err(|_| _ = fs::remove_file(&temporary)).context("write the baseline file")
     }
 
     fn assemble(
         plan: &Plan,
         header: Header,
-        mut fill: impl FnMut(usize, &Unit, &mut [u8]) -> Result<()>,
+        mut fill: impl FnMut(usize, &CodeUnit, &mut [u8]) -> Result<()>,
     ) -> Result<Self> {
-        weigh(&header.units)?;
+        check_size(&header.units)?;
         let (mut spans, mut sites, mut at) = (Vec::new(), Vec::<Site>::new(), 0);
-        for &Unit { module, load, spans: ref ranges, sites: ref listed, .. } in &header.units {
+        for &CodeUnit { module, load, spans: ref ranges, sites: ref listed, .. } in &header.units {
             for (index, range) in ranges.iter().enumerate() {
                 let (address, len) = (range.start, range.end - range.start);
                 spans.push(Span { address, len, at, is_code: (index == 0).into(), module, load });
@@ -153,8 +158,8 @@ impl Baseline {
                 .concat();
 
         let file = shared_file("yagura-brief", plan.bytes_at() as u64 + at)?;
-        // SAFETY: nobody else has the file yet.
-        let mut map = unsafe { MmapMut::map_mut(&file) }.doing("map a baseline")?;
+        // SAFETY: the file is not shared yet.
+        let mut map = unsafe { MmapMut::map_mut(&file) }.context("map the baseline")?;
         map[..tables.len()].copy_from_slice(&tables);
         let mut rest = &mut map[plan.bytes_at()..];
         for (index, unit) in header.units.iter().enumerate() {
@@ -163,28 +168,28 @@ impl Baseline {
             rest = after;
         }
         drop(map);
-        // The other seal for writes fails while a child that is being started has the mapping.
-        fcntl_add_seals(&file, SealFlags::FUTURE_WRITE).doing("seal a baseline")?;
-        // SAFETY: it is sealed.
-        let map = unsafe { Mmap::map(&file) }.doing("map a baseline")?;
+        // `SealFlags::WRITE` would fail while a child between fork and exec still has the mapping.
+        fcntl_add_seals(&file, SealFlags::FUTURE_WRITE).context("make the baseline read-only")?;
+        // SAFETY: the memfd is sealed against writes and resizing.
+        let map = unsafe { Mmap::map(&file) }.context("map the baseline")?;
         Ok(Self { header, file, map })
     }
 
     fn bytes_of(&self, module: u64) -> Option<&[u8]> {
         let index = self.units().iter().position(|unit| unit.module == module)?;
-        let at: u64 = self.units()[..index].iter().map(Unit::len).sum();
+        let at: u64 = self.units()[..index].iter().map(CodeUnit::len).sum();
         Some(&self.brief().bytes[at as usize..][..self.units()[index].len() as usize])
     }
 
-    pub fn brief(&self) -> Brief<'_> {
-        Brief::new(&self.map)
+    pub fn brief(&self) -> CheckInput<'_> {
+        CheckInput::new(&self.map)
     }
 
     pub fn file(&self) -> &File {
         &self.file
     }
 
-    pub(crate) fn units(&self) -> &[Unit] {
+    pub(crate) fn units(&self) -> &[CodeUnit] {
         &self.header.units
     }
 
@@ -197,9 +202,9 @@ impl Baseline {
     }
 }
 
-fn weigh(units: &[Unit]) -> Result<()> {
-    let weight = units.iter().fold(0u64, |sum, unit| sum.saturating_add(unit.weight()));
-    if weight <= MOST_BYTES { Ok(()) } else { Err(Error::TooMuch("code and read-only data")) }
+fn check_size(units: &[CodeUnit]) -> Result<()> {
+    let memory_size = units.iter().fold(0u64, |sum, unit| sum.saturating_add(unit.memory_size()));
+    if memory_size <= MAX_BYTES { Ok(()) } else { Err(Error::TooLarge("code and read-only data")) }
 }
 
 #[cfg(test)]
@@ -212,10 +217,10 @@ mod tests {
     fn a_baseline_of_format_1_opens_for_its_own_boot_only() {
         let folder = Path::new(concat!(env!("CARGO_MANIFEST_DIR"), "/fixtures/format-1"));
         let baseline = Baseline::load(folder, &Plan::zeroed(), &[1, 2, 3, 4]).unwrap().unwrap();
-        let brief = baseline.brief();
-        assert_eq!(brief.original(8193), Some(&b"ata"[..]));
+        let input = baseline.brief();
+        assert_eq!(input.original(8193), Some(&b"ata"[..]));
         assert_eq!(
-            (baseline.bytes_of(77), brief.sites[0].kind),
+            (baseline.bytes_of(77), input.sites[0].kind),
             (Some(&b"module"[..]), Site::STATIC_CALL)
         );
         assert!(Baseline::load(folder, &Plan::zeroed(), &[1, 2, 3, 5]).unwrap().is_none());

@@ -1,13 +1,13 @@
-//! What the operator asked for, and what has been found. It outlives the daemon, and moves with the VM.
+//! A watch's settings and findings. They outlive the daemon, and migrate with the VM.
 
 use std::collections::VecDeque;
 use std::time::{Duration, SystemTime};
 
 use serde::{Deserialize, Serialize};
 
-const MOST_RECORDS: usize = 256;
-/// Within which reboots are counted.
-const LOOP: Duration = Duration::from_secs(3600);
+const MAX_RECORDS: usize = 256;
+/// The window within which reboots are counted.
+const REBOOT_WINDOW: Duration = Duration::from_secs(3600);
 
 macro_rules! choice {
     ($(#[$doc:meta])* $name:ident { $($variant:ident = $word:literal),* }) => {
@@ -32,7 +32,7 @@ macro_rules! choice {
 }
 
 choice!(
-    /// Each includes the one before.
+    /// What to do about an anomaly. Each response includes the one before.
     Response { Report = "report", Repair = "repair", Reboot = "reboot" }
 );
 choice!(Isolation { Thread = "thread", Process = "process", Kvm = "kvm" });
@@ -43,13 +43,13 @@ pub struct Settings {
     pub on_anomaly: Response,
     pub isolation: Isolation,
     pub period_ms: u32,
-    /// How long a clock or a CPU may stand still.
+    /// How long the clock or a CPU may make no progress.
     pub stall_ms: u32,
-    /// Of one core.
+    /// The share of one core that the watch may use.
     pub budget_percent: u32,
-    /// In an hour.
+    /// The most reboots per hour.
     pub max_reboots: u32,
-    /// The user who asked for all this, on the host where they did.
+    /// The uid of the user who set these, on the host where they did so.
     #[serde(default)]
     pub asked_by: Option<u32>,
 }
@@ -72,9 +72,9 @@ impl Default for Settings {
 impl Settings {
     pub fn check(&self) -> Result<(), &'static str> {
         match self {
-            Self { period_ms: ..10, .. } => Err("the period must be 10ms or more"),
-            Self { stall_ms: ..2000, .. } => Err("a stall must be 2s or more"),
-            Self { budget_percent: 0 | 101.., .. } => Err("the budget must be from 1% to 100%"),
+            Self { period_ms: ..10, .. } => Err("--period must be 10ms or more"),
+            Self { stall_ms: ..2000, .. } => Err("--stall must be 2s or more"),
+            Self { budget_percent: 0 | 101.., .. } => Err("--budget must be from 1% to 100%"),
             _ => Ok(()),
         }
     }
@@ -97,17 +97,17 @@ pub struct Record {
     pub action: Action,
 }
 
-/// A cause's number, and what it is about.
+/// Identifies a finding: the number of its cause, and the address or other value that it concerns.
 pub type Key = (u8, u64);
 
 #[derive(Clone, Debug, Default, Deserialize, Serialize)]
 pub struct History {
     pub settings: Settings,
-    /// The latest, oldest first.
+    /// The most recent findings, oldest first.
     pub findings: VecDeque<Record>,
-    /// How many there have been in all.
+    /// How many findings there have been in all.
     pub total: u64,
-    /// What has been recorded and is still so.
+    /// The recorded findings that are still present.
     pub(crate) ongoing: Vec<Key>,
     reboots: Vec<u64>,
 }
@@ -117,38 +117,38 @@ pub fn now() -> u64 {
 }
 
 impl History {
-    /// Under a stronger response, what has only been reported is taken up again.
-    pub(crate) fn reset_to(&mut self, settings: Settings) {
+    /// With a stronger response, findings that were only reported are handled again.
+    pub(crate) fn apply_settings(&mut self, settings: Settings) {
         if std::mem::replace(&mut self.settings, settings).on_anomaly < settings.on_anomaly {
             self.ongoing.clear();
         }
     }
 
     pub(crate) fn add(&mut self, record: Record) {
-        if self.findings.len() >= MOST_RECORDS {
+        if self.findings.len() >= MAX_RECORDS {
             self.findings.pop_front();
         }
         self.findings.push_back(record);
         self.total += 1;
     }
 
-    pub(crate) fn note_ongoing(&mut self, key: Key) {
+    pub(crate) fn mark_ongoing(&mut self, key: Key) {
         self.ongoing.retain(|known| *known != key);
-        self.ongoing.drain(..self.ongoing.len().saturating_sub(4 * MOST_RECORDS));
+        self.ongoing.drain(..self.ongoing.len().saturating_sub(4 * MAX_RECORDS));
         self.ongoing.push(key);
     }
 
     pub(crate) fn may_reboot(&mut self, now: u64) -> bool {
-        self.reboots.retain(|&time| now.saturating_sub(time) < LOOP.as_secs());
+        self.reboots.retain(|&time| now.saturating_sub(time) < REBOOT_WINDOW.as_secs());
         self.settings.on_anomaly == Response::Reboot
             && self.reboots.len() < self.settings.max_reboots as usize
     }
 
     /// Counts a reboot, unless there have been too many.
-    pub(crate) fn admit_reboot(&mut self, now: u64) -> bool {
-        let admits = self.may_reboot(now);
-        self.reboots.extend(admits.then_some(now));
-        admits
+    pub(crate) fn try_count_reboot(&mut self, now: u64) -> bool {
+        let is_allowed = self.may_reboot(now);
+        self.reboots.extend(is_allowed.then_some(now));
+        is_allowed
     }
 }
 
@@ -160,7 +160,7 @@ mod tests {
     fn reboots_are_limited_by_the_hour() {
         let mut history = History::default();
         history.settings.on_anomaly = Response::Reboot;
-        let admitted = [0, 10, 20, 30, 3599, 3600, 3601].map(|time| history.admit_reboot(time));
+        let admitted = [0, 10, 20, 30, 3599, 3600, 3601].map(|time| history.try_count_reboot(time));
         assert_eq!(admitted, [true, true, true, false, false, true, false]);
     }
 }

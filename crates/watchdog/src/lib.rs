@@ -1,16 +1,17 @@
 //! Watches one guest's kernel from outside, and repairs or reboots it.
 //!
 //! ```text
-//! profile -> baseline --brief--> monitor --report--> watcher --> history
+//! profile -> baseline --input--> monitor --report--> watcher --> history
 //!  where       what it    (thread, process or        confirms on the paused VM,
 //!  things lie   was        micro-VM: reads only)     then repairs or reboots
 //! ```
 //!
-//! A suspicion that outlasts two passes has the VM paused, and only a pass over the paused guest makes
-//! findings. What the engine needs of a VM, it gets through [`Machine`].
+//! An anomaly that persists for two passes causes the VM to be paused, and only a pass over the
+//! paused guest produces findings. All access to the VM goes through [`Machine`].
 
 mod baseline;
-mod guard;
+mod checker;
+mod describe;
 mod history;
 mod liveness;
 pub mod monitor;
@@ -18,7 +19,6 @@ mod profile;
 mod repair;
 mod units;
 mod watcher;
-mod words;
 
 use std::io;
 use std::path::Path;
@@ -43,37 +43,39 @@ pub enum Error {
     Ram(#[from] yagura_guest_ram::Error),
     #[error("cannot {0}: {1}")]
     Io(&'static str, io::Error),
-    #[error("its kernel claims more {0} than can be guarded")]
-    TooMuch(&'static str),
-    #[error("its kernel is {0}")]
-    NotNow(&'static str),
-    #[error("its stored baseline is not one that this daemon can read: {0}")]
+    #[error("the guest kernel reports more {0} than a watch supports")]
+    TooLarge(&'static str),
+    #[error("cannot check the guest kernel right now: {0}")]
+    Busy(&'static str),
+    #[error(
+        "cannot read the stored baseline: {0}. Run `yagura watch stop` and then `yagura watch start` to take a new one"
+    )]
     BadBaseline(String),
     #[error("the monitor {0}")]
     Monitor(String),
-    #[error("the `{0}` level cannot be used here: {1}")]
-    Level(&'static str, String),
+    #[error("cannot use --isolation {0} on this host: {1}")]
+    IsolationUnavailable(&'static str, String),
     #[error("{0}")]
     Machine(String),
 }
 
 pub type Result<T, E = Error> = std::result::Result<T, E>;
 
-trait Doing<T> {
-    fn doing(self, what: &'static str) -> Result<T>;
+trait Context<T> {
+    fn context(self, what: &'static str) -> Result<T>;
 }
 
-impl<T, E: Into<io::Error>> Doing<T> for Result<T, E> {
-    fn doing(self, what: &'static str) -> Result<T> {
+impl<T, E: Into<io::Error>> Context<T> for Result<T, E> {
+    fn context(self, what: &'static str) -> Result<T> {
         self.map_err(|error| Error::Io(what, error.into()))
     }
 }
 
 pub enum Condition {
-    /// With the longest that one vCPU has been kept from a CPU since the last call. `None` if there is
-    /// no telling how long it could run.
+    /// With the longest time that any vCPU has waited for a host CPU since the last call. `None` if
+    /// it is unknown how long the guest could run.
     Running(Option<Duration>),
-    /// Why it is not to be looked at.
+    /// The VM cannot be checked now, for this reason.
     Excused(String),
 }
 
@@ -84,7 +86,8 @@ pub trait Machine: Send {
     /// For the baseline and for saved logs.
     fn folder(&self) -> &Path;
 
-    /// With the hot-plugged memory among its regions. It is another `Arc` after each change to that.
+    /// Includes hot-plugged memory among its regions. Returns a different `Arc` after each hot-plug
+    /// or unplug.
     fn ram(&self) -> Arc<GuestRam>;
 
     fn resets(&self) -> u64;
@@ -96,7 +99,8 @@ pub trait Machine: Send {
     /// Each vCPU's RIP, without a pause.
     fn instructions(&self) -> Result<Vec<u64>>;
 
-    /// `None` if it is not ours to pause just now. Until the pause ends, [`Self::ram`] is all of its memory.
+    /// Returns `None` if the watch may not pause the VM now. Until the pause ends, [`Self::ram`] is
+    /// all of its memory.
     fn pause(&self) -> Result<Option<Box<dyn Pause + '_>>>;
 
     /// Returns once it has been reset.
@@ -113,6 +117,6 @@ pub trait Pause {
     /// Whether a vCPU is inside a VM that the guest runs, and so shows that VM's registers.
     fn is_in_nested_guest(&self) -> bool;
 
-    /// An emulator must be told of code that was written behind its back.
+    /// Reports a write to guest code, since an emulator must discard its translation of that code.
     fn has_written(&self, address: GuestAddress, bytes: &[u8]) -> Result<()>;
 }

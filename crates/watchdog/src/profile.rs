@@ -1,10 +1,11 @@
-//! Where one boot of one kernel keeps what the checks look at, by its own symbols and types.
+//! The addresses and offsets that the checks need for one boot, from the kernel's own symbols and
+//! types.
 
 use std::ops::Range;
 use std::time::{Duration, Instant};
 
 use bytemuck::Zeroable;
-use yagura_checks::brief::{Credentials, Modules, Patches, Plan, Tasks, Vitals};
+use yagura_checks::input::{Credentials, LivenessOffsets, Modules, Patches, Plan, Tasks};
 use yagura_checks::patches;
 use yagura_guest_ram::GuestRam;
 use yagura_introspect::{Btf, Description, GuestOs, Query, Symbols};
@@ -18,7 +19,7 @@ pub struct Profile {
     pub(crate) symbols: Symbols,
     /// `None` in a kernel without modules.
     pub(crate) modules: Option<ModuleLayout>,
-    /// What no other boot has in common with this one.
+    /// Values that distinguish this boot from any other.
     pub(crate) boot: Vec<u64>,
     pub(crate) rodata: Range<u64>,
 }
@@ -37,31 +38,31 @@ impl Profile {
     pub fn new(os: &dyn GuestOs, ram: &GuestRam) -> Result<Self> {
         let Description { map, symbols, btf } = os.describe(deadline())?;
         let kernel = Kernel { memory: &Query::new(ram, deadline()), map };
-        let look = Lookup { btf: Btf::parse(&btf)?, symbols: &symbols, kernel };
+        let lookup = Lookup { btf: Btf::parse(&btf)?, symbols: &symbols, kernel };
         let has_modules = symbols.find("modules").is_some();
         let mut plan = Plan {
-            vitals: look.vitals()?,
-            patches: look.patches()?,
-            modules: if has_modules { look.modules()? } else { Modules::zeroed() },
-            tasks: look.tasks()?,
-            credentials: look.credentials()?,
+            liveness: lookup.liveness()?,
+            patches: lookup.patches()?,
+            modules: if has_modules { lookup.modules()? } else { Modules::zeroed() },
+            tasks: lookup.tasks()?,
+            credentials: lookup.credentials()?,
             ..Plan::zeroed()
         };
         plan.set_address_map(map);
         if ram.regions().len() > plan.regions.len() {
-            return Err(Error::TooMuch("regions of memory"));
+            return Err(Error::TooLarge("memory regions"));
         }
-        for (place, region) in plan.regions.iter_mut().zip(ram.regions()) {
-            *place = [region.start.0, region.extent.len, region.extent.offset];
+        for (slot, region) in plan.regions.iter_mut().zip(ram.regions()) {
+            *slot = [region.start.0, region.extent.len, region.extent.offset];
         }
-        if u64::from(look.kernel.u32(plan.vitals.system_state, 0)?) != plan.vitals.running {
-            return Err(Error::NotNow("booting, or shutting down"));
+        if u64::from(lookup.kernel.u32(plan.liveness.system_state, 0)?) != plan.liveness.running {
+            return Err(Error::Busy("the guest is booting or shutting down"));
         }
-        let canary = look.within("init_task", "task_struct.stack_canary");
-        let canary = canary.map_or(Ok(0), |place| look.kernel.u64(place, 0))?;
+        let canary = lookup.within("init_task", "task_struct.stack_canary");
+        let canary = canary.map_or(Ok(0), |address| lookup.kernel.u64(address, 0))?;
         Ok(Self {
             boot: vec![plan.patches.text[0], map.phys_base, map.direct_base, canary],
-            modules: has_modules.then(|| ModuleLayout::new(&look.btf)).transpose()?,
+            modules: has_modules.then(|| ModuleLayout::new(&lookup.btf)).transpose()?,
             rodata: symbols.require("__start_rodata")?..symbols.require("__end_rodata")?,
             plan,
             symbols,
@@ -74,7 +75,7 @@ impl Profile {
 }
 
 impl Lookup<'_> {
-    /// Zero for what this kernel was built without.
+    /// Returns zero for a symbol that this kernel was built without.
     fn symbol(&self, name: &str) -> u64 {
         self.symbols.find(name).unwrap_or(0)
     }
@@ -91,9 +92,9 @@ impl Lookup<'_> {
         self.within(mutex, "mutex.owner mutex.rtmutex.owner").unwrap_or(0)
     }
 
-    fn vitals(&self) -> Result<Vitals> {
+    fn liveness(&self) -> Result<LivenessOffsets> {
         let (symbols, queue) = (self.symbols, |field| self.btf.offset(&format!("rq.{field}")));
-        Ok(Vitals {
+        Ok(LivenessOffsets {
             system_state: symbols.require("system_state")?,
             running: self.btf.constant("SYSTEM_RUNNING")?,
             panic_cpu: symbols.require("panic_cpu")?,
@@ -107,7 +108,8 @@ impl Lookup<'_> {
             cpu_count: self.kernel.u32(symbols.require("nr_cpu_ids")?, 0)?.into(),
             cpu_bases: symbols.require("__per_cpu_offset")?,
             run_queue: symbols.require("runqueues")?,
-            // A macro, and so not in BTF. Kernels that have renumbered it are left to the other signs.
+            // A macro, and so not in BTF. On kernels that have renumbered it, only the other signs
+            // of a stall are used.
             need_resched: if symbols.find("resched_curr_lazy").is_some() { 0 } else { 1 << 3 },
             current: queue("curr")?,
             idle: queue("idle")?,
@@ -118,7 +120,8 @@ impl Lookup<'_> {
     }
 
     fn patches(&self) -> Result<Patches> {
-        let value = |name| self.symbols.find(name).map_or(Ok(0), |place| self.kernel.u64(place, 0));
+        let value =
+            |name| self.symbols.find(name).map_or(Ok(0), |address| self.kernel.u64(address, 0));
         const ATOMIC_NOP: u64 = 9;
         let nop = match value("ideal_nops")? {
             0 => patches::NOP,
@@ -138,7 +141,7 @@ impl Lookup<'_> {
         Ok(Patches {
             text: [self.symbols.require("_stext")?, self.symbols.require("_etext")?],
             locks: locks.map(|name| self.owner(name)),
-            lacks_locks: has_cpus.into(),
+            may_restore_lock_prefixes: has_cpus.into(),
             nop,
             return_zero: self.symbol("__static_call_return0"),
             return_thunks: [self.symbol("__x86_return_thunk"), value("x86_return_thunk")?],
@@ -177,8 +180,8 @@ impl Lookup<'_> {
             link: module("list")?,
             state: module("state")?,
             name: module("name")?,
-            folder: module("mkobj.kobj.sd")?,
-            folder_id: self.btf.offset("kernfs_node.id")?,
+            sysfs_dir: module("mkobj.kobj.sd")?,
+            sysfs_dir_id: self.btf.offset("kernfs_node.id")?,
         })
     }
 

@@ -8,28 +8,30 @@ use yagura_guest_ram::GuestAddress;
 use yagura_introspect::Query;
 use yagura_walk::PAGE;
 
-use crate::guard::Guard;
+use crate::checker::Checker;
 use crate::profile::deadline;
 use crate::{Pause, Result};
 
 #[derive(Clone, Copy, PartialEq, Eq)]
-pub enum Attempt {
+pub enum RepairOutcome {
     Written,
     /// A vCPU is in the middle of the code, or the kernel is patching.
     InUse,
-    /// Nothing is known that would be safe.
+    /// No safe repair is known.
     Impossible,
 }
 
-/// All of a change to code, of which `finding` may be a part. `None` if some of it cannot be undone: half
-/// a hook is worse than a whole one.
+/// The whole extent of the code change of which `finding` may be a part. `None` if some of it
+/// cannot be undone, since a half-removed hook is worse than a whole one.
 fn extent(finding: &Finding, report: &Report) -> Option<Range<u64>> {
     let range = |found: &Finding| found.address..found.address.saturating_add(found.len);
     let mut all = range(finding);
     loop {
         let before = all.clone();
-        for other in
-            report.findings().iter().filter(|other| other.cause().is_some_and(Cause::is_of_bytes))
+        for other in report
+            .findings()
+            .iter()
+            .filter(|other| other.cause().is_some_and(Cause::is_byte_change))
         {
             let Range { start, end } = range(other);
             if start <= all.end.saturating_add(GAP) && all.start <= end.saturating_add(GAP) {
@@ -45,19 +47,19 @@ fn extent(finding: &Finding, report: &Report) -> Option<Range<u64>> {
     }
 }
 
-impl Guard {
+impl Checker {
     pub fn repair(
         &self,
         cause: Cause,
         finding: &Finding,
         report: &Report,
         pause: &dyn Pause,
-    ) -> Result<Attempt> {
-        let (is_code, brief) = (cause.is_of_bytes(), self.baseline.brief());
+    ) -> Result<RepairOutcome> {
+        let (is_code, input) = (cause.is_byte_change(), self.baseline.brief());
         let writes: Option<Vec<(u64, Vec<u8>)>> = match cause {
             Cause::Bytes => {
                 let original =
-                    brief.original(finding.address).and_then(|all| all.get(..finding.len as usize));
+                    input.original(finding.address).and_then(|all| all.get(..finding.len as usize));
                 original.map(|bytes| vec![(finding.address, bytes.into())])
             }
             _ => (finding.fix().iter())
@@ -70,13 +72,13 @@ impl Guard {
                 .collect(),
         };
         let Some(writes) = writes.filter(|writes| !writes.is_empty()) else {
-            return Ok(Attempt::Impossible);
+            return Ok(RepairOutcome::Impossible);
         };
         if is_code {
-            let Some(all) = extent(finding, report) else { return Ok(Attempt::Impossible) };
+            let Some(all) = extent(finding, report) else { return Ok(RepairOutcome::Impossible) };
             let is_inside = |&(_, at): &(_, u64)| all.start < at && at < all.end;
-            if report.has_excused != 0 || pause.cpus().iter().any(is_inside) {
-                return Ok(Attempt::InUse);
+            if report.has_skipped_code != 0 || pause.cpus().iter().any(is_inside) {
+                return Ok(RepairOutcome::InUse);
             }
         }
 
@@ -91,7 +93,7 @@ impl Guard {
                 let Some(place) =
                     place.filter(|&place| self.ram.extent(place, part.len() as u64).is_ok())
                 else {
-                    return Ok(Attempt::Impossible);
+                    return Ok(RepairOutcome::Impossible);
                 };
                 parts.push((place, part));
                 (address, rest) = (address.wrapping_add(part.len() as u64), after);
@@ -103,6 +105,6 @@ impl Guard {
                 pause.has_written(place, bytes)?;
             }
         }
-        Ok(Attempt::Written)
+        Ok(RepairOutcome::Written)
     }
 }

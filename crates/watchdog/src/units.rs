@@ -1,25 +1,26 @@
-//! What is guarded of the kernel's image, and of each module: the bytes, and the sites among them.
+//! The guarded parts of the kernel image and of each module: their bytes, and the patch sites among
+//! them.
 
 use std::collections::HashMap;
 use std::ops::Range;
 
 use serde::{Deserialize, Serialize};
-use yagura_checks::brief::Site;
+use yagura_checks::input::Site;
 use yagura_checks::patches::{self, JUMP, PROBE_BUCKETS, SHORT_JUMP, SHORT_NOP, TRAP};
 use yagura_introspect::{Btf, Query};
 use yagura_walk::{Kernel, Memory, PAGE};
 
 use crate::{Error, Profile, Result};
 
-/// In all, since each is held by the daemon.
-pub const MOST_BYTES: u64 = 256 << 20;
-const MOST_ENTRIES: u64 = 1 << 18;
-const MOST_NAME: usize = 128;
+/// The limit for all units together, since the daemon keeps a copy of each.
+pub const MAX_BYTES: u64 = 256 << 20;
+const MAX_ENTRIES: u64 = 1 << 18;
+const MAX_NAME_LEN: usize = 128;
 
 type Guest<'a> = Kernel<'a, Query<'a>>;
 
 #[derive(Clone, Deserialize, Serialize)]
-pub struct Unit {
+pub struct CodeUnit {
     /// These three are empty and zero for the kernel.
     pub name: String,
     pub module: u64,
@@ -28,17 +29,17 @@ pub struct Unit {
     pub spans: Vec<Range<u64>>,
     /// Each a [`Site`].
     pub sites: Vec<[u64; 5]>,
-    /// A module's.
+    /// The module's symbols. Empty for the kernel.
     pub symbols: Vec<(String, u64)>,
 }
 
-/// In `module`. What the kernel was built without is `None`.
+/// Offsets in `struct module`. Those of features that the kernel was built without are `None`.
 pub struct ModuleLayout {
     /// The start and the length of the code, and of the read-only data.
     text: [u64; 2],
     rodata: [u64; 2],
     /// Whether both lengths count from one start.
-    is_one_piece: bool,
+    is_contiguous: bool,
     /// Each table's pointer and count.
     jumps: Option<[u64; 2]>,
     calls: Option<[u64; 2]>,
@@ -54,8 +55,8 @@ impl ModuleLayout {
             let skip = btf.constant(kind)?.min(16) * btf.size("module_memory")?;
             Ok::<_, Error>(pair("mem.base", "mem.size")?.map(|offset| offset + skip))
         };
-        let is_one_piece = btf.has("module.core_layout");
-        let [text, rodata] = match is_one_piece {
+        let is_contiguous = btf.has("module.core_layout");
+        let [text, rodata] = match is_contiguous {
             true => ["core_layout.text_size", "core_layout.ro_size"]
                 .map(|len| pair("core_layout.base", len)),
             false => ["MOD_TEXT", "MOD_RODATA"].map(part),
@@ -63,7 +64,7 @@ impl ModuleLayout {
         Ok(Self {
             text: text?,
             rodata: rodata?,
-            is_one_piece,
+            is_contiguous,
             jumps: pair("jump_entries", "num_jump_entries").ok(),
             calls: pair("static_call_sites", "num_static_call_sites").ok(),
             symbols: pair("core_kallsyms.symtab", "core_kallsyms.num_symtab")?,
@@ -72,15 +73,16 @@ impl ModuleLayout {
     }
 }
 
-impl Unit {
+impl CodeUnit {
     pub fn len(&self) -> u64 {
         self.spans.iter().fold(0, |sum, span| sum.saturating_add(span.end.wrapping_sub(span.start)))
     }
 
-    /// Roughly what it takes up in the daemon.
-    pub fn weight(&self) -> u64 {
-        self.len()
-            .saturating_add((size_of_val(&self.sites[..]) + self.symbols.len() * MOST_NAME) as u64)
+    /// Roughly how much memory the unit takes up in the daemon.
+    pub fn memory_size(&self) -> u64 {
+        self.len().saturating_add(
+            (size_of_val(&self.sites[..]) + self.symbols.len() * MAX_NAME_LEN) as u64,
+        )
     }
 
     pub fn of_image(kernel: &Guest, profile: &Profile) -> Result<Self> {
@@ -129,7 +131,7 @@ impl Unit {
         };
         let range = |place| counted(place).map(|(start, len)| start..start.saturating_add(len));
         let (text, mut rodata) = (range(o.text)?, range(o.rodata)?);
-        if o.is_one_piece {
+        if o.is_contiguous {
             rodata.start = text.end.min(rodata.end);
         }
         let string = |address, buffer: &mut [u8]| {
@@ -139,7 +141,7 @@ impl Unit {
         let symbol = |entry| {
             kernel.memory.tick()?;
             let name = strings.wrapping_add(kernel.u32(entry, 0)?.into());
-            Ok((string(name, &mut [0; MOST_NAME])?, kernel.u64(entry, 8)?))
+            Ok((string(name, &mut [0; MAX_NAME_LEN])?, kernel.u64(entry, 8)?))
         };
         let symbols: Vec<_> = entries(table, 24)?.map(symbol).collect::<Result<_>>()?;
         let name = string(module.wrapping_add(profile.plan.modules.name), &mut [0; 56])?;
@@ -157,7 +159,7 @@ impl Unit {
         Ok(Self { symbols, ..unit })
     }
 
-    /// Sites in code that was only for the start are left out.
+    /// Used to leave out sites in init code, which has been freed.
     fn is_code(&self, address: u64) -> bool {
         self.spans[0].contains(&address)
     }
@@ -204,7 +206,7 @@ impl Unit {
         Ok(())
     }
 
-    /// Each static call has one, which only its name ties to its key.
+    /// Each static call has a trampoline, which is tied to its key only by its name.
     fn add_trampolines<'a>(&mut self, symbols: impl Iterator<Item = (&'a [u8], u64)>) {
         let named: HashMap<_, _> = symbols.filter(|(name, _)| name.starts_with(b"__SC")).collect();
         for (name, &address) in &named {
@@ -251,10 +253,14 @@ impl Unit {
 
 fn entries((start, count): (u64, u64), size: u64) -> Result<impl Iterator<Item = u64>> {
     let all = (0..count).map(move |index| start.wrapping_add(index * size));
-    if count <= MOST_ENTRIES { Ok(all) } else { Err(Error::TooMuch("entries in a table")) }
+    if count <= MAX_ENTRIES {
+        Ok(all)
+    } else {
+        Err(Error::TooLarge("entries in one of its tables"))
+    }
 }
 
-/// Follows 32 bits that count from their own place. Some tables are not aligned.
+/// Resolves a 32-bit offset that is relative to its own address. Some tables are not aligned.
 fn relative(kernel: &Guest, place: u64) -> Result<u64> {
     kernel.memory.tick()?;
     Ok(place.wrapping_add_signed((patches::instruction(kernel, place, 4)? as i32).into()))

@@ -18,13 +18,13 @@ use rustix::time::{ClockId, clock_gettime};
 use yagura_introspect::Error::NoKernel;
 use yagura_wire::text::escaped;
 
-use crate::guard::{Confirmed, Fate, Guard, Round};
+use crate::checker::{Checker, Confirmed, RepairState, Round};
+use crate::describe::Description;
 use crate::history::{self, Key};
 use crate::monitor::{self, Launcher};
 use crate::profile::deadline;
-use crate::words::Words;
 use crate::{
-    Action, BASELINE_FILE, Condition, Doing, Error, History, Machine, Order, Profile, Record,
+    Action, BASELINE_FILE, Condition, Context, Error, History, Machine, Order, Profile, Record,
     Response, Result, Settings,
 };
 
@@ -36,9 +36,9 @@ const LOST: Key = (105, 0);
 #[derive(Clone, Default)]
 pub struct Status {
     pub history: History,
-    /// Whether it has been through its loop yet.
+    /// Whether the loop has completed an iteration yet.
     pub has_tried: bool,
-    /// Why the last pass was not made.
+    /// Why the last pass was skipped or failed.
     pub obstacle: Option<String>,
     pub passes: u64,
     pub last_round: Duration,
@@ -49,37 +49,46 @@ pub struct Status {
     pub last_failure: Option<String>,
 }
 
-enum Wish {
+enum Control {
     Drill(Order),
     Change(Settings, Sender<()>),
 }
 
 pub struct Watcher {
     status: Arc<Mutex<Status>>,
-    wishes: Sender<Wish>,
+    controls: Sender<Control>,
     thread: JoinHandle<()>,
 }
 
 impl Watcher {
-    /// It ends by itself, soon after it is dropped.
+    /// The thread exits soon after the `Watcher` is dropped.
     pub fn start(machine: Box<dyn Machine>, launcher: Launcher, history: History) -> Result<Self> {
-        let (settings, (wishes, orders)) = (history.settings, mpsc::channel());
+        let (settings, (controls, receiver)) = (history.settings, mpsc::channel());
         let status = Arc::new(Mutex::new(Status { history, ..Status::default() }));
         let shared = status.clone();
         let run = move || {
             let (resets, lost, spent) = (machine.resets(), Duration::ZERO, Duration::ZERO);
-            Loop { machine, launcher, settings, status: shared, guard: None, resets, lost, spent }
-                .run(&orders)
+            WatchLoop {
+                machine,
+                launcher,
+                settings,
+                status: shared,
+                checker: None,
+                resets,
+                lost,
+                spent,
+            }
+            .run(&receiver)
         };
         let thread =
-            thread::Builder::new().name("watcher".into()).spawn(run).doing("start a thread")?;
-        Ok(Self { status, wishes, thread })
+            thread::Builder::new().name("watcher".into()).spawn(run).context("start a thread")?;
+        Ok(Self { status, controls, thread })
     }
 
     pub fn status(&self) -> Status {
         let status = lock(&self.status).clone();
         let died =
-            self.thread.is_finished().then(|| "the watcher has panicked; stop and start it".into());
+            self.thread.is_finished().then(|| "the watcher thread has panicked. Run `yagura watch stop` and then `yagura watch start`".into());
         Status {
             has_tried: status.has_tried || died.is_some(),
             obstacle: died.or(status.obstacle.clone()),
@@ -87,20 +96,21 @@ impl Watcher {
         }
     }
 
-    pub fn drill(&self, order: Order) {
-        let _ = self.wishes.send(Wish::Drill(order));
+    pub fn drill(&self, request: Order) {
+        let _ = self.controls.send(Control::Drill(request));
     }
 
-    /// It keeps all that it knows. The receiver is closed once the change is made.
+    /// Changes the settings, and keeps the baseline and history. The receiver is closed once the
+    /// change is made.
     pub fn change(&self, settings: Settings) -> Receiver<()> {
         let (done, receiver) = mpsc::channel();
-        let _ = self.wishes.send(Wish::Change(settings, done));
+        let _ = self.controls.send(Control::Change(settings, done));
         receiver
     }
 
-    /// Returns once it does nothing more to the VM.
+    /// Returns once the thread has stopped acting on the VM.
     pub fn stop(self) -> Status {
-        drop(self.wishes);
+        drop(self.controls);
         let _ = self.thread.join();
         lock(&self.status).clone()
     }
@@ -110,26 +120,26 @@ fn lock(status: &Mutex<Status>) -> MutexGuard<'_, Status> {
     status.lock().unwrap_or_else(PoisonError::into_inner)
 }
 
-struct Loop {
+struct WatchLoop {
     machine: Box<dyn Machine>,
     launcher: Launcher,
     settings: Settings,
     status: Arc<Mutex<Status>>,
-    guard: Option<Guard>,
-    /// As of the guard's boot.
+    checker: Option<Checker>,
+    /// The VM's reset count for the boot that `checker` covers.
     resets: u64,
     /// For how long the guarded kernel has not been found.
     lost: Duration,
-    /// In this turn, by other threads than this.
+    /// CPU time that other threads have used in this iteration.
     spent: Duration,
 }
 
-impl Loop {
+impl WatchLoop {
     fn status(&self) -> MutexGuard<'_, Status> {
         lock(&self.status)
     }
 
-    fn run(mut self, wishes: &Receiver<Wish>) {
+    fn run(mut self, controls: &Receiver<Control>) {
         monitor::take_priority();
         let own_time =
             || Duration::try_from(clock_gettime(ClockId::ThreadCPUTime)).unwrap_or_default();
@@ -137,21 +147,22 @@ impl Loop {
         loop {
             let (start, before) = (Instant::now(), own_time());
             let interval = start - std::mem::replace(&mut last, start);
-            let obstacle = self.turn(interval, drill.take()).err().map(|error| error.to_string());
+            let obstacle =
+                self.run_once(interval, drill.take()).err().map(|error| error.to_string());
             let mut status = self.status();
             if obstacle != status.obstacle || !status.has_tried {
                 tracing::info!(
                     vm = self.machine.name(),
                     "{}",
-                    obstacle
-                        .as_ref()
-                        .map_or("watching".into(), |why| format!("not watching: {why}"))
+                    obstacle.as_ref().map_or("watching the guest kernel".into(), |why| format!(
+                        "not watching the guest kernel: {why}"
+                    ))
                 );
             }
             status.passes += u64::from(obstacle.is_none());
             (status.obstacle, status.has_tried) = (obstacle, true);
             status.monitor_pid =
-                self.guard.as_ref().and_then(|guard| guard.monitor.as_ref()?.pid());
+                self.checker.as_ref().and_then(|checker| checker.monitor.as_ref()?.pid());
             drop(status);
 
             let share = f64::from(self.settings.budget_percent) / 100.0;
@@ -160,9 +171,9 @@ impl Loop {
                 .clamp(-BURST, BURST);
             let rest =
                 self.settings.period().max(Duration::from_secs_f64((-credit / share).max(0.0)));
-            match wishes.recv_timeout(rest.saturating_sub(start.elapsed())) {
-                Ok(Wish::Drill(order)) => drill = Some(order),
-                Ok(Wish::Change(settings, _done)) => self.change(settings),
+            match controls.recv_timeout(rest.saturating_sub(start.elapsed())) {
+                Ok(Control::Drill(request)) => drill = Some(request),
+                Ok(Control::Change(settings, _done)) => self.change(settings),
                 Err(RecvTimeoutError::Timeout) => {}
                 Err(RecvTimeoutError::Disconnected) => return,
             }
@@ -171,31 +182,31 @@ impl Loop {
 
     fn change(&mut self, settings: Settings) {
         (self.settings, self.launcher.level) = (settings, settings.isolation);
-        self.guard.iter_mut().for_each(|guard| guard.monitor = None);
+        self.checker.iter_mut().for_each(|checker| checker.monitor = None);
         let mut status = self.status();
-        status.history.reset_to(settings);
+        status.history.apply_settings(settings);
         *status = Status { history: std::mem::take(&mut status.history), ..Status::default() };
         drop(status);
-        self.keep();
+        self.save_history();
     }
 
-    fn turn(&mut self, interval: Duration, drill: Option<Order>) -> Result<()> {
+    fn run_once(&mut self, interval: Duration, drill: Option<Order>) -> Result<()> {
         if std::mem::replace(&mut self.resets, self.machine.resets()) != self.resets {
-            self.guard = None;
+            self.checker = None;
             let _ = fs::remove_file(self.machine.folder().join(BASELINE_FILE));
         }
         let time = match self.machine.condition() {
             Condition::Excused(why) => return Err(Error::Machine(why)),
-            // A long interval may be one in which the whole host stood still.
+            // A long interval may mean that the whole host was stalled.
             Condition::Running(delay) => delay.map_or(Duration::ZERO, |delay| {
                 interval.saturating_sub(delay).min(2 * self.settings.period())
             }),
         };
-        let outcome = self.find_kernel().and_then(|()| self.look(time, drill));
-        let is_lost = self.guard.is_some() && matches!(outcome, Err(Error::Introspect(NoKernel)));
+        let outcome = self.find_kernel().and_then(|()| self.check(time, drill));
+        let is_lost = self.checker.is_some() && matches!(outcome, Err(Error::Introspect(NoKernel)));
         self.lost = if is_lost { self.lost + time } else { Duration::ZERO };
         if self.lost >= self.settings.stall() && !self.status().history.ongoing.contains(&LOST) {
-            self.status().history.note_ongoing(LOST);
+            self.status().history.mark_ongoing(LOST);
             self.record(
                 (
                     "identity",
@@ -208,30 +219,32 @@ impl Loop {
     }
 
     fn find_kernel(&mut self) -> Result<()> {
-        let is_current =
-            |guard: &Guard| guard.os.is_current() && Arc::ptr_eq(&guard.ram, &self.machine.ram());
-        if self.lost.is_zero() && self.guard.as_ref().is_some_and(is_current) {
+        let is_current = |checker: &Checker| {
+            checker.os.is_current() && Arc::ptr_eq(&checker.ram, &self.machine.ram())
+        };
+        if self.lost.is_zero() && self.checker.as_ref().is_some_and(is_current) {
             return Ok(());
         }
         let start = Instant::now();
         let os = self.machine.os().inspect_err(|_| self.spent += start.elapsed())?;
         let ram = self.machine.ram();
         let profile = Profile::new(&*os, &ram)?;
-        if let Some(guard) = self.guard.as_mut().filter(|guard| guard.profile.boot == profile.boot)
+        if let Some(checker) =
+            self.checker.as_mut().filter(|checker| checker.profile.boot == profile.boot)
         {
-            guard.os = os;
-            let is_same = Arc::ptr_eq(&guard.ram, &ram);
-            return if is_same { Ok(()) } else { guard.change_memory(ram, profile) };
+            checker.os = os;
+            let is_same = Arc::ptr_eq(&checker.ram, &ram);
+            return if is_same { Ok(()) } else { checker.change_memory(ram, profile) };
         }
-        let (guard, is_new) = Guard::new(&*self.machine, (os, ram), profile)?;
+        let (checker, is_new) = Checker::new(&*self.machine, (os, ram), profile)?;
         if is_new {
             self.status().history.ongoing.clear();
         }
-        if self.guard.replace(guard).is_some() && self.machine.resets() == self.resets {
+        if self.checker.replace(checker).is_some() && self.machine.resets() == self.resets {
             self.record(
                 (
                     "identity",
-                    "another kernel has taken over without a reset, and is the new baseline".into(),
+                    "another kernel has started without a VM reset, and is now the baseline".into(),
                 ),
                 Action::Reported,
             );
@@ -239,19 +252,19 @@ impl Loop {
         Ok(())
     }
 
-    fn look(&mut self, time: Duration, drill: Option<Order>) -> Result<()> {
-        // What could not be rebooted for is taken up again once it can.
+    fn check(&mut self, time: Duration, drill: Option<Order>) -> Result<()> {
+        // Findings for which a reboot was refused are handled again once a reboot is allowed.
         let may_reboot = self.status().history.may_reboot(history::now()) && !self.is_dumping();
         let known = if may_reboot { Vec::new() } else { self.status().history.ongoing.clone() };
-        let Some(guard) = &mut self.guard else { return Ok(()) };
-        let monitor = guard.start_monitor(&self.launcher)?;
+        let Some(checker) = &mut self.checker else { return Ok(()) };
+        let monitor = checker.start_monitor(&self.launcher)?;
         let (start, before, has_priority) =
             (Instant::now(), monitor.cpu_time(), monitor.has_priority());
         let mut round = Round::default();
         let mut outcome = (drill
-            .map_or(Ok(()), |order| monitor.order(order, Duration::from_secs(10))))
-        .and_then(|()| guard.look(&*self.machine, &self.settings, (&known, time), &mut round));
-        self.spent += guard
+            .map_or(Ok(()), |request| monitor.order(request, Duration::from_secs(10))))
+        .and_then(|()| checker.check(&*self.machine, &self.settings, (&known, time), &mut round));
+        self.spent += checker
             .monitor
             .as_ref()
             .map_or(before, |monitor| monitor.cpu_time())
@@ -262,22 +275,22 @@ impl Loop {
             Ok(()) => {
                 status.last_round = start.elapsed();
                 (status.guarded_bytes, status.has_priority) =
-                    (guard.baseline.brief().bytes.len() as u64, has_priority);
+                    (checker.baseline.brief().bytes.len() as u64, has_priority);
             }
             Err(error @ Error::Monitor(_)) => {
                 tracing::warn!(vm = self.machine.name(), %error, "restarting the monitor");
                 (status.restarts, status.last_failure) =
                     (status.restarts + 1, Some(error.to_string()));
-                outcome = guard.discard_monitor().and(outcome);
+                outcome = checker.discard_monitor().and(outcome);
             }
             Err(_) => {}
         }
-        if let Some(amiss) = &round.amiss {
-            status.history.ongoing.retain(|key| amiss.contains(key));
+        if let Some(anomalies) = &round.anomalies {
+            status.history.ongoing.retain(|key| anomalies.contains(key));
         }
         drop(status);
-        if round.has_other_modules && round.confirmed.is_empty() && outcome.is_ok() {
-            outcome = guard.take_new_modules(&*self.machine);
+        if round.modules_changed && round.confirmed.is_empty() && outcome.is_ok() {
+            outcome = checker.take_new_modules(&*self.machine);
         }
         self.act(round.confirmed);
         outcome
@@ -287,8 +300,10 @@ impl Loop {
         if confirmed.is_empty() {
             return;
         }
-        let left =
-            confirmed.iter().filter(|found| found.fate == Fate::Remains).map(|found| found.key);
+        let left = confirmed
+            .iter()
+            .filter(|found| found.repair_state == RepairState::Unrepaired)
+            .map(|found| found.key);
         let left: Vec<_> = left.collect();
         let (action, remark) =
             match self.settings.on_anomaly == Response::Reboot && !left.is_empty() {
@@ -299,54 +314,59 @@ impl Loop {
                 },
             };
         if action == Action::Reported {
-            left.into_iter().for_each(|key| self.status().history.note_ongoing(key));
+            left.into_iter().for_each(|key| self.status().history.mark_ongoing(key));
         }
-        for Confirmed { words: (check, detail), fate, .. } in confirmed {
-            match fate {
-                Fate::Repaired => self.note((check, detail), Action::Repaired),
-                Fate::Unverified => {
+        for Confirmed { description: (check, detail), repair_state, .. } in confirmed {
+            match repair_state {
+                RepairState::Repaired => self.add_finding((check, detail), Action::Repaired),
+                RepairState::Unverified => {
                     self.audit("an unverified repair", check);
-                    let detail = detail + "; its repair could not be verified";
-                    self.note((check, detail), Action::Reported)
+                    let detail = detail + "; a repair was written but could not be verified";
+                    self.add_finding((check, detail), Action::Reported)
                 }
-                Fate::Remains => self.note((check, detail + &remark), action),
+                RepairState::Unrepaired => self.add_finding((check, detail + &remark), action),
             }
         }
-        self.keep();
+        self.save_history();
     }
 
     fn is_dumping(&self) -> bool {
-        self.guard.as_ref().is_some_and(|guard| guard.is_dumping)
+        self.checker.as_ref().is_some_and(|checker| checker.is_dumping)
     }
 
-    /// Returns what became of the kernel's log.
+    /// Returns a message that says where the kernel log was saved, or why it was not.
     fn reboot(&mut self) -> Result<String> {
         if self.is_dumping() {
-            return Err(Error::Machine("its kdump kernel is saving a crash dump".into()));
+            return Err(Error::Machine("the guest's kdump kernel is saving a crash dump".into()));
         }
-        if !self.status().history.admit_reboot(history::now()) {
-            let why = format!("the limit of {} in an hour is reached", self.settings.max_reboots);
+        if !self.status().history.try_count_reboot(history::now()) {
+            let why = format!(
+                "the limit of {} reboots per hour (--max-reboots) has been reached",
+                self.settings.max_reboots
+            );
             return Err(Error::Machine(why));
         }
-        // First, so that a daemon that dies of each reboot still counts them.
-        self.keep();
+        // Save first, so that reboots are counted even if each one kills the daemon.
+        self.save_history();
         let log = match self.save_log() {
-            Ok(path) => format!("its kernel's log is in {}", path.display()),
-            Err(error) => format!("its kernel's log is lost: {error}"),
+            Ok(path) => format!("the kernel log was saved to {}", path.display()),
+            Err(error) => format!("the kernel log could not be saved: {error}"),
         };
         self.machine.reboot().map(|()| log)
     }
 
     fn save_log(&self) -> Result<PathBuf> {
         let mut text = String::new();
-        for line in self.guard.as_ref().ok_or(NoKernel)?.os.log(deadline())? {
+        for line in self.checker.as_ref().ok_or(NoKernel)?.os.log(deadline())? {
             let (time, line) =
                 (Duration::from_nanos(line.time_ns), escaped(&String::from_utf8_lossy(&line.text)));
             let _ = writeln!(text, "[{:12.6}] {line}", time.as_secs_f64());
         }
         let folder = self.machine.folder().join("kernel-logs");
         let path = folder.join(format!("{}.log", history::now()));
-        fs::create_dir_all(&folder).and_then(|()| fs::write(&path, text)).doing("write it")?;
+        fs::create_dir_all(&folder)
+            .and_then(|()| fs::write(&path, text))
+            .context("write the log file")?;
         let mut all: Vec<_> =
             fs::read_dir(folder).into_iter().flatten().flatten().map(|log| log.path()).collect();
         all.sort();
@@ -354,7 +374,7 @@ impl Loop {
         Ok(path)
     }
 
-    fn note(&self, (check, detail): Words, action: Action) {
+    fn add_finding(&self, (check, detail): Description, action: Action) {
         tracing::warn!(vm = self.machine.name(), check, action = action.name(), "{detail}");
         if action != Action::Reported {
             self.audit(action.name(), check);
@@ -367,17 +387,17 @@ impl Loop {
         });
     }
 
-    fn audit(&self, deed: &str, check: &str) {
+    fn audit(&self, action: &str, check: &str) {
         let (vm, uid) = (self.machine.name(), self.status().history.settings.asked_by);
-        tracing::info!(target: "audit", vm, uid, what = format!("{deed} after a finding: {check}"), "audit");
+        tracing::info!(target: "audit", vm, uid, what = format!("{action} after a finding: {check}"), "audit");
     }
 
-    fn record(&self, words: Words, action: Action) {
-        self.note(words, action);
-        self.keep();
+    fn record(&self, description: Description, action: Action) {
+        self.add_finding(description, action);
+        self.save_history();
     }
 
-    fn keep(&self) {
+    fn save_history(&self) {
         let history = self.status().history.clone();
         self.machine.keep(&history);
     }

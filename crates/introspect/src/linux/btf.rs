@@ -11,7 +11,7 @@ const UNION: u32 = 5;
 const ENUM: u32 = 6;
 /// Typedef, volatile, const, restrict and type tag.
 const WRAPPERS: [u32; 5] = [8, 9, 10, 11, 18];
-/// How many types one question may visit, whatever cycles they form.
+/// How many types one lookup may visit, which bounds the work if they form cycles.
 const BUDGET: u32 = 100_000;
 
 pub struct Btf<'a> {
@@ -52,7 +52,7 @@ impl<'a> Btf<'a> {
             let start = header.word(1) as usize + header.word(at) as usize;
             bytes
                 .get(start..start + header.word(at + 1) as usize)
-                .ok_or(Error::BadBtf("it is cut short"))
+                .ok_or(Error::BadBtf("it is truncated"))
         };
         let (words, strings) = (section(2)?.as_chunks().0, section(4)?);
         let (mut starts, mut structs, mut enums, mut at) = (Vec::new(), Vec::new(), Vec::new(), 0);
@@ -74,7 +74,7 @@ impl<'a> Btf<'a> {
             };
         }
         if at > words.len() {
-            return Err(Error::BadBtf("its last type is cut short"));
+            return Err(Error::BadBtf("its last type is truncated"));
         }
         Ok(Self { words, strings, starts, structs, enums })
     }
@@ -137,7 +137,7 @@ impl<'a> Btf<'a> {
         self.bit(path).is_some()
     }
 
-    /// The offset of the first of some fields, separated by spaces, that this kernel has.
+    /// The offset of the first field in the space-separated `paths` that this kernel has.
     pub fn offset(&self, paths: &str) -> Result<u64> {
         let bit = paths.split(' ').find_map(|path| self.bit(path));
         Ok(bit.ok_or_else(|| Error::Missing(format!("field {}", paths.replace(' ', " or "))))? / 8)
@@ -184,12 +184,12 @@ mod tests {
         let bytes = blob(&[&a[..], &union, &typedef].concat());
         let btf = Btf::parse(&bytes).unwrap();
         assert_eq!((btf.offset("a.c a.b").unwrap(), btf.size("a").unwrap()), (12, 32));
-        assert_eq!(btf.offset("a.c").unwrap_err().to_string(), "its kernel has no field a.c");
-        assert!(matches!(Btf::parse(&bytes[..40]), Err(Error::BadBtf("it is cut short"))));
+        assert_eq!(btf.offset("a.c").unwrap_err().to_string(), "the guest kernel has no field a.c");
+        assert!(matches!(Btf::parse(&bytes[..40]), Err(Error::BadBtf("it is truncated"))));
     }
 
     #[test]
-    fn a_structure_that_holds_itself_many_times_is_no_trap() {
+    fn lookup_ends_in_a_struct_that_contains_itself_many_times() {
         let bytes = blob(&[&[1, STRUCT << 24 | 50, 8][..], &[0, 1, 0].repeat(50)].concat());
         assert!(!Btf::parse(&bytes).unwrap().has("a.b"));
     }

@@ -1,8 +1,8 @@
 //! Finding the running kernel, and not one that ran before.
 //!
-//! RAM survives a reboot, so an earlier kernel can lie there whole, VMCOREINFO and all. What tells
-//! the running one is its real-mode trampoline: every boot puts that in the same few pages below
-//! 1 MiB, with a page table that leads to its own image.
+//! RAM survives a reboot, so an earlier kernel can still be intact in it, including its VMCOREINFO.
+//! The running one is identified by its real-mode trampoline: every boot puts that in the same few
+//! pages below 1 MiB, with a page table that leads to its own image.
 
 use std::iter::successors;
 use std::sync::Arc;
@@ -14,16 +14,16 @@ use yagura_walk::{AddressMap, Fault, Kernel, Memory, PAGE, PageTables};
 
 use super::btf::Btf;
 use super::kallsyms::Symbols;
-use super::mailbox::Post;
+use super::mailbox::Signaller;
 use super::vmcoreinfo::{self, Vmcoreinfo};
 use super::{Linux, offsets};
 use crate::query::Query;
 use crate::{Description, Error, GuestOs, Result};
 
-const MOST_BTF_BYTES: u64 = 64 << 20;
+const MAX_BTF_BYTES: u64 = 64 << 20;
 
-/// What must stay true for a boot to be the running one.
-pub struct Anchor {
+/// The memory contents that stay unchanged for as long as a boot is the running one.
+pub struct BootSignature {
     /// Where VMCOREINFO was found, what it said, and the kernel's own pointer to it.
     page: u64,
     contents: Vec<u8>,
@@ -32,8 +32,8 @@ pub struct Anchor {
     trampoline: u64,
 }
 
-impl Anchor {
-    pub fn holds(&self, kernel: &Kernel<Query>) -> bool {
+impl BootSignature {
+    pub fn is_current(&self, kernel: &Kernel<Query>) -> bool {
         let check = || -> yagura_walk::Result<bool> {
             let mut contents = vec![0; self.contents.len()];
             kernel.memory.read(self.page, &mut contents)?;
@@ -46,7 +46,7 @@ impl Anchor {
         check() == Ok(true)
     }
 
-    /// Read anew, since it is too large to be kept for every VM.
+    /// Reads the description again on each call, since it is too large to cache for every VM.
     pub fn describe(&self, kernel: &Kernel<Query>) -> Result<Description> {
         let symbols = Symbols::load(kernel, &Vmcoreinfo::parse(&self.contents))?;
         Ok(Description { map: kernel.map, btf: read_btf(kernel, &symbols)?, symbols })
@@ -56,13 +56,14 @@ impl Anchor {
 fn read_btf(kernel: &Kernel<Query>, symbols: &Symbols) -> Result<Vec<u8>> {
     let (start, end) =
         symbols.find("__start_BTF").zip(symbols.find("__stop_BTF")).ok_or(Error::NoBtf)?;
-    let len = end.checked_sub(start).filter(|&len| len <= MOST_BTF_BYTES);
-    let mut btf = vec![0; len.ok_or(Error::BadBtf("its size is absurd"))? as usize];
+    let len = end.checked_sub(start).filter(|&len| len <= MAX_BTF_BYTES);
+    let mut btf = vec![0; len.ok_or(Error::BadBtf("its size is out of range"))? as usize];
     kernel.memory.read(kernel.physical(start)?, &mut btf)?;
     Ok(btf)
 }
 
-/// Whether the page tables at `cr3` map a kernel's text where that kernel believes it to be.
+/// Whether the page tables at `cr3` map the kernel's text to the physical address that the kernel
+/// expects.
 pub fn maps_text(kernel: &Kernel<Query>, cr3: u64, text: u64) -> bool {
     // Under page table isolation, user mode runs on a second table, one page after the kernel's.
     [cr3 & FRAME, cr3 & FRAME & !PAGE].into_iter().any(|root| {
@@ -83,7 +84,7 @@ pub fn discover(
     let passes = [&resident].into_iter().chain(file.file().is_paged().then_some(&fetching));
     let search = passes.flat_map(|memory| search_order(layouts).map(move |page| (memory, page)));
 
-    let mut complaint = Error::NoKernel;
+    let mut last_error = Error::NoKernel;
     for (memory, offset) in hint.map(|offset| (&fetching, offset)).into_iter().chain(search) {
         memory.tick()?;
         let start = file.address_of(offset).and_then(|page| memory.word(page.0).ok());
@@ -100,15 +101,15 @@ pub fn discover(
                 }
                 Err(error @ Error::Fault(Fault::Deadline)) => return Err(error),
                 Err(Error::NoKernel) => {}
-                Err(error) => complaint = error,
+                Err(error) => last_error = error,
             }
         }
     }
-    Err(complaint)
+    Err(last_error)
 }
 
-/// The file offsets of all touched pages. VMCOREINFO is allocated early, near one end of a zone, so they
-/// start from every end that there may be.
+/// The file offsets of all touched pages. VMCOREINFO is allocated early, near one end of a zone, so
+/// the search starts from every possible zone boundary.
 fn search_order(layouts: &[Arc<GuestRam>]) -> impl Iterator<Item = u64> {
     const WINDOW: u64 = 16 << 20;
     let file = &layouts[0];
@@ -125,7 +126,8 @@ fn search_order(layouts: &[Arc<GuestRam>]) -> impl Iterator<Item = u64> {
     })
 }
 
-/// Believes the VMCOREINFO at a file offset only as far as the kernel that it describes agrees.
+/// Accepts the VMCOREINFO at a file offset only if it is consistent with the kernel that it
+/// describes.
 fn attach(ram: &Arc<GuestRam>, offset: u64, must_fit: bool, deadline: Instant) -> Result<Linux> {
     let (memory, page) =
         (&Query::new(ram, deadline), ram.address_of(offset).ok_or(Error::NoKernel)?.0);
@@ -161,22 +163,23 @@ fn attach(ram: &Arc<GuestRam>, offset: u64, must_fit: bool, deadline: Instant) -
     // A panicking kernel appends to the page.
     contents.truncate(contents.iter().position(|&byte| byte == 0).unwrap_or(contents.len()));
     let pointer = symbols.require("vmcoreinfo_data")?;
-    let anchor = Anchor { page, contents, pointer, trampoline: trampoline.unwrap_or(0).into() };
-    if !anchor.holds(&kernel) {
+    let signature =
+        BootSignature { page, contents, pointer, trampoline: trampoline.unwrap_or(0).into() };
+    if !signature.is_current(&kernel) {
         return Err(Error::NoKernel);
     }
     // A static key from 5.11 on, and a flag before. Either starts with a byte that is zero when off.
     let mut poisoning = ["_page_poisoning_enabled", "want_page_poisoning"]
         .into_iter()
         .filter_map(|name| symbols.find(name));
-    let poisons = poisoning.any(|flag| {
+    let poisons_free_pages = poisoning.any(|flag| {
         let mut byte = [1];
         kernel.read(flag, &mut byte).is_err() || byte != [0]
     });
-    let boot = [anchor.trampoline + 511 * 8, kernel.physical(pointer & !7)?];
+    let boot = [signature.trampoline + 511 * 8, kernel.physical(pointer & !7)?];
     Ok(Linux {
-        post: Post::new(&kernel, &btf, &symbols, boot),
-        poisons,
+        signaller: Signaller::new(&kernel, &btf, &symbols, boot),
+        poisons_free_pages,
         ram: ram.clone(),
         release: info
             .text("OSRELEASE")
@@ -186,7 +189,7 @@ fn attach(ram: &Arc<GuestRam>, offset: u64, must_fit: bool, deadline: Instant) -
             .take(64)
             .collect(),
         map: kernel.map,
-        anchor,
+        signature,
         hint: offset,
         max_pfn,
         // The image's text, and the area of modules and compiled eBPF up to the fixed mappings.

@@ -7,18 +7,18 @@ use yagura_walk::{Kernel, Memory, PAGE};
 use super::vmcoreinfo::Vmcoreinfo;
 use crate::{Error, Result};
 
-const MOST_SYMBOLS: u32 = 2_000_000;
-const MOST_NAME_BYTES: usize = 128 << 20;
-const MOST_IMAGE_BYTES: u64 = 256 << 20;
+const MAX_SYMBOLS: u32 = 2_000_000;
+const MAX_NAME_BYTES: usize = 128 << 20;
+const MAX_IMAGE_BYTES: u64 = 256 << 20;
 
-/// The addresses of its tables.
+/// The addresses of the kallsyms tables.
 struct Tables {
     count: u64,
     names: u64,
     tokens: u64,
     token_index: u64,
     offsets: u64,
-    /// Of the word that holds the base, in kernels that have one.
+    /// The address of the word that contains the base, in kernels that have one.
     base: Option<u64>,
 }
 
@@ -46,7 +46,7 @@ impl Symbols {
             None => search(kernel, text..info.symbol("init_top_pgt").ok_or(Error::NoKernel)?)?,
         };
         let count = kernel.u32(tables.count, 0)?;
-        if count > MOST_SYMBOLS {
+        if count > MAX_SYMBOLS {
             return Err(Error::BadKallsyms("it claims millions of symbols"));
         }
         let mut symbols = Self::read_names(kernel, &tables, count)?;
@@ -74,11 +74,11 @@ impl Symbols {
 
     fn position(&self, name: &str) -> Option<usize> {
         // Each starts with a letter for its type.
-        let is_it = |(range, _): &(Range<u32>, u64)| {
+        let is_match = |(range, _): &(Range<u32>, u64)| {
             range.len() == name.len() + 1
                 && self.names[range.start as usize + 1..].starts_with(name.as_bytes())
         };
-        self.entries.iter().position(is_it)
+        self.entries.iter().position(is_match)
     }
 
     /// Each name is a length and then that many tokens, which stand for strings.
@@ -111,15 +111,16 @@ impl Symbols {
             for _ in 0..len {
                 names.extend_from_slice(&tokens[next()?]);
             }
-            if names.len() > MOST_NAME_BYTES {
-                return Err(Error::BadKallsyms("its names have no end"));
+            if names.len() > MAX_NAME_BYTES {
+                return Err(Error::BadKallsyms("its symbol names exceed the size limit"));
             }
             entries.push((start..names.len() as u32, 0));
         }
         Ok(Self { names, entries })
     }
 
-    /// Offsets have meant three things over the years; the right one gives `_stext` its address.
+    /// Kernels encode the offsets in one of three ways. The right one gives `_stext` its known
+    /// address.
     fn read_addresses<M: Memory>(
         &mut self,
         kernel: &Kernel<M>,
@@ -130,7 +131,7 @@ impl Symbols {
         kernel.read(tables.offsets, offsets.as_flattened_mut())?;
         let base = tables.base.map_or(Ok(0), |base| kernel.u64(base, 0))?;
         let signed = |index: usize| i64::from(i32::from_le_bytes(offsets[index]));
-        let meanings: [&dyn Fn(usize) -> u64; 3] = [
+        let encodings: [&dyn Fn(usize) -> u64; 3] = [
             // Negative from the base, or else absolute, for per-CPU symbols.
             &|index| match signed(index) {
                 offset @ 0.. => offset as u64,
@@ -141,10 +142,11 @@ impl Symbols {
                 tables.offsets.wrapping_add(4 * index as u64).wrapping_add_signed(signed(index))
             },
         ];
-        let landmark = self.position("_stext").ok_or(Error::BadKallsyms("it lacks _stext"))?;
-        let meaning = meanings.into_iter().find(|meaning| meaning(landmark) == text);
-        let meaning = meaning.ok_or(Error::BadKallsyms("no encoding gives _stext its address"))?;
-        self.entries.iter_mut().enumerate().for_each(|(index, entry)| entry.1 = meaning(index));
+        let stext = self.position("_stext").ok_or(Error::BadKallsyms("it lacks _stext"))?;
+        let encoding = encodings.into_iter().find(|encoding| encoding(stext) == text);
+        let encoding =
+            encoding.ok_or(Error::BadKallsyms("no encoding gives _stext its address"))?;
+        self.entries.iter_mut().enumerate().for_each(|(index, entry)| entry.1 = encoding(index));
         Ok(())
     }
 }
@@ -154,7 +156,7 @@ impl Symbols {
 fn search<M: Memory>(kernel: &Kernel<M>, image: Range<u64>) -> Result<Tables> {
     // Each digit is its own token.
     const DIGITS: &[u8] = b"0\x001\x002\x003\x004\x005\x006\x007\x008\x009\0";
-    let mut bytes = vec![0; image.end.saturating_sub(image.start).min(MOST_IMAGE_BYTES) as usize];
+    let mut bytes = vec![0; image.end.saturating_sub(image.start).min(MAX_IMAGE_BYTES) as usize];
     kernel.memory.read(kernel.physical(image.start)?, &mut bytes)?;
     let word = |at: usize| Some(u64::from_le_bytes(*bytes.get(at..)?.first_chunk()?));
     let address = |at: usize| image.start + at as u64;
@@ -178,5 +180,5 @@ fn search<M: Memory>(kernel: &Kernel<M>, image: Range<u64>) -> Result<Tables> {
         Some(Tables { count, names, tokens, token_index, offsets, base: Some(address(base)) })
     };
     let found = memchr::memmem::find_iter(&bytes, DIGITS).take(64).find_map(around);
-    found.ok_or(Error::BadKallsyms("its tables are nowhere in the kernel's image"))
+    found.ok_or(Error::BadKallsyms("its tables were not found in the kernel image"))
 }

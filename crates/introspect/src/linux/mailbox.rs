@@ -1,12 +1,13 @@
-//! Has a guest's kernel stop and continue its own processes, with no agent.
+//! Makes the guest kernel stop and continue its own processes, without an agent.
 //!
-//! eBPF's `bpf_send_signal` can leave a signal to an `irq_work`. We write such work items, a letter
-//! each, and put them on the first CPU's `lazy_list`, which the kernel empties at its next interrupt.
-//! They lie behind the ELF note of VMCOREINFO: that has two pages, is never freed, and reaches 36 bytes
-//! into the second at most. The kernel's own items would take one signal at a time, and it may be
-//! filling one in.
+//! eBPF's `bpf_send_signal` can defer a signal to an `irq_work`. We write such work items, one per
+//! signal, and put them on the first CPU's `lazy_list`, which the kernel drains at its next
+//! interrupt. They are stored behind the ELF note of VMCOREINFO, which has two pages, is never
+//! freed, and extends at most 36 bytes into the second. The kernel's own items are not used: they
+//! take one signal at a time, and the kernel may be filling one in.
 //!
-//! Everything is by physical address, so that a stored mailbox is of use without finding the kernel again.
+//! All addresses are physical, so that a stored mailbox can be used without finding the kernel
+//! again.
 
 use std::collections::{BTreeMap, BTreeSet};
 use std::time::Instant;
@@ -22,8 +23,8 @@ use super::kallsyms::Symbols;
 use crate::query::Query;
 use crate::{Error, Result};
 
-/// How much of its page is left to the note.
-const MARGIN: u64 = 128;
+/// How many bytes at the start of the second page are left for the note.
+const NOTE_RESERVE: u64 = 128;
 /// An item's flags: pending and busy, and its type.
 const CLAIMED: u32 = 3;
 const IRQ_WORK: u32 = 0x20;
@@ -32,22 +33,22 @@ const SIGSTOP: u32 = 19;
 
 #[derive(Clone, Debug, PartialEq, Eq, Deserialize, Serialize)]
 pub struct Mailbox {
-    /// Words that stay as they are for as long as this boot lasts, by their places.
+    /// The address and value of words that do not change during this boot.
     boot: Vec<(u64, u64)>,
-    /// The last entry of every top page table of this boot.
+    /// The last entry of every top-level page table of this boot.
     kernel_entry: u64,
     list: u64,
-    /// Where the items lie, and where the kernel sees them.
+    /// The physical address of the items, and their kernel virtual address.
     items: u64,
     items_seen: u64,
     handler: u64,
     to_process: u32,
-    item: Item,
+    item: ItemLayout,
 }
 
-/// The size of a `send_signal_irq_work`, and its fields. Its link comes first.
+/// The size of a `send_signal_irq_work`, and the offsets of its fields. Its list link comes first.
 #[derive(Clone, Debug, PartialEq, Eq, Deserialize, Serialize)]
-struct Item {
+struct ItemLayout {
     size: u64,
     flags: u64,
     handler: u64,
@@ -56,7 +57,8 @@ struct Item {
     scope: u64,
 }
 
-/// A process, and the places of what shows that it is still there.
+/// A process to signal, with the physical addresses of the fields that show whether it still
+/// exists.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Deserialize, Serialize)]
 pub struct Addressee {
     pub pid: u32,
@@ -74,7 +76,7 @@ pub enum Letter {
     Continue,
 }
 
-pub struct Post {
+pub struct Signaller {
     pub mailbox: Mailbox,
     /// In `task_struct`.
     references: u64,
@@ -84,7 +86,7 @@ pub struct Post {
     pending: u64,
 }
 
-impl Post {
+impl Signaller {
     pub fn new(
         kernel: &Kernel<Query>,
         btf: &Btf,
@@ -92,7 +94,7 @@ impl Post {
         boot: [u64; 2],
     ) -> Result<Self> {
         let work = |field| btf.offset(&format!("send_signal_irq_work.{field}"));
-        let item = Item {
+        let item = ItemLayout {
             size: btf.size("send_signal_irq_work")?.next_multiple_of(8),
             flags: work("irq_work.node.a_flags")?,
             handler: work("irq_work.func")?,
@@ -104,15 +106,18 @@ impl Post {
         let ends =
             [item.flags + 4, item.handler + 8, item.task + 8, item.signal + 4, item.scope + 4];
         if work("irq_work.node.llist")? != 0
-            || item.size > PAGE - MARGIN
+            || item.size > PAGE - NOTE_RESERVE
             || ends.iter().any(|&end| end > item.size)
             || !note.is_multiple_of(PAGE)
             || u64::from(kernel.u32(note, 4)?) > PAGE
         {
-            return Err(Error::Missing("room for a signal where it is expected".into()));
+            return Err(Error::Missing(
+                "usable space for signal work items after its VMCOREINFO note".into(),
+            ));
         }
         let first_cpu = kernel.u64(symbols.require("__per_cpu_offset")?, 0)?;
-        let (word, items_seen) = (|at| kernel.memory.word(at), note.wrapping_add(PAGE + MARGIN));
+        let (word, items_seen) =
+            (|at| kernel.memory.word(at), note.wrapping_add(PAGE + NOTE_RESERVE));
         // Without KASLR, this is all that differs from boot to boot.
         let canary = symbols.find("init_task").zip(btf.offset("task_struct.stack_canary").ok());
         let canary = canary.and_then(|(task, at)| kernel.physical(task.wrapping_add(at) & !7).ok());
@@ -148,9 +153,9 @@ impl Post {
         let mut found = BTreeMap::new();
         tasks.processes(|task| {
             if wanted.contains(&(task.pid, task.start_time)) {
-                match self.look_at(tasks, &task) {
+                match self.target_of(tasks, &task) {
                     Ok(seen) => _ = found.insert(task.pid, seen),
-                    // Otherwise it has just ended.
+                    // Otherwise the process has just exited.
                     Err(fault) if tasks.is_current(&task)? => return Err(fault),
                     Err(_) => {}
                 }
@@ -160,75 +165,76 @@ impl Post {
         Ok(found.into_values().collect())
     }
 
-    fn look_at(&self, tasks: &Tasks<Query>, task: &Task) -> Result<(Addressee, bool), Fault> {
+    fn target_of(&self, tasks: &Tasks<Query>, task: &Task) -> Result<(Addressee, bool), Fault> {
         // An exiting process takes no more signals.
         const STOPPED_OR_EXITING: u32 = 1 | 4;
         let (kernel, o) = (&tasks.kernel, tasks.offsets);
-        let place = |offset| kernel.physical(task.address.wrapping_add(offset));
+        let address = |offset| kernel.physical(task.address.wrapping_add(offset));
         let signal = kernel.u64(task.address, o.signal)?;
-        // In the order in which a stop goes through them.
+        // Read in the order in which a stop passes through these states.
         let is_stopped = kernel.u64(signal, self.pending)? >> (SIGSTOP - 1) & 1 == 1
             || kernel.u32(signal, self.stopping)? != 0
             || kernel.u32(signal, self.flags)? & STOPPED_OR_EXITING != 0;
-        let addressee = Addressee {
+        let target = Addressee {
             pid: task.pid,
             start_ns: task.start_time,
             task: task.address,
-            pid_at: place(o.tgid)?,
-            start_at: place(o.start_time)?,
-            exit_state_at: place(o.exit_state)?,
-            references_at: place(self.references)?,
+            pid_at: address(o.tgid)?,
+            start_at: address(o.start_time)?,
+            exit_state_at: address(o.exit_state)?,
+            references_at: address(self.references)?,
         };
-        Ok((addressee, is_stopped))
+        Ok((target, is_stopped))
     }
 }
 
-fn read<const N: usize>(ram: &GuestRam, place: u64) -> Result<[u8; N]> {
+fn read<const N: usize>(ram: &GuestRam, address: u64) -> Result<[u8; N]> {
     let mut bytes = [0; N];
-    Query::new(ram, Instant::now()).read(place, &mut bytes)?;
+    Query::new(ram, Instant::now()).read(address, &mut bytes)?;
     Ok(bytes)
 }
 
-fn write(ram: &GuestRam, place: u64, bytes: &[u8]) -> Result<()> {
-    ram.write(GuestAddress(place), bytes).map_err(|error| Error::Ram(error.to_string()))
+fn write(ram: &GuestRam, address: u64, bytes: &[u8]) -> Result<()> {
+    ram.write(GuestAddress(address), bytes).map_err(|error| Error::Ram(error.to_string()))
 }
 
 impl Addressee {
-    /// Keeps its task from being freed until the kernel has dealt with a letter. False if it has ended.
+    /// Keeps the task from being freed until the kernel has handled a signal. Returns false if it
+    /// has exited.
     fn take_reference(&self, ram: &GuestRam) -> Result<bool> {
         const DEAD: u32 = 0x10;
-        let number = |place| read(ram, place).map(u32::from_le_bytes);
+        let number = |address| read(ram, address).map(u32::from_le_bytes);
         let references = number(self.references_at)?;
-        let lives = number(self.pid_at)? == self.pid
+        let is_alive = number(self.pid_at)? == self.pid
             && read(ram, self.start_at)? == self.start_ns.to_le_bytes()
             && number(self.exit_state_at)? & DEAD == 0
             && (1..1 << 30).contains(&references);
-        if lives {
+        if is_alive {
             write(ram, self.references_at, &(references + 1).to_le_bytes())?;
         }
-        Ok(lives)
+        Ok(is_alive)
     }
 }
 
 impl Mailbox {
-    /// The interrupt that has the first CPU look at once.
+    /// The interrupt vector that makes the first CPU run the items at once.
     pub const VECTOR: u8 = 0xf6;
 
-    /// How many letters it takes at a time.
+    /// How many signals can be posted at a time.
     pub fn capacity(&self) -> usize {
-        ((PAGE - MARGIN) / self.item.size) as usize
+        ((PAGE - NOTE_RESERVE) / self.item.size) as usize
     }
 
     /// Every page that posting to these processes touches.
-    pub fn frames(&self, addressees: &[Addressee]) -> BTreeSet<u64> {
+    pub fn frames(&self, targets: &[Addressee]) -> BTreeSet<u64> {
         let theirs = |to: &Addressee| [to.pid_at, to.start_at, to.exit_state_at, to.references_at];
-        let own = self.boot.iter().map(|(place, _)| *place).chain([self.list, self.items]);
-        own.chain(addressees.iter().flat_map(theirs)).map(|place| place / PAGE).collect()
+        let own = self.boot.iter().map(|(address, _)| *address).chain([self.list, self.items]);
+        own.chain(targets.iter().flat_map(theirs)).map(|address| address / PAGE).collect()
     }
 
     /// Whether no later boot has started in this memory.
     pub fn is_current(&self, ram: &GuestRam) -> bool {
-        self.boot.iter().all(|&(place, word)| read(ram, place).ok() == Some(word.to_le_bytes()))
+        self.boot.iter().all(|&(address, word)| read(ram, address).ok() == Some(word.to_le_bytes()))
     }
 
     pub fn is_of_one_boot_with(&self, other: &Self) -> bool {
@@ -243,7 +249,7 @@ impl Mailbox {
         })
     }
 
-    /// Whether the kernel has dealt with every letter. The first item is the last to be run.
+    /// Whether the kernel has handled every posted signal. The first item is the last to be run.
     pub fn is_empty(&self, ram: &GuestRam) -> Result<bool> {
         Ok(u32::from_le_bytes(read(ram, self.flags_at())?) & CLAIMED == 0)
     }
@@ -252,20 +258,20 @@ impl Mailbox {
         self.items.wrapping_add(self.item.flags)
     }
 
-    /// Posts up to [`Self::capacity`] letters, or none and returns false if the last are still there,
-    /// since the kernel would read the newer first. **The VM must be paused.** If the caller dies in
-    /// here, the next call must come before the VM runs again.
-    pub fn post(&self, ram: &GuestRam, letters: &[(Addressee, Letter)]) -> Result<bool> {
+    /// Posts up to [`Self::capacity`] signals. If earlier ones are still pending, posts none and
+    /// returns false, since the kernel would run the newer ones first. **The VM must be paused.**
+    /// If the caller dies during this call, the next call must come before the VM runs again.
+    pub fn post(&self, ram: &GuestRam, signals: &[(Addressee, Letter)]) -> Result<bool> {
         let claim = || write(ram, self.flags_at(), &(IRQ_WORK | CLAIMED).to_le_bytes());
         let mut head = u64::from_le_bytes(read(ram, self.list)?);
-        if head.wrapping_sub(self.items_seen) < PAGE - MARGIN {
+        if head.wrapping_sub(self.items_seen) < PAGE - NOTE_RESERVE {
             return claim().map(|()| false);
         }
         if !self.is_empty(ram)? {
             return Ok(false);
         }
         let (mut items, layout) = (Vec::new(), &self.item);
-        for (to, letter) in letters.iter().take(self.capacity()) {
+        for (to, wanted) in signals.iter().take(self.capacity()) {
             if !to.take_reference(ram)? {
                 continue;
             }
@@ -274,7 +280,7 @@ impl Mailbox {
             let mut set = |offset: u64, bytes: &[u8]| {
                 items[start + offset as usize..][..bytes.len()].copy_from_slice(bytes);
             };
-            let signal = if *letter == Letter::Stop { SIGSTOP } else { SIGCONT };
+            let signal = if *wanted == Letter::Stop { SIGSTOP } else { SIGCONT };
             set(0, &head.to_le_bytes());
             set(layout.flags, &IRQ_WORK.to_le_bytes());
             set(layout.handler, &self.handler.to_le_bytes());

@@ -22,47 +22,48 @@ use yagura_walk::tasks::{self, Tasks};
 use yagura_walk::{AddressMap, Kernel, Memory, PAGE, log};
 
 use self::processes::leaders;
-use crate::query::{Glance, Query};
+use crate::query::{Query, SparseReader};
 use crate::{
-    Addressee, Brief, Description, Error, GuestOs, LogLine, Mailbox, Meter, PageClass, PageRun,
-    PageUser, Process, Result, Survey,
+    Addressee, Description, Error, GuestOs, LogLine, Mailbox, Meter, PageClass, PageRun, PageUser,
+    Process, ProcessSummary, Result, Survey,
 };
 
 /// The most memory that one answer may take up, so that a guest cannot exhaust the host's.
-const MOST_BYTES: usize = 32 << 20;
+const MAX_BYTES: usize = 32 << 20;
 
 struct Linux {
     ram: Arc<GuestRam>,
     release: String,
     map: AddressMap,
-    anchor: discover::Anchor,
+    signature: discover::BootSignature,
     /// VMCOREINFO's offset in the RAM file.
     hint: u64,
     /// The address of `max_pfn`, which grows when memory is hot-plugged.
     max_pfn: u64,
     /// The virtual ranges in which the kernel has code.
     code: [Range<u64>; 2],
-    /// Whether it fills free pages with a pattern, and complains when that has changed.
-    poisons: bool,
-    // Each on its own, so that a field that one kind of query misses leaves the others working.
+    /// Whether the kernel poisons free pages, and complains if the pattern has changed.
+    poisons_free_pages: bool,
+    // Separate results, so that a field that is missing for one kind of query leaves the others
+    // working.
     tasks: Result<tasks::Offsets>,
     pages: Result<pages::Offsets>,
     log: Result<log::Offsets>,
-    post: Result<mailbox::Post>,
+    signaller: Result<mailbox::Signaller>,
 }
 
-/// Counts what an answer takes up.
+/// Counts the memory that an answer uses.
 #[derive(Default)]
 struct Budget(usize);
 
 impl Budget {
-    fn admits(&mut self, bytes: usize) -> bool {
+    fn charge(&mut self, bytes: usize) -> bool {
         self.0 += bytes;
-        self.0 <= MOST_BYTES
+        self.0 <= MAX_BYTES
     }
 
     fn check(&self, what: &'static str) -> Result<()> {
-        if self.0 <= MOST_BYTES { Ok(()) } else { Err(Error::TooMany(what)) }
+        if self.0 <= MAX_BYTES { Ok(()) } else { Err(Error::TooMany(what)) }
     }
 }
 
@@ -100,9 +101,9 @@ impl GuestOs for Linux {
         self.ram.with_hotplugged().regions().iter().map(|region| region.extent.len / PAGE).sum()
     }
 
-    // Neither of these two has a loop, and so any use for a deadline.
+    // Neither of these two methods loops, so they need no deadline.
     fn is_current(&self) -> bool {
-        self.anchor.holds(&self.kernel(&Query::new(&self.ram, Instant::now())))
+        self.signature.is_current(&self.kernel(&Query::new(&self.ram, Instant::now())))
     }
 
     fn runs_on(&self, page_tables: GuestAddress) -> bool {
@@ -110,9 +111,9 @@ impl GuestOs for Linux {
         discover::maps_text(&self.kernel(&memory), page_tables.0, self.code[0].start)
     }
 
-    fn walk(&self, deadline: Instant, visit: &mut dyn FnMut(Brief)) -> Result<()> {
+    fn walk(&self, deadline: Instant, visit: &mut dyn FnMut(ProcessSummary)) -> Result<()> {
         Ok(self.tasks(&Query::new(&self.ram, deadline))?.processes(|task| {
-            visit(Brief { pid: task.pid, state: task.state.into(), name: task.name() });
+            visit(ProcessSummary { pid: task.pid, state: task.state.into(), name: task.name() });
             Ok(())
         })?)
     }
@@ -154,7 +155,7 @@ impl GuestOs for Linux {
                 (region.start.0 / PAGE, (region.start.0 + region.extent.len) / PAGE);
             while frame < end {
                 memory.tick()?;
-                // It has no records of what it was told to leave alone.
+                // The kernel has no `struct page` for memory that it was told not to use.
                 let is_known = frame < max_pfn;
                 let (class, count) =
                     if is_known { pages.classify(frame)? } else { (Class::Kernel, end - frame) };
@@ -187,7 +188,7 @@ impl GuestOs for Linux {
                 Ok(())
             })
         };
-        // A user that leaves meanwhile can take a part of the tree from under us.
+        // A concurrent unmap can change the tree during the walk, so retry.
         search().or_else(|_| search()).or_else(|_| search())?;
         let mut users = Vec::new();
         for (pid, task) in leaders(&tasks)? {
@@ -202,7 +203,7 @@ impl GuestOs for Linux {
     }
 
     fn mailbox(&self) -> Result<&Mailbox> {
-        Ok(&self.post.as_ref().map_err(Clone::clone)?.mailbox)
+        Ok(&self.signaller.as_ref().map_err(Clone::clone)?.mailbox)
     }
 
     fn addressees(
@@ -211,11 +212,11 @@ impl GuestOs for Linux {
         deadline: Instant,
     ) -> Result<Vec<(Addressee, bool)>> {
         let memory = Query::new(&self.ram, deadline);
-        self.post.as_ref().map_err(Clone::clone)?.find(&self.tasks(&memory)?, wanted)
+        self.signaller.as_ref().map_err(Clone::clone)?.find(&self.tasks(&memory)?, wanted)
     }
 
     fn ignores_free_pages(&self) -> bool {
-        !self.poisons
+        !self.poisons_free_pages
     }
 
     fn free_runs(
@@ -226,14 +227,19 @@ impl GuestOs for Linux {
         visit: &mut dyn FnMut(PageRun),
     ) -> Result<()> {
         let memory = Query::new(&self.ram, deadline);
-        let glance = Glance::new(&memory);
-        let (near, far) = (self.page_walker(&memory, &[])?, self.page_walker(&glance, &[])?);
+        let sparse = SparseReader::new(&memory);
+        let (mapped_walker, sparse_walker) =
+            (self.page_walker(&memory, &[])?, self.page_walker(&sparse, &[])?);
         let (mut frame, end) = (start.0 / PAGE, start.0 / PAGE + pages);
         while frame < end {
             memory.tick()?;
-            // A large free block has one record that matters.
+            // A large free block needs only its first `struct page` to be read.
             let may_be_large = frame.is_multiple_of(512) && end - frame >= 512;
-            let free = if may_be_large { far.free_from(frame)? } else { near.free_from(frame)? };
+            let free = if may_be_large {
+                sparse_walker.free_from(frame)?
+            } else {
+                mapped_walker.free_from(frame)?
+            };
             let pages = free.min(end - frame);
             if pages > 0 {
                 visit(PageRun { start: GuestAddress(frame * PAGE), pages, class: PageClass::Free });
@@ -244,23 +250,23 @@ impl GuestOs for Linux {
     }
 
     fn survey(&self, deadline: Instant, work: &mut dyn FnMut(&dyn Survey)) -> Result<()> {
-        work(&survey::Resident::new(self, &Query::resident(&self.ram, deadline))?);
+        work(&survey::ResidentSurvey::new(self, &Query::resident(&self.ram, deadline))?);
         Ok(())
     }
 
     fn prepare_survey(&self, deadline: Instant) -> Result<()> {
-        survey::Resident::new(self, &Query::new(&self.ram, deadline)).map(drop)
+        survey::ResidentSurvey::new(self, &Query::new(&self.ram, deadline)).map(drop)
     }
 
     fn describe(&self, deadline: Instant) -> Result<Description> {
-        self.anchor.describe(&self.kernel(&Query::new(&self.ram, deadline)))
+        self.signature.describe(&self.kernel(&Query::new(&self.ram, deadline)))
     }
 
     fn log(&self, deadline: Instant) -> Result<Vec<LogLine>> {
         let (memory, offsets) = (Query::new(&self.ram, deadline), self.log.clone()?);
         let (mut lines, mut budget) = (Vec::new(), Budget::default());
         log::records(&self.kernel(&memory), &offsets, |log::Record { time_ns, level, text }| {
-            if budget.admits(size_of::<LogLine>() + text.len()) {
+            if budget.charge(size_of::<LogLine>() + text.len()) {
                 lines.push(LogLine { time_ns, level, text: text.into() });
             }
         })?;

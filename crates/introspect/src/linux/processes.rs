@@ -1,4 +1,4 @@
-//! Listing processes while they come and go.
+//! Lists processes while the guest creates and ends them.
 
 use std::collections::BTreeMap;
 
@@ -9,14 +9,14 @@ use super::Budget;
 use crate::query::Query;
 use crate::{Process, Result, Thread};
 
-const LONGEST_TEXT: usize = 4096;
+const MAX_TEXT_LEN: usize = 4096;
 const ATTEMPTS: usize = 8;
 
 /// Every process's main thread, by pid.
 pub fn leaders(tasks: &Tasks<Query>) -> Result<BTreeMap<u32, Task>> {
     let (mut found, mut budget) = (BTreeMap::new(), Budget::default());
     tasks.processes(|task| {
-        if budget.admits(2 * size_of::<Task>()) {
+        if budget.charge(2 * size_of::<Task>()) {
             found.insert(task.pid, task);
         }
         Ok(())
@@ -62,18 +62,18 @@ fn describe(
     let (details, mut threads) = (tasks.details(task)?, BTreeMap::new());
     tasks.threads(task, |tasks::Thread { task, tid, cpu, runtime: cpu_ns }| {
         let (state, name) = (task.state.into(), task.name().into());
-        if budget.admits(2 * size_of::<Thread>()) {
+        if budget.charge(2 * size_of::<Thread>()) {
             threads.insert(tid, Thread { tid, state, name, cpu, cpu_ns });
         }
         Ok(())
     })?;
-    let mut text = [0; LONGEST_TEXT];
+    let mut text = [0; MAX_TEXT_LEN];
     let arguments = tasks.arguments(task, &mut text)?;
     let len = arguments.iter().rposition(|&byte| byte != 0).map_or(0, |last| last + 1);
     let cmdline: Vec<u8> =
         arguments[..len].iter().map(|&byte| if byte == 0 { b' ' } else { byte }).collect();
     let cgroup = tasks.cgroup(task, &mut text)?.to_vec();
-    budget.admits(size_of::<Process>() + cmdline.len() + cgroup.len());
+    budget.charge(size_of::<Process>() + cmdline.len() + cgroup.len());
     Ok(Process {
         pid: task.pid,
         ppid: details.ppid,

@@ -1,4 +1,4 @@
-//! Whose a page is, from resident memory alone.
+//! Finds the owners of a page from resident memory alone.
 
 use std::ops::Range;
 
@@ -12,10 +12,10 @@ use super::processes::leaders;
 use crate::query::Query;
 use crate::{Error, Holding, Owner, Result, Survey};
 
-/// A page with more users than this is in doubt.
-const MOST_USERS: usize = 4096;
+/// A page with more users than this is treated as uncertain.
+const MAX_USERS: usize = 4096;
 
-pub struct Resident<'a> {
+pub struct ResidentSurvey<'a> {
     tasks: Tasks<'a, Query<'a>>,
     pages: Pages<'a, Query<'a>>,
     /// The frames of the kernel image's text. Those of modules come and go.
@@ -25,10 +25,10 @@ pub struct Resident<'a> {
     spaces: Vec<u64>,
 }
 
-impl<'a> Resident<'a> {
+impl<'a> ResidentSurvey<'a> {
     pub fn new(linux: &'a Linux, memory: &'a Query<'a>) -> Result<Self> {
         let (tasks, pages) = (linux.tasks(memory)?, linux.page_walker(memory, &[])?);
-        if !linux.anchor.holds(&tasks.kernel) {
+        if !linux.signature.is_current(&tasks.kernel) {
             return Err(Error::NoKernel);
         }
         let mut found = Vec::new();
@@ -44,7 +44,7 @@ impl<'a> Resident<'a> {
     }
 }
 
-impl Survey for Resident<'_> {
+impl Survey for ResidentSurvey<'_> {
     fn owners(&self) -> &[Owner] {
         &self.owners
     }
@@ -65,7 +65,7 @@ impl Survey for Resident<'_> {
         let search = self.pages.users(frame, |user| {
             let first = self.spaces.partition_point(|&mm| mm < user.mm);
             let sharers = self.spaces[first..].iter().take_while(|&&mm| mm == user.mm).count();
-            if sharers == 0 || user.shared || users.len() > MOST_USERS {
+            if sharers == 0 || user.shared || users.len() > MAX_USERS {
                 return Err(Fault::Broken(user.mm));
             }
             users.extend((first..first + sharers).map(|owner| (owner, user.address)));

@@ -28,7 +28,7 @@ impl Vmcoreinfo {
         self.text(&format!("NUMBER({name})"))?.parse().ok()
     }
 
-    /// The kernel's address space, but for its direct map.
+    /// The kernel's address space, without its direct map.
     pub fn address_map(&self) -> Option<AddressMap> {
         let phys_base = self.number("phys_base")? as u64;
         let root = self.symbol("init_top_pgt")?.checked_sub(IMAGE_BASE)?.wrapping_add(phys_base);

@@ -1,4 +1,4 @@
-//! Leaves a monitor's process able to talk to the daemon, and to run its micro-VM, and no more.
+//! Confines a monitor's process, so that it can only talk to the daemon and run its micro-VM.
 
 use std::collections::BTreeMap;
 use std::io;
@@ -13,7 +13,7 @@ use seccompiler::{
     SeccompRule, TargetArch,
 };
 
-use crate::{Doing, Result};
+use crate::{Context, Result};
 
 const KVM_RUN: u64 = 0xae80;
 
@@ -23,11 +23,11 @@ pub fn confine(user_id: u32, runs_vm: bool) -> Result<()> {
         let (user, group) = (Uid::from_raw(user_id), Gid::from_raw(user_id));
         (set_thread_groups(&[]).and_then(|()| set_thread_res_gid(group, group, group)))
             .and_then(|()| set_thread_res_uid(user, user, user))
-            .doing("give up its privileges")?;
+            .context("drop its privileges")?;
     }
-    // A core dump would hold the guest's memory.
-    set_dumpable_behavior(DumpableBehavior::NotDumpable).doing("forbid core dumps")?;
-    set_parent_process_death_signal(Some(Signal::KILL)).doing("tie itself to the daemon")?;
+    // A core dump would contain the guest's memory.
+    set_dumpable_behavior(DumpableBehavior::NotDumpable).context("disable core dumps")?;
+    set_parent_process_death_signal(Some(Signal::KILL)).context("set its parent-death signal")?;
     let install = || -> Result<(), seccompiler::Error> {
         let with = |argument, value| {
             let condition =
@@ -36,7 +36,8 @@ pub fn confine(user_id: u32, runs_vm: bool) -> Result<()> {
         };
         let mut allowed =
             BTreeMap::from([(libc::SYS_sendmsg, with(0, 0)?), (libc::SYS_recvmsg, with(0, 0)?)]);
-        // The last two let a fault end it by its own signal, through the runtime's handler.
+        // The last two let a fault kill the process with the fault's own signal, through the
+        // runtime's handler.
         allowed.extend(
             [libc::SYS_exit_group, libc::SYS_rt_sigaction, libc::SYS_rt_sigreturn]
                 .map(|call| (call, Vec::new())),
@@ -50,5 +51,5 @@ pub fn confine(user_id: u32, runs_vm: bool) -> Result<()> {
         )?;
         seccompiler::apply_filter(&BpfProgram::try_from(filter)?)
     };
-    install().map_err(io::Error::other).doing("install its seccomp filter")
+    install().map_err(io::Error::other).context("install its seccomp filter")
 }

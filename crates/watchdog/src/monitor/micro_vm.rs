@@ -1,7 +1,7 @@
 //! A KVM guest with one vCPU, no devices and no kernel, which runs the checks in ring 3.
 //!
-//! Its addresses are all mapped to themselves, and writable. It is KVM's slots that are read-only. With
-//! no handlers, any exception ends it.
+//! All of its addresses are identity-mapped and writable; KVM's memory slots enforce read-only
+//! access. It has no exception handlers, so any exception ends it.
 
 use std::io;
 
@@ -12,20 +12,20 @@ use kvm_bindings::{
 };
 use kvm_ioctls::{Cap, Kvm, VcpuExit, VcpuFd, VmFd};
 use vm_memory::{Bytes, GuestAddress, GuestMemoryBackend, GuestMemoryMmap};
-use yagura_checks::{Desk, Places};
+use yagura_checks::{CheckState, Mappings};
 use yagura_guest_ram::PAGE;
 
-use crate::{Doing, Error, Order, Result};
+use crate::{Context, Error, Order, Result};
 
 const MIB: u64 = 1 << 20;
 const GIB: u64 = 1 << 30;
 /// The stack lies below this, and the program above.
-const PLACES: u64 = MIB;
+const MAPPINGS: u64 = MIB;
 const TABLES: u64 = 16 * MIB;
-/// No memory is here.
-const DOOR: u64 = GIB - PAGE;
-const BRIEF: u64 = GIB;
-const DESK: u64 = 2 * GIB;
+/// No memory backs this address, so a read causes an MMIO exit.
+const DOORBELL: u64 = GIB - PAGE;
+const INPUT: u64 = GIB;
+const STATE: u64 = 2 * GIB;
 const RAM: u64 = 4 * GIB;
 
 pub struct MicroVm {
@@ -51,7 +51,7 @@ fn page_tables(end: u64) -> Vec<u64> {
 
 fn load(
     program: &[u8],
-    places: Places,
+    mappings: Mappings,
     ram_len: u64,
 ) -> Result<(GuestMemoryMmap, u64), Box<dyn std::error::Error + Send + Sync>> {
     let (elf, tables) = (Elf::parse(program)?, page_tables(RAM + ram_len));
@@ -63,29 +63,33 @@ fn load(
         memory.write_slice(&program[segment.file_range()], GuestAddress(segment.p_vaddr))?;
     }
     memory.write_slice(bytemuck::cast_slice(&tables), GuestAddress(TABLES))?;
-    memory.write_obj([RAM, BRIEF, places.brief_len as u64, DESK], GuestAddress(PLACES))?;
+    memory.write_obj([RAM, INPUT, mappings.input_len as u64, STATE], GuestAddress(MAPPINGS))?;
     Ok((memory, elf.entry))
 }
 
 impl MicroVm {
-    /// What `places` names must outlive it.
-    pub fn new(program: &[u8], places: Places, ram_len: u64) -> Result<Self> {
-        let kvm = Kvm::new().doing("open /dev/kvm")?;
+    /// The mappings in `mappings` must outlive the micro-VM.
+    pub fn new(program: &[u8], mappings: Mappings, ram_len: u64) -> Result<Self> {
+        let kvm = Kvm::new().context("open /dev/kvm")?;
         if !kvm.check_extension(Cap::ReadonlyMem) {
-            return Err(Error::Monitor("finds that KVM has no read-only memory".into()));
+            return Err(Error::Monitor(
+                "cannot run in a micro-VM: this host's KVM does not support read-only memory"
+                    .into(),
+            ));
         }
-        let vm = kvm.create_vm().doing("make a micro-VM")?;
-        let (memory, entry) =
-            load(program, places, ram_len).map_err(io::Error::other).doing("load the checks")?;
+        let vm = kvm.create_vm().context("create a micro-VM")?;
+        let (memory, entry) = load(program, mappings, ram_len)
+            .map_err(io::Error::other)
+            .context("load the checks into the micro-VM")?;
         let own = memory
             .get_host_address(GuestAddress(0))
             .map_err(io::Error::other)
-            .doing("load the checks")?;
+            .context("load the checks into the micro-VM")?;
         let slots = [
             (0, own as u64, memory.last_addr().0 + 1, 0),
-            (BRIEF, places.brief as u64, places.brief_len as u64, KVM_MEM_READONLY),
-            (DESK, places.desk as u64, size_of::<Desk>() as u64, 0),
-            (RAM, places.ram as u64, ram_len, KVM_MEM_READONLY),
+            (INPUT, mappings.input as u64, mappings.input_len as u64, KVM_MEM_READONLY),
+            (STATE, mappings.state as u64, size_of::<CheckState>() as u64, 0),
+            (RAM, mappings.ram as u64, ram_len, KVM_MEM_READONLY),
         ];
         for (slot, (guest_phys_addr, userspace_addr, len, flags)) in (0..).zip(slots) {
             let memory_size = len.next_multiple_of(PAGE);
@@ -97,10 +101,11 @@ impl MicroVm {
                 userspace_addr,
             };
             // SAFETY: each is a mapping that outlives the VM.
-            unsafe { vm.set_user_memory_region(region) }.doing("give a micro-VM its memory")?;
+            unsafe { vm.set_user_memory_region(region) }
+                .context("register the micro-VM's memory with KVM")?;
         }
 
-        let vcpu = vm.create_vcpu(0).doing("make a vCPU")?;
+        let vcpu = vm.create_vcpu(0).context("create the micro-VM's vCPU")?;
         let set_up = || {
             vcpu.set_cpuid2(&kvm.get_supported_cpuid(KVM_MAX_CPUID_ENTRIES)?)?;
             let flat = kvm_segment {
@@ -121,14 +126,14 @@ impl MicroVm {
             vcpu.set_sregs(&special)?;
             vcpu.set_regs(&kvm_regs {
                 rip: entry,
-                rsp: PLACES - 8,
-                rdi: PLACES,
-                rsi: DOOR,
+                rsp: MAPPINGS - 8,
+                rdi: MAPPINGS,
+                rsi: DOORBELL,
                 rflags: 0x202,
                 ..Default::default()
             })
         };
-        set_up().doing("set up a vCPU")?;
+        set_up().context("set up the micro-VM's vCPU")?;
         Ok(Self { vcpu, _vm: vm, _memory: memory })
     }
 
@@ -136,17 +141,25 @@ impl MicroVm {
         let failed = |how: String| Err(Error::Monitor(how));
         loop {
             match self.vcpu.run() {
-                Ok(VcpuExit::MmioRead(DOOR, [answer])) => match next() {
-                    Some(order) => *answer = order as u8,
+                Ok(VcpuExit::MmioRead(DOORBELL, [reply])) => match next() {
+                    Some(request) => *reply = request as u8,
                     None => return Ok(()),
                 },
                 Ok(VcpuExit::MmioWrite(RAM.., _)) => {
                     return failed("has tried to write guest memory".into());
                 }
                 Ok(VcpuExit::Shutdown) => return failed("has crashed in its micro-VM".into()),
-                Ok(exit) => return failed(format!("has left its micro-VM: {exit:?}")),
+                Ok(VcpuExit::MmioRead(address, _) | VcpuExit::MmioWrite(address, _)) => {
+                    return failed(format!(
+                        "has made an invalid access to {address:#x} in its micro-VM"
+                    ));
+                }
+                Ok(_) => {
+                    let reason = self.vcpu.get_kvm_run().exit_reason;
+                    return failed(format!("has left its micro-VM with KVM exit reason {reason}"));
+                }
                 Err(error) if error.errno() == libc::EINTR => {}
-                Err(error) => return Err(error).doing("run a micro-VM"),
+                Err(error) => return Err(error).context("run the micro-VM"),
             }
         }
     }

@@ -1,18 +1,19 @@
-//! Runs the checks somewhere else. All three levels speak alike, over a packet socket:
+//! Runs the checks in a thread, a process or a micro-VM. All three use the same protocol, over a
+//! packet socket:
 //!
 //! ```text
 //! daemon                                          monitor
-//!   level, paged, user; RAM, brief, desk  ------>   maps them
+//!   level, paged, user; RAM, input, state ------>   maps them
 //!                                         <------   its mapping, thread, priority; its userfaultfd
 //!                                         <------   DONE, once it is confined
-//!   an order                              ------>
+//!   a request                             ------>
 //!                                         <------   DONE, or FAILED and why
 //! ```
 
 mod confine;
-mod inside;
 mod micro_vm;
 mod packet;
+mod server;
 
 use std::fs::File;
 use std::io::{self, PipeReader, PipeWriter};
@@ -25,28 +26,28 @@ use std::thread;
 use std::time::{Duration, Instant};
 
 use bytemuck::Zeroable;
-pub use inside::serve_process;
 use rustix::event::{PollFd, PollFlags, Timespec, poll};
 use rustix::fs::{MemfdFlags, SealFlags, fcntl_add_seals, memfd_create};
 use rustix::net::{AddressFamily, SocketFlags, SocketType, socketpair};
+pub use server::serve_process;
 use yagura_checks::report::Report;
 use yagura_guest_ram::{Holes, PAGE, RamFile};
 use yagura_wire::text::printable;
 
-use crate::{Doing, Error, Isolation, Order, Result};
+use crate::{Context, Error, Isolation, Order, Result};
 
 const DONE: u8 = 0;
 const FAILED: u8 = 1;
-/// Of one order. Past this, the monitor is taken to spin.
-const MOST_CPU: Duration = Duration::from_secs(2);
-const START_PATIENCE: Duration = Duration::from_secs(30);
+/// The CPU time allowed for one request. Beyond it, the monitor is assumed to be stuck in a loop.
+const MAX_CPU_TIME: Duration = Duration::from_secs(2);
+const START_TIMEOUT: Duration = Duration::from_secs(30);
 
-/// Puts this thread ahead of any vCPU, if it may. Returns whether.
+/// Raises this thread's priority above that of any vCPU, if permitted. Returns whether it did.
 pub(crate) fn take_priority() -> bool {
     rustix::process::setpriority_process(Some(rustix::thread::gettid()), -15).is_ok()
 }
 
-/// Of a size that nobody can change.
+/// Creates a memfd whose size is sealed.
 pub(crate) fn shared_file(name: &str, len: u64) -> Result<File> {
     let make = || {
         let file = File::from(memfd_create(name, MemfdFlags::CLOEXEC | MemfdFlags::ALLOW_SEALING)?);
@@ -55,23 +56,23 @@ pub(crate) fn shared_file(name: &str, len: u64) -> Result<File> {
             .map(|()| file)
             .map_err(io::Error::from)
     };
-    make().doing("make shared memory")
+    make().context("create a shared memory file")
 }
 
-/// What a monitor writes to. It can outlast one.
+/// The shared file to which a monitor writes its state and report. It can outlive a monitor.
 pub struct Desk(File);
 
 impl Desk {
     pub fn new() -> Result<Self> {
-        shared_file("yagura-desk", size_of::<yagura_checks::Desk>() as u64).map(Self)
+        shared_file("yagura-desk", size_of::<yagura_checks::CheckState>() as u64).map(Self)
     }
 
-    /// A copy, which the monitor cannot change under us.
+    /// Returns a copy, which the monitor cannot change while we read it.
     pub fn report(&self) -> Result<Box<Report>> {
         let mut report = Box::new(Report::zeroed());
         self.0
             .read_exact_at(bytemuck::bytes_of_mut(&mut *report), 0)
-            .doing("read a report")
+            .context("read the monitor's report")
             .map(|()| report)
     }
 }
@@ -90,41 +91,44 @@ pub struct Monitor {
     child: Option<Child>,
     thread: u64,
     has_priority: bool,
-    /// As last read, since that of a dead one cannot be.
+    /// The last value read, since the CPU time of a dead monitor cannot be read.
     cpu_time: Duration,
-    /// Its holes are served for as long as this, or a thread's own copy, is open.
+    /// The monitor's page faults are served for as long as this, or a monitor thread's copy of it,
+    /// is open.
     _alive: PipeWriter,
 }
 
 impl Launcher {
-    /// Fails, by name, if this level cannot work on this host.
+    /// Fails, naming the isolation level, if that level cannot work on this host.
     pub fn probe(&self) -> Result<()> {
-        let [ram, brief] = [(); 2].map(|()| shared_file("yagura-probe", PAGE));
-        let probed = self.launch(&ram?, None, &brief?, &Desk::new()?);
-        let woken = probed.and_then(|mut monitor| monitor.order(Order::Wake, START_PATIENCE));
-        woken.map_err(|error| Error::Level(self.level.name(), error.to_string()))
+        let [ram, input] = [(); 2].map(|()| shared_file("yagura-probe", PAGE));
+        let probed = self.launch(&ram?, None, &input?, &Desk::new()?);
+        let woken = probed.and_then(|mut monitor| monitor.order(Order::Wake, START_TIMEOUT));
+        woken.map_err(|error| Error::IsolationUnavailable(self.level.name(), error.to_string()))
     }
 
-    pub fn start(&self, ram: &Arc<RamFile>, brief: &File, desk: &Desk) -> Result<Monitor> {
-        self.launch(&ram.open_read_only()?, ram.is_paged().then_some(ram), brief, desk)
+    pub fn start(&self, ram: &Arc<RamFile>, input: &File, state: &Desk) -> Result<Monitor> {
+        self.launch(&ram.open_read_only()?, ram.is_paged().then_some(ram), input, state)
     }
 
     fn launch(
         &self,
         ram: &File,
         paged: Option<&Arc<RamFile>>,
-        brief: &File,
-        desk: &Desk,
+        input: &File,
+        state: &Desk,
     ) -> Result<Monitor> {
         let pair =
             socketpair(AddressFamily::UNIX, SocketType::SEQPACKET, SocketFlags::CLOEXEC, None);
-        let ((socket, theirs), (ended, alive)) =
-            (pair.doing("make a socket")?, io::pipe().doing("make a pipe")?);
+        let ((socket, theirs), (ended, alive)) = (
+            pair.context("create a socket for the monitor")?,
+            io::pipe().context("create a pipe for the monitor")?,
+        );
         let child = match self.level {
             Isolation::Thread => {
-                let alive = alive.try_clone().doing("make a pipe")?;
+                let alive = alive.try_clone().context("create a pipe for the monitor")?;
                 spawn("monitor", move || {
-                    inside::serve(theirs.as_fd(), &[]);
+                    server::serve(theirs.as_fd(), &[]);
                     drop(alive);
                 })
                 .map(|()| None)?
@@ -137,7 +141,7 @@ impl Launcher {
                     .stdin(theirs)
                     .stdout(Stdio::null())
                     .stderr(Stdio::null());
-                Some(command.spawn().doing("start a monitor")?)
+                Some(command.spawn().context("start the monitor process")?)
             }
         };
         let mut monitor = Monitor {
@@ -148,28 +152,31 @@ impl Launcher {
             cpu_time: Duration::ZERO,
             _alive: alive,
         };
-        let files = [ram.as_fd(), brief.as_fd(), desk.0.as_fd()];
+        let files = [ram.as_fd(), input.as_fd(), state.0.as_fd()];
         let message =
             [&[self.level as u8, paged.is_some().into()][..], &self.user_id.to_le_bytes()];
-        packet::send(monitor.socket.as_fd(), &message.concat(), &files).doing("brief a monitor")?;
+        packet::send(monitor.socket.as_fd(), &message.concat(), &files)
+            .context("send the setup message to the monitor")?;
 
-        // It has read nothing of the guest's yet, so this much can be believed.
-        let (hello, mut fds) = monitor.answer(START_PATIENCE)?;
+        // The monitor has not read guest memory yet, so this reply can be trusted.
+        let (hello, mut fds) = monitor.reply(START_TIMEOUT)?;
         let [start, thread, has_priority]: [u64; 3] = bytemuck::try_pod_read_unaligned(&hello)
-            .map_err(|_| Error::Monitor("is of another version".into()))?;
+            .map_err(|_| {
+                Error::Monitor("is a different version of Yagura than the daemon".into())
+            })?;
         (monitor.thread, monitor.has_priority) = (thread, has_priority != 0);
-        if let Some((guard, file)) = fds.pop().zip(paged.cloned()) {
-            spawn("holes", move || serve_holes(&Holes::new(guard, start), &file, &ended))?;
+        if let Some((uffd, file)) = fds.pop().zip(paged.cloned()) {
+            spawn("holes", move || serve_page_faults(&Holes::new(uffd, start), &file, &ended))?;
         }
-        monitor.answer(START_PATIENCE).map(|_| monitor)
+        monitor.reply(START_TIMEOUT).map(|_| monitor)
     }
 }
 
 fn spawn(name: &str, work: impl FnOnce() + Send + 'static) -> Result<()> {
-    thread::Builder::new().name(name.into()).spawn(work).map(drop).doing("start a thread")
+    thread::Builder::new().name(name.into()).spawn(work).map(drop).context("start a thread")
 }
 
-fn serve_holes(holes: &Holes, file: &RamFile, ended: &PipeReader) {
+fn serve_page_faults(holes: &Holes, file: &RamFile, ended: &PipeReader) {
     loop {
         let mut waits = [PollFd::new(holes, PollFlags::IN), PollFd::new(ended, PollFlags::IN)];
         let _ = poll(&mut waits, None);
@@ -183,24 +190,28 @@ fn serve_holes(holes: &Holes, file: &RamFile, ended: &PipeReader) {
 }
 
 impl Monitor {
-    /// After an error, it is of no more use.
-    pub fn order(&mut self, order: Order, patience: Duration) -> Result<()> {
-        // If it has gone, the answer says how.
-        let _ = packet::send(self.socket.as_fd(), &[order as u8], &[]);
-        self.answer(patience).map(drop)
+    /// After an error, the monitor must not be used again.
+    pub fn order(&mut self, request: Order, timeout: Duration) -> Result<()> {
+        // If the monitor has exited, reading the reply reports how.
+        let _ = packet::send(self.socket.as_fd(), &[request as u8], &[]);
+        self.reply(timeout).map(drop)
     }
 
-    fn answer(&mut self, patience: Duration) -> Result<(Vec<u8>, Vec<OwnedFd>)> {
-        const LOOK: Timespec = Timespec { tv_sec: 0, tv_nsec: 100_000_000 };
+    fn reply(&mut self, timeout: Duration) -> Result<(Vec<u8>, Vec<OwnedFd>)> {
+        const POLL_INTERVAL: Timespec = Timespec { tv_sec: 0, tv_nsec: 100_000_000 };
         let (start, mut before, failed) =
             (Instant::now(), None, |how: String| Err(Error::Monitor(how)));
-        while poll(&mut [PollFd::new(&self.socket, PollFlags::IN)], Some(&LOOK)) != Ok(1) {
+        while poll(&mut [PollFd::new(&self.socket, PollFlags::IN)], Some(&POLL_INTERVAL)) != Ok(1) {
             self.cpu_time = self.cpu_time();
-            if self.cpu_time.saturating_sub(*before.get_or_insert(self.cpu_time)) > MOST_CPU {
-                return failed("spins".into());
+            if self.cpu_time.saturating_sub(*before.get_or_insert(self.cpu_time)) > MAX_CPU_TIME {
+                return failed(
+                    "is stuck in a loop: it exceeded the CPU time limit for one request".into(),
+                );
             }
-            if start.elapsed() > patience {
-                return failed("does not answer, and may be waiting for a page".into());
+            if start.elapsed() > timeout {
+                return failed(
+                    "did not reply in time, and may be waiting for a remote page".into(),
+                );
             }
         }
         let (message, fds) = packet::receive(self.socket.as_fd()).unwrap_or_default();
@@ -211,8 +222,8 @@ impl Monitor {
             (None, Some(child)) => {
                 let status = child.kill().and_then(|()| child.wait());
                 failed(status.map_or_else(
-                    |error| format!("has ended: {error}"),
-                    |status| format!("has ended ({status})"),
+                    |error| format!("has exited, and its status is unknown: {error}"),
+                    |status| format!("has exited ({status})"),
                 ))
             }
         }

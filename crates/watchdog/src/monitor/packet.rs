@@ -12,7 +12,7 @@ use rustix::net::{
 
 const SPACE: usize = rustix::cmsg_space!(ScmRights(3));
 
-/// It never waits, since the other side may never read.
+/// Never blocks, since the peer may never read.
 pub fn send(socket: BorrowedFd, message: &[u8], fds: &[BorrowedFd]) -> io::Result<()> {
     let mut space = [MaybeUninit::uninit(); SPACE];
     let mut control = SendAncillaryBuffer::new(&mut space);
@@ -28,7 +28,7 @@ pub fn send(socket: BorrowedFd, message: &[u8], fds: &[BorrowedFd]) -> io::Resul
     .map(drop)?)
 }
 
-/// An empty message is the end.
+/// An empty message means that the peer has closed the socket.
 pub fn receive(socket: BorrowedFd) -> io::Result<(Vec<u8>, Vec<OwnedFd>)> {
     let (mut message, mut space) = ([0; 512], [MaybeUninit::uninit(); SPACE]);
     let mut control = RecvAncillaryBuffer::new(&mut space);

@@ -1,4 +1,4 @@
-//! The watch over one boot: its baseline, its monitor, and the way from a suspicion to a finding.
+//! Checks one boot of a kernel: owns its baseline and monitor, and confirms suspected findings.
 
 use std::collections::BTreeSet;
 use std::sync::Arc;
@@ -10,44 +10,45 @@ use yagura_guest_ram::{Access, GuestRam, Pin};
 use yagura_introspect::{GuestOs, Query};
 use yagura_walk::PAGE;
 
+use crate::describe::Description;
 use crate::history::Key;
-use crate::liveness::{Ailment, Liveness};
+use crate::liveness::{Liveness, LivenessFailure};
 use crate::monitor::{Desk, Launcher, Monitor};
 use crate::profile::deadline;
-use crate::repair::Attempt;
-use crate::words::Words;
+use crate::repair::RepairOutcome;
 use crate::{Baseline, Error, Machine, Pause, Profile, Response, Result, Settings};
 
-/// How often a pause may find the kernel in the middle of something.
-const TRIES: u32 = 5;
-/// How many passes one pause may take, when each repair uncovers another.
-const ROUNDS: u32 = 32;
-const PATIENCE: Duration = Duration::from_secs(10);
-const PAUSED_PATIENCE: Duration = Duration::from_secs(2);
+/// How often to pause the VM, if each pause catches the kernel in the middle of a change.
+const MAX_PAUSES: u32 = 5;
+/// How many passes one pause may take, when each repair uncovers another finding.
+const MAX_PASSES_PER_PAUSE: u32 = 32;
+const PASS_TIMEOUT: Duration = Duration::from_secs(10);
+const PAUSED_PASS_TIMEOUT: Duration = Duration::from_secs(2);
 
-pub struct Guard {
+pub struct Checker {
     pub os: Arc<dyn GuestOs>,
     pub ram: Arc<GuestRam>,
     pub profile: Profile,
     pub baseline: Baseline,
     pub monitor: Option<Monitor>,
-    /// As of the last pass, kdump is saving this guest's memory, which is then neither repaired nor reset.
+    /// Whether kdump was saving the guest's memory at the last pass. If so, the guest is neither
+    /// repaired nor reset.
     pub is_dumping: bool,
-    desk: Desk,
+    state: Desk,
     liveness: Liveness,
-    /// On a split VM, keeps the guarded bytes at home.
+    /// On a split VM, keeps the guarded bytes resident.
     pin: Option<Pin>,
 }
 
 pub struct Confirmed {
     pub key: Key,
-    pub words: Words,
-    pub fate: Fate,
+    pub description: Description,
+    pub repair_state: RepairState,
 }
 
 #[derive(Clone, Copy, PartialEq, Eq)]
-pub enum Fate {
-    Remains,
+pub enum RepairState {
+    Unrepaired,
     /// A repair was written, and the pass that would have checked it failed.
     Unverified,
     Repaired,
@@ -56,9 +57,9 @@ pub enum Fate {
 #[derive(Default)]
 pub struct Round {
     pub confirmed: Vec<Confirmed>,
-    /// All that is amiss, if the pass could tell.
-    pub amiss: Option<BTreeSet<Key>>,
-    pub has_other_modules: bool,
+    /// Every current anomaly, or `None` if the pass was partial.
+    pub anomalies: Option<BTreeSet<Key>>,
+    pub modules_changed: bool,
 }
 
 // The kinds of key that are not a `Cause`. They are stored, so the numbers stay.
@@ -68,13 +69,17 @@ const STALLED_CLOCK: u8 = 102;
 const STUCK_CPU: u8 = 103;
 const MORE: u8 = 104;
 
-fn key_of(ailment: Ailment) -> Key {
-    match ailment {
-        Ailment::Panic => (PANIC, 0),
-        Ailment::Oops(count) => (OOPS, count),
-        Ailment::StalledClock => (STALLED_CLOCK, 0),
-        Ailment::StuckCpu { cpu, .. } => (STUCK_CPU, cpu as u64),
+fn key_of(failure: LivenessFailure) -> Key {
+    match failure {
+        LivenessFailure::Panic => (PANIC, 0),
+        LivenessFailure::Oops(count) => (OOPS, count),
+        LivenessFailure::StalledClock => (STALLED_CLOCK, 0),
+        LivenessFailure::StuckCpu { cpu, .. } => (STUCK_CPU, cpu as u64),
     }
+}
+
+fn format_keys(keys: &BTreeSet<Key>) -> String {
+    Vec::from_iter(keys.iter().map(|(cause, subject)| format!("{cause}:{subject:#x}"))).join(",")
 }
 
 fn findings(report: &Report) -> impl Iterator<Item = (Key, Cause, &Finding)> {
@@ -84,17 +89,17 @@ fn findings(report: &Report) -> impl Iterator<Item = (Key, Cause, &Finding)> {
         .filter_map(|found| found.cause().map(|cause| ((cause as u8, found.address), cause, found)))
 }
 
-fn keys(report: &Report, ailments: &[Ailment]) -> BTreeSet<Key> {
+fn keys(report: &Report, failures: &[LivenessFailure]) -> BTreeSet<Key> {
     let more = (report.more > 0).then_some((MORE, report.more));
     findings(report)
         .map(|(key, ..)| key)
-        .chain(ailments.iter().copied().map(key_of))
+        .chain(failures.iter().copied().map(key_of))
         .chain(more)
         .collect()
 }
 
-/// Pauses the VM, if this boot is what it runs and `ram` is all of its memory. A pointer into memory that
-/// the checks do not know of would look like a wild one.
+/// Pauses the VM, if it runs this boot and `ram` is all of its memory. A pointer into memory that
+/// the checks do not know of would look invalid.
 fn pause<'a>(
     machine: &'a dyn Machine,
     os: &dyn GuestOs,
@@ -103,9 +108,9 @@ fn pause<'a>(
     let resets = machine.resets();
     // An emulated vCPU's registers can be read in the middle of a switch between page tables.
     for _ in 0..3 {
-        let pause = machine.pause()?.ok_or(Error::NotNow("paused, or migrating"))?;
+        let pause = machine.pause()?.ok_or(Error::Busy("the VM is paused or migrating"))?;
         if !Arc::ptr_eq(&machine.ram(), ram) {
-            return Err(Error::NotNow("gaining or losing memory"));
+            return Err(Error::Busy("memory is being hot-plugged or unplugged"));
         }
         if !os.is_current() || machine.resets() != resets {
             break;
@@ -120,7 +125,7 @@ fn pause<'a>(
     Err(yagura_introspect::Error::NoKernel.into())
 }
 
-fn take(
+fn take_baseline(
     machine: &dyn Machine,
     (os, ram): (&dyn GuestOs, &Arc<GuestRam>),
     profile: &Profile,
@@ -128,23 +133,23 @@ fn take(
 ) -> Result<Baseline> {
     let attempt = || pause(machine, os, ram).and_then(|_pause| Baseline::take(profile, ram, old));
     if ram.file().is_paged() {
-        // Brings its pages home while the guest still runs.
+        // Fetch the remote pages while the guest still runs.
         drop(Baseline::take(profile, ram, old));
     }
-    let baseline = (1..TRIES).fold(attempt(), |outcome, _| match outcome {
-        Err(Error::NotNow(_)) => {
+    let baseline = (1..MAX_PAUSES).fold(attempt(), |outcome, _| match outcome {
+        Err(Error::Busy(_)) => {
             sleep(Duration::from_millis(10));
             attempt()
         }
         outcome => outcome,
     })?;
     if let Err(error) = baseline.save(machine.folder()) {
-        tracing::warn!(vm = machine.name(), %error, "the next daemon will take a new baseline");
+        tracing::warn!(vm = machine.name(), %error, "cannot save the baseline, so a new one will be taken if the daemon restarts");
     }
     Ok(baseline)
 }
 
-impl Guard {
+impl Checker {
     /// Also returns whether the baseline is new.
     pub fn new(
         machine: &dyn Machine,
@@ -153,8 +158,9 @@ impl Guard {
     ) -> Result<(Self, bool)> {
         let stored = Baseline::load(machine.folder(), &profile.plan, &profile.boot)?;
         let is_new = stored.is_none();
-        let baseline = stored.map_or_else(|| take(machine, (&*os, &ram), &profile, None), Ok)?;
-        let (desk, liveness) = (Desk::new()?, Liveness::after(baseline.oopses()));
+        let baseline =
+            stored.map_or_else(|| take_baseline(machine, (&*os, &ram), &profile, None), Ok)?;
+        let (state, liveness) = (Desk::new()?, Liveness::after(baseline.oopses()));
         Ok((
             Self {
                 os,
@@ -163,7 +169,7 @@ impl Guard {
                 baseline,
                 monitor: None,
                 is_dumping: false,
-                desk,
+                state,
                 liveness,
                 pin: None,
             },
@@ -179,15 +185,16 @@ impl Guard {
     }
 
     pub fn take_new_modules(&mut self, machine: &dyn Machine) -> Result<()> {
-        self.baseline = take(machine, (&*self.os, &self.ram), &self.profile, Some(&self.baseline))?;
+        self.baseline =
+            take_baseline(machine, (&*self.os, &self.ram), &self.profile, Some(&self.baseline))?;
         self.monitor = None;
         Ok(())
     }
 
-    /// A monitor that has failed may have spoilt its desk.
+    /// Also replaces the state file, which a failed monitor may have corrupted.
     pub fn discard_monitor(&mut self) -> Result<()> {
         self.monitor = None;
-        Desk::new().map(|desk| self.desk = desk)
+        Desk::new().map(|state| self.state = state)
     }
 
     pub fn start_monitor(&mut self, launcher: &Launcher) -> Result<&mut Monitor> {
@@ -200,54 +207,56 @@ impl Guard {
             let pages = (self.baseline.brief().spans.iter())
                 .flat_map(|span| (span.address..span.address + span.len).step_by(PAGE as usize));
             let frames = pages.filter_map(|page| Some((kernel.physical(page).ok()? / PAGE, 1)));
-            // With too little room for that, each pass fetches them.
+            // If the pin does not fit, each pass fetches the pages instead.
             self.pin = None;
             self.pin = self.ram.pin(frames, Access::Read).ok();
         }
         Ok(self.monitor.insert(launcher.start(
             self.ram.file(),
             self.baseline.file(),
-            &self.desk,
+            &self.state,
         )?))
     }
 
-    fn pass(&mut self, patience: Duration) -> Result<Box<Report>> {
+    fn pass(&mut self, timeout: Duration) -> Result<Box<Report>> {
         let monitor = self.monitor.as_mut().ok_or(Error::Monitor("is not running".into()))?;
         self.ram.file().refresh()?;
-        monitor.order(crate::Order::Pass, patience)?;
-        let report = self.desk.report()?;
-        let pulse = &report.pulse;
+        monitor.order(crate::Order::Pass, timeout)?;
+        let report = self.state.report()?;
+        let sample = &report.pulse;
         self.is_dumping =
-            if pulse.has_panicked != 0 { pulse.has_kdump } else { pulse.is_kdump } != 0;
+            if sample.has_panicked != 0 { sample.has_kdump } else { sample.is_kdump } != 0;
         Ok(report)
     }
 
-    /// Adds to `round` as it goes, so that an error loses nothing. `time` is how long the guest has had.
-    pub fn look(
+    /// Adds to `round` as it goes, so that an error loses nothing. `time` is how long the guest
+    /// could run since the last call.
+    pub fn check(
         &mut self,
         machine: &dyn Machine,
         settings: &Settings,
         (known, time): (&[Key], Duration),
         round: &mut Round,
     ) -> Result<()> {
-        let report = self.pass(PATIENCE)?;
-        let amiss = keys(&report, &self.liveness.observe(&report.pulse, time, settings.stall()));
+        let report = self.pass(PASS_TIMEOUT)?;
+        let anomalies =
+            keys(&report, &self.liveness.observe(&report.pulse, time, settings.stall()));
         let mut suspects: BTreeSet<_> =
-            amiss.iter().copied().filter(|key| !known.contains(key)).collect();
-        let is_whole = report.is_partial == 0;
-        round.has_other_modules = is_whole
+            anomalies.iter().copied().filter(|key| !known.contains(key)).collect();
+        let is_complete = report.is_partial == 0;
+        round.modules_changed = is_complete
             && report.modules != self.baseline.modules()
             && findings(&report).all(|(_, cause, _)| cause != Cause::ModuleLink);
-        round.amiss = is_whole.then_some(amiss);
+        round.anomalies = is_complete.then_some(anomalies);
 
-        for tries in (0..TRIES).rev() {
+        for tries in (0..MAX_PAUSES).rev() {
             if suspects.is_empty() {
                 break;
             }
-            // A dying kernel is given a moment to say why.
-            let is_dying = suspects.iter().any(|key| matches!(key.0, PANIC | OOPS));
-            sleep(Duration::from_millis(if is_dying { 200 } else { 2 }));
-            let report = self.pass(PATIENCE)?;
+            // Give a crashing kernel a moment to log the reason.
+            let is_crashing = suspects.iter().any(|key| matches!(key.0, PANIC | OOPS));
+            sleep(Duration::from_millis(if is_crashing { 200 } else { 2 }));
+            let report = self.pass(PASS_TIMEOUT)?;
             if report.is_partial == 0 {
                 let again = keys(
                     &report,
@@ -256,15 +265,18 @@ impl Guard {
                 suspects.retain(|key| again.contains(key));
             }
             if !suspects.is_empty() {
-                tracing::info!(vm = machine.name(), ?suspects, "pausing for a closer look");
+                tracing::info!(vm = machine.name(), suspects = %format_keys(&suspects), "pausing the VM to confirm a suspected anomaly");
             }
             let is_stuck = suspects.iter().any(|key| matches!(key.0, STALLED_CLOCK | STUCK_CPU));
-            let usual =
-                if is_stuck { usual_instructions(|| machine.instructions())? } else { Vec::new() };
+            let typical = if is_stuck {
+                typical_instruction_pointers(|| machine.instructions())?
+            } else {
+                Vec::new()
+            };
             if suspects.is_empty()
                 || self.confirm(
                     &*pause(machine, &*self.os, &self.ram)?,
-                    &usual,
+                    &typical,
                     settings,
                     known,
                     tries == 0,
@@ -278,58 +290,59 @@ impl Guard {
         Ok(())
     }
 
-    /// Returns false if it is worth another pause. `usual` is from [`usual_instructions`], or empty.
+    /// Returns false if another pause is worthwhile. `typical` is from
+    /// [`typical_instruction_pointers`], or empty.
     fn confirm(
         &mut self,
         pause: &dyn Pause,
-        usual: &[u64],
+        typical: &[u64],
         settings: &Settings,
         known: &[Key],
         is_last: bool,
         round: &mut Round,
     ) -> Result<bool> {
-        let (mut report, mut is_done) = (self.pass(PAUSED_PATIENCE)?, true);
+        let (mut report, mut is_done) = (self.pass(PAUSED_PASS_TIMEOUT)?, true);
         let is_new = |round: &Round, key| {
             !known.contains(&key) && round.confirmed.iter().all(|found| found.key != key)
         };
         let instructions: Vec<_> = (pause.cpus().iter().enumerate())
-            .map(|(cpu, (_, at))| *usual.get(cpu).unwrap_or(at))
+            .map(|(cpu, (_, at))| *typical.get(cpu).unwrap_or(at))
             .collect();
-        for ailment in self.liveness.observe(&report.pulse, Duration::ZERO, settings.stall()) {
-            if is_new(round, key_of(ailment)) {
-                let words = self.describe_ailment(ailment, &instructions);
+        for failure in self.liveness.observe(&report.pulse, Duration::ZERO, settings.stall()) {
+            if is_new(round, key_of(failure)) {
+                let description = self.describe_failure(failure, &instructions);
                 round.confirmed.push(Confirmed {
-                    key: key_of(ailment),
-                    words,
-                    fate: Fate::Remains,
+                    key: key_of(failure),
+                    description,
+                    repair_state: RepairState::Unrepaired,
                 });
             }
         }
-        for _ in 0..ROUNDS {
+        for _ in 0..MAX_PASSES_PER_PAUSE {
             let (mut written, mut has_relinked) = (Vec::new(), false);
             for (key, cause, finding) in findings(&report) {
-                // One such repair can outdate the next.
-                let relinks = !cause.is_of_bytes();
+                // One repair of a list can invalidate the next.
+                let relinks = !cause.is_byte_change();
                 if !is_new(round, key) || relinks && has_relinked {
                     continue;
                 }
-                let words = self.describe(cause, finding);
+                let description = self.describe(cause, finding);
                 let attempt = match settings.on_anomaly {
-                    Response::Report => Ok(Attempt::Impossible),
-                    _ if self.is_dumping => Ok(Attempt::Impossible),
+                    Response::Report => Ok(RepairOutcome::Impossible),
+                    _ if self.is_dumping => Ok(RepairOutcome::Impossible),
                     _ => self.repair(cause, finding, &report, pause),
                 };
-                if matches!(attempt, Ok(Attempt::InUse)) && !is_last {
+                if matches!(attempt, Ok(RepairOutcome::InUse)) && !is_last {
                     is_done = false;
                     continue;
                 }
-                let fate = if matches!(attempt, Ok(Attempt::Written) | Err(_)) {
-                    Fate::Unverified
+                let repair_state = if matches!(attempt, Ok(RepairOutcome::Written) | Err(_)) {
+                    RepairState::Unverified
                 } else {
-                    Fate::Remains
+                    RepairState::Unrepaired
                 };
-                round.confirmed.push(Confirmed { key, words, fate });
-                if attempt? == Attempt::Written {
+                round.confirmed.push(Confirmed { key, description, repair_state });
+                if attempt? == RepairOutcome::Written {
                     written.push(round.confirmed.len() - 1);
                     has_relinked |= relinks;
                 }
@@ -337,16 +350,27 @@ impl Guard {
             if written.is_empty() {
                 let key = (MORE, report.more);
                 if report.more > 0 && is_new(round, key) {
-                    let words = ("more", format!("{} more things are amiss", report.more));
-                    round.confirmed.push(Confirmed { key, words, fate: Fate::Remains });
+                    let description = (
+                        "more",
+                        format!("{} more findings did not fit in the report", report.more),
+                    );
+                    round.confirmed.push(Confirmed {
+                        key,
+                        description,
+                        repair_state: RepairState::Unrepaired,
+                    });
                 }
                 break;
             }
-            report = self.pass(PAUSED_PATIENCE)?;
+            report = self.pass(PAUSED_PASS_TIMEOUT)?;
             let left = keys(&report, &[]);
             for index in written {
-                let Confirmed { key, fate, .. } = &mut round.confirmed[index];
-                *fate = if left.contains(key) { Fate::Remains } else { Fate::Repaired };
+                let Confirmed { key, repair_state, .. } = &mut round.confirmed[index];
+                *repair_state = if left.contains(key) {
+                    RepairState::Unrepaired
+                } else {
+                    RepairState::Repaired
+                };
             }
         }
         Ok(is_done && report.is_partial == 0)
@@ -355,7 +379,7 @@ impl Guard {
 
 /// Where each vCPU spends most of its time: the median of several samples, since any one may fall in an
 /// interrupt handler.
-fn usual_instructions(mut sample: impl FnMut() -> Result<Vec<u64>>) -> Result<Vec<u64>> {
+fn typical_instruction_pointers(mut sample: impl FnMut() -> Result<Vec<u64>>) -> Result<Vec<u64>> {
     let mut cpus = Vec::<Vec<u64>>::new();
     for _ in 0..9 {
         let instructions = sample()?;
@@ -375,9 +399,9 @@ mod tests {
     use super::*;
 
     #[test]
-    fn a_cpu_is_placed_in_its_loop_and_not_in_the_interrupts_that_some_samples_catch() {
+    fn samples_in_interrupt_handlers_do_not_hide_where_a_cpu_loops() {
         let mut samples = [900, 50, 50, 7, 50, 900, 50, 50, 7].into_iter();
-        let usual = usual_instructions(|| Ok(vec![1, samples.next().unwrap()]));
-        assert_eq!(usual.unwrap(), [1, 50]);
+        let typical = typical_instruction_pointers(|| Ok(vec![1, samples.next().unwrap()]));
+        assert_eq!(typical.unwrap(), [1, 50]);
     }
 }

@@ -1,4 +1,4 @@
-//! A mapping of the whole RAM file, and the way in for whoever has one.
+//! Guest memory as a mapping of the whole RAM file, and the entry point that runs the checks on it.
 
 use core::arch::x86_64::{
     __m128i, _mm_cmpeq_epi8, _mm_loadu_si128, _mm_movemask_epi8, _mm_or_si128, _mm_setzero_si128,
@@ -8,17 +8,17 @@ use core::cell::Cell;
 
 use yagura_walk::{Fault, Memory, Result};
 
-use crate::{Brief, Desk};
+use crate::{CheckInput, CheckState};
 
-/// Far more than an honest guest's structures take, and under a second's work.
-const MOST_STEPS: u64 = 8 << 20;
+/// Far more steps than an undamaged guest's structures take, and under a second's work.
+const MAX_STEPS: u64 = 8 << 20;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Order {
     Pass,
-    /// Only answer.
+    /// Reply without doing any work.
     Wake,
-    // Drills, which do what a monitor that was taken over might.
+    // Drills, which do what a compromised monitor might.
     Crash,
     Spin,
     Write,
@@ -34,22 +34,22 @@ impl Order {
 
 #[derive(Clone, Copy)]
 #[repr(C)]
-pub struct Places {
+pub struct Mappings {
     pub ram: *const u8,
-    pub brief: *const u8,
-    pub brief_len: usize,
-    pub desk: *mut Desk,
+    pub input: *const u8,
+    pub input_len: usize,
+    pub state: *mut CheckState,
 }
 
-impl Places {
+impl Mappings {
     /// # Safety
     ///
-    /// `ram` must map every region of the brief, which must not change, and the desk must be ours alone.
-    /// A drill does not return unless it has done harm.
-    pub unsafe fn obey(&self, order: Order) {
-        // SAFETY: by the caller's word.
+    /// `ram` must map every region in the input, the input must not change, and nothing else may
+    /// write the state. A drill returns only if the isolation failed to stop it.
+    pub unsafe fn execute(&self, request: Order) {
+        // SAFETY: the caller guarantees the conditions above.
         unsafe {
-            match order {
+            match request {
                 Order::Wake => {}
                 Order::Crash => core::arch::asm!("ud2"),
                 Order::Spin => loop {
@@ -57,25 +57,26 @@ impl Places {
                 },
                 Order::Write => self.ram.cast_mut().write_volatile(!self.ram.read_volatile()),
                 Order::Pass => {
-                    let brief = Brief::new(core::slice::from_raw_parts(self.brief, self.brief_len));
+                    let input =
+                        CheckInput::new(core::slice::from_raw_parts(self.input, self.input_len));
                     let used =
-                        brief.plan.regions.iter().take_while(|region| region[1] != 0).count();
-                    let regions = &brief.plan.regions[..used];
-                    let memory = Flat { ram: self.ram, regions, steps: Cell::new(0) };
-                    crate::pass(&brief, &memory, &mut *self.desk);
+                        input.plan.regions.iter().take_while(|region| region[1] != 0).count();
+                    let regions = &input.plan.regions[..used];
+                    let memory = MappedRam { ram: self.ram, regions, steps: Cell::new(0) };
+                    crate::pass(&input, &memory, &mut *self.state);
                 }
             }
         }
     }
 }
 
-pub struct Flat<'a> {
+pub struct MappedRam<'a> {
     ram: *const u8,
     regions: &'a [[u64; 3]],
     steps: Cell<u64>,
 }
 
-impl Flat<'_> {
+impl MappedRam<'_> {
     #[inline(always)]
     fn locate(&self, address: u64, len: usize) -> Result<*const u8> {
         let within = |&[start, size, offset]: &[u64; 3]| {
@@ -86,13 +87,13 @@ impl Flat<'_> {
         Ok(self.ram.wrapping_add(offset as usize))
     }
 
-    /// Gives the next part of a pass its own allowance, so that one cannot use up another's.
-    pub fn restart_clock(&self) {
+    /// Gives the next part of a pass its own step budget, so that one part cannot use up another's.
+    pub fn reset_step_budget(&self) {
         self.steps.set(0);
     }
 
-    /// How many of the bytes at a physical address are as expected, before the first that is not.
-    pub fn agreement(&self, address: u64, expected: &[u8]) -> Result<usize> {
+    /// How many leading bytes at a physical address equal `expected`.
+    pub fn matching_len(&self, address: u64, expected: &[u8]) -> Result<usize> {
         const BLOCK: usize = 128;
         let (now, mut done) = (self.locate(address, expected.len())?, 0);
         // SAFETY: all reads are within `expected`, and as much of the mapping. Every x86-64 has SSE2.
@@ -117,7 +118,7 @@ impl Flat<'_> {
     }
 }
 
-impl Memory for Flat<'_> {
+impl Memory for MappedRam<'_> {
     #[inline(always)]
     fn read(&self, address: u64, buffer: &mut [u8]) -> Result<()> {
         let from = self.locate(address, buffer.len())?;
@@ -137,6 +138,6 @@ impl Memory for Flat<'_> {
     #[inline(always)]
     fn tick(&self) -> Result<()> {
         self.steps.set(self.steps.get() + 1);
-        if self.steps.get() > MOST_STEPS { Err(Fault::Deadline) } else { Ok(()) }
+        if self.steps.get() > MAX_STEPS { Err(Fault::Deadline) } else { Ok(()) }
     }
 }

@@ -1,4 +1,5 @@
-//! What the checks are told: where things lie, and what the guarded bytes were.
+//! The input of the checks: the kernel's addresses and offsets, and the baseline of the guarded
+//! bytes.
 //!
 //! ```text
 //! Plan | Span... | Site... | padding to a page | the bytes of each span
@@ -12,15 +13,16 @@ use yagura_walk::{AddressMap, PAGE, PageTables};
 #[derive(Clone, Copy, Pod, Zeroable)]
 #[repr(C)]
 pub struct Plan {
-    /// Each one's physical address, length, and offset in the RAM file. QEMU has 256 slots for DIMMs.
+    /// Each region's physical address, length, and offset in the RAM file. QEMU has 256 slots for
+    /// DIMMs.
     pub regions: [[u64; 3]; 512],
     pub map: [u64; 6],
-    pub vitals: Vitals,
+    pub liveness: LivenessOffsets,
     pub patches: Patches,
     pub modules: Modules,
     pub tasks: Tasks,
     pub credentials: Credentials,
-    /// How many of each follow.
+    /// How many spans and sites follow the plan.
     pub spans: u64,
     pub sites: u64,
 }
@@ -38,7 +40,7 @@ impl Plan {
         AddressMap { tables, phys_base, image_len, direct_base, direct_len }
     }
 
-    /// Where in a brief the bytes start.
+    /// The offset of the baseline's bytes within the input.
     pub fn bytes_at(&self) -> usize {
         let tables =
             self.spans as usize * size_of::<Span>() + self.sites as usize * size_of::<Site>();
@@ -48,9 +50,9 @@ impl Plan {
 
 #[derive(Clone, Copy, Pod, Zeroable)]
 #[repr(C)]
-pub struct Vitals {
+pub struct LivenessOffsets {
     pub system_state: u64,
-    /// Its value between the end of a boot and the start of a shutdown.
+    /// The value of `system_state` between the end of a boot and the start of a shutdown.
     pub running: u64,
     pub panic_cpu: u64,
     /// Points at the kdump kernel, once one is loaded. Zero without kdump, as is the next.
@@ -59,14 +61,15 @@ pub struct Vitals {
     pub core_header: u64,
     pub die_counter: u64,
     pub jiffies: u64,
-    /// When that last changed; each CPU's pointer to its timer, and in that its next event. Zero with a steady tick.
+    /// The time of the last change of jiffies; each CPU's pointer to its timer; and that timer's
+    /// next event. Zero with a periodic tick.
     pub last_tick: u64,
     pub timer: u64,
     pub next_event: u64,
     pub cpu_count: u64,
     pub cpu_bases: u64,
     pub run_queue: u64,
-    /// The flag of a task that is asked to give way.
+    /// The flag of a task that has been asked to reschedule.
     pub need_resched: u64,
     // In `rq`.
     pub current: u64,
@@ -80,11 +83,12 @@ pub struct Vitals {
 #[repr(C)]
 pub struct Patches {
     pub text: [u64; 2],
-    /// The owners of the mutexes under which text and its records disagree.
+    /// The owner fields of the mutexes that are held while text and its patch records disagree.
     pub locks: [u64; 6],
-    /// Whether lock prefixes may have been dropped, to come back with a second CPU.
-    pub lacks_locks: u64,
-    /// The five bytes that do nothing. Before 5.13 they depend on the CPU.
+    /// Whether lock prefixes may have been patched out, to be restored when a second CPU comes
+    /// online.
+    pub may_restore_lock_prefixes: u64,
+    /// The five-byte NOP. Before 5.13 it depends on the CPU.
     pub nop: u64,
     pub return_zero: u64,
     pub return_thunks: [u64; 2],
@@ -120,15 +124,15 @@ pub struct Modules {
     pub lock: u64,
     /// The root of the tree by which the kernel finds the module for an address.
     pub tree: u64,
-    /// From a node of that to its module.
+    /// The offset from a node of that tree to its module pointer.
     pub node_module: u64,
     // In `module`.
     pub link: u64,
     pub state: u64,
     pub name: u64,
-    pub folder: u64,
+    pub sysfs_dir: u64,
     /// In `kernfs_node`.
-    pub folder_id: u64,
+    pub sysfs_dir_id: u64,
 }
 
 #[derive(Clone, Copy, Pod, Zeroable)]
@@ -180,10 +184,10 @@ pub struct Credentials {
 pub struct Span {
     pub address: u64,
     pub len: u64,
-    /// Where in the brief's bytes they are.
+    /// Their offset in [`CheckInput::bytes`].
     pub at: u64,
     pub is_code: u64,
-    /// Whose they are, and [which load](crate::modules::identify) of it. Zero for the kernel.
+    /// The module that owns them, and its [load id](crate::modules::load_id). Zero for the kernel.
     pub module: u64,
     pub load: u64,
 }
@@ -195,7 +199,7 @@ pub struct Site {
     pub address: u64,
     pub len: u64,
     pub kind: u64,
-    /// What decides its form.
+    /// The address of the key that determines the instruction's form.
     pub key: u64,
     pub target: u64,
 }
@@ -214,15 +218,15 @@ impl Site {
     pub const DISPATCHER: u64 = 5;
 }
 
-pub struct Brief<'a> {
+pub struct CheckInput<'a> {
     pub plan: &'a Plan,
     pub spans: &'a [Span],
     pub sites: &'a [Site],
     pub bytes: &'a [u8],
 }
 
-impl<'a> Brief<'a> {
-    /// It is the daemon's own work, so a wrong one panics.
+impl<'a> CheckInput<'a> {
+    /// The daemon builds the input itself, so a malformed one panics.
     pub fn new(all: &'a [u8]) -> Self {
         let (plan, rest) = all.split_at(size_of::<Plan>());
         let plan: &Plan = bytemuck::from_bytes(plan);
@@ -231,7 +235,7 @@ impl<'a> Brief<'a> {
         Self { plan, spans: bytemuck::cast_slice(spans), sites, bytes: &all[plan.bytes_at()..] }
     }
 
-    /// What was at an address, up to the end of its span.
+    /// The baseline's bytes from an address up to the end of its span.
     pub fn original(&self, address: u64) -> Option<&'a [u8]> {
         let span = self.spans.iter().find(|span| address.wrapping_sub(span.address) < span.len)?;
         Some(&self.bytes_of(span)[(address - span.address) as usize..])

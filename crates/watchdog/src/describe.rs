@@ -1,34 +1,34 @@
-//! Findings, in words for the operator.
+//! Describes findings for the operator.
 
 use yagura_checks::patches;
 use yagura_checks::report::{Cause, Finding};
 use yagura_introspect::Query;
 use yagura_wire::text::printable;
 
-use crate::guard::Guard;
-use crate::liveness::Ailment;
+use crate::checker::Checker;
+use crate::liveness::LivenessFailure;
 use crate::profile::deadline;
 
 /// The check's name, and the detail.
-pub type Words = (&'static str, String);
+pub type Description = (&'static str, String);
 
 fn text(bytes: &[u8]) -> String {
     printable(&String::from_utf8_lossy(bytes.split(|&byte| byte == 0).next().unwrap_or_default()))
 }
 
-impl Guard {
-    /// The symbol that an address is in, and how far in.
+impl Checker {
+    /// The symbol that contains an address, and the offset within it.
     fn symbol(&self, address: u64) -> Option<(String, u64)> {
         let unit = self
             .baseline
             .units()
             .iter()
             .find(|unit| unit.spans.iter().any(|span| span.contains(&address)))?;
-        let theirs = unit.symbols.iter().map(|(name, start)| (name.as_bytes(), *start));
-        let ours = self.profile.symbols.iter().take_while(|_| unit.module == 0);
-        // Of several names for one place, the first is the likeliest.
-        let (name, start) = ours
-            .chain(theirs)
+        let module_symbols = unit.symbols.iter().map(|(name, start)| (name.as_bytes(), *start));
+        let kernel_symbols = self.profile.symbols.iter().take_while(|_| unit.module == 0);
+        // Of several names for one address, the first is the most likely.
+        let (name, start) = kernel_symbols
+            .chain(module_symbols)
             .filter(|&(_, start)| start <= address)
             .min_by_key(|&(_, start)| address - start)?;
         let module =
@@ -36,7 +36,7 @@ impl Guard {
         Some((text(name) + &module, address - start))
     }
 
-    fn place(&self, address: u64) -> String {
+    fn symbolize(&self, address: u64) -> String {
         match self.symbol(address) {
             Some((name, offset)) => match name.split_once(' ') {
                 Some((name, module)) => format!("{name}+{offset:#x} {module}"),
@@ -46,12 +46,12 @@ impl Guard {
         }
     }
 
-    fn changed_bytes(&self, &Finding { address, len, .. }: &Finding) -> Words {
-        let (memory, brief) = (Query::new(&self.ram, deadline()), self.baseline.brief());
+    fn changed_bytes(&self, &Finding { address, len, .. }: &Finding) -> Description {
+        let (memory, input) = (Query::new(&self.ram, deadline()), self.baseline.brief());
         let kernel = self.profile.kernel(&memory);
-        let span = brief.spans.iter().find(|span| address.wrapping_sub(span.address) < span.len);
+        let span = input.spans.iter().find(|span| address.wrapping_sub(span.address) < span.len);
         let was = |at| {
-            brief
+            input
                 .original(at)
                 .and_then(|bytes| bytes.first_chunk())
                 .map_or(0, |word| u64::from_le_bytes(*word))
@@ -59,10 +59,10 @@ impl Guard {
         match self.symbol(address) {
             Some((name, offset)) if name.ends_with("sys_call_table") => {
                 let [was, is] = [was(address & !7), kernel.u64(address & !7, 0).unwrap_or(0)]
-                    .map(|to| self.place(to));
+                    .map(|to| self.symbolize(to));
                 (
                     "syscall-table",
-                    format!("entry {} of {name} leads to {is}, and not to {was}", offset / 8),
+                    format!("entry {} of {name} points to {is} instead of {was}", offset / 8),
                 )
             }
             Some((name, offset)) if name == "idt_table" => {
@@ -77,25 +77,32 @@ impl Guard {
                 let bytes =
                     if len == 1 { "1 byte has".into() } else { format!("{len} bytes have") };
                 let now = patches::instruction(&kernel, address, 5).unwrap_or(0);
-                let lead = match (now & 0xff, check) {
+                let branch_note = match (now & 0xff, check) {
                     (0xe8 | patches::JUMP, "text" | "module-text") => {
-                        format!(", and lead to {}", self.place(patches::destination(address, now)))
+                        format!(
+                            ", and now branch to {}",
+                            self.symbolize(patches::destination(address, now))
+                        )
                     }
                     _ => String::new(),
                 };
-                (check, format!("{bytes} changed at {}{lead}", self.place(address)))
+                (check, format!("{bytes} changed at {}{branch_note}", self.symbolize(address)))
             }
         }
     }
 
-    pub fn describe(&self, cause: Cause, finding: &Finding) -> Words {
+    pub fn describe(&self, cause: Cause, finding: &Finding) -> Description {
         let (name, uid) = (text(&finding.name), finding.len);
         let who = format!("{name} ({})", finding.pid);
         match cause {
             Cause::Bytes | Cause::Site => self.changed_bytes(finding),
-            Cause::Unmapped => {
-                ("text", format!("{} is no longer mapped as it was", self.place(finding.address)))
-            }
+            Cause::Unmapped => (
+                "text",
+                format!(
+                    "{} is unmapped, or mapped to a different physical page",
+                    self.symbolize(finding.address)
+                ),
+            ),
             Cause::TaskLink => ("links", format!("the list of processes is broken after {who}")),
             Cause::ModuleLink if name.is_empty() => {
                 ("links", "the list of modules is broken at its start".into())
@@ -107,35 +114,41 @@ impl Guard {
             Cause::UnlistedThread => {
                 ("hidden-process", format!("{who} is missing from its process's threads"))
             }
-            Cause::Unnumbered => {
+            Cause::MissingFromPidTable => {
                 ("hidden-process", format!("{who} is missing from the table of pids"))
             }
             Cause::UnlistedModule => {
                 ("hidden-module", format!("{name} is missing from the list of modules"))
             }
-            Cause::ChangedAsleep => {
-                ("credentials", format!("those of {who} changed while it slept; its uid is {uid}"))
-            }
+            Cause::ChangedAsleep => (
+                "credentials",
+                format!(
+                    "the credentials of {who} changed while it was not running; its uid is {uid}"
+                ),
+            ),
             Cause::Escalated => (
                 "credentials",
-                format!("{who} has gained rights that it had no way to; its uid is {uid}"),
+                format!(
+                    "{who} has gained privileges that it was not entitled to, without an exec; its uid is {uid}"
+                ),
             ),
             Cause::WrongUser => {
                 ("credentials", format!("{who} has uid {uid}, but is accounted to another user"))
             }
-            Cause::Shared => {
-                ("credentials", format!("{who} shares them with process {}", finding.len))
-            }
+            Cause::Shared => (
+                "credentials",
+                format!("{who} shares its credentials with process {}", finding.len),
+            ),
             Cause::Unreadable => {
-                let parts = ["run queues", "records of patches", "modules", "tasks"];
+                let parts = ["run queues", "patch records", "modules", "tasks"];
                 let part = parts.get(finding.address as usize).unwrap_or(&"structures");
-                ("links", format!("the kernel's {part} have a wild pointer or a cycle"))
+                ("links", format!("the kernel's {part} contain an invalid pointer or a cycle"))
             }
         }
     }
 
-    /// `instructions` is where each vCPU is.
-    pub fn describe_ailment(&self, ailment: Ailment, instructions: &[u64]) -> Words {
+    /// `instructions` has each vCPU's instruction pointer.
+    pub fn describe_failure(&self, failure: LivenessFailure, instructions: &[u64]) -> Description {
         let logged = |start: &str| {
             let lines = self.os.log(deadline()).unwrap_or_default();
             lines
@@ -144,20 +157,24 @@ impl Guard {
                 .find(|line| line.text.starts_with(start.as_bytes()))
                 .map(|line| text(&line.text))
         };
-        let at =
-            |cpu: usize| instructions.get(cpu).map_or("?".into(), |&address| self.place(address));
-        match ailment {
-            Ailment::Panic => {
+        let at = |cpu: usize| {
+            instructions.get(cpu).map_or("?".into(), |&address| self.symbolize(address))
+        };
+        match failure {
+            LivenessFailure::Panic => {
                 ("panic", logged("Kernel panic").unwrap_or("the kernel has panicked".into()))
             }
-            Ailment::Oops(count) => {
-                let place = logged("RIP: 0010:").map(|line| format!(", at {}", &line[10..]));
-                ("oops", format!("oops number {count} of this boot{}", place.unwrap_or_default()))
+            LivenessFailure::Oops(count) => {
+                let location = logged("RIP: 0010:").map(|line| format!(", at {}", &line[10..]));
+                (
+                    "oops",
+                    format!("oops number {count} of this boot{}", location.unwrap_or_default()),
+                )
             }
-            Ailment::StalledClock => {
-                ("clock", format!("the kernel's clock stands still, with CPU 0 at {}", at(0)))
+            LivenessFailure::StalledClock => {
+                ("clock", format!("the kernel's clock has stalled, with CPU 0 at {}", at(0)))
             }
-            Ailment::StuckCpu { cpu, task } => {
+            LivenessFailure::StuckCpu { cpu, task } => {
                 let (memory, o, mut name) =
                     (Query::new(&self.ram, deadline()), &self.profile.plan.tasks, [0; 16]);
                 let kernel = self.profile.kernel(&memory);
