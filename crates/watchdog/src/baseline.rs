@@ -14,10 +14,10 @@ use yagura_checks::{CheckInput, is_mutex_held, modules, patches};
 use yagura_guest_ram::GuestRam;
 use yagura_introspect::Query;
 
+use crate::error::{Context, Error, Result};
 use crate::monitor::shared_file;
-use crate::profile::deadline;
+use crate::profile::{Profile, deadline};
 use crate::units::{CodeUnit, MAX_BYTES};
-use crate::{Context, Error, Profile, Result};
 
 /// The baseline's file name in the VM's folder.
 pub const FILE: &str = "baseline";

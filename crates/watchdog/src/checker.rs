@@ -5,18 +5,21 @@ use std::sync::Arc;
 use std::thread::sleep;
 use std::time::Duration;
 
+use yagura_checks::Order;
 use yagura_checks::report::{Cause, Finding, Report};
 use yagura_guest_ram::{Access, GuestRam, Pin};
 use yagura_introspect::{GuestOs, Query};
 use yagura_walk::PAGE;
 
-use crate::describe::Description;
-use crate::history::Key;
+use crate::baseline::Baseline;
+use crate::describe::{Describer, Description};
+use crate::error::{Error, Result};
+use crate::history::{Key, Response, Settings};
 use crate::liveness::{Liveness, LivenessFailure};
+use crate::machine::{Machine, Pause};
 use crate::monitor::{Desk, Launcher, Monitor};
-use crate::profile::deadline;
-use crate::repair::RepairOutcome;
-use crate::{Baseline, Error, Machine, Pause, Profile, Response, Result, Settings};
+use crate::profile::{Profile, deadline};
+use crate::repair::{RepairOutcome, Repairer};
 
 /// How often to pause the VM, if each pause catches the kernel in the middle of a change.
 const MAX_PAUSES: u32 = 5;
@@ -218,10 +221,23 @@ impl Checker {
         )?))
     }
 
+    fn describer(&self) -> Describer<'_> {
+        Describer {
+            os: &*self.os,
+            ram: &self.ram,
+            profile: &self.profile,
+            baseline: &self.baseline,
+        }
+    }
+
+    fn repairer(&self) -> Repairer<'_> {
+        Repairer { ram: &self.ram, profile: &self.profile, baseline: &self.baseline }
+    }
+
     fn pass(&mut self, timeout: Duration) -> Result<Box<Report>> {
         let monitor = self.monitor.as_mut().ok_or(Error::Monitor("is not running".into()))?;
         self.ram.file().refresh()?;
-        monitor.order(crate::Order::Pass, timeout)?;
+        monitor.order(Order::Pass, timeout)?;
         let report = self.state.report()?;
         let sample = &report.pulse;
         self.is_dumping =
@@ -310,7 +326,7 @@ impl Checker {
             .collect();
         for failure in self.liveness.observe(&report.pulse, Duration::ZERO, settings.stall()) {
             if is_new(round, key_of(failure)) {
-                let description = self.describe_failure(failure, &instructions);
+                let description = self.describer().describe_failure(failure, &instructions);
                 round.confirmed.push(Confirmed {
                     key: key_of(failure),
                     description,
@@ -326,11 +342,11 @@ impl Checker {
                 if !is_new(round, key) || relinks && has_relinked {
                     continue;
                 }
-                let description = self.describe(cause, finding);
+                let description = self.describer().describe(cause, finding);
                 let attempt = match settings.on_anomaly {
                     Response::Report => Ok(RepairOutcome::Impossible),
                     _ if self.is_dumping => Ok(RepairOutcome::Impossible),
-                    _ => self.repair(cause, finding, &report, pause),
+                    _ => self.repairer().repair(cause, finding, &report, pause),
                 };
                 if matches!(attempt, Ok(RepairOutcome::InUse)) && !is_last {
                     is_done = false;

@@ -2,12 +2,13 @@
 
 use yagura_checks::patches;
 use yagura_checks::report::{Cause, Finding};
-use yagura_introspect::Query;
+use yagura_guest_ram::GuestRam;
+use yagura_introspect::{GuestOs, Query};
 use yagura_wire::text::printable;
 
-use crate::checker::Checker;
+use crate::baseline::Baseline;
 use crate::liveness::LivenessFailure;
-use crate::profile::deadline;
+use crate::profile::{Profile, deadline};
 
 /// The check's name, and the detail.
 pub type Description = (&'static str, String);
@@ -16,7 +17,15 @@ fn text(bytes: &[u8]) -> String {
     printable(&String::from_utf8_lossy(bytes.split(|&byte| byte == 0).next().unwrap_or_default()))
 }
 
-impl Checker {
+/// Resolves the addresses in one boot's findings to symbols and process names.
+pub struct Describer<'a> {
+    pub os: &'a dyn GuestOs,
+    pub ram: &'a GuestRam,
+    pub profile: &'a Profile,
+    pub baseline: &'a Baseline,
+}
+
+impl Describer<'_> {
     /// The symbol that contains an address, and the offset within it.
     fn symbol(&self, address: u64) -> Option<(String, u64)> {
         let unit = self
@@ -47,7 +56,7 @@ impl Checker {
     }
 
     fn changed_bytes(&self, &Finding { address, len, .. }: &Finding) -> Description {
-        let (memory, input) = (Query::new(&self.ram, deadline()), self.baseline.brief());
+        let (memory, input) = (Query::new(self.ram, deadline()), self.baseline.brief());
         let kernel = self.profile.kernel(&memory);
         let span = input.spans.iter().find(|span| address.wrapping_sub(span.address) < span.len);
         let was = |at| {
@@ -176,7 +185,7 @@ impl Checker {
             }
             LivenessFailure::StuckCpu { cpu, task } => {
                 let (memory, o, mut name) =
-                    (Query::new(&self.ram, deadline()), &self.profile.plan.tasks, [0; 16]);
+                    (Query::new(self.ram, deadline()), &self.profile.plan.tasks, [0; 16]);
                 let kernel = self.profile.kernel(&memory);
                 let pid = kernel
                     .read(task.wrapping_add(o.name), &mut name)

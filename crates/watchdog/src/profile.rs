@@ -11,8 +11,7 @@ use yagura_guest_ram::GuestRam;
 use yagura_introspect::{Btf, Description, GuestOs, Query, Symbols};
 use yagura_walk::Kernel;
 
-use crate::units::ModuleLayout;
-use crate::{Error, Result};
+use crate::error::{Error, Result};
 
 pub struct Profile {
     pub(crate) plan: Plan,
@@ -71,6 +70,46 @@ impl Profile {
 
     pub(crate) fn kernel<'a>(&self, memory: &'a Query<'a>) -> Kernel<'a, Query<'a>> {
         Kernel { memory, map: self.plan.address_map() }
+    }
+}
+
+/// Offsets in `struct module`. Those of features that the kernel was built without are `None`.
+pub struct ModuleLayout {
+    /// The start and the length of the code, and of the read-only data.
+    pub text: [u64; 2],
+    pub rodata: [u64; 2],
+    /// Whether both lengths count from one start.
+    pub is_contiguous: bool,
+    /// Each table's pointer and count.
+    pub jumps: Option<[u64; 2]>,
+    pub calls: Option<[u64; 2]>,
+    pub symbols: [u64; 2],
+    pub strings: u64,
+}
+
+impl ModuleLayout {
+    pub fn new(btf: &Btf) -> Result<Self> {
+        let field = |name: &str| btf.offset(&format!("module.{name}"));
+        let pair = |first, second| Ok::<_, Error>([field(first)?, field(second)?]);
+        let part = |kind| {
+            let skip = btf.constant(kind)?.min(16) * btf.size("module_memory")?;
+            Ok::<_, Error>(pair("mem.base", "mem.size")?.map(|offset| offset + skip))
+        };
+        let is_contiguous = btf.has("module.core_layout");
+        let [text, rodata] = match is_contiguous {
+            true => ["core_layout.text_size", "core_layout.ro_size"]
+                .map(|len| pair("core_layout.base", len)),
+            false => ["MOD_TEXT", "MOD_RODATA"].map(part),
+        };
+        Ok(Self {
+            text: text?,
+            rodata: rodata?,
+            is_contiguous,
+            jumps: pair("jump_entries", "num_jump_entries").ok(),
+            calls: pair("static_call_sites", "num_static_call_sites").ok(),
+            symbols: pair("core_kallsyms.symtab", "core_kallsyms.num_symtab")?,
+            strings: field("core_kallsyms.strtab")?,
+        })
     }
 }
 

@@ -4,13 +4,14 @@ use std::ops::Range;
 
 use yagura_checks::GAP;
 use yagura_checks::report::{Cause, Finding, Report};
-use yagura_guest_ram::GuestAddress;
+use yagura_guest_ram::{GuestAddress, GuestRam};
 use yagura_introspect::Query;
 use yagura_walk::PAGE;
 
-use crate::checker::Checker;
-use crate::profile::deadline;
-use crate::{Pause, Result};
+use crate::baseline::Baseline;
+use crate::error::Result;
+use crate::machine::Pause;
+use crate::profile::{Profile, deadline};
 
 #[derive(Clone, Copy, PartialEq, Eq)]
 pub enum RepairOutcome {
@@ -47,7 +48,14 @@ fn extent(finding: &Finding, report: &Report) -> Option<Range<u64>> {
     }
 }
 
-impl Checker {
+/// Repairs the findings of one boot.
+pub struct Repairer<'a> {
+    pub ram: &'a GuestRam,
+    pub profile: &'a Profile,
+    pub baseline: &'a Baseline,
+}
+
+impl Repairer<'_> {
     pub fn repair(
         &self,
         cause: Cause,
@@ -84,7 +92,7 @@ impl Checker {
 
         // All or nothing.
         let (memory, tables, mut parts) =
-            (Query::new(&self.ram, deadline()), self.profile.plan.address_map().tables, Vec::new());
+            (Query::new(self.ram, deadline()), self.profile.plan.address_map().tables, Vec::new());
         for (start, bytes) in &writes {
             let (mut address, mut rest) = (*start, &bytes[..]);
             while !rest.is_empty() {

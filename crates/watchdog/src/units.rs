@@ -7,10 +7,11 @@ use std::ops::Range;
 use serde::{Deserialize, Serialize};
 use yagura_checks::input::Site;
 use yagura_checks::patches::{self, JUMP, PROBE_BUCKETS, SHORT_JUMP, SHORT_NOP, TRAP};
-use yagura_introspect::{Btf, Query};
+use yagura_introspect::Query;
 use yagura_walk::{Kernel, Memory, PAGE};
 
-use crate::{Error, Profile, Result};
+use crate::error::{Error, Result};
+use crate::profile::{ModuleLayout, Profile};
 
 /// The limit for all units together, since the daemon keeps a copy of each.
 pub const MAX_BYTES: u64 = 256 << 20;
@@ -31,46 +32,6 @@ pub struct CodeUnit {
     pub sites: Vec<[u64; 5]>,
     /// The module's symbols. Empty for the kernel.
     pub symbols: Vec<(String, u64)>,
-}
-
-/// Offsets in `struct module`. Those of features that the kernel was built without are `None`.
-pub struct ModuleLayout {
-    /// The start and the length of the code, and of the read-only data.
-    text: [u64; 2],
-    rodata: [u64; 2],
-    /// Whether both lengths count from one start.
-    is_contiguous: bool,
-    /// Each table's pointer and count.
-    jumps: Option<[u64; 2]>,
-    calls: Option<[u64; 2]>,
-    symbols: [u64; 2],
-    strings: u64,
-}
-
-impl ModuleLayout {
-    pub fn new(btf: &Btf) -> Result<Self> {
-        let field = |name: &str| btf.offset(&format!("module.{name}"));
-        let pair = |first, second| Ok::<_, Error>([field(first)?, field(second)?]);
-        let part = |kind| {
-            let skip = btf.constant(kind)?.min(16) * btf.size("module_memory")?;
-            Ok::<_, Error>(pair("mem.base", "mem.size")?.map(|offset| offset + skip))
-        };
-        let is_contiguous = btf.has("module.core_layout");
-        let [text, rodata] = match is_contiguous {
-            true => ["core_layout.text_size", "core_layout.ro_size"]
-                .map(|len| pair("core_layout.base", len)),
-            false => ["MOD_TEXT", "MOD_RODATA"].map(part),
-        };
-        Ok(Self {
-            text: text?,
-            rodata: rodata?,
-            is_contiguous,
-            jumps: pair("jump_entries", "num_jump_entries").ok(),
-            calls: pair("static_call_sites", "num_static_call_sites").ok(),
-            symbols: pair("core_kallsyms.symtab", "core_kallsyms.num_symtab")?,
-            strings: field("core_kallsyms.strtab")?,
-        })
-    }
 }
 
 impl CodeUnit {

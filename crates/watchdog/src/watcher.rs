@@ -15,18 +15,18 @@ use std::thread::{self, JoinHandle};
 use std::time::{Duration, Instant};
 
 use rustix::time::{ClockId, clock_gettime};
+use yagura_checks::Order;
 use yagura_introspect::Error::NoKernel;
 use yagura_wire::text::escaped;
 
+use crate::baseline;
 use crate::checker::{Checker, Confirmed, RepairState, Round};
 use crate::describe::Description;
-use crate::history::{self, Key};
+use crate::error::{Context, Error, Result};
+use crate::history::{self, Action, History, Key, Record, Response, Settings};
+use crate::machine::{Condition, Machine};
 use crate::monitor::{self, Launcher};
-use crate::profile::deadline;
-use crate::{
-    Action, BASELINE_FILE, Condition, Context, Error, History, Machine, Order, Profile, Record,
-    Response, Result, Settings,
-};
+use crate::profile::{Profile, deadline};
 
 /// How much CPU time can be saved up, or owed, in seconds.
 const BURST: f64 = 2.0;
@@ -193,7 +193,7 @@ impl WatchLoop {
     fn run_once(&mut self, interval: Duration, drill: Option<Order>) -> Result<()> {
         if std::mem::replace(&mut self.resets, self.machine.resets()) != self.resets {
             self.checker = None;
-            let _ = fs::remove_file(self.machine.folder().join(BASELINE_FILE));
+            let _ = fs::remove_file(self.machine.folder().join(baseline::FILE));
         }
         let time = match self.machine.condition() {
             Condition::Excused(why) => return Err(Error::Machine(why)),

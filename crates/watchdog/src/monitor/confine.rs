@@ -13,7 +13,7 @@ use seccompiler::{
     SeccompRule, TargetArch,
 };
 
-use crate::{Context, Result};
+use crate::error::{Context, Result};
 
 const KVM_RUN: u64 = 0xae80;
 

@@ -12,10 +12,10 @@ use kvm_bindings::{
 };
 use kvm_ioctls::{Cap, Kvm, VcpuExit, VcpuFd, VmFd};
 use vm_memory::{Bytes, GuestAddress, GuestMemoryBackend, GuestMemoryMmap};
-use yagura_checks::{CheckState, Mappings};
+use yagura_checks::{CheckState, Mappings, Order};
 use yagura_guest_ram::PAGE;
 
-use crate::{Context, Error, Order, Result};
+use crate::error::{Context, Error, Result};
 
 const MIB: u64 = 1 << 20;
 const GIB: u64 = 1 << 30;

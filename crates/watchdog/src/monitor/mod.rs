@@ -13,6 +13,7 @@
 mod confine;
 mod micro_vm;
 mod packet;
+mod priority;
 mod server;
 
 use std::fs::File;
@@ -26,26 +27,23 @@ use std::thread;
 use std::time::{Duration, Instant};
 
 use bytemuck::Zeroable;
+pub(crate) use priority::take_priority;
 use rustix::event::{PollFd, PollFlags, Timespec, poll};
 use rustix::fs::{MemfdFlags, SealFlags, fcntl_add_seals, memfd_create};
 use rustix::net::{AddressFamily, SocketFlags, SocketType, socketpair};
 pub use server::serve_process;
+use yagura_checks::Order;
 use yagura_checks::report::Report;
 use yagura_guest_ram::{Holes, PAGE, RamFile};
 use yagura_wire::text::printable;
 
-use crate::{Context, Error, Isolation, Order, Result};
+use self::packet::DONE;
+use crate::error::{Context, Error, Result};
+use crate::history::Isolation;
 
-const DONE: u8 = 0;
-const FAILED: u8 = 1;
 /// The CPU time allowed for one request. Beyond it, the monitor is assumed to be stuck in a loop.
 const MAX_CPU_TIME: Duration = Duration::from_secs(2);
 const START_TIMEOUT: Duration = Duration::from_secs(30);
-
-/// Raises this thread's priority above that of any vCPU, if permitted. Returns whether it did.
-pub(crate) fn take_priority() -> bool {
-    rustix::process::setpriority_process(Some(rustix::thread::gettid()), -15).is_ok()
-}
 
 /// Creates a memfd whose size is sealed.
 pub(crate) fn shared_file(name: &str, len: u64) -> Result<File> {

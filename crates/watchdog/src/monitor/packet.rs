@@ -10,6 +10,10 @@ use rustix::net::{
     SendAncillaryMessage, SendFlags, recvmsg, sendmsg,
 };
 
+// The first byte of each of a monitor's replies.
+pub const DONE: u8 = 0;
+pub const FAILED: u8 = 1;
+
 const SPACE: usize = rustix::cmsg_space!(ScmRights(3));
 
 /// Never blocks, since the peer may never read.

@@ -5,12 +5,15 @@ use std::io;
 use std::os::fd::{AsFd, BorrowedFd};
 
 use memmap2::MmapOptions;
-use yagura_checks::Mappings;
+use yagura_checks::{Mappings, Order};
 use yagura_guest_ram::Gaze;
 
+use super::confine;
 use super::micro_vm::MicroVm;
-use super::{DONE, FAILED, confine, packet, take_priority};
-use crate::{Context, Error, Isolation, Order, Result};
+use super::packet::{self, DONE, FAILED};
+use super::priority::take_priority;
+use crate::error::{Context, Error, Result};
+use crate::history::Isolation;
 
 /// The main function of a monitor's process. `program` is the executable that a micro-VM runs.
 pub fn serve_process(program: &[u8]) -> ! {
