@@ -16,10 +16,10 @@ const TARGETS: [&str; 8] =
 
 #[derive(clap::Args)]
 pub struct Args {
-    /// By default, all
+    /// Fuzz targets to run [default: all]
     #[arg(value_parser = TARGETS)]
     targets: Vec<String>,
-    /// For each target
+    /// Seconds to run each target
     #[arg(long, default_value_t = 600)]
     seconds: u32,
 }
@@ -44,11 +44,11 @@ pub fn fuzz(args: &Args) -> Result<()> {
     if !program.exists() {
         run(cargo(&["install", "--locked", "--debug", CARGO_FUZZ, "--root"]).arg(&dir))?;
     }
-    // The corpus fits only the image that it grew on.
+    // Reuse the image: the corpus is valid only for the image that it was generated with.
     if !image.exists() {
         take_image(&image)?;
     }
-    // Sanitizers need a nightly compiler. Overflow checks and the targets' own fences stand in for them.
+    // Sanitizers need a nightly compiler. Overflow checks and the targets' own guards replace them.
     let mut cargo_fuzz = crate::without_our_package(Command::new(&program));
     cargo_fuzz.args(["build", "--sanitizer=none", "--fuzz-dir=tests/fuzz", "--features=engine"]);
     run(cargo_fuzz.args(["--codegen-units=16", "--target-dir"]).arg(&dir))?;

@@ -16,31 +16,33 @@ use clap::Parser;
 #[derive(Parser)]
 #[command(bin_name = "cargo xtask")]
 enum Task {
-    /// Boot a guest, trace it from the host, and move it
+    /// Run the demonstration: boot a guest, trace it from the host, and migrate it
     Demo,
     /// Run the unit tests, and the tests on real guests
     Test {
-        /// Also those that take minutes, and the others again under QEMU 10
+        /// Also run the tests that take minutes, and repeat the ordinary tests under QEMU 10
         #[arg(long)]
         all: bool,
-        /// Only the tests on KVM hosts, and all of those. With --all, every test there is
+        /// Run all of the tests on KVM hosts, and no others. With --all, run every test
         #[arg(long)]
         kvm: bool,
-        /// Only tests whose names contain this
+        /// Run only tests whose names contain this string
         filter: Option<String>,
     },
-    /// Make a Debian package, in target/dist
+    /// Build the Debian package in target/dist
     Dist,
-    /// Kill daemons and stores and cut their links, while a guest moves and pages
+    /// Kill daemons and page stores and cut their network links while a guest migrates and pages
     Chaos {
+        /// Seed for the random sequence of faults
         #[arg(long, default_value_t = 1)]
         seed: u64,
+        /// Number of faults to inject
         #[arg(long, default_value_t = 200)]
         faults: u64,
     },
-    /// Feed arbitrary bytes to the parsers
+    /// Fuzz the parsers with cargo-fuzz
     Fuzz(fuzz::Args),
-    /// Measure Yagura beside its baselines
+    /// Benchmark Yagura against baselines, and write a report to target/bench
     Bench(bench::Args),
 }
 
@@ -91,7 +93,7 @@ fn dist() -> Result<PathBuf> {
     Ok(package.into())
 }
 
-/// The start of the names of the tests on KVM hosts.
+/// The name prefix of the tests on KVM hosts.
 const KVM_TESTS: &str = "kvm::";
 
 fn in_the_lab(filter: &Option<String>) -> Command {
@@ -135,13 +137,13 @@ fn tests(options: &[&str]) -> Command {
     test
 }
 
-/// What is added to it goes to the tests themselves.
+/// Arguments added to the returned command go to the test binaries.
 fn cargo_test(targets: &[&str]) -> Command {
     // A script's background jobs ignore SIGINT, as would the tools that the tests end with it.
     let mut test = without_our_package(Command::new("env"));
     test.arg("--default-signal=INT").arg(cargo(&[]).get_program());
     test.args(["test", "--workspace", "--locked", "--no-fail-fast"]).args(targets).arg("--");
-    // Migration takes userfaultfd and ptrace. Only the tests run as root, not the build.
+    // Migration needs userfaultfd and ptrace. Only the tests run as root, not the build.
     if !rustix::process::geteuid().is_root() {
         let kept = "PATH,CARGO_HOME,RUSTUP_HOME,YAGURA_CHAOS_SEED,YAGURA_CHAOS_FAULTS,YAGURA_TEST_OUTAGE,YAGURA_TEST_PACKAGE,YAGURA_TEST_TOOLS";
         test.env(
@@ -158,7 +160,8 @@ fn cargo(args: &[&str]) -> Command {
     without_our_package(cargo)
 }
 
-/// Left set, what cargo told us about our own package would make build scripts run again.
+/// Removes the variables that cargo set for xtask's own package, which would make build scripts
+/// rerun.
 fn without_our_package(mut cargo: Command) -> Command {
     for (name, _) in env::vars_os() {
         if name

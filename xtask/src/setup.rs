@@ -41,13 +41,19 @@ pub fn install(packages: &[&str]) -> Result<()> {
     for &package in packages {
         let query =
             Command::new("dpkg-query").args(["-Wf", "${db:Status-Status}", package]).output();
-        let needed = || format!("set-up needs Debian's tools, to install {}", packages.join(", "));
+        let needed = || {
+            format!(
+                "cannot run dpkg-query. Setup needs Debian's package tools to install {}",
+                packages.join(", ")
+            )
+        };
         if query.with_context(needed)?.stdout != b"installed" {
             missing.push(package);
         }
     }
     if !missing.is_empty() || !kernels_are_listed() {
-        // One unreachable third-party source must not stop us; a real lack shows in the next step.
+        // One unreachable third-party source must not stop us. A missing package fails the next
+        // step.
         let _ = run(apt_get().arg("update"));
     }
     if !missing.is_empty() {

@@ -10,25 +10,29 @@ use crate::output::Format;
 
 #[derive(clap::Args)]
 pub struct Args {
-    /// A running libvirt domain, by name or UUID; with --qmp, what to call the VM
+    /// Name or UUID of a running libvirt domain. With --qmp, the name to give the VM
     #[arg(required_unless_present = "all", conflicts_with = "all")]
     name: Option<String>,
-    /// Every running domain
+    /// Adopt every running libvirt domain
     #[arg(long)]
     all: bool,
-    /// Any QEMU, by a monitor socket that nobody else uses
+    /// Adopt a QEMU process that libvirt does not manage, through this QMP socket. No other program
+    /// may use the socket
     #[arg(long, value_name = "SOCKET", conflicts_with_all = ["all", "connect", "proxy"])]
     qmp: Option<PathBuf>,
-    /// Which libvirt [default: the one in the daemon's config]
+    /// URI of the local libvirt daemon, such as qemu:///system [default: `libvirt` in the daemon's
+    /// config]
     #[arg(long, value_name = "URI")]
     connect: Option<String>,
-    /// Hot-plug the device of the proxy's link
+    /// Hot-plug a virtio-serial port for talking to Yagura's guest proxy, unless the VM already has
+    /// that port or a vsock device
     #[arg(long)]
     link: bool,
-    /// That, and keep a proxy running in the guest, through qemu-guest-agent
+    /// Install Yagura's proxy in the guest through qemu-guest-agent, and keep it running. Implies
+    /// --link
     #[arg(long)]
     proxy: bool,
-    /// Only say what could be adopted
+    /// Report which VMs could be adopted, without adopting any
     #[arg(long)]
     dry_run: bool,
 }
@@ -43,7 +47,7 @@ pub async fn adopt(mut client: Client, args: Args, format: Format) -> Result<()>
         match unshared {
             None => format!("{name} {state}"),
             Some(why) => format!(
-                "{name} {state}; {why}, so tools copy and it cannot migrate (see `yagura doctor {name}`)"
+                "{name} {state}; {why}, so the VM cannot be migrated, and eBPF tools run as with --copy (see `yagura doctor {name}`)"
             ),
         }
     };
@@ -65,5 +69,8 @@ pub async fn forget(mut client: Client, name: String, format: Format) -> Result<
     let forgotten = client.forget_vm(ForgetVmRequest { name: name.clone() }).await;
     let warnings = forgotten.map_err(Error::from)?.into_inner().warnings;
     warnings.iter().for_each(|warning| eprintln!("yagura: {warning}"));
-    format.report(&json!({ "name": name, "warnings": warnings }), format!("{name} is forgotten"))
+    format.report(
+        &json!({ "name": name, "warnings": warnings }),
+        format!("{name} is no longer managed by Yagura"),
+    )
 }

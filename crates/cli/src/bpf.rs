@@ -1,4 +1,4 @@
-//! `yagura bpf`: runs the tool with our stdio, passes signals on, and ends as it does.
+//! `yagura bpf`: runs the tool with our stdio, forwards signals to it, and exits with its status.
 
 use std::ffi::{OsStr, OsString};
 use std::fs::File;
@@ -21,62 +21,73 @@ use crate::{block_on, embedded};
 
 #[derive(clap::Args, Default)]
 pub struct Args {
+    /// Name of the VM whose kernel the tool runs against. The guest must run Yagura's proxy
     vm: String,
-    /// How system calls are caught [default: auto, the fastest way that misses none]
+    /// How to intercept the tool's system calls [default: auto, the fastest method that misses
+    /// none]
     #[arg(long, value_name = "MODE", value_parser = ["auto", "rewrite", "zpoline", "trap", "preload"])]
     hook: Option<String>,
-    /// Relay rings over the link, and give the tool no access to the guest's RAM
+    /// Copy ring buffers and arrays over the connection to the guest instead of mapping them.
+    /// Slower, but the tool gets no access to guest RAM
     #[arg(long)]
     copy: bool,
-    /// This path, and what is below it, is the guest's
+    /// Look up this absolute path, and everything below it, in the guest. Can be repeated
     #[arg(long, value_name = "PATH", value_parser = absolute)]
     guest_path: Vec<PathBuf>,
-    /// This path, and what is below it, is the host's
+    /// Look up this absolute path, and everything below it, on the host. Can be repeated
     #[arg(long, value_name = "PATH", value_parser = absolute)]
     host_path: Vec<PathBuf>,
-    /// This path does not exist for the tool
+    /// Hide this absolute path, and everything below it, from the tool. Can be repeated
     #[arg(long, value_name = "PATH", value_parser = absolute)]
     hide: Vec<PathBuf>,
-    /// Give the tool an empty folder of its own in this one's place
-    #[arg(long, value_name = "DIR", value_parser = folder)]
+    /// Show the tool a private, empty directory in place of this existing host directory. Can be
+    /// repeated
+    #[arg(long, value_name = "DIR", value_parser = existing_dir)]
     scratch: Vec<PathBuf>,
-    /// Show the tool the guest's time of day. Waits until a time of day are then off by the difference
+    /// Show the tool the guest's wall-clock time. Sleeps until an absolute time are then off by the
+    /// difference between the guest's and the host's clocks
     #[arg(long)]
     guest_time: bool,
-    /// Print what the tool sends to syslog on standard output, and kill it once nobody reads that
+    /// Print the tool's syslog messages on standard output, and kill the tool when standard output
+    /// is no longer read
     #[arg(long)]
     syslog: bool,
-    /// Say on standard error where each call goes
+    /// Log on standard error whether each system call goes to the guest or the host, and why
     #[arg(long)]
     explain: bool,
-    /// For root: whom the tool runs as [default: a user id of this VM's own]
+    /// User to run the tool as. Only root can use this option [default: for root, a user ID
+    /// reserved for the VM; otherwise the caller]
     #[arg(long, value_name = "NAME")]
     user: Option<String>,
-    /// Let the tool use the host's network
+    /// Let the tool use the host's network [default: only a private loopback interface]
     #[arg(long)]
     network: bool,
-    /// Become the tool, with your own privileges and namespaces
+    /// Run the tool without the sandbox, with your own privileges and namespaces
     #[arg(long, conflicts_with_all = ["user", "scratch", "syslog"])]
     no_sandbox: bool,
-    /// The tool and its arguments
+    /// The eBPF tool to run, and its arguments
     #[arg(last = true, required = true)]
     command: Vec<OsString>,
 }
 
 fn absolute(path: &str) -> Result<PathBuf> {
-    ensure!(path.starts_with('/') && !path.contains(':'), "it must be absolute, and have no colon");
+    ensure!(
+        path.starts_with('/') && !path.contains(':'),
+        "the path must be absolute and must not contain a colon"
+    );
     Ok(path.into())
 }
 
-fn folder(path: &str) -> Result<PathBuf> {
+fn existing_dir(path: &str) -> Result<PathBuf> {
     let path = absolute(path)?;
-    ensure!(path.is_dir(), "it must be a folder that exists; make it first");
+    ensure!(path.is_dir(), "the path is not an existing directory. Create the directory first.");
     Ok(path)
 }
 
 impl Args {
-    /// For one of our own hidden commands, from this very build even after an upgrade has replaced its file.
-    pub fn for_ourselves(vm: String, copy: bool, words: &[&str]) -> Self {
+    /// Arguments for running one of Yagura's hidden subcommands as the tool. Uses the running
+    /// executable, even if an upgrade has replaced its file.
+    pub fn for_self_command(vm: String, copy: bool, words: &[&str]) -> Self {
         let command = ["/proc/self/exe"].iter().chain(words).map(OsString::from).collect();
         Self { vm, copy, command, ..Self::default() }
     }
@@ -84,9 +95,12 @@ impl Args {
     fn tool(&self, program: &Path, shim: &Path) -> Result<Command> {
         let name = program.display();
         let metadata = program.metadata().map_err(|error| anyhow!("{name}: {error}"))?;
-        let is_others =
+        let is_setuid_to_other_user =
             metadata.mode() & 0o4000 != 0 && metadata.uid() != rustix::process::getuid().as_raw();
-        ensure!(!is_others, "{name} is set-user-ID, so the shim cannot be preloaded into it");
+        ensure!(
+            !is_setuid_to_other_user,
+            "cannot run {name}: it is set-user-ID, so Yagura's shim library cannot be preloaded into it"
+        );
         let mut command = Command::new(program);
         if is_static(program) == Some(true) {
             command = Command::new(CARRIER);
@@ -99,10 +113,10 @@ impl Args {
         command.envs(self.hook.iter().map(|hook| (names::HOOK, hook)));
         let switches = [(names::COPY, self.copy), (names::EXPLAIN, self.explain)];
         command.envs(switches.into_iter().filter(|(_, is_on)| *is_on).map(|(name, _)| (name, "1")));
-        let own = [&self.host_path[..], &self.scratch].concat();
+        let host_paths = [&self.host_path[..], &self.scratch].concat();
         for (name, paths) in [
             (names::GUEST_PATHS, &self.guest_path),
-            (names::HOST_PATHS, &own),
+            (names::HOST_PATHS, &host_paths),
             (names::HIDDEN_PATHS, &self.hide),
         ] {
             command.envs((!paths.is_empty()).then_some((name, env::join_paths(paths)?)));
@@ -110,18 +124,18 @@ impl Args {
         Ok(command)
     }
 
-    fn user(&self, own_id: Option<u32>) -> Result<Option<User>> {
+    fn user(&self, vm_user_id: Option<u32>) -> Result<Option<User>> {
         if !rustix::process::geteuid().is_root() {
             ensure!(self.user.is_none(), "only root can use --user");
             return Ok(None);
         }
         let Some(name) = &self.user else {
-            let id = own_id.context("the daemon is older than this command; restart it")?;
+            let id = vm_user_id.context("cannot choose a user for the tool: the running daemon is older than this command. Restart the daemon, or pass --user.")?;
             return Ok(Some(User { uid: Uid::from_raw(id), gid: Gid::from_raw(id) }));
         };
         let account = nix::unistd::User::from_name(name)?;
         let account =
-            account.with_context(|| format!("there is no user called {name}; see --user"))?;
+            account.with_context(|| format!("--user {name}: no such user on this host"))?;
         Ok(Some(User { uid: account.uid, gid: account.gid }))
     }
 }
@@ -134,7 +148,7 @@ pub fn run(args: Args, run_dir: &Path) -> Result<ExitCode> {
     };
     let shim = if args.no_sandbox { embedded::shim_path()? } else { yagura_sandbox::SHIM.into() };
     let mut command = args.tool(&program, &shim)?;
-    // The shim would say the same, but only once the tool has got that far.
+    // The shim would report a missing proxy too, but only at the tool's first forwarded call.
     let proxy = block_on(async {
         let request = AwaitProxyRequest {
             name: args.vm.clone(),
@@ -148,8 +162,8 @@ pub fn run(args: Args, run_dir: &Path) -> Result<ExitCode> {
     command.env(names::KERNEL, proxy.kernel());
     let clocks = proxy.clocks.unwrap_or_default();
     command.envs(args.guest_time.then(|| (names::TIME_SHIFT, clocks.realtime_ns.to_string())));
-    // Here too, for a program in which the shim never gets to run.
-    backstop::install().map_err(|e| anyhow!("cannot install the seccomp backstop: {e}"))?;
+    // The shim installs this filter too, but may never get to run in some programs.
+    backstop::install().map_err(|e| anyhow!("cannot install the seccomp filter that keeps the tool's eBPF calls from the host's kernel: {e}"))?;
     if args.no_sandbox {
         eprintln!(
             "yagura: {}: {}",

@@ -1,7 +1,8 @@
 //! `yagura cloud-init`: user data that installs the proxy as a service.
 //!
-//! OpenStack takes only 64 KiB of user data, so the proxy is not in it. An installer in Python, which
-//! cloud-init itself needs, receives it from the daemon over the VM's link.
+//! OpenStack allows only 64 KiB of user data, so the proxy binary is not included. Instead, an
+//! installer receives it from the daemon over the VM's link. The installer is in Python, which
+//! cloud-init itself requires.
 
 use std::io::{self, Write};
 
@@ -10,7 +11,8 @@ use serde_json::json;
 
 const INSTALLER: &str = include_str!("install_proxy.py");
 
-/// Its workers must outlive a stop until the host has let go of their pages. A guest may lack vsock.
+/// The proxy's systemd unit. `KillMode=mixed` lets the workers outlive a stop until the host has
+/// unmapped their pages. `--vsock` is conditional because a guest may lack vsock.
 const UNIT: &str = "[Unit]
 Description=Yagura's guest proxy
 
@@ -25,7 +27,7 @@ RestartSec=1
 WantedBy=multi-user.target
 ";
 
-/// JSON is YAML too.
+/// Prints the user data as JSON, which is valid YAML.
 pub fn print() -> Result<()> {
     let config = json!({
         "write_files": [

@@ -12,17 +12,19 @@ use tokio_stream::wrappers::ReceiverStream;
 use yagura_api::{Client, ConsoleInput, Error};
 
 /// Ctrl-].
-const LEAVE: u8 = 0x1d;
-/// After piped input ends, how long a silence ends the command.
-const QUIET: Duration = Duration::from_secs(1);
+const DISCONNECT_KEY: u8 = 0x1d;
+/// Once piped input has ended, the command exits after this long without console output.
+const IDLE_TIMEOUT: Duration = Duration::from_secs(1);
 
 #[derive(clap::Args)]
 pub struct Args {
+    /// Name of the VM
     vm: String,
-    /// Print the recent output, and exit
+    /// Print the console's recent output and exit, instead of connecting
     #[arg(long)]
     log: bool,
-    /// Let the guest's escape sequences through, as full-screen programs need
+    /// Pass the guest's terminal escape sequences through, as full-screen programs need [default:
+    /// filter them out]
     #[arg(long)]
     raw: bool,
 }
@@ -42,18 +44,18 @@ pub async fn run(mut client: Client, args: Args) -> Result<()> {
     }
 
     let _raw = io::stdin().is_terminal().then(|| RawTerminal::enter(&args.vm)).transpose()?;
-    let (mut stdin, mut buffer, mut patience) = (tokio::io::stdin(), [0; 1024], None);
+    let (mut stdin, mut buffer, mut idle_timeout) = (tokio::io::stdin(), [0; 1024], None);
     loop {
         tokio::select! {
-            output = timeout(patience.unwrap_or(Duration::MAX), screen.message()) => {
+            output = timeout(idle_timeout.unwrap_or(Duration::MAX), screen.message()) => {
                 match output.unwrap_or(Ok(None)).map_err(Error::from)? {
                     Some(output) => show(output.data)?,
                     None => return Ok(()),
                 }
             }
-            len = stdin.read(&mut buffer), if patience.is_none() => match &buffer[..len?] {
-                [] => patience = Some(QUIET),
-                data if data.contains(&LEAVE) => return Ok(()),
+            len = stdin.read(&mut buffer), if idle_timeout.is_none() => match &buffer[..len?] {
+                [] => idle_timeout = Some(IDLE_TIMEOUT),
+                data if data.contains(&DISCONNECT_KEY) => return Ok(()),
                 data => _ = keys.send(ConsoleInput { name: String::new(), data: data.into() }).await,
             },
         }
@@ -65,7 +67,7 @@ struct RawTerminal(Termios);
 
 impl RawTerminal {
     fn enter(vm: &str) -> io::Result<Self> {
-        eprintln!("Connected to {vm}. Ctrl-] leaves.");
+        eprintln!("Connected to {vm}. Press Ctrl-] to disconnect.");
         let before = termios::tcgetattr(io::stdin())?;
         let mut raw = before.clone();
         raw.make_raw();
@@ -81,22 +83,22 @@ impl Drop for RawTerminal {
     }
 }
 
-/// Keeps a guest's text, and what a shell needs to edit its line, and drops every other way of
-/// driving a terminal.
+/// Passes a guest's printable text and the controls that a shell needs for line editing. Drops all
+/// other terminal control sequences.
 #[derive(Default)]
 pub struct Filter(vte::Parser);
 
 impl Filter {
     pub fn pass(&mut self, bytes: &[u8]) -> Vec<u8> {
-        let mut kept = Kept(String::new());
-        self.0.advance(&mut kept, bytes);
-        kept.0.into()
+        let mut filtered = FilteredText(String::new());
+        self.0.advance(&mut filtered, bytes);
+        filtered.0.into()
     }
 }
 
-struct Kept(String);
+struct FilteredText(String);
 
-impl vte::Perform for Kept {
+impl vte::Perform for FilteredText {
     fn print(&mut self, c: char) {
         if !yagura_wire::text::is_unsafe(c) {
             self.0.push(c);
@@ -121,11 +123,11 @@ mod tests {
     use super::*;
 
     #[test]
-    fn a_guest_cannot_drive_the_terminal() {
+    fn terminal_control_sequences_are_filtered_out() {
         let mut filter = Filter::default();
         let hostile = "a\x1b]52;c;aGk=\x07b\x1b[6n\x1b[2J\u{9b}\u{202e}\x1bP+q\x1b\\櫓\r\n";
         // Byte by byte, since sequences and characters may be cut anywhere.
-        let kept: Vec<u8> = hostile.bytes().flat_map(|byte| filter.pass(&[byte])).collect();
-        assert_eq!(String::from_utf8(kept).unwrap(), "ab櫓\r\n");
+        let filtered: Vec<u8> = hostile.bytes().flat_map(|byte| filter.pass(&[byte])).collect();
+        assert_eq!(String::from_utf8(filtered).unwrap(), "ab櫓\r\n");
     }
 }

@@ -1,4 +1,5 @@
-//! `yagura demo`: a guest with no tools in it, traced by the host's, scheduled beside another, and then moved.
+//! `yagura demo`: traces a guest with the host's tools, schedules it against a second guest, and
+//! then migrates it.
 
 use std::io::{self, BufRead, BufReader, Write};
 use std::process::{Child, Command, Stdio};
@@ -15,8 +16,8 @@ use crate::{block_on, embedded, vm};
 
 const VM: &str = "demo";
 const OTHER: &str = "batch";
-const PATIENCE: Duration = Duration::from_secs(120);
-const NEEDS: &[(&str, &str)] = &[
+const TIMEOUT: Duration = Duration::from_secs(120);
+const REQUIRED_PROGRAMS: &[(&str, &str)] = &[
     ("qemu-system-x86_64", "qemu-system-x86"),
     ("busybox", "busybox-static"),
     ("bpftool", "bpftool"),
@@ -24,17 +25,17 @@ const NEEDS: &[(&str, &str)] = &[
 ];
 
 pub fn run() -> Result<()> {
-    let missing = NEEDS.iter().filter(|(program, _)| find_program(program).is_none());
+    let missing = REQUIRED_PROGRAMS.iter().filter(|(program, _)| find_program(program).is_none());
     let packages: Vec<_> = missing.map(|(_, package)| *package).collect();
     ensure!(
         packages.is_empty(),
-        "the demo first needs: sudo apt-get install {}",
+        "the demo needs packages that are not installed. Run: sudo apt-get install {}",
         packages.join(" ")
     );
 
     let dir = tempfile::Builder::new().prefix("yagura-demo-").tempdir()?;
     let lab = Lab::at(dir.path())?;
-    let shown = block_on(async {
+    let result = block_on(async {
         let interrupted = yagura_lab::interruption();
         heading("Booting two stock Debian kernels under stock QEMU")?;
         for name in [VM, OTHER] {
@@ -45,30 +46,35 @@ pub fn run() -> Result<()> {
         tokio::select! {
             biased;
             () = interrupted => bail!("interrupted"),
-            shown = tokio::task::spawn_blocking(move || tour(&lab)) => shown?,
+            result = tokio::task::spawn_blocking(move || run_steps(&lab)) => result?,
         }
     });
-    // If even this is cut short, the lab's janitor still needs the folder.
+    // Keep the directory: if `lab.down()` is interrupted, the lab's cleanup process needs it.
     let _ = dir.keep();
     block_on(lab.down())?;
     let _ = std::fs::remove_dir(lab.root());
-    shown
+    result
 }
 
 fn heading(text: &str) -> io::Result<()> {
     writeln!(io::stdout(), "\n== {text}")
 }
 
-fn tour(lab: &Lab) -> Result<()> {
-    heading("The guest has a kernel of its own, and neither tool")?;
+fn run_steps(lab: &Lab) -> Result<()> {
+    heading("The guest runs its own kernel, and has neither bpftool nor execsnoop")?;
     in_guest(lab, "uname -r; which bpftool execsnoop || echo no bpftool, no execsnoop")?;
 
     heading("The host's execsnoop sees the guest's processes")?;
     let (mut snoop, lines) = spawn_lines(&mut on_host(lab, &["execsnoop"])?)?;
-    let toured = (|| {
-        let next = || lines.recv_timeout(PATIENCE).map_err(|_| anyhow!("execsnoop said nothing"));
+    let traced = (|| {
+        let next = || {
+            lines
+                .recv_timeout(TIMEOUT)
+                .map_err(|_| anyhow!("timed out waiting for output from execsnoop"))
+        };
         let mut seen = vec![next()?];
-        // It prints its heading before it listens.
+        // execsnoop prints its header before it starts tracing, so run commands until it reports
+        // one.
         loop {
             lab.sh(VM, b"", io::sink(), io::sink())?;
             if lines.recv_timeout(Duration::from_millis(500)) != Err(RecvTimeoutError::Timeout) {
@@ -81,16 +87,18 @@ fn tour(lab: &Lab) -> Result<()> {
         }
         writeln!(io::stdout(), "\n{}", seen.join("\n"))?;
 
-        heading("The host's bpftool sees the guest's programs: execsnoop's, while it runs")?;
+        heading(
+            "The host's bpftool lists the eBPF programs that execsnoop has loaded in the guest",
+        )?;
         let status = on_host(lab, &["bpftool", "prog", "list"])?.status()?;
         ensure!(status.success(), "bpftool failed");
         Ok(())
     })();
     kill_process(Pid::from_child(&snoop), Signal::INT)?;
     snoop.wait()?;
-    toured?;
+    traced?;
     schedule(lab)?;
-    move_split(lab)?;
+    migrate_split(lab)?;
 
     heading("To try more")?;
     let next = "export YAGURA_LAB=$(mktemp -d)\nyagura lab up web\nyagura top\nyagura bpf web -- opensnoop\nyagura migrate web --to b --keep 25%\nyagura lab down";
@@ -101,9 +109,7 @@ fn schedule(lab: &Lab) -> Result<()> {
     let sh = |vm, script: &str| lab.sh(vm, script.as_bytes(), io::stdout(), io::stderr());
     let policy = lab.root().join("idle.toml");
     std::fs::write(&policy, format!("[[idle]]\nvm = \"{OTHER}\"\nprocess = \"md5sum\"\n"))?;
-    heading(&format!(
-        "A scan runs in {OTHER}, and a policy gives it only the time that nobody else wants"
-    ))?;
+    heading(&format!("A scan runs in {OTHER}, and a policy gives it only idle CPU time"))?;
     sh(OTHER, "md5sum /dev/zero &")?;
     yagura(lab, &format!("sched apply {}", policy.display()))?;
     let show = || {
@@ -114,7 +120,7 @@ fn schedule(lab: &Lab) -> Result<()> {
     heading(&format!("{VM} gets busy, and the scan in the other VM is held"))?;
     sh(VM, "yes >/dev/null &")?;
     show()?;
-    heading(&format!("{VM} rests, and the scan goes on"))?;
+    heading(&format!("{VM} goes idle, and the scan resumes"))?;
     sh(VM, "killall yes")?;
     show()?;
     yagura(lab, "sched clear")?;
@@ -122,17 +128,17 @@ fn schedule(lab: &Lab) -> Result<()> {
     yagura(lab, &format!("vm stop {OTHER} --force"))
 }
 
-/// Rewrites the oldest of 32 files of random bytes, again and again, each time checking the next.
+/// Cycles through 32 files of random bytes, verifying each file's checksum and then rewriting it.
 const WORKLOAD: &str = r#"cd /tmp
 renew() { head -c 3m /dev/urandom >$1; md5sum $1 >$1.sum; }
 for n in $(seq 0 31); do renew $n; done
 (n=0; until [ -e stop ]; do md5sum -cs $((n % 32)).sum || touch bad; renew $((n % 32)); n=$((n + 1)); done
  echo $n >turns) &"#;
 
-fn move_split(lab: &Lab) -> Result<()> {
+fn migrate_split(lab: &Lab) -> Result<()> {
     if std::fs::File::open("/dev/userfaultfd").is_err() {
         return Ok(heading(
-            "Moving the guest is left out: it takes /dev/userfaultfd, so run this as root",
+            "Skipping the migration: it needs /dev/userfaultfd. Run the demo as root to see it",
         )?);
     }
     heading("A workload fills 96 MiB with random data, and keeps checking and rewriting it")?;
@@ -141,10 +147,10 @@ fn move_split(lab: &Lab) -> Result<()> {
         "the workload did not start"
     );
     heading(
-        "The guest moves to a host that holds a quarter of it. The rest goes to stores, sealed",
+        "The guest migrates to a host that keeps a quarter of its RAM. The rest goes to page stores, encrypted",
     )?;
     yagura(lab, &format!("migrate {VM} --to b --keep 25%"))?;
-    heading("It pages, and all of its memory is as it was")?;
+    heading("The guest fetches remote pages on demand, and its data is intact")?;
     lab.sh(
         VM,
         b"cd /tmp; touch stop; until [ -s turns ]; do sleep 0.1; done",
@@ -155,7 +161,7 @@ fn move_split(lab: &Lab) -> Result<()> {
         lab,
         "cd /tmp; [ ! -e bad ] && md5sum -cs *.sum && echo every file is good, after $(cat turns) rewrites",
     )?;
-    heading("Its new host's tools reach it")?;
+    heading("Tools on the destination host now reach the guest")?;
     yagura(lab, &format!("--host b bpf {VM} -- uname -r"))?;
     yagura(lab, &format!("--host b vm show {VM}"))
 }
@@ -179,7 +185,7 @@ fn on_host(lab: &Lab, tool: &[&str]) -> Result<Command> {
     writeln!(io::stdout(), "host$ yagura bpf {VM} -- {}", tool.join(" "))?;
     let mut command = Command::new(env::current_exe()?);
     command.env("YAGURA_RUN_DIR", lab_run_dir(lab.root(), yagura_lab::HOSTS[0]));
-    // Line by line, although the output is a pipe.
+    // Line-buffer the tool's output, although it goes to a pipe.
     command.args(["bpf", VM, "--", "stdbuf", "-oL"]).args(find_program(tool[0])).args(&tool[1..]);
     Ok(command)
 }

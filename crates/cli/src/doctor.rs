@@ -10,14 +10,15 @@ use crate::output::{Format, table};
 
 #[derive(clap::Args)]
 pub struct Args {
-    /// A VM, or a libvirt domain that is not adopted yet
+    /// Name of a VM, or of a libvirt domain that is not adopted yet, to check as well as the host
     vm: Option<String>,
-    /// The daemon's config, for when it is not running
+    /// Daemon config file to read if the daemon is not running [default: /etc/yagura/daemon.toml,
+    /// if it exists]
     #[arg(long, value_name = "FILE")]
     config: Option<PathBuf>,
 }
 
-async fn ask(Args { vm, config }: Args, run_dir: &Path) -> Result<Vec<Check>> {
+async fn run_checks(Args { vm, config }: Args, run_dir: &Path) -> Result<Vec<Check>> {
     match yagura_api::connect(run_dir).await {
         Ok(mut client) => Ok(client
             .doctor(DoctorRequest { name: vm })
@@ -26,22 +27,27 @@ async fn ask(Args { vm, config }: Args, run_dir: &Path) -> Result<Vec<Check>> {
             .into_inner()
             .checks),
         Err(Error::NoDaemon(_)) => {
-            let labs = Some(run_dir.with_file_name("daemon.toml")).filter(|file| is_own(file));
-            Ok(yagura_daemon::doctor(&Config::load(config.or(labs).as_deref())?, vm.as_deref())
-                .await?)
+            let lab_config =
+                Some(run_dir.with_file_name("daemon.toml")).filter(|file| is_owned_by_us(file));
+            Ok(yagura_daemon::doctor(
+                &Config::load(config.or(lab_config).as_deref())?,
+                vm.as_deref(),
+            )
+            .await?)
         }
         Err(error) => Err(error.into()),
     }
 }
 
-/// A lab's host has its config beside its run folder. Anyone else's file there could name a program to run.
-fn is_own(file: &Path) -> bool {
-    let us = rustix::process::geteuid().as_raw();
-    file.symlink_metadata().is_ok_and(|file| std::os::unix::fs::MetadataExt::uid(&file) == us)
+/// A lab host keeps its config beside its run directory. That file is trusted only if we own it,
+/// because a config can name a program to run.
+fn is_owned_by_us(file: &Path) -> bool {
+    let euid = rustix::process::geteuid().as_raw();
+    file.symlink_metadata().is_ok_and(|file| std::os::unix::fs::MetadataExt::uid(&file) == euid)
 }
 
 pub fn run(args: Args, run_dir: &Path, format: Format) -> Result<()> {
-    let checks = tokio::runtime::Runtime::new()?.block_on(ask(args, run_dir))?;
+    let checks = tokio::runtime::Runtime::new()?.block_on(run_checks(args, run_dir))?;
     let mut rows = Vec::new();
     for (index, check) in checks.iter().enumerate() {
         let verdict = match &check.why {

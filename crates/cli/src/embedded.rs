@@ -1,4 +1,4 @@
-//! The programs that build.rs put inside this one.
+//! The binaries that build.rs embeds in `yagura`.
 
 use std::fs::{self, Permissions};
 use std::hash::{DefaultHasher, Hasher};
@@ -22,7 +22,7 @@ pub fn shim_path() -> Result<PathBuf> {
     let path = unpack("libyagura_shim.so", SHIM)?;
     ensure!(
         !path.to_string_lossy().contains([' ', ':']),
-        "LD_PRELOAD cannot name {}; set XDG_CACHE_HOME to a path without spaces or colons",
+        "cannot use {} in LD_PRELOAD: the path contains a space or a colon. Set XDG_CACHE_HOME to a path without either.",
         path.display()
     );
     Ok(path)
@@ -32,7 +32,7 @@ pub fn proxy_path() -> Result<PathBuf> {
     unpack("yagura-proxy", GUEST.proxy)
 }
 
-/// Each build gets a folder of its own, so an upgrade never changes a file that a tool has loaded.
+/// Each build gets its own directory, so an upgrade never changes a file that a tool has loaded.
 fn unpack(name: &str, contents: &[u8]) -> Result<PathBuf> {
     let mut hasher = DefaultHasher::new();
     hasher.write(contents);
@@ -46,9 +46,9 @@ fn unpack(name: &str, contents: &[u8]) -> Result<PathBuf> {
 
 fn write(dir: &Path, path: &Path, contents: &[u8]) -> io::Result<()> {
     fs::create_dir_all(dir)?;
-    let mut draft = tempfile::NamedTempFile::new_in(dir)?;
-    draft.write_all(contents)?;
-    fs::set_permissions(&draft, Permissions::from_mode(0o755))?;
-    draft.persist(path)?;
+    let mut temporary = tempfile::NamedTempFile::new_in(dir)?;
+    temporary.write_all(contents)?;
+    fs::set_permissions(&temporary, Permissions::from_mode(0o755))?;
+    temporary.persist(path)?;
     Ok(())
 }

@@ -11,23 +11,26 @@ use crate::output::Format;
 
 #[derive(clap::Args)]
 pub struct Args {
-    /// Whom it is for
+    /// Name of the host or page store to issue the certificate to
     name: String,
-    /// For a page store, which can neither receive VMs nor reach other stores
+    /// Issue a page store's certificate, which allows neither receiving VMs nor connecting to other
+    /// stores [default: a host's certificate]
     #[arg(long)]
     store: bool,
-    /// [default: NAME.pem]
+    /// File to write the private key and certificate to [default: NAME.pem]
     #[arg(long, value_name = "FILE")]
     out: Option<PathBuf>,
-    /// It is made if there is none [default: /etc/yagura/authority.pem, or the lab's]
+    /// File with the CA's key and certificate. A new CA is created if the file does not exist
+    /// File with the CA's key and certificate [default: /etc/yagura/authority.pem, or the lab's CA
+    /// if $YAGURA_LAB is set]
     #[arg(long, value_name = "FILE")]
     authority: Option<PathBuf>,
 }
 
 pub fn run(Args { name, store, out, authority }: Args, format: Format) -> Result<()> {
     let (authority, out) =
-        (authority.unwrap_or_else(usual_authority), out.unwrap_or(format!("{name}.pem").into()));
-    let (role, place) = if store {
+        (authority.unwrap_or_else(default_ca_file), out.unwrap_or(format!("{name}.pem").into()));
+    let (role, install_path) = if store {
         (Role::Store, identity::SYSTEM_STORE)
     } else {
         (Role::Host, identity::SYSTEM_HOST)
@@ -35,7 +38,7 @@ pub fn run(Args { name, store, out, authority }: Args, format: Format) -> Result
     let pem = identity::enrol(&authority, &name, role)?;
     identity::save(&out, &pem).map_err(|error| anyhow!("{}: {error}", out.display()))?;
     let text = format!(
-        "{} is signed by {}. On {name}, it belongs at {place}",
+        "wrote {}, signed by the CA in {}. Install it on {name} as {install_path}",
         out.display(),
         authority.display()
     );
@@ -44,25 +47,27 @@ pub fn run(Args { name, store, out, authority }: Args, format: Format) -> Result
 
 #[derive(clap::Args)]
 pub struct Revoke {
-    /// As it was enrolled
+    /// Name of the host or page store, as given to `yagura enrol`
     name: String,
-    /// Keep its newest identity, after a renewal
+    /// Revoke all but the newest certificate issued to NAME, as after a renewal [default: revoke
+    /// all]
     #[arg(long)]
     older: bool,
-    /// [default: /etc/yagura/authority.pem, or the lab's]
+    /// File with the CA's key and certificate [default: /etc/yagura/authority.pem, or the lab's CA
+    /// if $YAGURA_LAB is set]
     #[arg(long, value_name = "FILE")]
     authority: Option<PathBuf>,
 }
 
 pub fn revoke(Revoke { name, older, authority }: Revoke, format: Format) -> Result<()> {
-    let (list, count) = identity::revoke(&authority.unwrap_or_else(usual_authority), &name, older)?;
+    let (list, count) = identity::revoke(&authority.unwrap_or_else(default_ca_file), &name, older)?;
     let text = format!(
-        "revoked: {count}. Copy {} beside the identity of every host and store",
+        "certificates revoked: {count}. Copy {} to every host and page store, into the directory of its certificate file",
         list.display()
     );
     format.report(&json!({ "name": name, "revoked": count, "path": list }), text)
 }
 
-fn usual_authority() -> PathBuf {
+fn default_ca_file() -> PathBuf {
     Lab::from_env().map_or(identity::SYSTEM_AUTHORITY.into(), |lab| lab.authority())
 }

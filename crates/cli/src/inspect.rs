@@ -15,12 +15,12 @@ use crate::output::{Format, table};
 
 #[derive(clap::Args)]
 pub struct Ps {
-    /// By default, all
+    /// Name of the VM [default: all VMs on the host]
     vm: Option<String>,
-    /// Read a RAM file, or a copy of one, with no daemon
+    /// Read this guest RAM file, or a copy of one, instead of a VM. Needs no daemon
     #[arg(long, value_name = "FILE", conflicts_with = "vm")]
     ram: Option<PathBuf>,
-    /// List each thread too
+    /// Also list the threads of each process
     #[arg(long)]
     threads: bool,
 }
@@ -28,18 +28,19 @@ pub struct Ps {
 #[derive(clap::Args)]
 #[group(required = true, multiple = false)]
 pub struct Target {
+    /// Name of the VM
     vm: Option<String>,
-    /// Read a RAM file, or a copy of one, with no daemon
+    /// Read this guest RAM file, or a copy of one, instead of a VM. Needs no daemon
     #[arg(long, value_name = "FILE")]
     ram: Option<PathBuf>,
 }
 
 fn from_file<T>(
     file: &Path,
-    ask: impl FnOnce(&dyn GuestOs, Instant) -> yagura_introspect::Result<T>,
+    query: impl FnOnce(&dyn GuestOs, Instant) -> yagura_introspect::Result<T>,
 ) -> Result<T> {
     let deadline = sight::deadline();
-    let answer = yagura_introspect::open_file(file, deadline).and_then(|os| ask(&*os, deadline));
+    let answer = yagura_introspect::open_file(file, deadline).and_then(|os| query(&*os, deadline));
     answer.map_err(|error| anyhow!("{}: {error}", file.display()))
 }
 
@@ -60,18 +61,18 @@ pub async fn ps(args: Ps, run_dir: &Path, format: Format) -> Result<()> {
         ["VM", "PID", "PPID", "UID", "S", "TIME", "RSS", "NAME", "COMMAND"].map(String::from);
     let rows = processes.iter().flat_map(|process| rows(process, args.threads));
     format.report(&processes, table([head].into_iter().chain(rows)))?;
-    // The other VMs have been shown.
+    // Fail only now, so that the VMs that could be read are still listed.
     ensure!(problems.is_empty(), problems.join("\nyagura: "));
     Ok(())
 }
 
-/// Its state's letter, with an H if it is held.
+/// The process's state letter, followed by `H` if the process is held.
 pub fn state(process: &Process) -> String {
     format!("{}{}", process.state, if process.held { "H" } else { "" })
 }
 
 /// CPU time as minutes, seconds and hundredths.
-pub fn clock(ns: u64) -> String {
+pub fn format_cpu_time(ns: u64) -> String {
     let hundredths = ns / 10_000_000;
     format!("{}:{:02}.{:02}", hundredths / 6000, hundredths / 100 % 60, hundredths % 100)
 }
@@ -79,8 +80,8 @@ pub fn clock(ns: u64) -> String {
 fn rows(process: &Process, with_threads: bool) -> impl Iterator<Item = [String; 9]> {
     let Process { vm, pid, ppid, uid, cpu_ns, rss_bytes, name, cmdline, .. } = process;
     let [pid, ppid, uid] = [pid, ppid, uid].map(u32::to_string);
-    let (time, rss) = (clock(*cpu_ns), Size(*rss_bytes).to_string());
-    let own = [
+    let (time, rss) = (format_cpu_time(*cpu_ns), Size(*rss_bytes).to_string());
+    let process_row = [
         vm.clone(),
         pid,
         ppid,
@@ -100,13 +101,13 @@ fn rows(process: &Process, with_threads: bool) -> impl Iterator<Item = [String; 
             none(),
             none(),
             state,
-            clock(thread.cpu_ns),
+            format_cpu_time(thread.cpu_ns),
             none(),
             printable(&thread.name),
             place,
         ]
     });
-    [own].into_iter().chain(threads)
+    [process_row].into_iter().chain(threads)
 }
 
 pub async fn mem(target: Target, run_dir: &Path, format: Format) -> Result<()> {
@@ -142,7 +143,7 @@ fn picture(memory: &Memory) -> String {
     let lines: Vec<_> = memory.picture.as_bytes().chunks(64).map(String::from_utf8_lossy).collect();
     let slice = Size(memory.total_bytes / memory.picture.len().max(1) as u64);
     format!(
-        "{}\n\nEach letter is the commonest class in {slice}:\n{}",
+        "{}\n\nEach letter shows the most common class in {slice} of guest RAM:\n{}",
         table(legend),
         lines.join("\n")
     )
@@ -167,7 +168,7 @@ pub async fn dmesg(target: Target, run_dir: &Path, format: Format) -> Result<()>
     let mut out = BufWriter::new(io::stdout());
     for record in &log.lines {
         let (seconds, micros) = (record.time_ns / 1_000_000_000, record.time_ns / 1000 % 1_000_000);
-        // Each line gets its time, so that a record cannot pass for two.
+        // Timestamp every line, so that a guest cannot make one record look like two.
         for line in record.text.split('\n') {
             writeln!(out, "[{seconds:5}.{micros:06}] {}", escaped(line))?;
         }

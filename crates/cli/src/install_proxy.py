@@ -33,7 +33,7 @@ class Stream:
         self.program: Optional[bytes] = None
 
     def feed(self, data: bytes) -> bytes:
-        """Returns the answer."""
+        """Buffers received bytes, and returns the reply to send, if any."""
         self.buffer += data
         self.received += len(data)
         end: int = 4 + int.from_bytes(self.buffer[:4], "little")
@@ -54,7 +54,7 @@ def from_vsock() -> Optional[bytes]:
         listener.listen(1)
         connection, (cid, port) = listener.accept()
     with connection:
-        # As the proxy does, it admits only root on the host.
+        # Like the proxy, accept only root on the host.
         if cid != socket.VMADDR_CID_HOST or port > LAST_PRIVILEGED_PORT:
             return None
         connection.settimeout(60)
@@ -121,7 +121,7 @@ def from_serial_port() -> Optional[bytes]:
 
 
 def retry(is_vsock: bool, programs: "queue.Queue[bytes]") -> None:
-    """The link may be hot-plugged, and the daemon may come and go."""
+    """Retries forever: the link may be hot-plugged later, and the daemon may restart."""
     while True:
         try:
             program: Optional[bytes] = from_vsock() if is_vsock else from_serial_port()

@@ -15,28 +15,41 @@ use crate::{block_on, embedded, vm};
 
 #[derive(clap::Subcommand)]
 pub enum Command {
-    /// Boot a guest, starting the lab's hosts and stores if need be
+    /// Boot a guest in the lab, first starting the lab's hosts and page stores if they are not
+    /// running
     Up(Box<Up>),
-    /// Run a command in root's busybox shell in a guest
+    /// Run a command as root in a lab guest's busybox shell
     Sh {
+        /// Name of the lab guest
         name: String,
+        /// Shell command to run in the guest
         #[arg(last = true, required = true, value_name = "SHELL-COMMAND")]
         command: Vec<OsString>,
     },
-    /// List the lab's nodes
+    /// List the lab's hosts and page stores, with their PIDs and addresses
     Status,
-    /// Restart a dead node
-    Start { node: String },
-    /// End every guest and node, and remove their files
+    /// Restart a lab host or page store that has exited
+    Start {
+        /// Name of the host or page store: a, b, s1 or s2
+        node: String,
+    },
+    /// Stop all of the lab's guests, hosts and page stores, and delete their files
     Down,
+    /// Internal: run the helper process of a lab guest
     #[command(hide = true)]
     Helper {
+        /// Serve the guest's vhost-user vsock device
         #[arg(long)]
         vsock: bool,
+        /// The guest's directory in the lab
         dir: PathBuf,
     },
+    /// Internal: take the lab down when its owner process exits
     #[command(hide = true)]
-    Janitor { owner: u32 },
+    Janitor {
+        /// PID of the process to wait for
+        owner: u32,
+    },
 }
 
 #[derive(Clone, Copy, clap::ValueEnum)]
@@ -50,53 +63,58 @@ enum LinkArg {
 
 #[derive(clap::Args)]
 pub struct Up {
+    /// Name to give the new guest
     name: String,
-    /// A kernel in several packages is given as their files, with commas between
-    /// [default: 6.1, or 6.12 where apt has no 6.1]
+    /// Guest kernel: a version of Debian's cloud kernel, or a Debian kernel package. Separate the
+    /// files with commas if the kernel comes in several packages [default: 6.1, or 6.12 if apt has
+    /// no 6.1]
     #[arg(long, value_name = "6.1|6.12|FILE.deb")]
     kernel: Option<String>,
-    /// [default: 1]
+    /// Number of vCPUs [default: 1]
     #[arg(long, value_name = "N")]
     cpus: Option<u16>,
-    /// [default: 512MiB]
+    /// Size of the guest's RAM, with a unit [default: 512MiB]
     #[arg(long, value_name = "SIZE")]
     memory: Option<String>,
-    /// [default: pc]
+    /// QEMU machine type [default: pc]
     #[arg(long, value_parser = ["pc", "q35"])]
     machine: Option<String>,
-    /// More for the kernel's command line
+    /// Arguments to add to the guest kernel's command line. Can be repeated
     #[arg(long, value_name = "ARGS", allow_hyphen_values = true)]
     append: Vec<String>,
-    /// Put a host program and its libraries on the guest's PATH
+    /// Copy a host program and its libraries into the guest, onto its PATH. Can be repeated
     #[arg(long, value_name = "PROGRAM")]
     with: Vec<PathBuf>,
-    /// Put a host file or folder in the same place in the guest
+    /// Copy a host file or directory to the same path in the guest. Can be repeated
     #[arg(long, value_name = "PATH")]
     file: Vec<PathBuf>,
-    /// Load one more kernel module
+    /// Load an additional kernel module in the guest. Can be repeated
     #[arg(long, value_name = "NAME")]
     module: Vec<String>,
-    /// How the host reaches the proxy
+    /// Transport between the host and Yagura's proxy in the guest
     #[arg(long, value_enum, default_value = "vsock")]
     link: LinkArg,
-    /// Do not start the proxy
+    /// Do not start Yagura's proxy in the guest
     #[arg(long)]
     no_proxy: bool,
-    /// Have the daemon deliver the proxy, as `proxy` in a VM file does
+    /// Have the daemon add Yagura's proxy to the initrd, like the `proxy` key of a VM file. With
+    /// `outside`, the guest's init runs in a PID namespace that hides the proxy
     #[arg(long, value_parser = ["initramfs", "outside"], conflicts_with = "no_proxy")]
     deliver: Option<String>,
-    /// How the scheduler holds its processes [default: proxy]
+    /// How to hold (suspend) guest processes: through the proxy in the guest, or by writing to
+    /// guest memory [default: proxy]
     #[arg(long, value_parser = ["proxy", "memory"])]
     hold: Option<String>,
-    /// Keep the host out of its memory, as if that were encrypted
+    /// Never read the guest's RAM from the host, as if the RAM were encrypted
     #[arg(long)]
     opaque: bool,
-    /// Start it even if its memory could not all be held
+    /// Start the guest even if the host's RAM directory lacks room for all of the guest's memory
     #[arg(long)]
     overcommit: bool,
-    /// Take the lab down when this process ends
+    /// Take the whole lab down when the process with this PID exits
     #[arg(long, value_name = "PID")]
     owner: Option<u32>,
+    /// Arguments to add to QEMU's command line
     #[arg(last = true, value_name = "QEMU-ARGS")]
     qemu_args: Vec<String>,
 }
@@ -142,7 +160,7 @@ pub fn run(command: Command, format: Format) -> Result<ExitCode> {
         Command::Sh { name, command } => {
             let command = command.join(" ".as_ref()).into_encoded_bytes();
             let status =
-                lab()?.sh(&name, &command, guarded(io::stdout()), guarded(io::stderr()))?;
+                lab()?.sh(&name, &command, filtered(io::stdout()), filtered(io::stderr()))?;
             return Ok((status as u8).into());
         }
         Command::Status => {
@@ -170,10 +188,10 @@ pub fn run(command: Command, format: Format) -> Result<ExitCode> {
     Ok(ExitCode::SUCCESS)
 }
 
-/// Passes a guest's output to a pipe as it is, and to a terminal as text.
-fn guarded<W: Write + IsTerminal>(out: W) -> impl Write {
-    struct Guarded<W>(W, Option<Filter>);
-    impl<W: Write> Write for Guarded<W> {
+/// Filters control sequences out of a guest's output if `out` is a terminal.
+fn filtered<W: Write + IsTerminal>(out: W) -> impl Write {
+    struct Filtered<W>(W, Option<Filter>);
+    impl<W: Write> Write for Filtered<W> {
         fn write(&mut self, bytes: &[u8]) -> io::Result<usize> {
             match &mut self.1 {
                 Some(filter) => self.0.write_all(&filter.pass(bytes)).map(|()| bytes.len()),
@@ -186,5 +204,5 @@ fn guarded<W: Write + IsTerminal>(out: W) -> impl Write {
         }
     }
     let filter = out.is_terminal().then(Filter::default);
-    Guarded(out, filter)
+    Filtered(out, filter)
 }

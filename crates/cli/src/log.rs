@@ -1,4 +1,5 @@
-//! The log of a daemon or a store: on standard error, or with fields in the journal if that is where it leads.
+//! Logging for the daemon and the page store: to standard error, or as structured journal entries
+//! if standard error is connected to the journal.
 
 use std::fmt::{self, Write};
 use std::io;
@@ -30,7 +31,7 @@ fn journal() -> Option<Journal> {
     let errors = rustix::fs::fstat(io::stderr()).ok()?;
     std::env::var("JOURNAL_STREAM")
         .ok()
-        .filter(|its| *its == format!("{}:{}", errors.st_dev, errors.st_ino))?;
+        .filter(|stream| *stream == format!("{}:{}", errors.st_dev, errors.st_ino))?;
     Journal::at(JOURNAL.into()).ok()
 }
 
@@ -38,7 +39,7 @@ fn journal() -> Option<Journal> {
 struct Journal {
     socket: UnixDatagram,
     path: PathBuf,
-    /// Entries that it has not taken since the last one that it took.
+    /// How many entries were dropped since the journal last accepted one.
     lost: AtomicU64,
 }
 
@@ -49,17 +50,17 @@ impl Journal {
         Ok(Self { socket, path, lost: 0.into() })
     }
 
-    /// A journal that hangs is waited for only once, so that it cannot hold up paging.
+    /// Waits for a hung journal only once, so that logging cannot stall paging.
     fn send(&self, entry: &str) -> rustix::io::Result<()> {
         let address = SocketAddrUnix::new(&self.path)?;
         let send =
             |entry: &str, flags| net::sendto(&self.socket, entry.as_bytes(), flags, &address);
         let lost = self.lost.load(Relaxed);
         if lost > 0 {
-            let note = format!(
-                "PRIORITY=4\nSYSLOG_IDENTIFIER=yagura\nMESSAGE=the journal hung, and {lost} lines were lost\n"
+            let warning = format!(
+                "PRIORITY=4\nSYSLOG_IDENTIFIER=yagura\nMESSAGE=the journal stopped accepting messages, and {lost} lines were lost\n"
             );
-            send(&note, SendFlags::DONTWAIT)?;
+            send(&warning, SendFlags::DONTWAIT)?;
             let _ = self.lost.fetch_update(Relaxed, Relaxed, |all| Some(all.saturating_sub(lost)));
         }
         send(entry, SendFlags::empty()).map(drop)
@@ -115,7 +116,7 @@ impl<S: Subscriber> Layer<S> for Journal {
         );
         match self.send(&entry) {
             Ok(()) => {}
-            // Standard error leads to the same place, and would wait without end.
+            // Standard error also goes to the journal, and writing to it would block indefinitely.
             Err(rustix::io::Errno::WOULDBLOCK) => _ = self.lost.fetch_add(1, Relaxed),
             Err(_) => {
                 let line = format!("<{priority}>{message}{rest}\n");
@@ -130,15 +131,15 @@ mod tests {
     use super::*;
 
     #[test]
-    fn what_a_hung_journal_has_missed_is_counted() {
+    fn lines_lost_to_a_hung_journal_are_counted() {
         const LINES: usize = 5000;
         let dir = tempfile::tempdir().unwrap();
         let path = dir.path().join("journal");
-        let theirs = UnixDatagram::bind(&path).unwrap();
-        theirs.set_nonblocking(true).unwrap();
+        let journald = UnixDatagram::bind(&path).unwrap();
+        journald.set_nonblocking(true).unwrap();
         let take = || {
             let mut entry = [0; 256];
-            let next = || theirs.recv(&mut entry).ok().map(|n| entry[..n].to_vec());
+            let next = || journald.recv(&mut entry).ok().map(|n| entry[..n].to_vec());
             std::iter::from_fn(next).map(|it| String::from_utf8(it).unwrap()).collect::<Vec<_>>()
         };
         let _log = tracing_subscriber::registry().with(Journal::at(path).unwrap()).set_default();
@@ -146,8 +147,8 @@ mod tests {
         (0..LINES).for_each(|_| tracing::info!("early"));
         let lost = LINES - take().len();
         tracing::info!("late");
-        let [note, late] = &take()[..] else { panic!("a note and a line were expected") };
-        assert!(note.contains(&format!(" {lost} lines were lost")), "{note}");
+        let [warning, late] = &take()[..] else { panic!("expected a warning and a log line") };
+        assert!(warning.contains(&format!(" {lost} lines were lost")), "{warning}");
         assert!(late.contains("MESSAGE=late\n"), "{late}");
     }
 }

@@ -35,14 +35,15 @@ use yagura_wire::places;
 
 use output::Format;
 
-/// Sees into running KVM guests and moves them, with stock QEMU and stock guest kernels.
+/// Inspect and live-migrate running KVM guests, with stock QEMU and stock guest kernels
 #[derive(Parser)]
 #[command(name = "yagura", version)]
 struct Cli {
-    /// The daemon to talk to: a lab's host, or the path of a daemon's run folder
+    /// Daemon to connect to: the path of its run directory, or a host of the lab in $YAGURA_LAB (a
+    /// or b) [default: $YAGURA_RUN_DIR, else lab host a if $YAGURA_LAB is set, else /run/yagura]
     #[arg(long, global = true, value_name = "NAME")]
     host: Option<String>,
-    /// Report as JSON
+    /// Print results as JSON
     #[arg(long, global = true)]
     json: bool,
     #[command(subcommand)]
@@ -51,85 +52,105 @@ struct Cli {
 
 #[derive(Subcommand)]
 enum Command {
-    /// Run the daemon that owns this host's VMs
+    /// Run the daemon that manages this host's VMs
     Daemon {
-        /// [default: /etc/yagura/daemon.toml, if it exists]
+        /// Daemon config file [default: /etc/yagura/daemon.toml, if it exists]
         #[arg(long, value_name = "FILE")]
         config: Option<PathBuf>,
-        /// Only check the config
+        /// Validate the config file and exit, without starting the daemon
         #[arg(long)]
         check: bool,
     },
     /// Start, adopt, inspect and stop VMs
     #[command(subcommand)]
     Vm(vm::Command),
-    /// Run an unmodified eBPF tool here, against a guest's kernel
+    /// Run an unmodified eBPF tool on the host, against a guest's kernel
     Bpf(bpf::Args),
-    /// The tools that the daemon keeps running for each VM
+    /// Inspect standing tools: the eBPF tools that the daemon keeps running for each VM
     #[command(subcommand)]
     Tool(tool::Command),
-    /// Follow what a guest runs, opens or connects to, with no tool installed
+    /// Trace a guest's program executions, file opens or TCP connections with built-in eBPF
+    /// programs
     Trace(trace::Args),
-    /// List guests' processes, from their RAM alone
+    /// List guest processes by reading guest RAM, with no agent in the guest
     Ps(inspect::Ps),
-    /// Watch the processes of every VM
+    /// Show a live, sortable list of the processes in all VMs
     Top,
     /// Show what a guest's memory is used for
     Mem(inspect::Target),
-    /// Print a guest's kernel log, even if it hangs or has panicked
+    /// Print a guest's kernel log from its RAM, even if the guest has hung or panicked
     Dmesg(inspect::Target),
-    /// Move a running VM to another host, whole or split
+    /// Live-migrate a VM to another host, optionally splitting its RAM between that host and page
+    /// stores
     Migrate(Box<migrate::Migrate>),
-    /// Bring every remote page of a split VM home
+    /// Fetch all of a split VM's memory from its page stores back into the host's RAM
     Unsplit(migrate::Unsplit),
-    /// Follow and cancel migrations, which run in the daemon
+    /// List, wait for and cancel the daemon's background jobs, such as migrations
     #[command(subcommand)]
     Job(migrate::Command),
-    /// Schedule processes across VMs, by a policy
+    /// Schedule guest processes across VMs according to a policy
     #[command(subcommand)]
     Sched(sched::Command),
-    /// Keep a guest's process from running
+    /// Suspend a guest process until `yagura release` resumes it
     Hold(sched::Target),
-    /// Let a process that was held by hand run again
+    /// Resume a guest process that `yagura hold` suspended
     Release(sched::Target),
-    /// Check a guest's kernel from outside, and repair or reboot it
+    /// Monitor a guest's kernel from the host for tampering and hangs, and optionally repair or
+    /// reboot the guest
     #[command(subcommand)]
     Watch(watch::Command),
-    /// Run a page store; list, add and drain stores
+    /// Run and manage page stores: the servers that keep the part of a split VM's RAM that is not
+    /// on its host
     #[command(subcommand)]
     Store(store::Command),
-    /// Make the identity with which a host or a store meets the others
+    /// Issue the certificate with which a host or page store authenticates to the others
     Enrol(enrol::Args),
-    /// Shut a host or a store out
+    /// Revoke the certificates of a host or page store
     Revoke(enrol::Revoke),
-    /// Print the path of the shim, for LD_PRELOAD
+    /// Print the path of the shim, the LD_PRELOAD library that forwards a tool's eBPF calls to the
+    /// VM named in $YAGURA_VM
     ShimPath,
-    /// Print the path of the proxy, to copy into a guest
+    /// Print the path of the guest proxy, the program to copy into a guest so that the host can run
+    /// eBPF tools against it
     ProxyPath,
-    /// Print cloud-init user data that installs the proxy
+    /// Print cloud-init user data that installs Yagura's guest proxy as a systemd service
     CloudInit,
-    /// Say which features work on this host and on a VM, and what to do about the others
+    /// Check which features work on this host and on a VM, and suggest fixes for those that do not
     Doctor(doctor::Args),
-    /// Throw-away hosts and guests, in $YAGURA_LAB
+    /// Run disposable hosts, page stores and guests on this machine, in the directory $YAGURA_LAB
     #[command(subcommand)]
     Lab(lab::Command),
-    /// Boot a guest, trace it from outside, and move it
+    /// Run a demonstration that boots disposable guests, then traces, schedules and migrates them
     Demo,
+    /// Internal: run the keeper, which cleans up if the daemon dies
     #[command(hide = true)]
-    Keeper { state_dir: PathBuf },
+    Keeper {
+        /// The daemon's state directory
+        state_dir: PathBuf,
+    },
+    /// Internal: generate the man pages, shell completions and command reference
     #[command(hide = true)]
-    Manual { share: PathBuf },
+    Manual {
+        /// Directory to write to, laid out like /usr/share
+        share: PathBuf,
+    },
+    /// Internal: report the CPU time of an opaque guest's processes to the daemon
     #[command(hide = true)]
     Meter,
+    /// Internal: run a watch's checks in an isolated process
     #[command(hide = true)]
     Monitor,
+    /// Internal: run the part of `yagura trace` that loads the eBPF programs
     #[command(hide = true)]
-    Probe { topic: trace::Topic },
+    Probe {
+        /// Kind of event to trace
+        topic: trace::Topic,
+    },
 }
 
 fn main() -> ExitCode {
     run(Cli::parse()).unwrap_or_else(|error| {
-        // Whoever closed the pipe has read all that they wanted.
+        // A broken pipe only means that the reader has seen enough, so print nothing.
         if error.downcast_ref::<io::Error>().is_none_or(|e| e.kind() != io::ErrorKind::BrokenPipe) {
             eprintln!("yagura: {error}");
         }
@@ -159,8 +180,12 @@ fn run(Cli { host, json, command }: Cli) -> Result<ExitCode> {
         Command::Unsplit(args) => block_on(migrate::unsplit(args, &run_dir()?, format))?,
         Command::Job(command) => block_on(migrate::job(command, &run_dir()?, format))?,
         Command::Sched(command) => block_on(sched::run(command, &run_dir()?, format))?,
-        Command::Hold(target) => block_on(sched::by_hand(target, true, &run_dir()?, format))?,
-        Command::Release(target) => block_on(sched::by_hand(target, false, &run_dir()?, format))?,
+        Command::Hold(target) => {
+            block_on(sched::hold_or_release(target, true, &run_dir()?, format))?
+        }
+        Command::Release(target) => {
+            block_on(sched::hold_or_release(target, false, &run_dir()?, format))?
+        }
         Command::Watch(command) => block_on(watch::run(command, &run_dir()?, format))?,
         Command::Store(command) => store::run(command, &run_dir()?, format)?,
         Command::Enrol(args) => enrol::run(args, format)?,
@@ -186,7 +211,9 @@ fn run_dir(host: Option<&str>) -> Result<PathBuf> {
             places::lab_run_dir(&lab, host)
         }
         (Some(host), _) => {
-            bail!("--host {host}: give a host of the lab in $YAGURA_LAB, or a run folder's path")
+            bail!(
+                "--host {host}: unknown host. Give the path of a daemon's run directory, or set $YAGURA_LAB and give a lab host (a or b)."
+            )
         }
     };
     Ok(std::path::absolute(dir)?)
@@ -198,7 +225,10 @@ fn check_config(config: Option<PathBuf>) -> Result<()> {
         if let Err(error) = Cli::try_parse_from(["yagura".into()].into_iter().chain(line)) {
             let error = error.to_string();
             let why = error.split("\n\nUsage").next().unwrap_or_default();
-            anyhow::bail!("[[tool]] {name:?}: its options: {}", why.trim_start_matches("error: "));
+            anyhow::bail!(
+                "[[tool]] {name:?}: invalid options: {}",
+                why.trim_start_matches("error: ")
+            );
         }
     }
     Ok(config.check()?)
@@ -210,30 +240,31 @@ fn daemon(config: Option<PathBuf>) -> Result<()> {
     let runtime = tokio::runtime::Runtime::new()?;
     let mut keeper = std::process::Command::new(std::env::current_exe()?);
     keeper.arg("keeper");
-    let outcome = runtime.block_on(yagura_daemon::run(config, keeper, meter, monitor, ourselves));
-    // A handshake with a silent guest is not worth waiting for.
+    let outcome =
+        runtime.block_on(yagura_daemon::run(config, keeper, meter, monitor, self_command));
+    // Do not wait for handshakes with guests that are not responding.
     runtime.shutdown_background();
     Ok(outcome?)
 }
 
-/// This very build, even after an upgrade has replaced its file.
-const OURS: &str = "/proc/self/exe";
+/// The running executable, even if an upgrade has replaced its file.
+const SELF_EXE: &str = "/proc/self/exe";
 
-fn ourselves() -> std::process::Command {
-    let mut command = std::process::Command::new(OURS);
+fn self_command() -> std::process::Command {
+    let mut command = std::process::Command::new(SELF_EXE);
     command.arg0("yagura");
     command
 }
 
 fn monitor() -> std::process::Command {
-    let mut command = ourselves();
+    let mut command = self_command();
     command.arg("monitor");
     command
 }
 
 fn meter(run_dir: &Path, vm: &str) -> std::process::Command {
-    let mut command = ourselves();
-    command.arg("--host").arg(run_dir).args(["bpf", vm, "--copy", "--", OURS, "meter"]);
+    let mut command = self_command();
+    command.arg("--host").arg(run_dir).args(["bpf", vm, "--copy", "--", SELF_EXE, "meter"]);
     command.env(yagura_forward::names::SPARING, "1");
     command
 }

@@ -16,67 +16,84 @@ use crate::output::{Format, table};
 
 #[derive(clap::Args)]
 pub struct Migrate {
+    /// Name of the VM to migrate
     vm: String,
-    /// A host in the daemon's config, or ADDRESS:PORT
+    /// Destination host: a name from `hosts` in the daemon's config, or ADDRESS:PORT
     #[arg(long, value_name = "HOST")]
     to: String,
-    /// How much of the VM's memory the host holds; the rest goes to stores [default: all]
+    /// How much of the VM's RAM to keep on the destination host, such as 2GiB or 25% (at least
+    /// 16MiB). The rest goes to page stores [default: all]
     #[arg(long, value_name = "SIZE|N%", value_parser = parse_keep)]
     keep: Option<Keep>,
-    /// A store in the daemon's config, ADDRESS:PORT, or redis://... [default: the VM's own, or else the config's]
+    /// Page store for the RAM beyond --keep: a name from `stores` in the daemon's config,
+    /// ADDRESS:PORT, or a redis:// URL. Can be repeated [default: the VM's current stores, else all
+    /// in the config]
     #[arg(long, value_name = "STORE")]
     store: Vec<String>,
-    /// How many stores have each page [default: the VM's own, or else 2 if there are two]
+    /// Number of replicas of each stored page, each on a different machine [default: the VM's
+    /// current number, else 2]
     #[arg(long, value_name = "N")]
     replicas: Option<u32>,
-    /// Which pages are sealed
+    /// Which pages to encrypt and authenticate: all, all except those that --policy exempts, or
+    /// none
     #[arg(long, value_parser = ["all", "selective", "none"], default_value = "all")]
     protect: String,
-    /// The rules for --protect selective [default: exempt code and announced processes]
+    /// File of rules that exempt pages from encryption under --protect selective [default: exempt
+    /// code, and processes named in the guest with `yagura-proxy announce`]
     #[arg(long, value_name = "FILE.toml")]
     policy: Option<PathBuf>,
-    /// Check everything, and move nothing
+    /// Run all pre-migration checks and report where the RAM would go, without migrating
     #[arg(long)]
     dry_run: bool,
-    /// The most to send in a second, while the guest runs
+    /// Bandwidth limit in bytes per second, such as 100MiB. Does not apply during the switchover
+    /// [default: unlimited]
     #[arg(long, value_name = "SIZE", value_parser = parse_rate)]
     bandwidth: Option<Size>,
-    /// How long the guest may stand still [default: 50ms]
+    /// Target for how long the guest is paused during the switchover [default: 50ms]
     #[arg(long, value_name = "TIME")]
     downtime: Option<Span>,
-    /// How long to watch which pages the guest uses before any is sent; they are watched meanwhile too
+    /// Time to spend tracking which pages the guest uses before sending any, such as 10s, so that
+    /// those pages are kept on the destination host. Tracking continues during the migration
+    /// [default: no wait]
     #[arg(long, value_name = "TIME")]
     observe: Option<Span>,
-    /// How many connections carry pages [default: 2 to 8, by the number of cores]
+    /// Number of parallel connections for sending pages [default: the number of cores, from 2 to 8]
     #[arg(long, value_name = "N", value_parser = clap::value_parser!(u32).range(1..))]
     streams: Option<u32>,
-    /// Print the job, and do not wait for it
+    /// Print the job's ID and return without waiting for the job to finish
     #[arg(long)]
     detach: bool,
-    /// Track writes as a host older than Linux 6.7 must
-    #[arg(long, help_heading = "For testing")]
+    /// For tests: track dirty pages by trapping writes, as on hosts before Linux 6.7
+    #[arg(long, hide = true)]
     sync_tracking: bool,
-    /// Evict pages at random
-    #[arg(long, help_heading = "For testing")]
+    /// For tests: choose the pages to evict at random
+    #[arg(long, hide = true)]
     random_eviction: bool,
 }
 
 #[derive(clap::Args)]
 pub struct Unsplit {
+    /// Name of the split VM
     vm: String,
-    /// Print the job, and do not wait for it
+    /// Print the job's ID and return without waiting for the job to finish
     #[arg(long)]
     detach: bool,
 }
 
 #[derive(clap::Subcommand)]
 pub enum Command {
-    /// List the jobs since the daemon started
+    /// List all jobs, such as migrations, that have run since the daemon started
     List,
-    /// Follow a job to its end
-    Wait { id: u64 },
-    /// Undo a job, and wait for that
-    Cancel { id: u64 },
+    /// Wait for a job to finish, showing its progress
+    Wait {
+        /// ID of the job, as shown by `yagura job list`
+        id: u64,
+    },
+    /// Cancel a job and wait until it is rolled back
+    Cancel {
+        /// ID of the job, as shown by `yagura job list`
+        id: u64,
+    },
 }
 
 fn parse_keep(text: &str) -> Result<Keep, String> {
@@ -85,7 +102,7 @@ fn parse_keep(text: &str) -> Result<Keep, String> {
             .trim()
             .parse()
             .map(Keep::KeepPercent)
-            .map_err(|_| "it is not a percentage".into()),
+            .map_err(|_| "expected a percentage, such as 25%".into()),
         None => text.parse().map(|size: Size| Keep::KeepBytes(size.0)),
     }
 }
@@ -123,24 +140,29 @@ pub async fn migrate(args: Migrate, run_dir: &Path, format: Format) -> Result<()
     };
     let mut client = yagura_api::connect(run_dir).await?;
     let job = client.migrate(request).await.map_err(Error::from)?.into_inner();
-    started(client, job, args.detach, format).await
+    follow_or_detach(client, job, args.detach, format).await
 }
 
 pub async fn unsplit(args: Unsplit, run_dir: &Path, format: Format) -> Result<()> {
     let mut client = yagura_api::connect(run_dir).await?;
     let job =
         client.unsplit(UnsplitRequest { name: args.vm }).await.map_err(Error::from)?.into_inner();
-    started(client, job, args.detach, format).await
+    follow_or_detach(client, job, args.detach, format).await
 }
 
-pub async fn started(client: Client, job: Job, detach: bool, format: Format) -> Result<()> {
+pub async fn follow_or_detach(
+    client: Client,
+    job: Job,
+    detach: bool,
+    format: Format,
+) -> Result<()> {
     if detach {
         return format.report(
             &job,
-            format!("job {0} has started. `yagura job wait {0}` follows it", job.id),
+            format!("job {0} has started. Run `yagura job wait {0}` to follow it.", job.id),
         );
     }
-    conclude(&follow(client, job.id).await?, "done", format)
+    report_outcome(&follow(client, job.id).await?, "done", format)
 }
 
 pub async fn job(command: Command, run_dir: &Path, format: Format) -> Result<()> {
@@ -166,15 +188,15 @@ pub async fn job(command: Command, run_dir: &Path, format: Format) -> Result<()>
             let head = ["ID", "KIND", "VM", "TO", "STATE", "SENT", ""].map(String::from);
             format.report(&jobs, table([head].into_iter().chain(jobs.iter().map(row))))
         }
-        Command::Wait { id } => conclude(&follow(client, id).await?, "done", format),
+        Command::Wait { id } => report_outcome(&follow(client, id).await?, "done", format),
         Command::Cancel { id } => {
             client.cancel_job(CancelJobRequest { id }).await.map_err(Error::from)?;
-            conclude(&follow(client, id).await?, "cancelled", format)
+            report_outcome(&follow(client, id).await?, "cancelled", format)
         }
     }
 }
 
-/// Shows a job's progress on a terminal, and its warnings anywhere, until it ends.
+/// Waits for a job to end. Prints its warnings, and on a terminal also a progress bar.
 pub async fn follow(mut client: Client, id: u64) -> Result<Job> {
     let style = ProgressStyle::with_template("{bar:20} {wide_msg}")?;
     let (bar, mut warned) = (ProgressBar::no_length().with_style(style), 0);
@@ -197,7 +219,7 @@ pub async fn follow(mut client: Client, id: u64) -> Result<Job> {
     };
     let ended = tokio::select! {
         ended = following => ended,
-        _ = tokio::signal::ctrl_c() => Err(anyhow!("job {id} goes on in the daemon. `yagura job cancel {id}` undoes it")),
+        _ = tokio::signal::ctrl_c() => Err(anyhow!("job {id} is still running in the daemon. Run `yagura job cancel {id}` to cancel it.")),
     };
     bar.finish_and_clear();
     ended
@@ -215,10 +237,10 @@ fn progress(job: &Job) -> String {
     parts.into_iter().flatten().collect::<Vec<_>>().join(", ")
 }
 
-fn conclude(job: &Job, hoped: &str, format: Format) -> Result<()> {
+fn report_outcome(job: &Job, expected_state: &str, format: Format) -> Result<()> {
     match &job.error {
         Some(error) => bail!("{error}"),
-        None if job.state != hoped => bail!("job {} was {}", job.id, job.state),
+        None if job.state != expected_state => bail!("job {} was {}", job.id, job.state),
         None => format.report(job, summary(job)),
     }
 }
@@ -227,30 +249,33 @@ pub fn summary(job: &Job) -> String {
     let (vm, to, seconds) = (&job.vm, job.to(), job.total_ms / 1000.0);
     let mut memory = format!("{} on {to}", Size(job.main_bytes));
     if job.store_bytes > 0 {
-        memory += &format!(", {} in stores", Size(job.store_bytes));
+        memory += &format!(", {} in page stores", Size(job.store_bytes));
     }
-    memory += &format!(", {} left out as free", Size(job.free_bytes));
+    memory += &format!(", {} of free pages skipped", Size(job.free_bytes));
     let (headline, rows) = match (&*job.state, &*job.kind) {
         ("cancelled", _) => {
-            return format!("job {} is cancelled, and {vm} stays as it was", job.id);
+            return format!("job {} was cancelled, and {vm} is unchanged", job.id);
         }
         (_, "unsplit") => {
-            return format!("{vm} is whole: {} came home in {seconds:.2} s", Size(job.bytes_sent));
+            return format!(
+                "{vm} is no longer split: fetched {} from page stores in {seconds:.2} s",
+                Size(job.bytes_sent)
+            );
         }
-        (_, "add-store") => return format!("{vm} uses {to}"),
+        (_, "add-store") => return format!("{vm} now uses page store {to}"),
         (_, "drain") => {
-            return format!("{vm}: {} left {to} in {seconds:.2} s", Size(job.bytes_sent));
+            return format!("{vm}: moved {} out of {to} in {seconds:.2} s", Size(job.bytes_sent));
         }
-        (_, "dry-run") => (format!("{vm} can move to {to}"), vec![("memory", Some(memory))]),
+        (_, "dry-run") => (format!("{vm} can be migrated to {to}"), vec![("memory", Some(memory))]),
         _ => (
             format!(
-                "{vm} moved to {to} in {seconds:.2} s, and stood still for {:.0} ms",
+                "{vm} migrated to {to} in {seconds:.2} s, with {:.0} ms of downtime",
                 job.downtime_ms
             ),
             vec![
                 ("sent", Some(format!("{} in {} rounds", Size(job.bytes_sent), job.rounds))),
                 (
-                    "not sealed",
+                    "unencrypted",
                     (job.unsealed_bytes > 0).then(|| Size(job.unsealed_bytes).to_string()),
                 ),
                 ("memory", Some(memory)),

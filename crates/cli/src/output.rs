@@ -1,4 +1,4 @@
-//! Reports, for people or for programs.
+//! Command output, as text or JSON.
 
 use std::fmt::Display;
 use std::io::{self, Write};
@@ -16,16 +16,19 @@ impl Format {
     pub fn report(self, json: &impl Serialize, text: impl Display) -> Result<()> {
         match self {
             Self::Text => writeln!(io::stdout(), "{text}")?,
-            Self::Json => {
-                writeln!(io::stdout(), "{}", harmless(&serde_json::to_string_pretty(json)?))?
-            }
+            Self::Json => writeln!(
+                io::stdout(),
+                "{}",
+                escape_for_terminal(&serde_json::to_string_pretty(json)?)
+            )?,
         }
         Ok(())
     }
 }
 
-/// JSON may hold some characters raw that a terminal would act on. They can only be in strings.
-pub fn harmless(json: &str) -> String {
+/// Escapes the characters that JSON allows unescaped but that a terminal would interpret. They can
+/// occur only inside strings.
+pub fn escape_for_terminal(json: &str) -> String {
     let mut safe = String::with_capacity(json.len());
     for c in json.chars() {
         match c != '\n' && yagura_wire::text::is_unsafe(c) {
@@ -36,7 +39,7 @@ pub fn harmless(json: &str) -> String {
     safe
 }
 
-pub fn length(seconds: u64) -> String {
+pub fn format_duration(seconds: u64) -> String {
     match seconds {
         ..120 => format!("{seconds} s"),
         120..7200 => format!("{} min", seconds / 60),
@@ -44,12 +47,14 @@ pub fn length(seconds: u64) -> String {
     }
 }
 
-/// How long it is since a time in seconds since 1970.
+/// Formats the time elapsed since a Unix timestamp in seconds.
 pub fn ago(time: u64) -> String {
-    length(std::time::UNIX_EPOCH.elapsed().unwrap_or_default().as_secs().saturating_sub(time))
+    format_duration(
+        std::time::UNIX_EPOCH.elapsed().unwrap_or_default().as_secs().saturating_sub(time),
+    )
 }
 
-/// Rows with their columns lined up.
+/// Formats rows with aligned columns.
 pub fn table<const N: usize>(rows: impl IntoIterator<Item = [String; N]>) -> String {
     let rows: Vec<_> = rows.into_iter().collect();
     let width =

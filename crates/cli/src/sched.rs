@@ -12,34 +12,42 @@ use yagura_api::{
 use yagura_scheduler::Policy;
 use yagura_wire::text::printable;
 
-use crate::inspect::clock;
+use crate::inspect::format_cpu_time;
 use crate::output::{Format, table};
 
 #[derive(clap::Subcommand)]
 pub enum Command {
-    /// Check a policy, in TOML or Lua, with no daemon
-    Check { file: PathBuf },
-    /// Put a policy in force, in place of the last
-    Apply {
+    /// Validate a scheduling policy file. Needs no daemon
+    Check {
+        /// Policy file: Lua if its name ends in .lua, otherwise TOML
         file: PathBuf,
-        /// Hold nothing, and have `status` say what would be held
+    },
+    /// Apply a scheduling policy, replacing the current one
+    Apply {
+        /// Policy file: Lua if its name ends in .lua, otherwise TOML
+        file: PathBuf,
+        /// Evaluate the policy without holding (suspending) any process. `yagura sched status`
+        /// shows which would be held
         #[arg(long)]
         dry_run: bool,
     },
-    /// Show the policy, and the true CPU time of the processes that it is about
+    /// Show the current scheduling policy, and the host CPU time used by the guest processes that
+    /// it matches
     Status {
-        /// Every process
+        /// List every guest process, not only those that the policy matches
         #[arg(long)]
         all: bool,
     },
-    /// Drop the policy, and let every process run
+    /// Remove the scheduling policy and resume all held processes, including those from `yagura
+    /// hold`
     Clear,
 }
 
 #[derive(clap::Args)]
 pub struct Target {
+    /// Name of the VM
     vm: String,
-    /// A pid, or a regular expression for the whole name
+    /// PID in the guest, or a regular expression that matches the whole process name
     process: String,
 }
 
@@ -54,7 +62,7 @@ pub async fn run(command: Command, run_dir: &Path, format: Format) -> Result<()>
             let policy = Policy::parse(&file, &read(&file)?)
                 .map_err(|error| anyhow!(printable(&error.to_string())))?;
             let text =
-                format!("{} is good, with a quantum of {:?}", file.display(), policy.quantum());
+                format!("{} is valid, with a quantum of {:?}", file.display(), policy.quantum());
             format.report(
                 &json!({ "path": file, "quantum_us": policy.quantum().as_micros() as u64 }),
                 text,
@@ -91,7 +99,7 @@ pub async fn run(command: Command, run_dir: &Path, format: Format) -> Result<()>
     }
 }
 
-pub async fn by_hand(
+pub async fn hold_or_release(
     Target { vm, process }: Target,
     hold: bool,
     run_dir: &Path,
@@ -121,24 +129,24 @@ fn headline(status: &SchedStatus) -> String {
     let quantum = Duration::from_micros(status.quantum_us);
     match (&status.policy, &status.failure) {
         (Some(policy), _) if status.dry_run => {
-            format!("{policy} is on a dry run, every {quantum:?}")
+            format!("{policy} is applied as a dry run, with a quantum of {quantum:?}")
         }
-        (Some(policy), _) => format!("{policy} is in force, every {quantum:?}"),
-        (None, Some(failure)) => format!("no policy is in force. The last one failed: {failure}"),
-        (None, None) => "no policy is in force".into(),
+        (Some(policy), _) => format!("{policy} is applied, with a quantum of {quantum:?}"),
+        (None, Some(failure)) => format!("no policy is applied. The last policy failed: {failure}"),
+        (None, None) => "no policy is applied".into(),
     }
 }
 
 fn describe(status: &SchedStatus) -> String {
     let row = |one: &Scheduled| {
         let state = match (one.by_hand, one.held, status.dry_run) {
-            (true, ..) => "held by hand",
+            (true, ..) => "held manually",
             (_, true, true) => "would be held",
             (_, true, false) => "held",
             _ => "",
         };
         let pid = if one.pid == 0 { "-".into() } else { one.pid.to_string() };
-        [one.vm.clone(), pid, clock(one.cpu_ns), printable(&one.name), state.into()]
+        [one.vm.clone(), pid, format_cpu_time(one.cpu_ns), printable(&one.name), state.into()]
     };
     let head = ["VM", "PID", "TRUE TIME", "NAME", ""].map(String::from);
     let mut lines = vec![headline(status)];

@@ -11,23 +11,29 @@ use crate::{block_on, migrate, store_server};
 
 #[derive(clap::Subcommand)]
 pub enum Command {
-    /// Hold sealed pages for split VMs
+    /// Run a page store: a server that keeps the encrypted memory pages of split VMs
     Serve(store_server::Args),
-    /// Show the stores, and which of this host's VMs depend on each
+    /// List the page stores, their free space, and which of this host's VMs use each
     List,
-    /// Give a split VM another store, or another number of copies
+    /// Add a page store to a split VM, or change how many replicas of each page the VM has
     Add {
+        /// Name of the split VM
         vm: String,
-        /// A store in the daemon's config, ADDRESS:PORT, or redis://...
+        /// Page store to add: a name from `stores` in the daemon's config, ADDRESS:PORT, or a
+        /// redis:// URL
         store: String,
-        /// How many machines are to have each page [default: as before]
+        /// Number of replicas of each page, each on a different machine [default: unchanged]
         #[arg(long, value_name = "N")]
         replicas: Option<u32>,
     },
-    /// Move the pages of this host's VMs out of a store, living or dead
+    /// Move the pages of this host's VMs from one page store to their other stores. Works for a
+    /// store that is down, if its pages have other replicas
     Drain {
+        /// Page store to drain: a name from `stores` in the daemon's config, ADDRESS:PORT, or a
+        /// redis:// URL
         store: String,
-        /// How many machines are to have each page from now on [default: as before]
+        /// Number of replicas of each page after the drain, each on a different machine [default:
+        /// unchanged]
         #[arg(long, value_name = "N")]
         replicas: Option<u32>,
     },
@@ -48,7 +54,7 @@ pub fn run(command: Command, run_dir: &Path, format: Format) -> Result<()> {
                 .add_store(AddStoreRequest { name, store, replicas })
                 .await
                 .map_err(Error::from)?;
-            migrate::started(client, job.into_inner(), false, format).await
+            migrate::follow_or_detach(client, job.into_inner(), false, format).await
         }),
         Command::Drain { store, replicas } => block_on(async {
             let (mut client, mut ended) = (client().await?, Vec::new());
@@ -66,8 +72,10 @@ pub fn run(command: Command, run_dir: &Path, format: Format) -> Result<()> {
                 .map(|job| job.error.clone().unwrap_or(format!("job {} was cancelled", job.id)))
                 .collect();
             ensure!(failures.is_empty(), "{}", failures.join("\n"));
-            let lines =
-                ended.iter().map(migrate::summary).chain(["no VM of this host uses it now".into()]);
+            let lines = ended
+                .iter()
+                .map(migrate::summary)
+                .chain(["no VM on this host uses the page store any more".into()]);
             format.report(&ended, lines.collect::<Vec<_>>().join("\n"))
         }),
     }
@@ -76,7 +84,7 @@ pub fn run(command: Command, run_dir: &Path, format: Format) -> Result<()> {
 fn list(stores: &[Store]) -> String {
     let holding = |Holding { vm, bytes, sole_bytes }: &Holding| match sole_bytes {
         0 => format!("{vm} {}", Size(*bytes)),
-        _ => format!("{vm} {} (the only copy of {})", Size(*bytes), Size(*sole_bytes)),
+        _ => format!("{vm} {} ({} with no other replica)", Size(*bytes), Size(*sole_bytes)),
     };
     let row = |store: &Store| {
         let vms = store.vms.iter().map(holding).collect::<Vec<_>>().join(", ");

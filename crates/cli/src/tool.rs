@@ -6,14 +6,15 @@ use anyhow::Result;
 use yagura_api::{Coverage, Error, Gap, ListToolsRequest};
 use yagura_wire::text::escaped;
 
-use crate::output::{Format, ago, length, table};
+use crate::output::{Format, ago, format_duration, table};
 
-/// Of each tool's, in text.
+/// How many of each tool's most recent gaps the text output shows.
 const LATEST_GAPS: usize = 5;
 
 #[derive(clap::Subcommand)]
 pub enum Command {
-    /// Show which VMs the standing tools cover, their gaps, and what they have lost
+    /// Show which VMs each standing tool (a `[[tool]]` in the daemon's config) is attached to, the
+    /// gaps in its coverage, and its lost events
     Status,
 }
 
@@ -30,7 +31,7 @@ fn describe(tools: &[Coverage]) -> String {
         } else {
             format!("NOT COVERED: {}", escaped(one.detail()))
         };
-        let gaps = format!("{} ({})", one.total_gaps, length(one.total_gap_ms / 1000));
+        let gaps = format!("{} ({})", one.total_gaps, format_duration(one.total_gap_ms / 1000));
         let tool = one.tool.clone().unwrap_or("-".into());
         [
             one.vm.clone(),
@@ -46,7 +47,7 @@ fn describe(tools: &[Coverage]) -> String {
     for one in tools {
         for Gap { start_ms, end_ms, why } in &one.gaps[one.gaps.len().saturating_sub(LATEST_GAPS)..]
         {
-            let lasted = end_ms.map_or("goes on".into(), |end| {
+            let lasted = end_ms.map_or("ongoing".into(), |end| {
                 format!("{:.1} s", end.saturating_sub(*start_ms) as f64 / 1e3)
             });
             gaps.push([

@@ -17,7 +17,7 @@ use yagura_api::{Client, Error, ListProcessesRequest, ListProcessesResponse, Pro
 use yagura_qemu::files::Size;
 use yagura_wire::text::printable;
 
-use crate::inspect::clock;
+use crate::inspect::format_cpu_time;
 
 const PERIOD: Duration = Duration::from_secs(1);
 /// Each column's title, width and the key that sorts by it.
@@ -33,7 +33,7 @@ const COLUMNS: [(&str, u16, char); 8] = [
 ];
 
 struct View {
-    /// With each one's share of a CPU since the sample before.
+    /// Each process, with its share of a CPU since the previous sample.
     processes: Vec<(Process, f64)>,
     problems: Vec<String>,
     sort: char,
@@ -109,7 +109,7 @@ impl View {
                     if cmdline.is_empty() { format!("[{name}]") } else { cmdline.clone() };
                 let (share, rss) =
                     (format!("{:.1}", 100.0 * share), Size(process.rss_bytes).to_string());
-                let time = clock(process.cpu_ns);
+                let time = format_cpu_time(process.cpu_ns);
                 Row::new([
                     vm.clone(),
                     pid.to_string(),
@@ -133,7 +133,10 @@ impl View {
 }
 
 pub async fn run(run_dir: &Path) -> Result<()> {
-    ensure!(io::stdout().is_terminal(), "top needs a terminal; use `yagura ps` in a pipe");
+    ensure!(
+        io::stdout().is_terminal(),
+        "cannot run `yagura top`: standard output is not a terminal. Use `yagura ps` instead."
+    );
     let client = yagura_api::connect(run_dir).await?;
     let outcome = show(&mut ratatui::try_init()?, client).await;
     ratatui::restore();
@@ -141,11 +144,12 @@ pub async fn run(run_dir: &Path) -> Result<()> {
 }
 
 async fn show(terminal: &mut DefaultTerminal, mut client: Client) -> Result<()> {
-    let ((event_to, mut events), (sample_to, mut samples)) = (mpsc::channel(16), mpsc::channel(1));
-    thread::spawn(move || while event_to.blocking_send(event::read()).is_ok() {});
-    // On its own, so that keys work while a guest is slow.
+    let ((event_sender, mut events), (sample_sender, mut samples)) =
+        (mpsc::channel(16), mpsc::channel(1));
+    thread::spawn(move || while event_sender.blocking_send(event::read()).is_ok() {});
+    // Sample in a separate task, so that keys still work while a guest is slow to read.
     tokio::spawn(async move {
-        while sample_to
+        while sample_sender
             .send(client.list_processes(ListProcessesRequest { name: None }).await)
             .await
             .is_ok()
@@ -193,7 +197,7 @@ mod tests {
     }
 
     #[test]
-    fn the_busiest_comes_first_until_a_key_says_otherwise() {
+    fn sorts_by_cpu_until_a_key_changes_the_order() {
         let mut view = View::new();
         view.update(sample(0), PERIOD);
         view.update(sample(500_000_000), PERIOD);

@@ -1,4 +1,4 @@
-//! `yagura trace`: our own probes, run as any other tool would be.
+//! `yagura trace`: Yagura's built-in eBPF programs, run under the shim like any other tool.
 
 use std::io::{self, PipeReader, Read, Write};
 use std::os::fd::AsFd;
@@ -20,20 +20,22 @@ const STOP_TIMEOUT: Duration = Duration::from_secs(5);
 
 #[derive(Clone, Copy, ValueEnum)]
 pub enum Topic {
-    /// Programs that start
+    /// Program executions
     Exec,
-    /// Files that are opened
+    /// File opens
     Open,
-    /// TCP connections that are made, accepted or listened for
+    /// TCP connect, accept and listen calls
     Net,
 }
 
 #[derive(clap::Args)]
 pub struct Args {
+    /// Name of the VM to trace. The guest must run Yagura's proxy
     vm: String,
-    /// What to follow
+    /// Kind of event to trace: program executions, file opens or TCP connections
     topic: Topic,
-    /// Relay events over the link, with no access to the guest's RAM
+    /// Copy events over the connection to the guest instead of mapping the guest's ring buffer.
+    /// Slower, but needs no access to guest RAM
     #[arg(long)]
     copy: bool,
 }
@@ -44,7 +46,7 @@ pub fn run(args: Args, run_dir: &Path, format: Format) -> Result<ExitCode> {
         .into_iter()
         .chain(matches!(format, Format::Json).then_some("--json"))
         .collect();
-    bpf::run(bpf::Args::for_ourselves(args.vm, args.copy, &words), run_dir)
+    bpf::run(bpf::Args::for_self_command(args.vm, args.copy, &words), run_dir)
 }
 
 fn describe(action: &Action) -> String {
@@ -62,8 +64,8 @@ fn describe(action: &Action) -> String {
     }
 }
 
-/// The pipe gets the number of the first signal that asks us to stop. Should the events that are left not
-/// be written in time, this says so and ends the process.
+/// Returns a pipe that receives the number of the first termination signal. If the remaining events
+/// are not written within `STOP_TIMEOUT` after that, prints a warning and ends the process.
 fn catch_stop() -> Result<PipeReader> {
     let signals = SigSet::from_iter([Signal::SIGINT, Signal::SIGTERM, Signal::SIGHUP]);
     let (reader, mut writer) = io::pipe()?;
@@ -72,10 +74,10 @@ fn catch_stop() -> Result<PipeReader> {
         let signal = signals.wait().unwrap_or(Signal::SIGTERM);
         let _ = writer.write_all(&[signal as u8]);
         std::thread::sleep(STOP_TIMEOUT);
-        // Standard error may be the very pipe that is not read.
+        // Print from another thread: standard error may be the same pipe that is not being read.
         std::thread::spawn(|| {
             eprintln!(
-                "yagura: the last events are missing: the output is not being read, or the guest does not answer"
+                "yagura: cannot print the last events: the output is not being read, or the guest is not responding"
             )
         });
         std::thread::sleep(Duration::from_millis(100));
@@ -84,7 +86,7 @@ fn catch_stop() -> Result<PipeReader> {
     Ok(reader)
 }
 
-/// The half that runs under the shim.
+/// The part of `yagura trace` that runs under the shim.
 pub fn probe(topic: Topic, format: Format) -> Result<()> {
     let (topic, heading) = match topic {
         Topic::Exec => (yagura_probes::Topic::Exec, "COMMAND"),
@@ -107,9 +109,11 @@ pub fn probe(topic: Topic, format: Format) -> Result<()> {
                 Format::Text => {
                     writeln!(out, "{time:12.6} {pid:7} {ppid:7} {uid:5} {name:16} {what}")?
                 }
-                Format::Json => {
-                    writeln!(out, "{}", crate::output::harmless(&serde_json::to_string(event)?))?
-                }
+                Format::Json => writeln!(
+                    out,
+                    "{}",
+                    crate::output::escape_for_terminal(&serde_json::to_string(event)?)
+                )?,
             }
         }
         out.flush()?;

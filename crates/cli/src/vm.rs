@@ -14,39 +14,50 @@ use crate::{adopt, console};
 
 #[derive(clap::Subcommand)]
 pub enum Command {
-    /// Start the VM that a file describes
+    /// Start a new QEMU VM from a TOML definition file
     Start {
+        /// VM file that defines the VM's memory, CPUs, disks and networks
         #[arg(value_name = "FILE.toml")]
         file: PathBuf,
     },
-    /// Take on a running libvirt domain, or any QEMU, without restarting it
+    /// Start managing a running libvirt domain or QEMU process, without restarting it
     Adopt(adopt::Args),
-    /// Leave an adopted VM as it was
-    Forget { vm: String },
-    /// List this host's VMs
-    List,
-    /// Show one VM
-    Show { vm: String },
-    /// Join a VM's serial console; Ctrl-] leaves it
-    Console(console::Args),
-    /// Shut a VM down, and remove all that the daemon keeps for it
-    Stop {
+    /// Stop managing an adopted VM and undo what adoption added. The VM keeps running
+    Forget {
+        /// Name of the adopted VM
         vm: String,
-        /// How long the guest gets to shut down before it is cut off
+    },
+    /// List the VMs that Yagura manages on this host
+    List,
+    /// Show a VM's state, memory, paging, guest proxy and attached tools
+    Show {
+        /// Name of the VM
+        vm: String,
+    },
+    /// Connect to a VM's serial console. Press Ctrl-] to disconnect
+    Console(console::Args),
+    /// Shut a VM down, and delete the daemon's state for it. Disk images are kept
+    Stop {
+        /// Name of the VM
+        vm: String,
+        /// Seconds to wait for the guest to shut down before powering it off
         #[arg(long, value_name = "SECONDS", default_value_t = 30)]
         timeout: u32,
-        /// Cut the guest off at once
+        /// Power the VM off immediately, without a guest shutdown
         #[arg(long, conflicts_with = "timeout")]
         force: bool,
     },
-    /// Settle a migration whose other host is gone for good. If its copy runs too, the disks are spoilt
+    /// Resolve an interrupted migration when the other host is permanently gone. If the VM runs on
+    /// both hosts, its disks will be corrupted
     #[command(group = clap::ArgGroup::new("verdict").required(true))]
     Resolve {
+        /// Name of the VM whose migration was interrupted
         vm: String,
-        /// Run the copy on this host
+        /// Resume this host's copy of the VM. Make sure first that the other host's copy is not
+        /// running
         #[arg(long, group = "verdict")]
         keep: bool,
-        /// Discard the copy on this host
+        /// Discard this host's copy of the VM
         #[arg(long, group = "verdict")]
         discard: bool,
     },
@@ -76,7 +87,7 @@ pub async fn run(command: Command, run_dir: &Path, format: Format) -> Result<()>
         }
         Command::Resolve { vm, keep, .. } => {
             client.resolve(ResolveRequest { name: vm.clone(), keep }).await.map_err(Error::from)?;
-            let how = if keep { "belongs to this host" } else { "has been discarded here" };
+            let how = if keep { "is kept on this host" } else { "has been discarded on this host" };
             format.report(&json!({ "name": vm, "kept": keep }), format!("{vm} {how}"))
         }
         Command::Console(args) => console::run(client, args).await,
@@ -84,7 +95,7 @@ pub async fn run(command: Command, run_dir: &Path, format: Format) -> Result<()>
             let grace_ms = if force { 0 } else { timeout.saturating_mul(1000) };
             let request = StopVmRequest { name: vm.clone(), grace_ms };
             let forced = client.stop_vm(request).await.map_err(Error::from)?.get_ref().forced;
-            let how = if forced { "was cut off" } else { "has stopped" };
+            let how = if forced { "was powered off" } else { "has stopped" };
             format.report(&json!({ "name": vm, "forced": forced }), format!("{vm} {how}"))
         }
     }
@@ -125,13 +136,17 @@ fn show(vm: &Vm) -> String {
     let tools = format!("{}, mapping {}", proxy.tools, Size(proxy.pinned_bytes));
     let split = |keep| {
         let (remote, stores) = (Size(paging.remote_bytes), paging.stores.join(", "));
-        format!("keeps {}; {remote} in {stores}; protects {}", Size(keep), paging.protect())
+        format!(
+            "keeps up to {} on this host; {remote} in {stores}; protection: {}",
+            Size(keep),
+            paging.protect()
+        )
     };
     let copies = |replicas| {
         let remarks = [
-            (paging.short_bytes, ", but fewer of"),
-            (paging.unverified_bytes, "; still checking those of"),
-            (paging.unreadable_bytes, "; none can be read of"),
+            (paging.short_bytes, "; too few replicas for"),
+            (paging.unverified_bytes, "; replicas not yet verified for"),
+            (paging.unreadable_bytes, "; no readable replica for"),
         ];
         let remarks = remarks.into_iter().filter(|(bytes, _)| *bytes > 0);
         remarks.fold(format!("{replicas} of each page"), |text, (bytes, words)| {

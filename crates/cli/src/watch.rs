@@ -14,16 +14,25 @@ use crate::output::{Format, ago, table};
 
 #[derive(clap::Subcommand)]
 pub enum Command {
-    /// Take the kernel as it is now for the baseline, and check it from then on
+    /// Record a guest kernel's current state as the baseline, and check the kernel against it
+    /// periodically
     Start(Start),
-    /// Show what has been found
-    Status { vm: String },
-    /// End the watch, and forget the baseline and the findings
-    Stop { vm: String },
-    /// Have an isolated monitor misbehave, to see that it harms nothing
-    Drill {
+    /// Show the state of a VM's kernel watch, and the anomalies that it has found
+    Status {
+        /// Name of the watched VM
         vm: String,
-        /// What it does
+    },
+    /// Stop watching a guest's kernel, and discard the baseline and the findings
+    Stop {
+        /// Name of the watched VM
+        vm: String,
+    },
+    /// Inject a fault into the process that checks a guest's kernel, to verify that its isolation
+    /// works
+    Drill {
+        /// Name of the watched VM
+        vm: String,
+        /// Fault to inject: crash, loop forever, or try to write to guest RAM
         #[arg(value_parser = ["crash", "spin", "write"])]
         drill: String,
     },
@@ -31,23 +40,28 @@ pub enum Command {
 
 #[derive(clap::Args)]
 pub struct Start {
+    /// Name of the VM to watch
     vm: String,
-    /// What to do about a finding; `reboot` repairs too, where it can [default: report]
+    /// Response to an anomaly: only report it, repair it where possible, or repair where possible
+    /// and otherwise reboot the guest [default: report]
     #[arg(long, value_name = "RESPONSE", value_parser = PossibleValuesParser::new(Response::NAMES))]
     on_anomaly: Option<String>,
-    /// Where the checks run [default: process]
+    /// Where to run the checks: in a thread of the daemon, a sandboxed process, or a KVM micro-VM
+    /// [default: process]
     #[arg(long, value_name = "LEVEL", value_parser = PossibleValuesParser::new(Isolation::NAMES))]
     isolation: Option<String>,
-    /// From one pass to the next [default: 1s]
+    /// Interval between checks of the guest's kernel [default: 1s]
     #[arg(long, value_name = "TIME")]
     period: Option<Span>,
-    /// How long the clock or a CPU may stand still [default: 20s]
+    /// How long the guest's clock or a vCPU may make no progress before that counts as an anomaly
+    /// [default: 20s]
     #[arg(long, value_name = "TIME")]
     stall: Option<Span>,
-    /// Of one core. Beyond it, passes come less often [default: 5%]
+    /// CPU limit for the checks, as a percentage of one host core. Checks run less often if they
+    /// would exceed it [default: 5%]
     #[arg(long, value_name = "N%", value_parser = |text: &str| text.trim_end_matches('%').parse::<u32>())]
     budget: Option<u32>,
-    /// In an hour [default: 3]
+    /// Maximum number of reboots per hour under --on-anomaly reboot [default: 3]
     #[arg(long, value_name = "N")]
     max_reboots: Option<u32>,
 }
@@ -92,7 +106,7 @@ fn describe(watch: &Watch) -> String {
         let priority = if watch.has_priority {
             ""
         } else {
-            "; without privilege, a busy guest can slow the monitor"
+            "; the daemon may not raise the monitor's priority, so a busy guest can slow the checks"
         };
         lines.push(format!(
             "passes: {passes}, the last in {:.1} ms{priority}",

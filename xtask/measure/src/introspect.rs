@@ -15,7 +15,7 @@ use yagura_migration::{Judge, PAGE};
 
 use crate::{deadline, inspect, median};
 
-/// As a migration sends them.
+/// Pages per batch, as in a migration.
 const BATCH: usize = 64;
 
 fn median_of(rounds: usize, mut work: impl FnMut() -> Result<()>) -> Result<f64> {
@@ -49,10 +49,10 @@ pub fn classify(ram: &Path) -> Result<()> {
         Ok(os.classify(deadline(), &mut count)?)
     })?;
     println!("classify {}", classify / used as f64);
-    seal()
+    time_encryption()
 }
 
-fn seal() -> Result<()> {
+fn time_encryption() -> Result<()> {
     let key = UnboundKey::new(&AES_256_GCM, &[7; 32]).map_err(|_| anyhow!("bad key"))?;
     let (key, mut pages) = (LessSafeKey::new(key), vec![[1; PAGE]; 64]);
     let seal = median_of(501, || {
@@ -66,8 +66,8 @@ fn seal() -> Result<()> {
     Ok(())
 }
 
-/// A policy's figures go by its file's stem.
-pub fn judge(path: &Path, policies: &[PathBuf]) -> Result<()> {
+/// Times page classification under each policy. Results are named after the policy file's stem.
+pub fn classify_by_policy(path: &Path, policies: &[PathBuf]) -> Result<()> {
     let (os, ram) = (open_file(path, deadline())?, Arc::new(inspect(path)?));
     let all = path.metadata()?.len() / PAGE as u64;
     let free = median_of(9, || {
@@ -90,20 +90,20 @@ pub fn judge(path: &Path, policies: &[PathBuf]) -> Result<()> {
     let used: Vec<_> = (0..all).filter(is_used).collect();
     for file in policies {
         let rules = Rules::parse(file, &fs::read(file)?)?;
-        let judge = Judge::new(Protect::Selective(rules), ram.clone());
-        judge.tell(Some(os.clone()), Vec::new());
+        let classifier = Judge::new(Protect::Selective(rules), ram.clone());
+        classifier.tell(Some(os.clone()), Vec::new());
         let (mut spent, mut exempt, mut contents) = (Duration::ZERO, 0, vec![0; BATCH * PAGE]);
         for pages in used.chunks_exact(BATCH) {
             for (page, room) in pages.iter().zip(contents.chunks_mut(PAGE)) {
                 ram.file().load(page * PAGE as u64, room)?;
             }
             let start = Instant::now();
-            let verdicts = judge.protections(pages, &contents);
+            let verdicts = classifier.protections(pages, &contents);
             spent += start.elapsed();
             exempt += verdicts.iter().filter(|&&verdict| verdict != Protection::Sealed).count();
         }
         let name = file.file_stem().unwrap_or_default().display();
         println!("{name} {}\n{name} exempt {exempt}", spent.as_secs_f64() / used.len() as f64);
     }
-    seal()
+    time_encryption()
 }

@@ -1,4 +1,5 @@
-//! Times each level's monitor on a guest's RAM file, in turns. A figure's name starts with its level.
+//! Times the monitor at each isolation level on a guest's RAM file, alternating between levels.
+//! Each result's name starts with its level.
 
 use std::arch::x86_64::_rdtsc;
 use std::path::{Path, PathBuf};
@@ -14,7 +15,7 @@ use yagura_watchdog::{Baseline, Isolation, Order, Profile};
 
 const WAKE_UPS: usize = 10_000;
 const PASSES: usize = 200;
-const PATIENCE: Duration = Duration::from_secs(30);
+const TIMEOUT: Duration = Duration::from_secs(30);
 const COUNTERS: [(&str, Event); 5] = [
     ("instructions", Event::Hardware(Hardware::INSTRUCTIONS)),
     ("cache-misses", Event::Hardware(Hardware::CACHE_MISSES)),
@@ -23,7 +24,7 @@ const COUNTERS: [(&str, Event); 5] = [
     ("context-switches", Event::Software(Software::CONTEXT_SWITCHES)),
 ];
 
-/// A launcher takes no closure.
+/// Static, because `Launcher` takes a function pointer and not a closure.
 static YAGURA: OnceLock<PathBuf> = OnceLock::new();
 
 fn monitor() -> Command {
@@ -32,25 +33,27 @@ fn monitor() -> Command {
     command
 }
 
-/// In seconds, and in cycles.
+/// Returns how long `work` took, in seconds and in TSC cycles.
 fn timed(work: impl FnOnce() -> Result<()>) -> Result<(f64, u64)> {
-    // SAFETY: every x86-64 has it.
+    // SAFETY: every x86-64 CPU has RDTSC.
     let cycles = || unsafe { _rdtsc() };
     let (start, first) = (Instant::now(), cycles());
     work().map(|()| (start.elapsed().as_secs_f64(), cycles() - first))
 }
 
-fn counted(level: &str, monitor: &mut Monitor) -> Result<()> {
+fn print_counters(level: &str, monitor: &mut Monitor) -> Result<()> {
     let open = |&(name, ref event): &(&'static str, Event)| {
         let mut builder =
             perf_event::Builder::new().observe_pid(monitor.thread_id() as i32).kind(event.clone());
         builder.include_kernel();
-        let mut counter =
-            builder.build().inspect_err(|error| eprintln!("{level}: no {name}: {error}")).ok()?;
+        let mut counter = builder
+            .build()
+            .inspect_err(|error| eprintln!("{level}: cannot open the {name} counter: {error}"))
+            .ok()?;
         counter.enable().ok().map(|()| (name, counter))
     };
     let counters: Vec<_> = COUNTERS.iter().filter_map(open).collect();
-    (0..WAKE_UPS).try_for_each(|_| monitor.order(Order::Wake, PATIENCE))?;
+    (0..WAKE_UPS).try_for_each(|_| monitor.order(Order::Wake, TIMEOUT))?;
     for (name, mut counter) in counters {
         println!("{level} {name} {}", counter.read()? as f64 / WAKE_UPS as f64);
     }
@@ -62,9 +65,10 @@ pub fn run(yagura: &Path, path: &Path) -> Result<()> {
     let (os, ram) = (yagura_introspect::open_file(path, crate::deadline())?, crate::inspect(path)?);
     let baseline = Baseline::take(&Profile::new(&*os, &ram)?, &ram, None)?;
 
-    // The same bytes in the same kind of mapping, in as few pieces as they lie in.
-    let (gaze, brief) = (Gaze::new(&ram.file().open_read_only()?, false)?, baseline.brief());
-    let memory = yagura_introspect::Query::new(&ram, Instant::now() + PATIENCE);
+    // The memcmp baseline: the same bytes in the same kind of mapping, with contiguous pieces
+    // merged.
+    let (mapping, brief) = (Gaze::new(&ram.file().open_read_only()?, false)?, baseline.brief());
+    let memory = yagura_introspect::Query::new(&ram, Instant::now() + TIMEOUT);
     let mut pieces = Vec::<(usize, usize, usize)>::new();
     for span in brief.spans {
         let mut done = 0;
@@ -82,8 +86,11 @@ pub fn run(yagura: &Path, path: &Path) -> Result<()> {
     let compare = || {
         // SAFETY: both are within their mappings.
         let is_same = |&(place, at, len): &_| unsafe {
-            libc::memcmp(gaze.start().add(place).cast(), brief.bytes.as_ptr().add(at).cast(), len)
-                == 0
+            libc::memcmp(
+                mapping.start().add(place).cast(),
+                brief.bytes.as_ptr().add(at).cast(),
+                len,
+            ) == 0
         };
         ensure!(pieces.iter().all(is_same), "the kernel has changed");
         Ok(())
@@ -102,12 +109,12 @@ pub fn run(yagura: &Path, path: &Path) -> Result<()> {
             Err(error) => eprintln!("NOT MEASURED: {error}"),
         }
     }
-    // The first of each warms up.
+    // Round 0 is a warm-up.
     for round in 0..=PASSES {
         let mut times = vec![("bare", timed(compare)?.0)];
         for (level, monitor, desk) in &mut monitors {
-            times.push((level, timed(|| Ok(monitor.order(Order::Pass, PATIENCE)?))?.0));
-            ensure!(desk.report()?.pulse.is_up == 1, "the pass saw nothing");
+            times.push((level, timed(|| Ok(monitor.order(Order::Pass, TIMEOUT)?))?.0));
+            ensure!(desk.report()?.pulse.is_up == 1, "the pass did not find a running kernel");
         }
         times
             .iter()
@@ -116,11 +123,11 @@ pub fn run(yagura: &Path, path: &Path) -> Result<()> {
     }
     for _ in 0..10 {
         for (level, monitor, _) in &mut monitors {
-            let wake = |_| timed(|| Ok(monitor.order(Order::Wake, PATIENCE)?));
+            let wake = |_| timed(|| Ok(monitor.order(Order::Wake, TIMEOUT)?));
             for (time, cycles) in (0..WAKE_UPS / 10).map(wake).collect::<Result<Vec<_>>>()? {
                 println!("{level} wake {time}\n{level} cycles {cycles}");
             }
         }
     }
-    monitors.iter_mut().try_for_each(|(level, monitor, _)| counted(level, monitor))
+    monitors.iter_mut().try_for_each(|(level, monitor, _)| print_counters(level, monitor))
 }

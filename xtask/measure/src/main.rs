@@ -1,4 +1,5 @@
-//! For `cargo xtask bench`. Each figure is printed on a line: its name, and its value. Times are in seconds.
+//! Measurements for `cargo xtask bench`. Each result is printed as a line with a name and a value.
+//! Times are in seconds.
 
 mod faults;
 mod introspect;
@@ -15,29 +16,60 @@ use yagura_guest_ram::{Extent, GuestAddress, GuestRam, Region};
 
 #[derive(Parser)]
 enum Task {
-    /// A walk over the processes in some RAM files
-    Walk { rams: Vec<PathBuf> },
-    /// Classifying a page that is in use, and sealing one
-    Classify { ram: PathBuf },
-    /// Finding free pages, and judging the others by each policy
-    Judge { ram: PathBuf, policies: Vec<PathBuf> },
-    /// Each level's monitor, in turns
-    Isolation { yagura: PathBuf, ram: PathBuf },
-    /// A page-in, a bare fault, and a bare TCP round trip that fetches a page
-    PageIn { store: String, identity: PathBuf },
-    /// The far end of that round trip
+    /// Time a walk of the process lists in guest RAM files
+    Walk {
+        /// Guest RAM files
+        rams: Vec<PathBuf>,
+    },
+    /// Time classifying a page that is in use, and encrypting a page
+    Classify {
+        /// Guest RAM file
+        ram: PathBuf,
+    },
+    /// Time finding free pages, and classifying the other pages under each protection policy
+    Judge {
+        /// Guest RAM file
+        ram: PathBuf,
+        /// Protection policy files
+        policies: Vec<PathBuf>,
+    },
+    /// Time the watch monitor at each isolation level
+    Isolation {
+        /// Path of the yagura binary
+        yagura: PathBuf,
+        /// Guest RAM file
+        ram: PathBuf,
+    },
+    /// Time a page-in, a bare userfaultfd fault, and a bare TCP round trip that fetches a page
+    PageIn {
+        /// ADDRESS:PORT of a page store
+        store: String,
+        /// Certificate file, from `yagura enrol`
+        identity: PathBuf,
+    },
+    /// Run the server for the TCP round trip that page-in measures
     Echo,
-    /// A fault on a page that a QEMU's RAM file lacks
-    Faults { qemu: i32, ram: PathBuf },
-    /// A store that encrypts what it holds with a key of its own
-    Store { identity: PathBuf, dir: PathBuf },
+    /// Time faults on pages that are missing from a QEMU's RAM file
+    Faults {
+        /// PID of the QEMU process
+        qemu: i32,
+        /// Guest RAM file
+        ram: PathBuf,
+    },
+    /// Run a page store that encrypts pages with its own key
+    Store {
+        /// Certificate file, from `yagura enrol`
+        identity: PathBuf,
+        /// Directory for the stored pages
+        dir: PathBuf,
+    },
 }
 
 fn main() -> Result<()> {
     match Task::parse() {
         Task::Walk { rams } => introspect::walk(&rams),
         Task::Classify { ram } => introspect::classify(&ram),
-        Task::Judge { ram, policies } => introspect::judge(&ram, &policies),
+        Task::Judge { ram, policies } => introspect::classify_by_policy(&ram, &policies),
         Task::Isolation { yagura, ram } => isolation::run(&yagura, &ram),
         Task::PageIn { store, identity } => page_in::run(&store, &identity),
         Task::Echo => page_in::echo(),
@@ -50,7 +82,7 @@ fn deadline() -> Instant {
     Instant::now() + Duration::from_secs(600)
 }
 
-/// The memory of a `pc` guest.
+/// Opens the RAM file of a guest with QEMU's `pc` memory layout.
 fn inspect(path: &Path) -> Result<GuestRam> {
     const GIB: u64 = 1 << 30;
     let len = path.metadata()?.len();

@@ -1,4 +1,5 @@
-//! A page-in by the real pager and store, beside its bare parts.
+//! Times a page-in through the real pager and store, against a bare fault and a bare TCP round
+//! trip.
 
 use std::fs::File;
 use std::io::{BufRead, BufReader, Read, Write};
@@ -30,8 +31,8 @@ fn memory(path: &Path) -> Result<(MmapRaw, Uffd)> {
     let map = MmapRaw::map_raw(&File::options().read(true).write(true).open(path)?)?;
     // SAFETY: it takes only flags.
     let fd = unsafe { libc::syscall(libc::SYS_userfaultfd, libc::O_CLOEXEC | libc::O_NONBLOCK) };
-    ensure!(fd >= 0, "userfaultfd takes root");
-    // SAFETY: it is new, and ours.
+    ensure!(fd >= 0, "cannot create a userfaultfd. Run this as root.");
+    // SAFETY: the descriptor is new, and nothing else owns it.
     let uffd = Uffd::new(unsafe { OwnedFd::from_raw_fd(fd as i32) }, map.as_ptr() as u64, PAGES);
     Ok((map, uffd))
 }
@@ -45,7 +46,7 @@ fn read(map: &MmapRaw, page: u64) {
     assert_eq!(unsafe { first_byte(map, page).read_volatile() }, 1);
 }
 
-/// The far end of the bare round trip, in a process of its own as a store is.
+/// The server for the bare round trip. Like a store, it runs in its own process.
 pub fn echo() -> Result<()> {
     let listener = TcpListener::bind("127.0.0.1:0")?;
     println!("{}", listener.local_addr()?);
@@ -98,15 +99,17 @@ pub fn run(store: &str, identity: &Path) -> Result<()> {
         }
     });
 
-    let mut far = Command::new(env::current_exe()?).arg("echo").stdout(Stdio::piped()).spawn()?;
-    let address = BufReader::new(far.stdout.take().context("no pipe")?)
+    let mut server =
+        Command::new(env::current_exe()?).arg("echo").stdout(Stdio::piped()).spawn()?;
+    let address = BufReader::new(server.stdout.take().context("no pipe")?)
         .lines()
         .next()
         .context("no address")??;
     let mut socket = TcpStream::connect(address)?;
     socket.set_nodelay(true)?;
 
-    // Each once and in no order, so that none is read ahead, and none is among the last that were read.
+    // Read each page once, in random order, so that none is read ahead or is still resident from
+    // the reads above.
     let mut pages: Vec<u64> = (0..PAGES / 4 * 3).step_by(2).collect();
     fastrand::shuffle(&mut pages);
     let mut times: [Vec<Duration>; 3] = Default::default();
@@ -126,7 +129,7 @@ pub fn run(store: &str, identity: &Path) -> Result<()> {
         }
     }
     drop(socket);
-    far.wait()?;
+    server.wait()?;
     stores()?.forget()?;
     for (name, times) in ["page-in", "fault", "round trip"].into_iter().zip(times) {
         println!("{name} {}", crate::median(times));

@@ -1,4 +1,5 @@
-//! The sub-host of the SEmigrate paper's baseline: it gets pages out of TLS, and encrypts them anew.
+//! The sub-host of the SEmigrate paper's baseline: a store that receives pages over TLS and
+//! re-encrypts them.
 
 use std::collections::HashMap;
 use std::net::TcpListener;
@@ -14,14 +15,14 @@ use yagura_page_store::{Error, Folder, Instance, Key, PAGE, Result, Store};
 
 type Tags = HashMap<Key, Tag>;
 
-/// For one VM at a time, since its tags and nonces do not tell spaces apart.
+/// Supports only one VM at a time, because its tags and nonces do not include the space.
 struct Encrypting {
     folder: Folder,
     key: LessSafeKey,
     tags: Mutex<Tags>,
 }
 
-/// Prints its address first.
+/// Prints the listening address, and then serves.
 pub fn serve(identity: &Path, dir: &Path) -> anyhow::Result<()> {
     let secret = generate::<[u8; 32]>(&SystemRandom::new());
     let key = secret.and_then(|secret| UnboundKey::new(&AES_256_GCM, &secret.expose()));
@@ -44,7 +45,7 @@ fn nonce(key: &Key) -> Nonce {
 
 impl Encrypting {
     fn tags(&self) -> MutexGuard<'_, Tags> {
-        self.tags.lock().expect("nothing panics under it")
+        self.tags.lock().expect("nothing panics while holding this lock")
     }
 }
 

@@ -1,4 +1,4 @@
-//! What each VM costs a daemon that has many, against one that has one.
+//! The daemon's cost per VM with many VMs, against its cost with one.
 
 use std::fs;
 use std::thread::sleep;
@@ -7,12 +7,12 @@ use std::time::{Duration, Instant};
 use yagura_testkit::{Guest, Lab, Run};
 
 use super::Args;
-use super::figures::{Figures, bytes_in, cpu_seconds};
+use super::measurements::{Measurements, bytes_in, cpu_seconds};
 use super::papers::Experiment;
-use super::sheet::{MIB, MICROS, PERCENT, Sample, Sheet, Target};
+use super::results::{MIB, MICROS, PERCENT, Results, Sample, Target};
 
-/// A process and its descendants, which include the monitors, but for QEMUs.
-fn family(pid: u32) -> Vec<u32> {
+/// A process and its descendants, including monitors but excluding QEMUs.
+fn process_tree(pid: u32) -> Vec<u32> {
     let threads = fs::read_dir(format!("/proc/{pid}/task")).into_iter().flatten().flatten();
     let children: String =
         threads.flat_map(|thread| fs::read_to_string(thread.path().join("children"))).collect();
@@ -22,7 +22,7 @@ fn family(pid: u32) -> Vec<u32> {
             fs::read_to_string(format!("/proc/{child}/comm"))
                 .is_ok_and(|name| !name.starts_with("qemu"))
         })
-        .flat_map(|child| family(child.parse().unwrap()))
+        .flat_map(|child| process_tree(child.parse().unwrap()))
         .chain([pid])
         .collect()
 }
@@ -33,7 +33,7 @@ fn usage(daemon: u32) -> [f64; 2] {
         let file = format!("/proc/{pid}/smaps_rollup");
         bytes_in(&file, "Pss_Anon:") + bytes_in(&file, "Pss_File:")
     };
-    let pids = family(daemon).into_iter();
+    let pids = process_tree(daemon).into_iter();
     [pids.clone().map(cpu_seconds).sum(), pids.map(own).sum()]
 }
 
@@ -50,7 +50,7 @@ fn populate<'a>(lab: &'a Lab, count: u32, kernel: &str) -> Vec<Guest<'a>> {
     guests
 }
 
-/// The share of a core and the memory of a lab's host, under a `ps` each second.
+/// The CPU share and memory use of a lab host while `yagura ps` runs once a second.
 fn measure(lab: &Lab, host: &str, seconds: u64) -> [f64; 2] {
     let daemon = lab.daemon(host).unwrap();
     let ([before, _], start) = (usage(daemon), Instant::now());
@@ -62,9 +62,9 @@ fn measure(lab: &Lab, host: &str, seconds: u64) -> [f64; 2] {
     [(after - before) / start.elapsed().as_secs_f64(), bytes]
 }
 
-fn walks(args: &Args, guests: &[Guest], rounds: usize, sheet: &mut Sheet) {
+fn walks(args: &Args, guests: &[Guest], rounds: usize, results: &mut Results) {
     let (rams, mut times): (Vec<_>, _) =
-        (guests.iter().map(Guest::ram_file).collect(), Figures::default());
+        (guests.iter().map(Guest::ram_file).collect(), Measurements::default());
     for count in (0..rounds).flat_map(|_| 1..=rams.len()) {
         for (n, vm) in guests[..count].iter().enumerate() {
             vm.sh("killall -q sleep; while pidof sleep; do :; done").ok();
@@ -72,11 +72,11 @@ fn walks(args: &Args, guests: &[Guest], rounds: usize, sheet: &mut Sheet) {
             let lacking = (300 / count).saturating_sub(has);
             vm.sh(&format!("for n in $(seq {lacking}); do sleep 9999 >/dev/null 2>&1 & done")).ok();
         }
-        let walk = Figures::of(args.measure("walk").args(&rams[..count]));
+        let walk = Measurements::of(args.measure("walk").args(&rams[..count]));
         times.push(count, walk["walk"][0] / walk["processes"][0] * 300.0);
     }
     for count in 2..=rams.len() {
-        (sheet.begin(Experiment::WalkVms))
+        (results.begin(Experiment::WalkVms))
             .add(
                 format!("walk of 300 in {count} VMs, and in 1"),
                 MICROS,
@@ -86,10 +86,10 @@ fn walks(args: &Args, guests: &[Guest], rounds: usize, sheet: &mut Sheet) {
     }
 }
 
-pub fn run(args: &Args, sheet: &mut Sheet) {
+pub fn run(args: &Args, results: &mut Results) {
     let (many, one, count) = (args.lab(), args.lab(), args.vms);
     let guests = [populate(&many, count, &args.kernel), populate(&one, 1, &args.kernel)];
-    sheet.on(&guests[1][0]);
+    results.set_accel_from(&guests[1][0]);
     let (rounds, seconds) = args.pick((5, 15), (2, 3));
     // Host b has no VM.
     let empty = measure(&one, "b", seconds);
@@ -106,12 +106,12 @@ pub fn run(args: &Args, sheet: &mut Sheet) {
             let each = |[many, one]: &[[f64; 2]; 2]| {
                 Sample::new((many[which] - less) / f64::from(count), one[which] - less)
             };
-            sheet
+            results
                 .begin(Experiment::Fleet)
                 .add(name, unit, &all.iter().map(each).collect::<Vec<_>>())
                 .target(target);
         }
     }
     many.yagura("sched clear").ok();
-    walks(args, &guests[0][..guests[0].len().min(5)], rounds, sheet);
+    walks(args, &guests[0][..guests[0].len().min(5)], rounds, results);
 }

@@ -1,4 +1,4 @@
-//! A VM of the operator's, moved to and fro between two hosts that are set up already.
+//! Migrates the operator's VM back and forth between two hosts that are already set up.
 
 use std::process::Command;
 
@@ -6,17 +6,20 @@ use anyhow::{Result, ensure};
 use serde_json::Value;
 use yagura_testkit::{PATIENCE, Run};
 
-use super::figures::Figures;
+use super::measurements::Measurements;
 use super::papers::Experiment;
-use super::sheet::{MILLIS, Sheet, Target};
+use super::results::{MILLIS, Results, Target};
 
 #[derive(clap::Args)]
 #[group(id = "real")]
 pub struct Args {
-    /// For hosts: a VM to move, at times with no protection. Use one that holds no secrets
+    /// VM for the `hosts` benchmark to migrate. Some runs are unencrypted, so use a VM that holds
+    /// no secrets
     #[arg(long)]
     vm: Option<String>,
-    /// For hosts, twice, the VM's first: its name in the other's config, and how root runs yagura there, as in 'b=ssh b yagura'
+    /// Host for the `hosts` benchmark: its name in the other host's config, and the command that
+    /// runs yagura on it as root, such as 'b=ssh b yagura'. Give this twice, the VM's current host
+    /// first
     #[arg(long = "host", value_name = "NAME=COMMAND", value_parser = Host::parse)]
     hosts: Vec<Host>,
 }
@@ -31,11 +34,11 @@ impl Host {
     fn parse(text: &str) -> Result<Self, &'static str> {
         let parts =
             text.split_once('=').filter(|(name, line)| !name.is_empty() && !line.trim().is_empty());
-        let (name, line) = parts.ok_or("write NAME=COMMAND")?;
+        let (name, line) = parts.ok_or("expected NAME=COMMAND")?;
         Ok(Self { name: name.into(), command: line.split_whitespace().map(String::from).collect() })
     }
 
-    fn ask(&self, line: &str) -> Value {
+    fn run_json(&self, line: &str) -> Value {
         let mut command = Command::new(&self.command[0]);
         command.args(&self.command[1..]).args(line.split_whitespace()).arg("--json");
         let (status, output, errors) = command.start().finish_within(30 * PATIENCE);
@@ -53,17 +56,17 @@ impl Args {
         ensure!(
             self.vm.is_some() && self.hosts.len() == 2
                 || !self.are_given() && benchmark != Some("hosts"),
-            "the benchmark of real hosts takes --vm, and --host twice"
+            "the `hosts` benchmark needs --vm and two --host options"
         );
         Ok(())
     }
 }
 
-pub fn run(args: &super::Args, sheet: &mut Sheet) {
+pub fn run(args: &super::Args, results: &mut Results) {
     let (vm, hosts) = (args.hosts.vm.as_ref().unwrap(), &args.hosts.hosts);
-    let shown = hosts[0].ask(&format!("vm show {vm}"));
-    sheet.accel = shown["accel"].as_str().unwrap_or_default().into();
-    let (mut figures, rounds) = (Figures::default(), args.pick(5, 1));
+    let shown = hosts[0].run_json(&format!("vm show {vm}"));
+    results.accel = shown["accel"].as_str().unwrap_or_default().into();
+    let (mut measurements, rounds) = (Measurements::default(), args.pick(5, 1));
     for round in 1..=rounds {
         eprintln!("measuring: round {round} of {rounds}");
         for (mode, options) in [
@@ -72,23 +75,24 @@ pub fn run(args: &super::Args, sheet: &mut Sheet) {
             ("selective", "--keep 50% --protect selective"),
             ("whole", ""),
         ] {
-            let there = hosts[0].ask(&format!("migrate {vm} --to {} {options}", hosts[1].name));
+            let report =
+                hosts[0].run_json(&format!("migrate {vm} --to {} {options}", hosts[1].name));
             for key in ["total_ms", "downtime_ms"] {
-                figures.push(format!("{mode} {key}"), there[key].as_f64().unwrap() / 1e3);
+                measurements.push(format!("{mode} {key}"), report[key].as_f64().unwrap() / 1e3);
             }
-            // It arrives whole.
-            hosts[1].ask(&format!("migrate {vm} --to {}", hosts[0].name));
+            // Migrate it back, unsplit.
+            hosts[1].run_json(&format!("migrate {vm} --to {}", hosts[0].name));
         }
     }
-    sheet.begin(Experiment::Hosts);
+    results.begin(Experiment::Hosts);
     for (mode, target) in
         [("sealed", Target::RatioAtMost(1.2)), ("selective", Target::None), ("whole", Target::None)]
     {
-        let samples = |key| figures.pairs(&format!("{mode} {key}"), &format!("none {key}"));
-        sheet
+        let samples = |key| measurements.pairs(&format!("{mode} {key}"), &format!("none {key}"));
+        results
             .add(format!("{vm}: {mode}, against none"), MILLIS, &samples("total_ms"))
             .target(target);
-        sheet
+        results
             .add(format!("{vm}: downtime, {mode}"), MILLIS, &samples("downtime_ms"))
             .target(Target::OursBelow(50.0));
     }

@@ -7,11 +7,11 @@ use std::{env, fs};
 use yagura_testkit::{Guest, Run, build_client};
 
 use super::Args;
-use super::figures::{Figures, timed};
+use super::measurements::{Measurements, timed};
 use super::papers::Experiment;
-use super::sheet::Stated::Value;
-use super::sheet::Target::{self, RatioAtMost};
-use super::sheet::{MIB, MICROS, MILLIS, NANOS, Sample, Sheet};
+use super::results::PaperResult::Value;
+use super::results::Target::{self, RatioAtMost};
+use super::results::{MIB, MICROS, MILLIS, NANOS, Results, Sample};
 
 const SCRIPT: &str = "xtask/scripts/drgn_walk.py";
 
@@ -47,17 +47,17 @@ impl Drgn {
 }
 
 fn seconds(command: &mut Command) -> f64 {
-    // `Run` looks for a command's end only now and then.
+    // Not through `Run`, which only polls for the command's exit.
     timed(|| assert!(command.output().unwrap().status.success(), "{command:?} failed")).1
 }
 
 /// Adds sleeping processes until the host has `count`, one of which holds `mib` of memory.
-pub fn crowd(vm: &Guest, count: u32, mib: u32) {
+pub fn add_processes(vm: &Guest, count: u32, mib: u32) {
     let now = vm.yagura("ps --json").json().as_array().unwrap().len() as u32;
     vm.sh(&format!("client crowd {} {mib}", count.saturating_sub(now + 1))).ok();
 }
 
-pub fn run(args: &Args, sheet: &mut Sheet) {
+pub fn run(args: &Args, results: &mut Results) {
     let (lab, rounds, most) = (args.lab(), args.pick(5, 2), args.processes);
     let (client, memory) = (build_client(lab.scratch()).program, most.div_ceil(1000).max(4));
     let vm = lab.up(
@@ -67,7 +67,7 @@ pub fn run(args: &Args, sheet: &mut Sheet) {
             args.kernel
         ),
     );
-    sheet.on(&vm);
+    results.set_accel_from(&vm);
     let drgn = Drgn::install(vm.sh("uname -r").ok().trim());
     let (ram, core) = (vm.ram_file(), lab.scratch().join("core"));
     vm.sh("dd if=/dev/zero of=/dev/shm/cache bs=1M count=256").ok();
@@ -75,15 +75,15 @@ pub fn run(args: &Args, sheet: &mut Sheet) {
     let mut counts = [args.pick(&[100, 400, 1000, 2000][..], &[400]), &[most]].concat();
     counts.retain(|&count| count <= most);
     counts.dedup();
-    let mut each = Figures::default();
+    let mut each = Measurements::default();
     for count in counts {
         eprintln!("measuring: {count} processes");
-        crowd(&vm, count, if count == 400 { 512 } else { 0 });
+        add_processes(&vm, count, if count == 400 { 512 } else { 0 });
         drgn.run("wrap", &ram, &core).ok();
         let walk = |_| {
             let [ours, theirs] =
                 [args.measure("walk").arg(&ram), &mut drgn.run("walk", &core, &drgn.vmlinux)]
-                    .map(Figures::of);
+                    .map(Measurements::of);
             // Kernel workers come and go, so both are scaled.
             let seen = [&ours, &theirs].map(|side| side["processes"][0]);
             assert!((seen[0] - seen[1]).abs() < 20.0, "we and drgn see {seen:?} processes");
@@ -94,7 +94,7 @@ pub fn run(args: &Args, sheet: &mut Sheet) {
             )
         };
         let walks: Vec<_> = (0..rounds).map(walk).collect();
-        (sheet.begin(Experiment::WalkProcesses).add(
+        (results.begin(Experiment::WalkProcesses).add(
             format!("walk of {count}, against drgn"),
             MICROS,
             &walks,
@@ -106,7 +106,7 @@ pub fn run(args: &Args, sheet: &mut Sheet) {
             continue;
         }
         let resident = || vm.show()["paging"]["resident_bytes"].as_f64().unwrap();
-        let mut times = Figures::default();
+        let mut times = Measurements::default();
         for _ in 0..rounds {
             times.push("before", resident());
             times.push("ours", seconds(lab.yagura("ps --ram").arg(&ram)));
@@ -114,14 +114,14 @@ pub fn run(args: &Args, sheet: &mut Sheet) {
             times.push("drgn", seconds(&mut drgn.run("first", &core, &drgn.vmlinux)));
             times.read("", &args.measure("classify").arg(&ram).ok());
         }
-        sheet.begin(Experiment::Introspect);
-        sheet
+        results.begin(Experiment::Introspect);
+        results
             .add("first answer, against drgn", MILLIS, &times.pairs("ours", "drgn"))
             .target(RatioAtMost(0.25));
-        sheet
+        results
             .add("resident after it, and before", MIB, &times.pairs("after", "before"))
             .target(RatioAtMost(1.0));
-        (sheet.begin(Experiment::Classify).add(
+        (results.begin(Experiment::Classify).add(
             "classify a page, against seal",
             NANOS,
             &times.pairs("classify", "seal"),
@@ -131,7 +131,7 @@ pub fn run(args: &Args, sheet: &mut Sheet) {
     }
     fs::remove_file(core).unwrap();
     let samples = each.pairs(&most.to_string(), "400");
-    sheet.begin(Experiment::WalkProcesses).add(
+    results.begin(Experiment::WalkProcesses).add(
         format!("a process of {most}, of 400"),
         NANOS,
         &samples,

@@ -3,25 +3,25 @@
 use yagura_testkit::Run;
 
 use super::Args;
-use super::figures::Figures;
+use super::measurements::Measurements;
 use super::papers::Experiment::{Dispatch, Pass};
-use super::sheet::Stated::Ratio;
-use super::sheet::Target::{self, RatioAtMost};
-use super::sheet::{MICROS, MILLIS, Sample, Sheet};
+use super::results::PaperResult::Ratio;
+use super::results::Target::{self, RatioAtMost};
+use super::results::{MICROS, MILLIS, Results, Sample};
 
 /// The paper's VMM against its HAL: the mean and the worst, in table 1 and in table 2.
-const STATED: [f64; 4] = [3250.0 / 330.0, 3430.0 / 410.0, 5014.0 / 864.0, 7704.0 / 876.0];
+const PAPER_RATIOS: [f64; 4] = [3250.0 / 330.0, 3430.0 / 410.0, 5014.0 / 864.0, 7704.0 / 876.0];
 
-pub fn run(args: &Args, sheet: &mut Sheet) {
+pub fn run(args: &Args, results: &mut Results) {
     let lab = args.lab();
     let vm = lab.up("bench", &format!("--kernel {} --cpus 2", args.kernel));
     vm.sh("for n in $(seq 300); do sleep 9999 >/dev/null 2>&1 & done; sleep 3").ok();
-    sheet.on(&vm);
+    results.set_accel_from(&vm);
     let (status, output, remarks) =
         args.measure("isolation").arg(&args.programs[0]).arg(vm.ram_file()).start().finish();
     eprint!("{remarks}");
     assert!(status.success());
-    let mut samples = Figures::default();
+    let mut samples = Measurements::default();
     samples.read("", &output);
     eprintln!("{:.1} MiB are guarded", samples["bare bytes"][0] / 1048576.0);
 
@@ -35,10 +35,10 @@ pub fn run(args: &Args, sheet: &mut Sheet) {
     for (title, what, against, summary, unit, target, stated) in [
         ("a pass, against memcmp", "pass", "bare", each, MILLIS, RatioAtMost(1.5), None),
         ("a pass, against thread", "pass", "thread", each, MILLIS, RatioAtMost(1.2), None),
-        ("dispatch, mean", "wake", "thread", mean, MICROS, none, Some(STATED[0])),
-        ("dispatch, worst", "wake", "thread", worst, MICROS, none, Some(STATED[1])),
-        ("dispatch, mean cycles", "cycles", "thread", mean, cycles, none, Some(STATED[2])),
-        ("dispatch, worst cycles", "cycles", "thread", worst, cycles, none, Some(STATED[3])),
+        ("dispatch, mean", "wake", "thread", mean, MICROS, none, Some(PAPER_RATIOS[0])),
+        ("dispatch, worst", "wake", "thread", worst, MICROS, none, Some(PAPER_RATIOS[1])),
+        ("dispatch, mean cycles", "cycles", "thread", mean, cycles, none, Some(PAPER_RATIOS[2])),
+        ("dispatch, worst cycles", "cycles", "thread", worst, cycles, none, Some(PAPER_RATIOS[3])),
         ("dispatch, instructions", "instructions", "thread", each, count, none, None),
         ("dispatch, cache misses", "cache-misses", "thread", each, count, none, None),
         ("dispatch, branch misses", "branch-misses", "thread", each, count, none, None),
@@ -49,7 +49,7 @@ pub fn run(args: &Args, sheet: &mut Sheet) {
             let [ours, baseline] =
                 [level, against].map(|level| samples.get(&format!("{level} {what}")));
             let Some((ours, baseline)) = ours.zip(baseline) else { continue };
-            (sheet.begin(if what == "pass" { Pass } else { Dispatch }))
+            (results.begin(if what == "pass" { Pass } else { Dispatch }))
                 .add(
                     format!("{level}: {title}"),
                     unit,

@@ -1,19 +1,19 @@
 //! Benchmarks on lab guests, each beside its baseline from the same run.
 //!
-//! Each runs as root in a process of its own, so that one that fails takes no other with it.
+//! Each runs as root in its own process, so that a failure does not stop the others.
 
 mod bpf;
-mod figures;
 mod fleet;
 mod hosts;
 mod introspect;
 mod isolation;
+mod measurements;
 mod migrate;
 mod papers;
 mod ram;
 mod report;
+mod results;
 mod sched;
-mod sheet;
 
 use std::path::PathBuf;
 use std::process::{Command, Stdio};
@@ -25,10 +25,10 @@ use clap::builder::PossibleValuesParser;
 use yagura_testkit::Lab;
 
 use self::report::Record;
-use self::sheet::Sheet;
+use self::results::Results;
 use crate::{build, setup};
 
-type Benchmark = fn(&Args, &mut Sheet);
+type Benchmark = fn(&Args, &mut Results);
 
 const BENCHMARKS: [(&str, Benchmark); 12] = [
     ("bpf", bpf::run),
@@ -47,33 +47,35 @@ const BENCHMARKS: [(&str, Benchmark); 12] = [
 
 #[derive(clap::Args)]
 pub struct Args {
-    /// The benchmark to run; by default, all
+    /// Benchmark to run [default: all, except `hosts` unless --vm is given]
     #[arg(value_parser = PossibleValuesParser::new(BENCHMARKS.map(|(name, _)| name)))]
     name: Option<String>,
-    /// Fewer rounds and smaller guests, for all of them in under 20 minutes
+    /// Use fewer rounds and smaller guests, so that all benchmarks finish in under 20 minutes
     #[arg(long)]
     quick: bool,
     /// Print the results as JSON
     #[arg(long)]
     json: bool,
-    /// The guest's kernel: 6.1, 6.12 or a .deb file
+    /// Guest kernel: 6.1, 6.12 or a .deb file
     #[arg(long, default_value = "6.1")]
     kernel: String,
-    /// The guest's size in migrate, large, link, protect, paging and ram
+    /// Guest RAM in MiB for the migrate, large, link, protect, paging and ram benchmarks [default:
+    /// depends on the benchmark]
     #[arg(long, value_name = "MIB", value_parser = clap::value_parser!(u64).range(640..))]
     memory: Option<u64>,
-    /// The most processes that introspect walks
+    /// Largest number of guest processes in the introspect benchmark
     #[arg(long, value_name = "N", default_value_t = 4000, value_parser = clap::value_parser!(u32).range(500..=30000))]
     processes: u32,
-    /// How many guests fleet runs
+    /// Number of guests in the fleet benchmark
     #[arg(long, value_name = "N", default_value_t = 8, value_parser = clap::value_parser!(u32).range(2..))]
     vms: u32,
-    /// The speed of link's network
+    /// Network speed in Mbit/s for the link benchmark
     #[arg(long, value_name = "MBIT/S", default_value_t = 1000, value_parser = clap::value_parser!(u64).range(100..))]
     bandwidth: u64,
     #[command(flatten)]
     hosts: hosts::Args,
-    /// Makes this a benchmark's own process: `yagura` and `yagura-measure`
+    /// Internal: run the benchmark in this process, with these paths of `yagura` and
+    /// `yagura-measure`
     #[arg(long, hide = true, num_args = 2)]
     programs: Vec<PathBuf>,
 }
@@ -108,14 +110,14 @@ impl Args {
 
 pub fn run(args: &Args) -> Result<()> {
     if !args.programs.is_empty() {
-        args.wanted().for_each(|(_, benchmark)| benchmark(args, &mut Sheet::default()));
+        args.wanted().for_each(|(_, benchmark)| benchmark(args, &mut Results::default()));
         return Ok(());
     }
     args.hosts.check(args.name.as_deref())?;
     setup::install(&[setup::DEMO, setup::TESTS, setup::BENCH].concat())?;
     let programs = build(&["--release"], ["yagura", "yagura-measure"])?;
     let options: Vec<_> = env::args().skip(2).collect();
-    fs::create_dir_all(report::FOLDER)?;
+    fs::create_dir_all(report::DIR)?;
 
     let (mut rows, mut failed) = (Vec::new(), Vec::new());
     for (name, _) in args.wanted() {
@@ -149,9 +151,13 @@ pub fn run(args: &Args) -> Result<()> {
         println!("{}", serde_json::to_string_pretty(&rows)?);
     }
     if args.quick {
-        eprintln!("{}", report::QUICK);
+        eprintln!("{}", report::QUICK_CAVEAT);
     }
-    eprintln!("The report is {}", report::write(&BENCHMARKS.map(|(name, _)| name))?.display());
-    ensure!(failed.is_empty(), "these stopped short, for the causes above: {}", failed.join(", "));
+    eprintln!("The report is in {}", report::write(&BENCHMARKS.map(|(name, _)| name))?.display());
+    ensure!(
+        failed.is_empty(),
+        "these benchmarks failed (see the errors above): {}",
+        failed.join(", ")
+    );
     Ok(())
 }

@@ -1,16 +1,16 @@
-//! The experiments: whose they are, and how ours differ.
+//! The experiments: which paper each comes from, and how our version differs.
 
 use serde::{Deserialize, Serialize};
 
 pub struct Paper {
     pub name: &'static str,
     pub title: &'static str,
-    pub experiments: &'static [About],
+    pub experiments: &'static [ExperimentInfo],
     /// What is not repeated, and why.
     pub left_out: &'static [(&'static str, &'static str)],
 }
 
-pub struct About {
+pub struct ExperimentInfo {
     pub experiment: Experiment,
     /// Where in the paper it is.
     pub place: &'static str,
@@ -27,7 +27,7 @@ macro_rules! papers {
         pub const PAPERS: &[Paper] = &[$(Paper {
             name: $name,
             title: $title,
-            experiments: &[$(About { experiment: Experiment::$experiment, place: $place, title: $what, method: $method }),*],
+            experiments: &[$(ExperimentInfo { experiment: Experiment::$experiment, place: $place, title: $what, method: $method }),*],
             left_out: &$left_out,
         }),*];
     };
@@ -51,11 +51,11 @@ papers! {
 
     "SEmigrate", "複数ホストにまたがる VM のメモリデータ保護の最適化手法" {
         Uniform: "figures 2 and 3", "What uniform protection costs",
-            "The paper's baseline against no protection: TLS on every hop, and a store that encrypts each page anew. Ours leaves free pages out even then, which makes it faster than the paper's.";
+            "The paper's baseline against no protection: TLS on every hop, and a store that re-encrypts each page. Ours leaves free pages out even then, which makes it faster than the paper's.";
         Split: "figures 8, 12 and 14", "Time for a split migration",
             "Half of what is in use goes to a store. The baseline is uniform protection, unless the row names another.";
         SplitCpu: "figures 9 and 13", "CPU use of each host during it",
-            "Each daemon's share of a core, against uniform protection. A move that is faster at the same work shows a larger share.";
+            "Each daemon's share of a core, against uniform protection. A migration that does the same work faster shows a larger share.";
         InUse: "figure 15", "Time against memory in use",
             "Selective, with half of the guest kept. The baseline is uniform protection of a full guest, since the paper's sends every page, free or not.";
         Workload: "figures 10, 16 and 18", "A memory-heavy workload after the split",
@@ -63,7 +63,7 @@ papers! {
         WorkloadCpu: "figures 11 and 17", "CPU use of each host under it",
             "Each daemon's share of a core, against uniform protection.";
         Classify: "figure 19", "Classifying a page",
-            "The baseline is sealing a page. A rule's time includes reading each exempt page again, to see that it has not changed meanwhile. Ours are for each page in use; the paper's 104 ns is a mean over all pages, of which 44% are free.";
+            "The baseline is encrypting a page. A rule's time includes reading each exempt page again, to see that it has not changed meanwhile. Ours are for each page in use; the paper's 104 ns is a mean over all pages, of which 44% are free.";
     } [
         ("The 96 GB guest, on three hosts", "Sizes and hosts are options: see --memory, and the benchmark called hosts."),
         ("Sending free pages unencrypted", "Free pages keep old secrets, so no mode sends them. Their effect shows in time against memory in use."),
@@ -73,7 +73,7 @@ papers! {
         WalkProcesses: "figure 4", "A walk against the number of processes",
             "The baseline is drgn with debug symbols, on a copy of the same RAM. Both run on the host.";
         WalkVms: "figure 5", "A walk against the number of VMs",
-            "They have 300 processes between them, and a few more or fewer are scaled away. The baseline is one VM.";
+            "The VMs have about 300 processes in total, and times are scaled to exactly 300. The baseline is one VM.";
         Quantum: "figure 7", "A web server's cost against the quantum",
             "lighttpd's throughput under a policy that holds nothing, against no policy. The daemon shares the guests' core.";
         Interval: "section 5.3", "Accuracy of the interval",
@@ -81,7 +81,7 @@ papers! {
         Charge: "figure 8", "Accuracy of CPU time",
             "Two spinners in two VMs share one core. The baseline is what each guest itself counts.";
         Stop: "figure 9", "Time to stop a process",
-            "From the start of the quantum that decides it, to the process's last or first turn. The baseline is one quantum. Section 5.5 gives no such time, but that 93% of tries stop a process that does I/O within a second.";
+            "From the start of the quantum that decides it, until the process last runs or first runs again. The baseline is one quantum. Section 5.5 gives no such time, but that 93% of tries stop a process that does I/O within a second.";
         Idle: "figure 10", "Idle-time scheduling",
             "lighttpd in one VM and an indexer in another share one core. Throughput is against that with the indexer stopped.";
         Priority: "figure 11", "Priority and shares",
@@ -99,24 +99,24 @@ papers! {
 
     "Oikawa", "OS 共存環境におけるカーネル間隔離機能の性能への影響" {
         Dispatch: "tables 1 and 2", "Waking a monitor at each level of isolation",
-            "From the order until the answer is back, against a thread. The paper's ratios are of its VMM to its HAL; table 1's, on a Core 2, stand with the times, and table 2's, on an Atom, with the cycles.";
+            "From the order until the answer is back, against a thread. The paper's ratios are of its VMM to its HAL; table 1's, on a Core 2, are shown beside the times, and table 2's, on an Atom, beside the cycles.";
     } [
         ("Its own three systems", "L4, its HAL and its VMM run on bare machines. A thread, a process and a micro-VM take their place."),
     ];
 
     "Yagura's own", "" {
-        Hooks: "", "What a tool costs besides", "Calls that stay on the host, waking the proxy, and a tool that is idle.";
+        Hooks: "", "Other overheads of a tool", "Calls that stay on the host, waking the proxy, and a tool that is idle.";
         AgainstQemu: "", "A split against QEMU's own migration",
-            "Ours is the wall time of the command. QEMU's runs until a copy that was already waiting resumes, and the best of its settings counts. Half of the guest is kept, and the rest stored in one copy, unless the row says otherwise.";
-        Large: "", "A large guest", "As above, with half of what is in use going to a store, in one copy.";
-        SlowLink: "", "A slow network", "The same, with all traffic through one token bucket of the kernel's.";
-        Faults: "", "A page fault", "Faults in a real QEMU are caused from the host, so no emulation is in them. Post-copy is with or without its channel for faults. Its background copy is either throttled, which in QEMU 7.2 holds up faults too, or competes with them as it does by default. We have none.";
+            "Ours is the wall time of the command. QEMU's runs until a copy that was already waiting resumes, and the best of its settings counts. Half of the guest is kept, and the rest stored with one replica, unless the row says otherwise.";
+        Large: "", "A large guest", "As above, with half of what is in use going to a store, with one replica.";
+        SlowLink: "", "A slow network", "The same, with all traffic through one kernel token bucket filter.";
+        Faults: "", "A page fault", "Faults in a real QEMU are caused from the host, so no emulation is in them. Post-copy is with or without its channel for faults. Its background copy is either throttled, which in QEMU 7.2 holds up faults too, or competes with them as it does by default. Yagura has no background copy.";
         Redis: "", "Redis as the store", "The baseline is Yagura's own store.";
-        Hosts: "", "Real hosts", "A VM of the operator's, moved to and fro. The baseline is no protection.";
+        Hosts: "", "Real hosts", "The operator's VM, migrated back and forth. The baseline is no protection.";
         Introspect: "", "A first look at a guest", "From the start of the process, with nothing cached.";
         Pass: "", "A watch's pass over a kernel", "At each level of isolation.";
         Loop: "", "The scheduler's loop", "Its share of a core, against a thread that only wakes as often.";
-        Fleet: "", "Each VM of many", "The daemon and its monitors, under a watch, a policy and a ps each second.";
+        Fleet: "", "Cost per VM, with many VMs", "The daemon and its monitors, under a watch, a policy and a ps each second.";
         SharedRam: "", "Shared against anonymous RAM",
             "A guest on a RAM file against one on QEMU's default, private memory with huge pages. Emulation hides the cost of small pages, so the same work is also done on the host.";
     } [];

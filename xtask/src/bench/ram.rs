@@ -5,20 +5,21 @@ use std::process::Command;
 use yagura_testkit::{Run, build_client};
 
 use super::Args;
-use super::figures::{Figures, timed};
+use super::measurements::{Measurements, timed};
 use super::papers::Experiment;
-use super::sheet::{MILLIS, NANOS, Sheet};
+use super::results::{MILLIS, NANOS, Results};
 
-/// Those of `client strain`.
+/// The phases that `client strain` times.
 const PARTS: [&str; 3] = ["first touch", "pass", "random read"];
 
-pub fn run(args: &Args, sheet: &mut Sheet) {
+pub fn run(args: &Args, results: &mut Results) {
     let (lab, memory) = (args.lab(), args.memory(1024, 640));
     let (client, used) = (build_client(lab.scratch()).program, (memory / 2).to_string());
-    // Only for its files. The two that are measured are plain QEMUs, whose first process is the workload.
+    // Booted only for its kernel and initrd. The two measured guests are plain QEMUs whose init is
+    // the workload.
     let vm = lab
         .up("bench", &format!("--kernel {} --link none --no-proxy --with {client}", args.kernel));
-    sheet.on(&vm);
+    results.set_accel_from(&vm);
     let (kernel, initrd) = vm.boot_files();
     let boot = |backend: &str| {
         let mut qemu = Command::new("qemu-system-x86_64");
@@ -26,7 +27,7 @@ pub fn run(args: &Args, sheet: &mut Sheet) {
         qemu.args("-nodefaults -display none -serial stdio -no-reboot -cpu max,-cx16 -machine memory-backend=ram".split(' '));
         qemu.args([
             "-accel",
-            &sheet.accel,
+            &results.accel,
             "-m",
             &format!("{memory}M"),
             "-kernel",
@@ -41,7 +42,7 @@ pub fn run(args: &Args, sheet: &mut Sheet) {
         qemu.start()
     };
 
-    let (mut times, rounds) = (Figures::default(), args.pick(7, 2));
+    let (mut times, rounds) = (Measurements::default(), args.pick(7, 2));
     for round in 1..=rounds {
         eprintln!("measuring: round {round} of {rounds}");
         for (kind, backend) in [
@@ -60,13 +61,15 @@ pub fn run(args: &Args, sheet: &mut Sheet) {
             );
         }
     }
-    sheet.begin(Experiment::SharedRam);
+    results.begin(Experiment::SharedRam);
     let samples = |side: &str, part: &str| {
         times.pairs(&format!("{side} shared {part}"), &format!("{side} huge {part}"))
     };
-    sheet.add("boot", MILLIS, &samples("guest", "boot")).flattered();
+    results.add("boot", MILLIS, &samples("guest", "boot")).mark_emulation_bias();
     for part in PARTS {
-        sheet.add(format!("{part}, in the guest"), NANOS, &samples("guest", part)).flattered();
-        sheet.add(format!("{part}, on the host"), NANOS, &samples("host", part));
+        results
+            .add(format!("{part}, in the guest"), NANOS, &samples("guest", part))
+            .mark_emulation_bias();
+        results.add(format!("{part}, on the host"), NANOS, &samples("host", part));
     }
 }

@@ -1,14 +1,14 @@
-//! Single calls, and the three ways that they can take to the guest.
+//! Individual calls, over each of the three transports to the guest.
 
 use yagura_testkit::{Guest, Mode, Run};
 
 use super::Bench;
-use crate::bench::figures::Figures;
+use crate::bench::measurements::Measurements;
 use crate::bench::papers::Experiment;
-use crate::bench::sheet::Stated::{Added, Ratio, Value};
-use crate::bench::sheet::{MICROS, MILLIS, NANOS, PERCENT, Sample, Sheet};
+use crate::bench::results::PaperResult::{Added, Ratio, Value};
+use crate::bench::results::{MICROS, MILLIS, NANOS, PERCENT, Results, Sample};
 
-/// Those of `client each` that make one trip to the guest, and then the rest.
+/// The calls of `client each` that make one round trip to the guest. `OTHERS` has the rest.
 const FORWARDED: [&str; 8] = [
     "BTF_LOAD",
     "MAP_CREATE",
@@ -22,32 +22,32 @@ const FORWARDED: [&str; 8] = [
 const OTHERS: [&str; 4] = ["mmap", "epoll_create1", "epoll_ctl", "close"];
 
 /// The mean shares of communication, of execution, and of the rest.
-fn breakdown(times: &Figures, way: &str, round: usize) -> [f64; 3] {
-    let time = |way: &str, call: &str| times[&format!("{way} {call}")][round];
-    let trip = (time(way, "MAP_LOOKUP_ELEM") - time("guest", "MAP_LOOKUP_ELEM")).max(0.0);
+fn breakdown(times: &Measurements, transport: &str, round: usize) -> [f64; 3] {
+    let time = |transport: &str, call: &str| times[&format!("{transport} {call}")][round];
+    let trip = (time(transport, "MAP_LOOKUP_ELEM") - time("guest", "MAP_LOOKUP_ELEM")).max(0.0);
     let shares = FORWARDED.map(|call| {
-        let execution = (time("guest", call) / time(way, call)).min(1.0);
-        let communication = (trip / time(way, call)).min(1.0 - execution);
+        let execution = (time("guest", call) / time(transport, call)).min(1.0);
+        let communication = (trip / time(transport, call)).min(1.0 - execution);
         [communication, execution, 1.0 - execution - communication]
     });
     [0, 1, 2].map(|part| shares.iter().map(|call| call[part]).sum::<f64>() / shares.len() as f64)
 }
 
 impl Bench<'_> {
-    pub fn each_call(&self, tcp: &Guest, sheet: &mut Sheet) {
+    pub fn each_call(&self, tcp: &Guest, results: &mut Results) {
         eprintln!("measuring: each call");
-        let mut times = Figures::default();
+        let mut times = Measurements::default();
         for _ in 0..self.rounds {
-            for (way, mut command) in [
+            for (transport, mut command) in [
                 ("guest", self.vm.sh("client each")),
                 ("queue", self.tool(&self.vm, Mode::Mapped, "each")),
                 ("vsock", self.tool(&self.vm, Mode::Copied, "each")),
                 ("TCP", self.tool(tcp, Mode::Copied, "each")),
             ] {
                 self.settle();
-                times.read(&format!("{way} "), &command.ok());
-                let last = |call| *times[&format!("{way} {call}")].last().unwrap();
-                times.push(way, FORWARDED.into_iter().chain(OTHERS).map(last).sum());
+                times.read(&format!("{transport} "), &command.ok());
+                let last = |call| *times[&format!("{transport} {call}")].last().unwrap();
+                times.push(transport, FORWARDED.into_iter().chain(OTHERS).map(last).sum());
             }
         }
         for call in FORWARDED.into_iter().chain(OTHERS) {
@@ -57,25 +57,26 @@ impl Bench<'_> {
                 _ => None,
             };
             let samples = times.pairs(&format!("queue {call}"), &format!("guest {call}"));
-            sheet
+            results
                 .begin(Experiment::Calls)
                 .add(call, MICROS, &samples)
                 .paper("5.2", stated)
-                .flattered();
+                .mark_emulation_bias();
         }
 
         let parts = [("communication", 75.1), ("execution", 22.7), ("the rest", 2.1)];
-        for way in ["queue", "vsock"] {
+        for transport in ["queue", "vsock"] {
             for (index, (part, stated)) in parts.into_iter().enumerate() {
-                let share = |way, round| breakdown(&times, way, round)[index];
-                let samples: Vec<_> =
-                    (0..self.rounds).map(|n| Sample::new(share(way, n), share("TCP", n))).collect();
-                let row = sheet.begin(Experiment::Breakdown).add(
-                    format!("by {way}: {part}"),
+                let share = |transport, round| breakdown(&times, transport, round)[index];
+                let samples: Vec<_> = (0..self.rounds)
+                    .map(|n| Sample::new(share(transport, n), share("TCP", n)))
+                    .collect();
+                let row = results.begin(Experiment::Breakdown).add(
+                    format!("by {transport}: {part}"),
                     PERCENT,
                     &samples,
                 );
-                row.paper("5.2", Value(stated)).flattered();
+                row.paper("5.2", Value(stated)).mark_emulation_bias();
             }
         }
 
@@ -84,27 +85,27 @@ impl Bench<'_> {
         {
             let name = format!("all calls by {ours}, against {baseline}");
             let samples = times.pairs(ours, baseline);
-            sheet.begin(Experiment::Transports).add(name, MICROS, &samples).paper("5.2", stated);
+            results.begin(Experiment::Transports).add(name, MICROS, &samples).paper("5.2", stated);
         }
     }
 
-    pub fn transports(&self, tcp: &Guest, sheet: &mut Sheet) {
+    pub fn transports(&self, tcp: &Guest, results: &mut Results) {
         eprintln!("measuring: vsock against TCP");
         let copied = |args| {
             self.pair(self.tool(&self.vm, Mode::Copied, args), self.tool(tcp, Mode::Copied, args))
         };
-        sheet.begin(Experiment::Transports).add(
+        results.begin(Experiment::Transports).add(
             "lookup by vsock, against TCP",
             MICROS,
             &copied("lookups 3000"),
         );
-        (sheet.begin(Experiment::Monitor))
+        (results.begin(Experiment::Monitor))
             .add("start-up by vsock, against TCP", MILLIS, &copied("sentry time"))
             .paper("5.4", Ratio(0.89));
         let [ring, map] =
             ["drain", "lookups 100000"].map(|args| self.tool(&self.vm, Mode::Mapped, args));
-        (sheet.begin(Experiment::Lookups))
+        (results.begin(Experiment::Lookups))
             .add("a value from a ring, against one from a map", NANOS, &self.pair(ring, map))
-            .flattered();
+            .mark_emulation_bias();
     }
 }

@@ -7,13 +7,13 @@ use std::time::{Duration, Instant};
 use yagura_testkit::{Client, Mode, Run, eventually};
 
 use super::Bench;
-use crate::bench::figures::{Figures, last_number};
+use crate::bench::measurements::{Measurements, last_number};
 use crate::bench::papers::Experiment;
-use crate::bench::sheet::{MICROS, NANOS, PERCENT, Sheet, Target};
+use crate::bench::results::{MICROS, NANOS, PERCENT, Results, Target};
 
 impl Bench<'_> {
-    pub fn against_the_host(&self, sheet: &mut Sheet) {
-        eprintln!("measuring: against the host's own");
+    pub fn against_the_host(&self, results: &mut Results) {
+        eprintln!("measuring: against native calls on the host");
         let Client { program: client, static_program, .. } = self.client;
         let tool = |args| self.tool(&self.vm, Mode::Mapped, args);
         let plain = |program: &str, args: &str| {
@@ -21,7 +21,7 @@ impl Bench<'_> {
             command.args(args.split(' '));
             command
         };
-        (sheet.begin(Experiment::Lookups))
+        (results.begin(Experiment::Lookups))
             .add(
                 "read a record, against a local ring",
                 NANOS,
@@ -31,7 +31,7 @@ impl Bench<'_> {
 
         self.vm.sh("client echo").ok();
         let echo = format!("sleepy {}", self.lab.dir().join("guests/bench/vsock.sock").display());
-        (sheet.begin(Experiment::Hooks))
+        (results.begin(Experiment::Hooks))
             .add(
                 "wake the proxy, against bare vsock",
                 MICROS,
@@ -49,14 +49,14 @@ impl Bench<'_> {
                 let hooked =
                     self.vm.yagura(&format!("bpf bench --hook {hook} -- {program} {args}"));
                 let samples = self.pair(hooked, plain(program, &args));
-                sheet.add(format!("host's {call}, {name}"), NANOS, &samples).target(target);
+                results.add(format!("host's {call}, {name}"), NANOS, &samples).target(target);
             }
         }
     }
 
-    pub fn idle(&self, length: Duration, sheet: &mut Sheet) {
+    pub fn idle(&self, length: Duration, results: &mut Results) {
         eprintln!("measuring: idle tools");
-        let mut shares = Figures::default();
+        let mut shares = Measurements::default();
         for _ in 0..self.rounds.div_ceil(3) {
             shares.push("inside", self.idle_in_guest(length));
             for (mode, suffix) in [(Mode::Mapped, ""), (Mode::Copied, ", --copy")] {
@@ -66,14 +66,14 @@ impl Bench<'_> {
             }
         }
         for name in ["host CPU", "guest CPU", "host CPU, --copy", "guest CPU, --copy"] {
-            (sheet.begin(Experiment::Hooks))
+            (results.begin(Experiment::Hooks))
                 .add(format!("idle, {name}"), PERCENT, &shares.pairs(name, "inside"))
                 .target(Target::OursBelow(1.0))
-                .flattered();
+                .mark_emulation_bias();
         }
     }
 
-    /// The share of a core that each of `meters` advances by while nothing happens.
+    /// The share of a core that each of `meters`, a CPU time in seconds, gains while idle.
     fn shares<const N: usize>(length: Duration, meters: [&dyn Fn() -> f64; N]) -> [f64; N] {
         sleep(Duration::from_secs(2));
         let before = meters.map(|meter| (meter(), Instant::now()));
@@ -81,12 +81,12 @@ impl Bench<'_> {
         std::array::from_fn(|i| (meters[i]() - before[i].0) / before[i].1.elapsed().as_secs_f64())
     }
 
-    /// An opensnoop that watches a user who does nothing, so that measuring it gives it no work.
+    /// Traces a user with no processes, so that the measurement itself generates no events.
     const IDLE_TOOL: &'static str = "opensnoop -u 12345";
 
     fn idle_in_guest(&self, length: Duration) -> f64 {
         let _tool = self.vm.sh(Self::IDLE_TOOL).start();
-        eventually("it has started", || {
+        eventually("opensnoop has started", || {
             !self
                 .vm
                 .sh("ls -l /proc/$(pidof opensnoop)/fd; true")
@@ -97,7 +97,8 @@ impl Bench<'_> {
         Self::shares(length, [&|| self.guest_cpu("opensnoop")])[0]
     }
 
-    /// On the host: the tool, the daemon and the vsock back end. In the guest: the proxy.
+    /// Returns the CPU shares on the host (tool, daemon and vsock back end) and in the guest
+    /// (proxy).
     fn idle_on_host(&self, mode: Mode, length: Duration) -> (f64, f64) {
         self.settle();
         let mut tool =

@@ -10,11 +10,11 @@ use std::time::Duration;
 use yagura_testkit::{Client, Guest, Lab, Mode, Run, build_client, eventually};
 
 use super::Args;
-use super::figures::last_number;
+use super::measurements::last_number;
 use super::papers::Experiment;
-use super::sheet::Stated::Ratio;
-use super::sheet::Target::{self, RatioAtMost};
-use super::sheet::{MICROS, MILLIS, NANOS, Sample, Sheet};
+use super::results::PaperResult::Ratio;
+use super::results::Target::{self, RatioAtMost};
+use super::results::{MICROS, MILLIS, NANOS, Results, Sample};
 
 struct Bench<'a> {
     lab: &'a Lab,
@@ -23,27 +23,27 @@ struct Bench<'a> {
     rounds: usize,
 }
 
-pub fn run(args: &Args, sheet: &mut Sheet) {
+pub fn run(args: &Args, results: &mut Results) {
     let lab = args.lab();
     let client = &build_client(lab.scratch());
     let common = format!("--kernel {} --memory 1GiB --with {}", args.kernel, client.program);
     let vm = lab.up("bench", &format!("{common} --link vhost-user --with opensnoop"));
-    sheet.on(&vm);
+    results.set_accel_from(&vm);
     let bench = Bench { lab: &lab, vm, client, rounds: args.pick(9, 2) };
-    bench.against_the_guest(sheet);
+    bench.against_the_guest(results);
 
     let tcp = lab.up("tcp", &format!("{common} --link tcp"));
-    bench.each_call(&tcp, sheet);
-    bench.transports(&tcp, sheet);
+    bench.each_call(&tcp, results);
+    bench.transports(&tcp, results);
     drop(tcp);
     lab.yagura("vm stop tcp --force").ok();
 
-    bench.against_the_host(sheet);
-    bench.idle(Duration::from_secs(args.pick(10, 2)), sheet);
+    bench.against_the_host(results);
+    bench.idle(Duration::from_secs(args.pick(10, 2)), results);
 }
 
 impl Bench<'_> {
-    fn against_the_guest(&self, sheet: &mut Sheet) {
+    fn against_the_guest(&self, results: &mut Results) {
         use Experiment::{Calls, Lookups, Monitor};
         let (mapped, copied, none) = (Mode::Mapped, Mode::Copied, Target::None);
         #[rustfmt::skip]
@@ -63,20 +63,23 @@ impl Bench<'_> {
             // The first round warms both sides up.
             let samples: Vec<_> =
                 (0..=self.rounds).map(|_| self.timed(mode, args, count)).collect();
-            let row =
-                sheet.begin(experiment).add(name, unit, &samples[1..]).target(target).flattered();
+            let row = results
+                .begin(experiment)
+                .add(name, unit, &samples[1..])
+                .target(target)
+                .mark_emulation_bias();
             if let Some((section, ratio)) = stated {
                 row.paper(section, Ratio(ratio));
             }
         }
     }
 
-    /// The client on the host, against a guest.
+    /// A command that runs the test client on the host, against `vm`.
     fn tool(&self, vm: &Guest, mode: Mode, args: &str) -> Command {
         vm.bpf(mode, &format!("{} {args}", self.client.program))
     }
 
-    /// Runs in turns two commands that each end by printing a time.
+    /// Alternately runs two commands that each end by printing a time.
     fn pair(&self, mut ours: Command, mut baseline: Command) -> Vec<Sample> {
         let round = |_| Sample::new(last_number(&ours.ok()), last_number(&baseline.ok()));
         (0..self.rounds).map(round).collect()
@@ -92,7 +95,7 @@ impl Bench<'_> {
         sleep(Duration::from_millis(300));
     }
 
-    /// One run on each side, of a workload that does its thing `count` times.
+    /// Runs a workload of `count` operations once in the guest and once from the host.
     fn timed(&self, mode: Mode, args: &str, count: f64) -> Sample {
         self.settle();
         let baseline = last_number(&self.vm.sh(&format!("client {args}")).ok());

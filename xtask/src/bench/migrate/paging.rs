@@ -1,31 +1,33 @@
-//! A page fault against its bare parts and against QEMU's post-copy, and Redis as the store.
+//! Page faults against a bare fault and round trip, against QEMU's post-copy, and with Redis as the
+//! store.
 
 use std::path::Path;
 
 use yagura_testkit::{Redis, Run, build_client};
 
-use super::stock::Twin;
-use super::{Mover, OWN, half_of};
+use super::stock::StockMigration;
+use super::{GUEST_OVERHEAD_MIB, MigrationGuest, half_of};
 use crate::bench::Args;
-use crate::bench::figures::Figures;
+use crate::bench::measurements::Measurements;
 use crate::bench::papers::Experiment;
-use crate::bench::sheet::{MICROS, MILLIS, Sample, Sheet, Target};
+use crate::bench::results::{MICROS, MILLIS, Results, Sample, Target};
 
-/// QEMU's, with and without a channel for faults, and with its background copy throttled or not.
+/// QEMU's post-copy modes: with and without a preempt channel, and with the background copy
+/// throttled or not.
 const POSTCOPY: [[&str; 2]; 2] = [["plain, throttled", "plain"], ["preempt, throttled", "preempt"]];
 
-pub fn run(args: &Args, sheet: &mut Sheet) {
+pub fn run(args: &Args, results: &mut Results) {
     let (lab, memory, rounds) = (args.lab(), args.memory(1024, 640), args.pick(5, 1));
-    let used = (memory - OWN) * 2 / 3;
+    let used = (memory - GUEST_OVERHEAD_MIB) * 2 / 3;
     build_client(lab.scratch());
-    let ours = Mover::boot(&lab, "bench", args, memory);
-    sheet.on(&ours.vm);
+    let ours = MigrationGuest::boot(&lab, "bench", args, memory);
+    results.set_accel_from(&ours.vm);
     ours.fill(used, 0);
     let redis = Redis::start(&lab, 7100, "--maxmemory-policy noeviction");
 
-    let mut times = Figures::default();
+    let mut times = Measurements::default();
     let fault = |qemu: u32, ram: &Path| {
-        Figures::of(args.measure("faults").arg(qemu.to_string()).arg(ram))["fault"][0]
+        Measurements::of(args.measure("faults").arg(qemu.to_string()).arg(ram))["fault"][0]
     };
     for round in 1..=rounds {
         eprintln!("measuring: round {round} of {rounds}");
@@ -41,20 +43,20 @@ pub fn run(args: &Args, sheet: &mut Sheet) {
             ours.unsplit();
         }
         for (preempt, [quiet, busy]) in [false, true].into_iter().zip(POSTCOPY) {
-            let guest = Mover::boot(&lab, "spent", args, memory);
+            let guest = MigrationGuest::boot(&lab, "spent", args, memory);
             guest.fill(used, 0);
             guest.warm_up();
-            let mut twin = Twin::start(&guest, false).postcopy(preempt);
-            times.push(quiet, fault(twin.qemu.pid(), &twin.ram_file()));
-            twin.copy_the_rest();
-            times.push(busy, fault(twin.qemu.pid(), &twin.ram_file()));
-            drop(twin);
+            let mut migration = StockMigration::start(&guest, false).postcopy(preempt);
+            times.push(quiet, fault(migration.qemu.pid(), &migration.ram_file()));
+            migration.copy_the_rest();
+            times.push(busy, fault(migration.qemu.pid(), &migration.ram_file()));
+            drop(migration);
             lab.yagura("vm stop spent --force").ok();
         }
     }
     for mode in POSTCOPY.as_flattened() {
         let name = format!("a fault in QEMU, against post-copy: {mode}");
-        sheet.begin(Experiment::Faults).add(name, MICROS, &times.pairs("own fault", mode));
+        results.begin(Experiment::Faults).add(name, MICROS, &times.pairs("own fault", mode));
     }
     for (name, part, unit) in [
         ("split", "split", MILLIS),
@@ -62,16 +64,16 @@ pub fn run(args: &Args, sheet: &mut Sheet) {
         ("workload", "sweep", MILLIS),
     ] {
         let samples = times.pairs(&format!("redis {part}"), &format!("own {part}"));
-        sheet.begin(Experiment::Redis).add(format!("Redis: {name}"), unit, &samples);
+        results.begin(Experiment::Redis).add(format!("Redis: {name}"), unit, &samples);
     }
     lab.yagura("vm stop bench --force").ok();
 
     let measure = |_| {
         let identity = lab.dir().join("a/identity.pem");
-        let times = Figures::of(args.measure("page-in").arg(lab.address("s1")).arg(identity));
+        let times = Measurements::of(args.measure("page-in").arg(lab.address("s1")).arg(identity));
         Sample::new(times["page-in"][0], times["fault"][0] + times["round trip"][0])
     };
-    (sheet.begin(Experiment::Faults))
+    (results.begin(Experiment::Faults))
         .add(
             "page-in, against a bare fault and round trip",
             MICROS,

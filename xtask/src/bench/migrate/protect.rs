@@ -5,12 +5,12 @@ use std::path::PathBuf;
 
 use yagura_testkit::{Lab, Run, Running, build_client};
 
-use super::{Mover, OWN, half_of};
+use super::{GUEST_OVERHEAD_MIB, MigrationGuest, half_of};
 use crate::bench::Args;
-use crate::bench::figures::{Figures, cpu_seconds, timed};
+use crate::bench::measurements::{Measurements, cpu_seconds, timed};
 use crate::bench::papers::Experiment;
-use crate::bench::sheet::Stated::{Added, Ratio, Value};
-use crate::bench::sheet::{MILLIS, NANOS, PERCENT, Sheet};
+use crate::bench::results::PaperResult::{Added, Ratio, Value};
+use crate::bench::results::{MILLIS, NANOS, PERCENT, Results};
 
 /// The paper's baseline.
 const UNIFORM: &str = "uniform";
@@ -24,53 +24,57 @@ const RULES: [(&str, &str); 5] = [
     ("unchecked", "{ code = true }, { PROCESS, checks_own_data = true }"),
 ];
 
-struct Rig<'a> {
+struct Fixture<'a> {
     lab: &'a Lab,
-    guest: Mover<'a>,
-    /// The store that encrypts anew, and its address.
+    guest: MigrationGuest<'a>,
+    /// The re-encrypting store, and its address.
     encrypting: (Running, String),
-    figures: Figures,
+    measurements: Measurements,
 }
 
-pub fn run(args: &Args, sheet: &mut Sheet) {
+pub fn run(args: &Args, results: &mut Results) {
     let (lab, memory) = (args.lab(), args.memory(1024, 640));
     let (client, used) = (build_client(lab.scratch()).program, memory / 2);
-    let guest = Mover::boot(&lab, "bench", args, memory);
-    sheet.on(&guest.vm);
+    let guest = MigrationGuest::boot(&lab, "bench", args, memory);
+    results.set_accel_from(&guest.vm);
     let identity = lab.scratch().join("encrypting.pem");
     lab.yagura("enrol encrypting --store --out").arg(&identity).ok();
     let mut store = args.measure("store").arg(identity).arg(lab.store_dir("encrypting")).start();
     let address = store.expect("127.0.0.1");
-    let mut rig =
-        Rig { lab: &lab, guest, encrypting: (store, address), figures: Figures::default() };
+    let mut fixture = Fixture {
+        lab: &lab,
+        guest,
+        encrypting: (store, address),
+        measurements: Measurements::default(),
+    };
     for (name, rules) in RULES {
         let rules = rules.replace("PROCESS", PROCESS).replace("PROGRAM", &client);
-        fs::write(rig.policy(name), format!("exempt = [{rules}]")).unwrap();
+        fs::write(fixture.policy(name), format!("exempt = [{rules}]")).unwrap();
     }
 
-    rig.guest.fill(used, memory - used - OWN);
-    rig.classify(args, sheet);
-    rig.split("sealed", &half_of(used), true);
-    rig.figures = Figures::default();
+    fixture.guest.fill(used, memory - used - GUEST_OVERHEAD_MIB);
+    fixture.classify(args, results);
+    fixture.split("sealed", &half_of(used), true);
+    fixture.measurements = Measurements::default();
     let rounds = args.pick(5, 1);
     for round in 1..=rounds {
         eprintln!("measuring: round {round} of {rounds}");
         for mode in ["none", UNIFORM, "sealed"].into_iter().chain(RULES.map(|(name, _)| name)) {
-            rig.split(mode, &half_of(used), true);
+            fixture.split(mode, &half_of(used), true);
         }
     }
-    rig.times(sheet);
-    rig.cpu_use(sheet);
-    rig.in_use(args.pick(3, 1), sheet);
+    fixture.times(results);
+    fixture.cpu_use(results);
+    fixture.in_use(args.pick(3, 1), results);
 }
 
-impl Rig<'_> {
+impl Fixture<'_> {
     fn policy(&self, name: &str) -> PathBuf {
         self.lab.scratch().join(name).with_extension("toml")
     }
 
-    /// Splits the guest, perhaps has it work, and brings its pages home.
-    fn split(&mut self, mode: &str, keep: &str, works: bool) {
+    /// Splits the guest, optionally runs the workload, and unsplits it.
+    fn split(&mut self, mode: &str, keep: &str, run_workload: bool) {
         let (lab, guest, (encrypting, address)) = (self.lab, &self.guest, &self.encrypting);
         let (options, store) = match mode {
             UNIFORM => (format!("--replicas 1 --store {address} --protect none"), encrypting.pid()),
@@ -92,23 +96,23 @@ impl Rig<'_> {
         let mut measure = |phase: &str, work: &dyn Fn() -> f64| {
             let before = pids.map(cpu_seconds);
             let (seconds, wall) = timed(work);
-            self.figures.push(format!("{mode} {phase}"), seconds);
+            self.measurements.push(format!("{mode} {phase}"), seconds);
             for ((host, pid), before) in HOSTS.into_iter().zip(pids).zip(before) {
-                self.figures
+                self.measurements
                     .push(format!("{mode} {phase} {host}"), (cpu_seconds(pid) - before) / wall);
             }
         };
-        // So that QEMU has every page mapped, as it has not after a move.
+        // Make QEMU map every page again, since a migration leaves them unmapped.
         guest.sweep();
         guest.warm_up();
         measure("split", &|| guest.migrate(&format!("{keep} {options}"))[0]);
-        if works {
+        if run_workload {
             measure("workload", &|| guest.sweep());
         }
         guest.unsplit();
     }
 
-    fn times(&self, sheet: &mut Sheet) {
+    fn times(&self, results: &mut Results) {
         use Experiment::{Split, Uniform, Workload};
         let unstated = ("", None);
         let stated = |section, ratio| (section, Some(Ratio(ratio)));
@@ -128,20 +132,21 @@ impl Rig<'_> {
             for (phase, experiment, (section, stated)) in
                 [("split", Split, split), ("workload", Workload, workload)]
             {
-                let samples =
-                    self.figures.pairs(&format!("{ours} {phase}"), &format!("{baseline} {phase}"));
-                let row = (sheet.begin(if ours == UNIFORM { Uniform } else { experiment }))
+                let samples = self
+                    .measurements
+                    .pairs(&format!("{ours} {phase}"), &format!("{baseline} {phase}"));
+                let row = (results.begin(if ours == UNIFORM { Uniform } else { experiment }))
                     .add(format!("{phase}: {ours}, against {baseline}"), MILLIS, &samples)
                     .paper(section, stated);
-                // The guest's own, slow part of the time is on both sides.
+                // The slow, emulated part of the time is in both measurements.
                 if phase == "workload" && baseline == "none" {
-                    row.flattered();
+                    row.mark_emulation_bias();
                 }
             }
         }
     }
 
-    fn cpu_use(&self, sheet: &mut Sheet) {
+    fn cpu_use(&self, results: &mut Results) {
         for (experiment, phase, hosts) in [
             (Experiment::SplitCpu, "split", &HOSTS[..]),
             (Experiment::WorkloadCpu, "workload", &HOSTS[1..]),
@@ -158,9 +163,9 @@ impl Rig<'_> {
                     _ => ("", None),
                 };
                 let samples = self
-                    .figures
+                    .measurements
                     .pairs(&format!("{mode} {phase} {host}"), &format!("{UNIFORM} {phase} {host}"));
-                sheet
+                results
                     .begin(experiment)
                     .add(format!("{phase}: CPU of the {host}, {mode}"), PERCENT, &samples)
                     .paper(section, stated);
@@ -168,10 +173,10 @@ impl Rig<'_> {
         }
     }
 
-    fn in_use(&mut self, rounds: usize, sheet: &mut Sheet) {
+    fn in_use(&mut self, rounds: usize, results: &mut Results) {
         eprintln!("measuring: against memory in use");
-        let full = self.guest.memory - OWN.max(self.guest.memory / 12);
-        let (levels, mut times) = ([1, full / 3, full * 2 / 3, full], Figures::default());
+        let full = self.guest.memory - GUEST_OVERHEAD_MIB.max(self.guest.memory / 12);
+        let (levels, mut times) = ([1, full / 3, full * 2 / 3, full], Measurements::default());
         for _ in 0..rounds {
             for (mode, used) in
                 levels.map(|used| ("selective", used)).into_iter().chain([(UNIFORM, full)])
@@ -180,7 +185,7 @@ impl Rig<'_> {
                 self.split(mode, "--keep 50%", false);
                 times.push(
                     format!("{mode} {used}"),
-                    *self.figures[&format!("{mode} split")].last().unwrap(),
+                    *self.measurements[&format!("{mode} split")].last().unwrap(),
                 );
             }
         }
@@ -188,7 +193,7 @@ impl Rig<'_> {
             levels.into_iter().zip([Some(Ratio(0.37)), None, None, Some(Ratio(0.85))])
         {
             let samples = times.pairs(&format!("selective {used}"), &format!("{UNIFORM} {full}"));
-            (sheet.begin(Experiment::InUse).add(
+            (results.begin(Experiment::InUse).add(
                 format!("split, with {used} MiB in use"),
                 MILLIS,
                 &samples,
@@ -198,10 +203,10 @@ impl Rig<'_> {
         }
     }
 
-    fn classify(&self, args: &Args, sheet: &mut Sheet) {
-        let (mut judge, mut times) = (args.measure("judge"), Figures::default());
-        judge.arg(self.guest.vm.ram_file()).args(RULES.map(|(name, _)| self.policy(name)));
-        (0..args.pick(5, 2)).for_each(|_| times.read("", &judge.ok()));
+    fn classify(&self, args: &Args, results: &mut Results) {
+        let (mut classifier, mut times) = (args.measure("judge"), Measurements::default());
+        classifier.arg(self.guest.vm.ram_file()).args(RULES.map(|(name, _)| self.policy(name)));
+        (0..args.pick(5, 2)).for_each(|_| times.read("", &classifier.ok()));
         for (kind, stated) in [
             ("free", Some(27.0)),
             ("code", None),
@@ -212,9 +217,10 @@ impl Rig<'_> {
             let exempt = times.get(&format!("{kind} exempt"));
             assert!(
                 exempt.is_none_or(|pages| pages[0] > 1000.0),
-                "{kind} exempts {exempt:?} pages"
+                "the {kind} policy exempts too few pages: {}",
+                exempt.map_or(0.0, |pages| pages[0])
             );
-            (sheet.begin(Experiment::Classify).add(
+            (results.begin(Experiment::Classify).add(
                 format!("judge a page: {kind}"),
                 NANOS,
                 &times.pairs(kind, "seal"),

@@ -1,4 +1,4 @@
-//! Stock QEMU's own migration of a lab guest, to a twin that is then thrown away.
+//! Stock QEMU's own migration of a lab guest, to a destination QEMU that is then discarded.
 
 use std::fs::{self, Permissions};
 use std::net::TcpListener;
@@ -11,18 +11,19 @@ use serde_json::{Value, json};
 use tempfile::TempDir;
 use yagura_testkit::{Monitor, Run, Running, eventually};
 
-use super::Mover;
+use super::MigrationGuest;
 
 #[derive(Clone, Copy, Debug)]
 pub struct Mode {
     /// Zero: no multifd.
     pub channels: u32,
     pub tls: bool,
-    /// Whether the twin has private memory with huge pages, rather than a RAM file like the guest's.
+    /// Whether the destination has private memory with huge pages, rather than a RAM file like the
+    /// source's.
     pub anonymous: bool,
 }
 
-pub struct Twin {
+pub struct StockMigration {
     pub qemu: Running,
     source: Monitor,
     target: Monitor,
@@ -34,8 +35,8 @@ fn capabilities(states: &[(&str, bool)]) -> Value {
     json!({ "capabilities": each.collect::<Vec<_>>() })
 }
 
-impl Twin {
-    pub fn start(guest: &Mover, anonymous: bool) -> Self {
+impl StockMigration {
+    pub fn start(guest: &MigrationGuest, anonymous: bool) -> Self {
         let dir = tempfile::tempdir_in("/dev/shm").unwrap();
         let at = |name: &str| dir.path().join(name).display().to_string();
         fs::set_permissions(&dir, Permissions::from_mode(0o755)).unwrap();
@@ -45,7 +46,7 @@ impl Twin {
         let (mut words, mut args) = (line.split_terminator('\0'), Vec::<String>::new());
         let program = words.next().unwrap();
         while let Some(word) = words.next() {
-            // It stays root, since post-copy takes userfaultfd.
+            // The destination stays root, because post-copy needs userfaultfd.
             if ["-incoming", "-runas", "-run-with"].contains(&word) {
                 words.next();
             } else if word.contains(guest.monitor.to_str().unwrap()) {
@@ -81,7 +82,7 @@ impl Twin {
         }
     }
 
-    /// Returns when it began.
+    /// Starts the migration, and returns its start time in Unix seconds.
     fn begin(&mut self) -> f64 {
         let address = TcpListener::bind("127.0.0.1:0").unwrap().local_addr().unwrap();
         let uri = json!({ "uri": format!("tcp:{address}") });
@@ -91,7 +92,7 @@ impl Twin {
         started
     }
 
-    /// Returns the seconds until the twin runs, and those for which neither did. The guest then goes on.
+    /// Returns the seconds until the destination runs, and the downtime. The source then resumes.
     pub fn precopy(mut self, mode: Mode, downtime_ms: u64) -> [f64; 2] {
         let dir = self.dir.path();
         fs::write(dir.join("keys.psk"), format!("qemu:{}\n", "5a".repeat(32))).unwrap();
@@ -120,12 +121,13 @@ impl Twin {
         [resumed - started, resumed - stopped]
     }
 
-    /// Has the twin run with next to no pages, and get them only as it asks. The guest is spent by that.
+    /// Starts the destination with almost no pages, so that it fetches them on demand. The source
+    /// guest is unusable afterwards.
     pub fn postcopy(mut self, preempt: bool) -> Self {
         let trickle = json!({ "max-bandwidth": 1 << 20, "max-postcopy-bandwidth": 64 << 10 });
         self.set(&[("postcopy-ram", true), ("postcopy-preempt", preempt)], trickle);
         self.begin();
-        eventually("it has begun", || {
+        eventually("the migration is active", || {
             self.source.run("query-migrate", json!({}))["status"] == "active"
         });
         self.source.run("migrate-start-postcopy", json!({}));
@@ -133,7 +135,7 @@ impl Twin {
         self
     }
 
-    /// Lets post-copy go on as it does by default.
+    /// Removes the bandwidth limit from post-copy's background copy, which is QEMU's default.
     pub fn copy_the_rest(&mut self) {
         self.source.run("migrate-set-parameters", json!({ "max-postcopy-bandwidth": 1u64 << 40 }));
     }

@@ -11,14 +11,13 @@ use std::{fs, thread};
 use anyhow::Result;
 use serde::{Deserialize, Serialize};
 
-use super::figures::bytes_in;
-use super::sheet::{Row, Stated};
+use super::measurements::bytes_in;
+use super::results::{PaperResult, Row};
 
-pub const FOLDER: &str = "target/bench";
-pub const QUICK: &str =
-    "A quick run is smaller than the targets ask for, so its verdicts settle nothing.";
-const FLATTERED: &str = "The guest is emulated. That slows it and not the host, which flatters this ratio. \
-    Go by the time added, or by the row that does the same on the host.";
+pub const DIR: &str = "target/bench";
+pub const QUICK_CAVEAT: &str = "A quick run uses smaller workloads than the targets specify, so its verdicts are not conclusive.";
+const EMULATION_CAVEAT: &str = "The guest is emulated. Emulation slows the guest but not the host, so this ratio looks better than it is. \
+    Compare the time added instead, or the row for the same work on the host.";
 
 #[derive(Serialize, Deserialize)]
 pub struct Record {
@@ -26,13 +25,13 @@ pub struct Record {
     pub command: String,
     pub machine: String,
     pub seconds: u64,
-    /// It has only the rows from before that.
+    /// If set, `rows` has only the rows from before the failure.
     pub failed: bool,
     pub rows: Vec<Row>,
 }
 
 fn file(name: &str) -> PathBuf {
-    Path::new(FOLDER).join(name).with_extension("json")
+    Path::new(DIR).join(name).with_extension("json")
 }
 
 impl Record {
@@ -44,7 +43,7 @@ impl Record {
 pub fn write(names: &[&str]) -> Result<PathBuf> {
     let load = |name: &&str| serde_json::from_slice(&fs::read(file(name)).ok()?).ok();
     let (records, path): (Vec<_>, _) =
-        (names.iter().filter_map(load).collect(), Path::new(FOLDER).join("report.html"));
+        (names.iter().filter_map(load).collect(), Path::new(DIR).join("report.html"));
     fs::write(&path, page::render(&records))?;
     Ok(path)
 }
@@ -64,7 +63,7 @@ pub fn machine() -> String {
     )
 }
 
-/// To three digits, or whole.
+/// Formats to three significant digits, but never rounds the integer part.
 fn digits(value: f64) -> String {
     let places = if value == 0.0 { 0.0 } else { 2.0 - value.abs().log10().floor() };
     format!("{value:.*}", places.clamp(0.0, 5.0) as usize)
@@ -76,17 +75,17 @@ impl Row {
     }
 
     fn ratio_text(&self) -> String {
-        self.ratio.map_or("-".into(), digits) + if self.flattered { "*" } else { "" }
+        self.ratio.map_or("-".into(), digits) + if self.emulation_biased { "*" } else { "" }
     }
 
     fn paper_text(&self) -> String {
         let (Some(paper), unit) = (&self.paper, &self.unit) else { return "not stated".into() };
         let number = match paper.stated {
-            Stated::Ratio(ratio) => format!("{}x", digits(ratio)),
-            Stated::Added(added) => {
+            PaperResult::Ratio(ratio) => format!("{}x", digits(ratio)),
+            PaperResult::Added(added) => {
                 format!("{added:+} {}", if unit == "%" { "points" } else { unit })
             }
-            Stated::Value(value) => format!("{} {unit}", digits(value)),
+            PaperResult::Value(value) => format!("{} {unit}", digits(value)),
         };
         format!("{number} (§{})", paper.section)
     }
@@ -99,13 +98,23 @@ impl Row {
 
 pub fn table(record: &Record) -> String {
     let mut text = String::new();
-    let mut line =
-        |[name, unit, ours, spread, baseline, its, ratio, added, paper, target]: [&str; 10]| {
-            let line = format!(
-                "{name:56} {unit:>4} {ours:>7} {spread:15} {baseline:>8} {its:15} {ratio:>7} {added:>8}  {paper:20} {target}"
-            );
-            let _ = writeln!(text, "{}", line.trim_end());
-        };
+    let mut line = |[
+        name,
+        unit,
+        ours,
+        spread,
+        baseline,
+        baseline_spread,
+        ratio,
+        added,
+        paper,
+        target,
+    ]: [&str; 10]| {
+        let line = format!(
+            "{name:56} {unit:>4} {ours:>7} {spread:15} {baseline:>8} {baseline_spread:15} {ratio:>7} {added:>8}  {paper:20} {target}"
+        );
+        let _ = writeln!(text, "{}", line.trim_end());
+    };
     let title = format!("{}, in {} s", record.name, record.seconds);
     line([&title, "", "ours", "", "baseline", "", "ratio", "added", "paper", "target"]);
     for row in &record.rows {
@@ -122,8 +131,8 @@ pub fn table(record: &Record) -> String {
             &row.verdict(),
         ]);
     }
-    if record.rows.iter().any(|row| row.flattered) {
-        let _ = writeln!(text, "* {FLATTERED}");
+    if record.rows.iter().any(|row| row.emulation_biased) {
+        let _ = writeln!(text, "* {EMULATION_CAVEAT}");
     }
     text
 }
@@ -131,29 +140,39 @@ pub fn table(record: &Record) -> String {
 #[cfg(test)]
 mod tests {
     use super::super::papers::Experiment;
-    use super::super::sheet::{MILLIS, Sample, Sheet, Target};
+    use super::super::results::{MILLIS, Results, Sample, Target};
     use super::*;
 
     #[test]
     fn a_saved_run_shows_the_papers_number_or_says_that_there_is_none() {
-        let (mut sheet, samples) = (Sheet::default(), [Sample::new(0.003, 0.002)]);
-        let row = sheet.begin(Experiment::Lookups).add("<b>one", MILLIS, &samples).flattered();
-        row.paper("5.3", Stated::Ratio(19.0))
+        let (mut results, samples) = (Results::default(), [Sample::new(0.003, 0.002)]);
+        let row = results
+            .begin(Experiment::Lookups)
+            .add("<b>one", MILLIS, &samples)
+            .mark_emulation_bias();
+        row.paper("5.3", PaperResult::Ratio(19.0))
             .target(Target::RatioAtMost(1.2))
             .at("curve", "VMs", 1);
-        sheet.add("two", MILLIS, &[Sample::new(0.0, 0.0)]).at("curve", "VMs", 2);
+        results.add("two", MILLIS, &[Sample::new(0.0, 0.0)]).at("curve", "VMs", 2);
         let [name, command, machine] = ["bpf", "its command", "its machine"].map(String::from);
         let record =
-            Record { name, command, machine, seconds: 1, failed: true, rows: sheet.take() };
+            Record { name, command, machine, seconds: 1, failed: true, rows: results.take() };
         let record = serde_json::from_value(serde_json::to_value(record).unwrap()).unwrap();
 
         let (text, page) = (table(&record), page::render(&[record]));
-        for part in ["19.0x (§5.3)", "not stated", "1.50*", "at most 1.2x: MISSED", FLATTERED] {
+        for part in
+            ["19.0x (§5.3)", "not stated", "1.50*", "at most 1.2x: MISSED", EMULATION_CAVEAT]
+        {
             assert!(text.contains(part) && page.contains(part), "{part}\n{text}\n{page}");
         }
-        for part in
-            ["&lt;b&gt;one", "<polyline", "stopped short", "its machine", "Not run", "Windows"]
-        {
+        for part in [
+            "&lt;b&gt;one",
+            "<polyline",
+            "failed before finishing",
+            "its machine",
+            "Not run",
+            "Windows",
+        ] {
             assert!(page.contains(part), "{part}\n{page}");
         }
     }

@@ -2,9 +2,9 @@
 
 use maud::{DOCTYPE, Markup, PreEscaped, html};
 
-use super::super::papers::{About, PAPERS};
-use super::super::sheet::{Row, Stated};
-use super::{FLATTERED, QUICK, Record, digits, plot};
+use super::super::papers::{ExperimentInfo, PAPERS};
+use super::super::results::{PaperResult, Row};
+use super::{EMULATION_CAVEAT, QUICK_CAVEAT, Record, digits, plot};
 
 pub fn render(records: &[Record]) -> String {
     let rows: Vec<_> = records.iter().flat_map(|record| &record.rows).collect();
@@ -22,14 +22,14 @@ pub fn render(records: &[Record]) -> String {
             body {
                 h1 { "Yagura's benchmarks" }
                 p {
-                    "Each figure is a median, with its least and greatest round, beside a baseline that took turns with it. "
+                    "Each figure is a median, with its minimum and maximum, beside a baseline that was measured in alternating rounds. "
                     "A paper's number is from its prose or its tables, and never read off a plot. "
                     "If it is a ratio or a difference, its bar is drawn from our baseline."
                 }
-                @if rows.iter().any(|row| row.flattered) { p { "* " (FLATTERED) } }
+                @if rows.iter().any(|row| row.emulation_biased) { p { "* " (EMULATION_CAVEAT) } }
                 (runs(records))
                 h2 { "Targets: " (judged - missed.len()) " of " (judged) " are met" }
-                @if records.iter().any(|record| record.command.contains("--quick")) { p { (QUICK) } }
+                @if records.iter().any(|record| record.command.contains("--quick")) { p { (QUICK_CAVEAT) } }
                 ul { @for row in missed {
                     li { (row.name) ": " (digits(row.ours)) " " (row.unit) ", or " (row.ratio_text()) " of the baseline; " (row.verdict()) }
                 } }
@@ -57,14 +57,14 @@ fn runs(records: &[Record]) -> Markup {
                     td { code { (record.command) } }
                     td { (record.machine) }
                     td { @if let Some(row) = record.rows.first() { (row.accel) } }
-                    td.missed[record.failed] { (record.seconds) " s" @if record.failed { ", and stopped short" } }
+                    td.missed[record.failed] { (record.seconds) " s" @if record.failed { ", failed before finishing" } }
                 }
             }
         }
     }
 }
 
-fn experiment(about: &About, rows: &[&Row]) -> Markup {
+fn experiment(about: &ExperimentInfo, rows: &[&Row]) -> Markup {
     let rows: Vec<_> =
         rows.iter().copied().filter(|row| row.experiment == about.experiment).collect();
     html! {
@@ -88,7 +88,7 @@ fn line(row: &Row) -> Markup {
     let figure =
         |value, range| html! { (digits(value)) " " (row.unit) br; small { (Row::spread(range)) } };
     html! {
-        tr.flattered[row.flattered] {
+        tr.biased[row.emulation_biased] {
             td { (row.name) br; small { "n = " (row.rounds) } }
             td { (bars(row)) }
             td { (row.paper_text()) }
@@ -106,9 +106,9 @@ fn line(row: &Row) -> Markup {
 
 fn bars(row: &Row) -> Markup {
     let paper = row.paper.as_ref().map(|paper| match paper.stated {
-        Stated::Ratio(ratio) => ratio * row.baseline,
-        Stated::Added(added) => row.baseline + added,
-        Stated::Value(value) => value,
+        PaperResult::Ratio(ratio) => ratio * row.baseline,
+        PaperResult::Added(added) => row.baseline + added,
+        PaperResult::Value(value) => value,
     });
     let is_ratio = row.target_of.as_deref() == Some("ratio");
     let target = row.target.map(|target| if is_ratio { target * row.baseline } else { target });

@@ -5,7 +5,7 @@ use std::collections::BTreeMap;
 use anyhow::Result;
 use plotters::prelude::*;
 
-use super::super::sheet::{Point, Row, summary};
+use super::super::results::{Point, Row, summary};
 use super::digits;
 
 /// As in page.css.
@@ -20,7 +20,7 @@ pub fn curves(rows: &[&Row]) -> Vec<String> {
     curves.values().map(|points| draw(points).expect("drawing into a string succeeds")).collect()
 }
 
-/// From zero, or logarithmic for values that lie far apart and would crowd there.
+/// Linear from zero, or logarithmic if the values span a wide range and would crowd near zero.
 struct Axis {
     least: f64,
     middle: f64,

@@ -1,4 +1,4 @@
-//! How true the scheduler's counts and times are.
+//! The accuracy of the scheduler's CPU accounting and timing.
 
 use std::collections::BTreeSet;
 use std::thread::{self, sleep};
@@ -7,13 +7,14 @@ use std::time::{Duration, Instant};
 use serde_json::Value;
 use yagura_testkit::Run;
 
-use super::{IDLE, Rig, SECOND, Tally, rates};
-use crate::bench::figures::timed;
+use super::{Fixture, IDLE, SECOND, WorkCounter, rates};
+use crate::bench::measurements::timed;
 use crate::bench::papers::Experiment::{Charge, Interval, Stop};
-use crate::bench::sheet::{MILLIS, PERCENT, Sample, Stated, Target};
+use crate::bench::results::{MILLIS, PERCENT, PaperResult, Sample, Target};
 
 const QUANTUM: Duration = Duration::from_millis(10);
-const FLIP: &str = "local job, quanta = get_task_by_name(get_domain_by_name('batch'), 'NAME'), 0
+const TOGGLE_POLICY: &str =
+    "local job, quanta = get_task_by_name(get_domain_by_name('batch'), 'NAME'), 0
 sched_loop(function() quanta = quanta + 1; (quanta // 15 % 2 == 1 and suspend or resume)(job) end)";
 
 fn cpu_of(processes: &Value, name: &str) -> f64 {
@@ -21,8 +22,8 @@ fn cpu_of(processes: &Value, name: &str) -> f64 {
     process.unwrap()["cpu_ns"].as_f64().unwrap() / 1e9
 }
 
-impl Rig<'_> {
-    /// Against what each guest itself counts.
+impl Fixture<'_> {
+    /// Compares the scheduler's CPU accounting with each guest's own.
     pub fn charges(&mut self) {
         self.apply("none.toml", "");
         let (rounds, length) = self.args.pick((3, 4), (1, 2));
@@ -42,17 +43,17 @@ impl Rig<'_> {
             let samples: Vec<_> = (0..rounds).map(round).collect();
             (self.row(Charge, &format!("charge of the spinner in {vm}"), PERCENT, &samples))
                 .target(Target::OursNear(50.0, 2.0))
-                .paper("5.4", Stated::Ratio(0.5));
+                .paper("5.4", PaperResult::Ratio(0.5));
         }
         self.clear();
     }
 
     pub fn delays(&mut self) {
-        let spinner = self.flip("indexer", &self.indexer, self.args.pick(90, 5));
-        // Alone in its guest, so that each rest is a hold.
+        let spinner = self.toggle_hold("indexer", &self.indexer, self.args.pick(90, 5));
+        // Run the writer alone in its guest, so that every pause is caused by a hold.
         self.batch.sh("killall -STOP indexer").ok();
-        let writer = Tally::spin(&self.batch, "writer /dev/vda");
-        let writer = self.flip("writer", &writer, self.args.pick(30, 5));
+        let writer = WorkCounter::spin(&self.batch, "writer /dev/vda");
+        let writer = self.toggle_hold("writer", &writer, self.args.pick(30, 5));
         self.batch.sh("killall -KILL writer; killall -CONT indexer").ok();
 
         for (kind, edges, target) in
@@ -69,13 +70,14 @@ impl Rig<'_> {
         }
     }
 
-    /// Holds and releases a process for a while. Returns, in order, the delays of both: from the start
-    /// of the quantum that decides it, to the process's last or first turn.
-    fn flip(&self, name: &str, tally: &Tally, seconds: u32) -> [Vec<f64>; 2] {
-        self.apply("flip.lua", &FLIP.replace("NAME", name));
+    /// Repeatedly holds and releases a process. Returns the sorted delays of the holds and of the
+    /// releases: from the start of the deciding quantum until the process last runs or first runs
+    /// again.
+    fn toggle_hold(&self, name: &str, counter: &WorkCounter, seconds: u32) -> [Vec<f64>; 2] {
+        self.apply("flip.lua", &TOGGLE_POLICY.replace("NAME", name));
         let mut decisions = BTreeSet::new();
-        let rests = thread::scope(|scope| {
-            let watcher = scope.spawn(|| tally.rests(seconds * SECOND, 0.05));
+        let pauses = thread::scope(|scope| {
+            let watcher = scope.spawn(|| counter.pauses(seconds * SECOND, 0.05));
             while !watcher.is_finished() {
                 let status = self.lab.yagura("sched status --json").json();
                 let is_held =
@@ -86,12 +88,12 @@ impl Rig<'_> {
             watcher.join().unwrap()
         });
         self.clear();
-        let watched = rests[0][0] - 0.075..rests[rests.len() - 1][1];
+        let watched = pauses[0][0] - 0.075..pauses[pauses.len() - 1][1];
         [0, 1].map(|edge| {
             let ours = decisions.iter().filter(|(_, is_held)| *is_held == (edge == 0));
             // The host may have given the core to the other VM just before a hold.
             let delay =
-                |at: f64| rests.iter().map(|rest| rest[edge] - at).find(|&delay| delay > -0.075);
+                |at: f64| pauses.iter().map(|rest| rest[edge] - at).find(|&delay| delay > -0.075);
             let times = ours.map(|&(at, _)| at as f64 / 1e9).filter(|at| watched.contains(at));
             let mut delays: Vec<_> = times.filter_map(delay).map(|delay| delay.max(0.0)).collect();
             delays.sort_by(f64::total_cmp);
@@ -116,7 +118,7 @@ impl Rig<'_> {
                 })
             };
             let samples: Vec<_> = (0..rounds).map(round).collect();
-            self.row(Interval, name, MILLIS, &samples).paper("5.3", Stated::Value(10.0));
+            self.row(Interval, name, MILLIS, &samples).paper("5.3", PaperResult::Value(10.0));
         }
         self.clear();
     }

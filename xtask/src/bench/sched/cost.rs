@@ -1,4 +1,4 @@
-//! What the loop costs the host, and a web server that shares its core.
+//! What the scheduler's loop costs the host, and a web server that shares its core.
 
 use std::thread::sleep;
 use std::time::{Duration, Instant};
@@ -6,11 +6,11 @@ use std::time::{Duration, Instant};
 use rustix::time::{ClockId, clock_gettime};
 use yagura_testkit::Run;
 
-use super::{IDLE, Rig, SECOND, pin, rates};
-use crate::bench::figures::Figures;
-use crate::bench::introspect::crowd;
+use super::{Fixture, IDLE, SECOND, pin, rates};
+use crate::bench::introspect::add_processes;
+use crate::bench::measurements::Measurements;
 use crate::bench::papers::Experiment::{Loop, Quantum};
-use crate::bench::sheet::{PERCENT, Sample, Stated, Target};
+use crate::bench::results::{PERCENT, PaperResult, Sample, Target};
 
 const QUANTA_MS: [u32; 3] = [1, 10, 100];
 
@@ -21,10 +21,10 @@ fn bare_loop() -> f64 {
     (spent() - before).div_duration_f64(start.elapsed())
 }
 
-impl Rig<'_> {
+impl Fixture<'_> {
     pub fn costs(&mut self) {
         for (count, most, stated) in [(500, 0.3, 0.3), (2000, 1.0, 1.5)] {
-            crowd(&self.web, count, 0);
+            add_processes(&self.web, count, 0);
             self.loop_cost(count, most);
             self.signal_spinners("STOP");
             self.web_cost(count, stated);
@@ -54,9 +54,9 @@ impl Rig<'_> {
             .target(Target::OursBelow(most));
     }
 
-    /// `stated` is the percentage that the paper loses at 10 ms.
+    /// `stated` is the paper's throughput loss at a quantum of 10 ms, in percent.
     fn web_cost(&mut self, count: u32, stated: f64) {
-        let (daemon, mut shares) = (self.lab.daemon("a").unwrap(), Figures::default());
+        let (daemon, mut shares) = (self.lab.daemon("a").unwrap(), Measurements::default());
         pin(daemon, self.cores[1]);
         let mut before = self.server.throughput(SECOND);
         for quantum in (0..self.args.pick(7, 1)).flat_map(|_| QUANTA_MS) {
@@ -79,7 +79,7 @@ impl Rig<'_> {
                 PERCENT,
                 &samples,
             ))
-            .paper("5.2", (quantum == 10).then_some(Stated::Value(100.0 - stated)))
+            .paper("5.2", (quantum == 10).then_some(PaperResult::Value(100.0 - stated)))
             .at(
                 &format!("Throughput, with {count} processes"),
                 "quantum in ms",

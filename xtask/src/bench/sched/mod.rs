@@ -2,8 +2,8 @@
 
 mod accuracy;
 mod cost;
+mod counter;
 mod policies;
-mod tally;
 mod web;
 
 use std::fs;
@@ -15,30 +15,30 @@ use rustix::thread::{CpuSet, sched_getaffinity, sched_setaffinity};
 use serde_json::Value;
 use yagura_testkit::{Guest, Lab, Run, build_client, eventually};
 
-use self::tally::Tally;
+use self::counter::WorkCounter;
 use self::web::Web;
 use super::Args;
 use super::papers::Experiment;
-use super::sheet::{Row, Sample, Sheet, Unit};
+use super::results::{Results, Row, Sample, Unit};
 
 const SECOND: Duration = Duration::from_secs(1);
 const IDLE: &str = "[[idle]]\nprocess = 'indexer'";
 
-struct Rig<'a> {
+struct Fixture<'a> {
     args: &'a Args,
-    sheet: &'a mut Sheet,
+    results: &'a mut Results,
     lab: &'a Lab,
     web: Guest<'a>,
     batch: Guest<'a>,
     server: Web,
-    indexer: Tally,
+    indexer: WorkCounter,
     /// How the guests' processes are held.
-    way: &'static str,
-    /// Ours, and the guests'.
+    hold_method: &'static str,
+    /// The core for the daemon and this process, and the core for the guests.
     cores: [usize; 2],
 }
 
-/// How fast each of some counts grows, a second.
+/// How much each counter grows per second.
 fn rates<const N: usize>(length: Duration, counts: impl Fn() -> [f64; N]) -> [f64; N] {
     let (before, start) = (counts(), Instant::now());
     sleep(length);
@@ -50,7 +50,7 @@ fn pin(pid: u32, core: usize) {
     Command::new("taskset").args(["-apc", &core.to_string(), &pid.to_string()]).ok();
 }
 
-impl Rig<'_> {
+impl Fixture<'_> {
     fn row(
         &mut self,
         experiment: Experiment,
@@ -58,7 +58,11 @@ impl Rig<'_> {
         unit: Unit,
         samples: &[Sample],
     ) -> &mut Row {
-        let row = self.sheet.begin(experiment).add(format!("{}: {name}", self.way), unit, samples);
+        let row = self.results.begin(experiment).add(
+            format!("{}: {name}", self.hold_method),
+            unit,
+            samples,
+        );
         eprintln!("{}: {:.2} against {:.2}", row.name, row.ours, row.baseline);
         row
     }
@@ -67,7 +71,7 @@ impl Rig<'_> {
         self.lab.yagura("sched status --all --json").json()
     }
 
-    /// Returns once both guests are in the books.
+    /// Applies a policy, and waits until the scheduler accounts for both guests.
     fn apply(&self, file: &str, policy: &str) {
         let file = self.lab.scratch().join(file);
         fs::write(&file, policy).unwrap();
@@ -83,22 +87,22 @@ impl Rig<'_> {
         self.lab.yagura("sched clear").ok();
     }
 
-    /// Of `sched status`.
+    /// A counter from `sched status`.
     fn count(&self, key: &str) -> f64 {
         self.lab.yagura("sched status --json").json()[key].as_f64().unwrap()
     }
 }
 
-pub fn run(args: &Args, sheet: &mut Sheet) {
+pub fn run(args: &Args, results: &mut Results) {
     let all = sched_getaffinity(None).unwrap();
     let cores: Vec<_> = (0..CpuSet::MAX_CPU).filter(|&core| all.is_set(core)).collect();
     let [ours, .., theirs] = cores[..] else { panic!("this benchmark needs two cores") };
     let mut one = CpuSet::new();
     one.set(ours);
     sched_setaffinity(None, &one).unwrap();
-    let ways =
+    let hold_methods =
         [("proxy", ""), ("memory", "--hold memory --no-proxy --link none"), ("opaque", "--opaque")];
-    for (way, options) in ways {
+    for (hold_method, options) in hold_methods {
         let lab = args.lab();
         let (client, server) = (build_client(lab.scratch()).program, Web::prepare(lab.scratch()));
         let disk = lab.scratch().join("disk");
@@ -110,27 +114,36 @@ pub fn run(args: &Args, sheet: &mut Sheet) {
             &format!("{options} -- -drive file={},format=raw,if=virtio", disk.display()),
         );
         [&web, &batch].into_iter().for_each(|vm| pin(vm.qemu_pid(), theirs));
-        sheet.on(&web);
+        results.set_accel_from(&web);
         server.start(&web);
         server.throughput(3 * SECOND);
-        let indexer = Tally::spin(&batch, "indexer");
-        let mut rig =
-            Rig { args, sheet, lab: &lab, web, batch, server, indexer, way, cores: [ours, theirs] };
+        let indexer = WorkCounter::spin(&batch, "indexer");
+        let mut fixture = Fixture {
+            args,
+            results,
+            lab: &lab,
+            web,
+            batch,
+            server,
+            indexer,
+            hold_method,
+            cores: [ours, theirs],
+        };
         // What does not depend on how processes are held is measured once.
-        let in_full = way == "proxy";
-        rig.idle_time();
+        let in_full = hold_method == "proxy";
+        fixture.idle_time();
         if in_full {
-            rig.hybrid_throughput();
+            fixture.hybrid_throughput();
         }
-        let encoder = Tally::spin(&rig.web, "encoder");
-        rig.shares(&encoder);
-        rig.charges();
-        rig.delays();
+        let encoder = WorkCounter::spin(&fixture.web, "encoder");
+        fixture.shares(&encoder);
+        fixture.charges();
+        fixture.delays();
         if in_full {
-            rig.priority();
-            rig.hybrid(&encoder);
-            rig.interval();
-            rig.costs();
+            fixture.priority();
+            fixture.hybrid(&encoder);
+            fixture.interval();
+            fixture.costs();
         }
     }
 }

@@ -6,11 +6,11 @@ use std::time::Duration;
 
 use yagura_testkit::{Guest, Run};
 
-use super::{IDLE, Rig, SECOND, Tally, rates};
-use crate::bench::figures::Figures;
+use super::{Fixture, IDLE, SECOND, WorkCounter, rates};
+use crate::bench::measurements::Measurements;
 use crate::bench::papers::Experiment::{Hybrid, Idle, Priority};
-use crate::bench::sheet::Stated::Value;
-use crate::bench::sheet::{PERCENT, Sample, Target};
+use crate::bench::results::PaperResult::Value;
+use crate::bench::results::{PERCENT, Sample, Target};
 
 const SHARE: &str = "[[share]]
 groups = [{ vm = 'web', process = 'encoder.*', weight = 8 }, { vm = 'batch', process = 'indexer', weight = 1 }]";
@@ -27,7 +27,7 @@ fn vcpu_time(qemu: u32) -> f64 {
     counts.split(' ').next().unwrap().parse::<f64>().unwrap() / 1e9
 }
 
-impl Rig<'_> {
+impl Fixture<'_> {
     /// lighttpd's throughput with the indexer stopped.
     fn alone(&self) -> f64 {
         self.batch.sh("killall -STOP indexer").ok();
@@ -38,7 +38,7 @@ impl Rig<'_> {
 
     pub fn idle_time(&mut self) {
         // The machine's speed drifts, so these are many and short.
-        let ([mut with, mut without, mut rested], qemu) =
+        let ([mut with, mut without, mut while_idle], qemu) =
             ([const { Vec::new() }; 3], self.batch.qemu_pid());
         let mut before = self.alone();
         for round in 0..self.args.pick(41, 3) {
@@ -51,7 +51,7 @@ impl Rig<'_> {
             with.push(Sample::new(ours / baseline, 1.0));
             if let Some(share) = share {
                 without.push(Sample::new(self.server.throughput(SECOND) / after, 1.0));
-                rested.push(Sample::new(share, rates(3 * SECOND, || [vcpu_time(qemu)])[0]));
+                while_idle.push(Sample::new(share, rates(3 * SECOND, || [vcpu_time(qemu)])[0]));
                 before = self.alone();
             }
         }
@@ -60,13 +60,13 @@ impl Rig<'_> {
             .paper("5.6.1", Value(100.0 - 2.4));
         self.row(Idle, "lighttpd's throughput, no policy", PERCENT, &without)
             .paper("5.6.1", Value(100.0 - 24.0));
-        self.row(Idle, "indexer's core once lighttpd rests", PERCENT, &rested)
+        self.row(Idle, "indexer's core once lighttpd rests", PERCENT, &while_idle)
             .target(Target::OursAtLeast(90.0));
     }
 
-    /// The turns of the indexer, and of an encoder.
-    fn work(&self, encoder: &Tally) -> [f64; 2] {
-        [self.indexer.turns(), encoder.turns()]
+    /// The loop iterations of the indexer, and of an encoder.
+    fn work(&self, encoder: &WorkCounter) -> [f64; 2] {
+        [self.indexer.iterations(), encoder.iterations()]
     }
 
     fn qemus(&self) -> [u32; 2] {
@@ -79,7 +79,7 @@ impl Rig<'_> {
         part(rates(length, || qemus.map(vcpu_time)))
     }
 
-    pub fn shares(&mut self, encoder: &Tally) {
+    pub fn shares(&mut self, encoder: &WorkCounter) {
         let (qemus, (rounds, length)) = (self.qemus(), self.args.pick((3, 10), (1, 3)));
         let measure = |length| {
             let counts = || {
@@ -114,7 +114,8 @@ impl Rig<'_> {
             (Priority, "last in order, against 4 encoders", ORDER, "", None),
             (Hybrid, "1 of 9 shares, 50% autonomous", &hybrid, "5.8", Some(Value(16.0))),
         ];
-        let (mut shares, (rounds, length)) = (Figures::default(), self.args.pick((3, 5), (1, 2)));
+        let (mut shares, (rounds, length)) =
+            (Measurements::default(), self.args.pick((3, 5), (1, 2)));
         for _ in 0..rounds {
             shares.push("none", self.time_share(SECOND));
             for (_, name, policy, ..) in policies {
@@ -136,7 +137,7 @@ impl Rig<'_> {
     }
 
     pub fn hybrid_throughput(&mut self) {
-        let mut shares = Figures::default();
+        let mut shares = Measurements::default();
         for _ in 0..self.args.pick(5, 1) {
             let alone = self.alone();
             for percent in AUTONOMOUS {
@@ -159,9 +160,10 @@ impl Rig<'_> {
         }
     }
 
-    /// Each step against the one before.
-    pub fn hybrid(&mut self, encoder: &Tally) {
-        let (mut parts, (rounds, length)) = (Figures::default(), self.args.pick((3, 2), (1, 1)));
+    /// Compares each `autonomous` percentage with the previous one.
+    pub fn hybrid(&mut self, encoder: &WorkCounter) {
+        let (mut parts, (rounds, length)) =
+            (Measurements::default(), self.args.pick((3, 2), (1, 1)));
         for percent in (0..rounds).flat_map(|_| AUTONOMOUS) {
             self.apply_hybrid(percent);
             sleep(SECOND / 2);
@@ -187,7 +189,7 @@ impl Rig<'_> {
     }
 }
 
-/// The first's, of both.
+/// The first value as a fraction of the sum.
 fn part([first, second]: [f64; 2]) -> f64 {
     first / (first + second)
 }

@@ -26,7 +26,7 @@ impl Web {
         Self { program: dir.join("lighttpd/usr/sbin/lighttpd"), address }
     }
 
-    /// The last of `lab up`'s.
+    /// Options for `lab up`. They include QEMU arguments, so they must come last.
     pub fn options(&self) -> String {
         let network = format!("user,id=web,restrict=on,hostfwd=tcp:{}-:80", self.address);
         let card = "virtio-net-pci,netdev=web,romfile=";
@@ -50,17 +50,18 @@ impl Web {
 
     fn connect(&self) -> io::Result<Client> {
         let mut client = BufReader::new(TcpStream::connect(self.address)?);
-        ask(&mut client).map(|()| client)
+        request_page(&mut client).map(|()| client)
     }
 
-    /// Requests a second, after a moment to get going.
+    /// Requests per second, after a short warm-up.
     pub fn throughput(&self, length: Duration) -> f64 {
         // One after the other, since QEMU's listener has a backlog of one.
         let clients = [(); CLIENTS].map(|()| self.connect().unwrap());
         let start = Instant::now() + Duration::from_millis(250);
         let count = |mut client| {
-            let times =
-                std::iter::repeat_with(|| ask(&mut client).map(|()| Instant::now()).unwrap());
+            let times = std::iter::repeat_with(|| {
+                request_page(&mut client).map(|()| Instant::now()).unwrap()
+            });
             times.take_while(|&time| time < start + length).filter(|&time| time >= start).count()
         };
         let total: usize = thread::scope(|scope| {
@@ -71,7 +72,7 @@ impl Web {
     }
 }
 
-fn ask(client: &mut Client) -> io::Result<()> {
+fn request_page(client: &mut Client) -> io::Result<()> {
     client.get_mut().write_all(b"GET /page HTTP/1.1\r\nHost: web\r\n\r\n")?;
     let mut head = String::new();
     while client.read_line(&mut head)? > 2 {}

@@ -8,17 +8,17 @@ use std::time::Instant;
 
 use yagura_testkit::Run;
 
-use super::sheet::Sample;
+use super::results::Sample;
 
 /// Values by name, each in the order of its rounds.
 #[derive(Default)]
-pub struct Figures(BTreeMap<String, Vec<f64>>);
+pub struct Measurements(BTreeMap<String, Vec<f64>>);
 
-impl Figures {
+impl Measurements {
     pub fn of(command: &mut Command) -> Self {
-        let mut figures = Self::default();
-        figures.read("", &command.ok());
-        figures
+        let mut measurements = Self::default();
+        measurements.read("", &command.ok());
+        measurements
     }
 
     /// Adds lines that have a name and a value, with `prefix` before each name.
@@ -43,7 +43,7 @@ impl Figures {
     }
 }
 
-impl Index<&str> for Figures {
+impl Index<&str> for Measurements {
     type Output = [f64];
 
     #[track_caller]
@@ -59,21 +59,21 @@ pub fn last_number(text: &str) -> f64 {
     last.parse().unwrap_or_else(|_| panic!("no number at the end of {text:?}"))
 }
 
-/// With the seconds that it took.
+/// Returns the result of `work`, and the seconds that it took.
 pub fn timed<T>(work: impl FnOnce() -> T) -> (T, f64) {
     let start = Instant::now();
     (work(), start.elapsed().as_secs_f64())
 }
 
-/// What a process has used. Its children are left out, since a daemon reaps QEMUs.
+/// A process's CPU time. Excludes its children, because a daemon reaps QEMUs.
 pub fn cpu_seconds(pid: u32) -> f64 {
     let stat = fs::read_to_string(format!("/proc/{pid}/stat")).unwrap();
     let times = stat.rsplit_once(") ").unwrap().1.split(' ').skip(11).take(2);
-    // /proc counts in hundredths everywhere.
+    // /proc always counts in hundredths of a second.
     times.map(last_number).sum::<f64>() / 100.0
 }
 
-/// The bytes on a line of a file such as /proc/meminfo.
+/// The value of `key`, in bytes, in a file such as /proc/meminfo.
 pub fn bytes_in(file: &str, key: &str) -> f64 {
     let text = fs::read_to_string(file).unwrap();
     let line = text.lines().find_map(|line| line.strip_prefix(key)).unwrap();

@@ -5,7 +5,7 @@ use yagura_testkit::Guest;
 
 use super::papers::Experiment;
 
-/// Its name, and what a sample is multiplied by.
+/// A unit's name, and the factor that converts a sample to it.
 pub type Unit = (&'static str, f64);
 
 pub const NANOS: Unit = ("ns", 1e9);
@@ -29,10 +29,10 @@ pub enum Target {
 /// A number that a paper gives in its prose or in a table. Values are in the row's unit.
 #[derive(Clone, Copy, Serialize, Deserialize)]
 #[serde(rename_all = "lowercase")]
-pub enum Stated {
-    /// To the paper's own baseline.
+pub enum PaperResult {
+    /// The ratio to the paper's own baseline.
     Ratio(f64),
-    /// Beyond that baseline.
+    /// The difference from the paper's own baseline.
     Added(f64),
     Value(f64),
 }
@@ -41,7 +41,7 @@ pub enum Stated {
 pub struct Citation {
     pub section: String,
     #[serde(flatten)]
-    pub stated: Stated,
+    pub stated: PaperResult,
 }
 
 /// Where a row lies on a curve.
@@ -69,12 +69,13 @@ pub struct Row {
     /// The target in words.
     pub wanted: Option<String>,
     pub rounds: usize,
-    /// The least and the greatest of our samples, and of the baseline's.
+    /// The minimum and maximum of our samples, and of the baseline's.
     pub range: [f64; 2],
     pub baseline_range: [f64; 2],
     /// Emulation makes the ratio look better than it is.
-    pub flattered: bool,
-    /// `ours` less `baseline`.
+    #[serde(rename = "flattered")]
+    pub emulation_biased: bool,
+    /// `ours` minus `baseline`.
     pub added: f64,
     /// The guest CPU time that the proxy used, in the same unit.
     pub proxy_cpu: Option<f64>,
@@ -95,13 +96,13 @@ impl Sample {
         Self { ours, baseline, proxy_cpu: None }
     }
 
-    /// Round by round, as far as both go.
+    /// Pairs the values round by round, up to the length of the shorter list.
     pub fn pairs(ours: &[f64], baseline: &[f64]) -> Vec<Self> {
         ours.iter().zip(baseline).map(|(&ours, &baseline)| Self::new(ours, baseline)).collect()
     }
 }
 
-/// The median, and the least and the greatest.
+/// The median, minimum and maximum.
 pub fn summary(values: impl Iterator<Item = f64>) -> (f64, [f64; 2]) {
     let mut values: Vec<_> = values.collect();
     values.sort_by(f64::total_cmp);
@@ -115,19 +116,19 @@ pub fn median(values: &[f64]) -> f64 {
 
 /// A benchmark's rows. They are printed as JSON when it is dropped, so that a panic loses none.
 #[derive(Default)]
-pub struct Sheet {
+pub struct Results {
     pub accel: String,
     experiment: Option<Experiment>,
     rows: Vec<Row>,
 }
 
-impl Sheet {
+impl Results {
     /// Takes the accelerator from a guest.
-    pub fn on(&mut self, vm: &Guest) {
-        self.accel = vm.show()["accel"].as_str().expect("it runs").into();
+    pub fn set_accel_from(&mut self, vm: &Guest) {
+        self.accel = vm.show()["accel"].as_str().expect("a running VM has an accelerator").into();
     }
 
-    /// What the next rows belong to.
+    /// Sets the experiment that the following rows belong to.
     pub fn begin(&mut self, experiment: Experiment) -> &mut Self {
         self.experiment = Some(experiment);
         self
@@ -141,7 +142,11 @@ impl Sheet {
     ) -> &mut Row {
         let of = |field: fn(&Sample) -> f64| summary(samples.iter().map(|one| field(one) * scale));
         let ((ours, range), (baseline, baseline_range)) = (of(|s| s.ours), of(|s| s.baseline));
-        assert!(ours.is_finite() && baseline.is_finite(), "{} is no number", name.to_string());
+        assert!(
+            ours.is_finite() && baseline.is_finite(),
+            "{} is not a finite number",
+            name.to_string()
+        );
         self.rows.push(Row {
             name: name.to_string(),
             ours,
@@ -157,7 +162,7 @@ impl Sheet {
             rounds: samples.len(),
             range,
             baseline_range,
-            flattered: false,
+            emulation_biased: false,
             added: ours - baseline,
             proxy_cpu: samples[0].proxy_cpu.map(|_| of(|s| s.proxy_cpu.unwrap_or(0.0)).0),
             paper: None,
@@ -172,7 +177,7 @@ impl Sheet {
     }
 }
 
-impl Drop for Sheet {
+impl Drop for Results {
     fn drop(&mut self) {
         println!("{}", serde_json::to_string(&self.rows).unwrap_or_default());
     }
@@ -198,14 +203,15 @@ impl Row {
         self
     }
 
-    pub fn paper(&mut self, section: &str, stated: impl Into<Option<Stated>>) -> &mut Self {
+    pub fn paper(&mut self, section: &str, stated: impl Into<Option<PaperResult>>) -> &mut Self {
         self.paper = stated.into().map(|stated| Citation { section: section.into(), stated });
         self
     }
 
-    /// For a ratio that sets the host's work against the guest's.
-    pub fn flattered(&mut self) -> &mut Self {
-        self.flattered = self.accel != "kvm";
+    /// Marks a ratio that compares work on the host with work in the guest, if the guest is
+    /// emulated.
+    pub fn mark_emulation_bias(&mut self) -> &mut Self {
+        self.emulation_biased = self.accel != "kvm";
         self
     }
 
@@ -221,9 +227,9 @@ mod tests {
 
     #[test]
     fn a_row_has_medians_spreads_and_a_verdict() {
-        let (mut sheet, samples) =
-            (Sheet::default(), Sample::pairs(&[9., 1., 4., 2.], &[5., 7., 6., 6.]));
-        let row = sheet.begin(Experiment::Lookups).add("a", ("dm", 10.0), &samples);
+        let (mut results, samples) =
+            (Results::default(), Sample::pairs(&[9., 1., 4., 2.], &[5., 7., 6., 6.]));
+        let row = results.begin(Experiment::Lookups).add("a", ("dm", 10.0), &samples);
         assert_eq!((row.ours, row.baseline, row.ratio, row.added), (30., 60., Some(0.5), -30.));
         assert_eq!((row.range, row.baseline_range, row.rounds), ([10., 90.], [50., 70.], 4));
         for (target, met) in [
@@ -237,18 +243,21 @@ mod tests {
             row.target(target);
             assert_eq!(row.met, Some(met), "{:?}", row.wanted);
         }
-        let row = sheet.add("b", MILLIS, &[Sample::new(0.0, 0.0)]);
+        let row = results.add("b", MILLIS, &[Sample::new(0.0, 0.0)]);
         assert_eq!(row.target(Target::RatioAtMost(1.0)).met, Some(false));
     }
 
     #[test]
-    fn only_emulation_flatters() {
-        let mut sheet = Sheet::default();
-        for (accel, flattered) in [("tcg", true), ("kvm", false)] {
-            sheet.begin(Experiment::Lookups).accel = accel.into();
+    fn only_emulated_runs_are_marked_as_biased() {
+        let mut results = Results::default();
+        for (accel, emulation_biased) in [("tcg", true), ("kvm", false)] {
+            results.begin(Experiment::Lookups).accel = accel.into();
             assert_eq!(
-                sheet.add("a", MILLIS, &[Sample::new(1., 2.)]).flattered().flattered,
-                flattered
+                results
+                    .add("a", MILLIS, &[Sample::new(1., 2.)])
+                    .mark_emulation_bias()
+                    .emulation_biased,
+                emulation_biased
             );
         }
     }
