@@ -1,4 +1,4 @@
-//! A set of pages, whose cost follows the parts of memory that it has pages in.
+//! A sparse set of pages, which allocates only for the parts of memory that it has pages in.
 
 use std::ops::Range;
 
@@ -144,7 +144,7 @@ mod tests {
 
     proptest! {
         #[test]
-        fn it_is_a_set((a, one) in both(), (b, other) in both()) {
+        fn behaves_like_a_btree_set((a, one) in both(), (b, other) in both()) {
             prop_assert_eq!(a.count(), one.len() as u64);
             prop_assert!(other.iter().all(|&page| a.has(page) == one.contains(&page)));
             prop_assert!(a.clone().or(&b).pages().eq(&one | &other));

@@ -1,19 +1,19 @@
-//! Moving a running VM's memory, and paging it afterwards.
+//! Migrates a running VM's memory, and pages it afterwards.
 //!
 //! ```text
-//! source: Tracker -> Sender --sealed pages, tags in TLS--> Receiver -> RAM file
-//!                       `--sealed pages--> Stores <--sealed pages--> Pager <-faults- QEMU
+//! source: Tracker -> Sender --encrypted pages, tags in TLS--> Receiver -> RAM file
+//!                       `--encrypted pages--> Stores <--encrypted pages--> Pager <-faults- QEMU
 //! ```
 //!
 //! Pages are named by their number in the RAM file. Everything here blocks, on threads of its own.
 
 mod bitmap;
-mod judge;
+mod classifier;
+mod crypto;
 pub mod pager;
 pub mod policy;
 mod progress;
 mod receive;
-mod seal;
 pub mod send;
 mod stores;
 pub mod switchover;
@@ -24,10 +24,10 @@ mod uffd;
 use std::io;
 use std::sync::{Mutex, MutexGuard, PoisonError};
 
-pub use judge::Judge;
+pub use classifier::Judge;
+pub use crypto::{Keys, PageEncryptor, Secret, random_name, versions_of};
 pub use progress::Progress;
 pub use receive::{Receiver, Sink};
-pub use seal::{Keys, Secret, Writer, random_name, versions_of};
 pub use stores::{MOST_STORES, Named, Stores};
 pub use table::Table;
 pub use track::{Reads, Tracker};
@@ -35,8 +35,8 @@ pub use uffd::{Fault, Mode, Uffd};
 
 pub const PAGE: usize = 4096;
 
-/// All that it takes to find one copy of a page, and to check it.
-pub type Stamp = yagura_api::peer::Page;
+/// What is needed to find one version of a page in the stores, and to verify it.
+pub type PageMeta = yagura_api::peer::Page;
 
 #[derive(Debug, thiserror::Error)]
 pub enum Error {
@@ -47,39 +47,41 @@ pub enum Error {
     #[error("store {0}: {1}")]
     Store(String, yagura_page_store::Error),
     #[error(
-        "store {store}: its copy of page {page} fails its check. It was changed, swapped or replayed"
+        "store {store}: the replica of page {page} failed its integrity check: it was modified, swapped or replayed"
     )]
-    ForgedByStore { store: String, page: u64 },
-    #[error("page {0} fails its check: it was changed on the way")]
-    Forged(u64),
-    #[error("lost the link to the other host: {0}")]
+    CorruptedInStore { store: String, page: u64 },
+    #[error("page {0} failed its integrity check: it was modified in transit")]
+    Corrupted(u64),
+    #[error("lost the connection to the other host: {0}")]
     Link(#[from] yagura_api::channel::Error),
-    /// In the other host's words.
+    /// With the other host's error message.
     #[error("{0}")]
     Refused(String),
-    #[error("the other host broke the protocol: {0}")]
+    #[error("the other host violated the migration protocol: {0}")]
     Protocol(&'static str),
     #[error("the page table is unusable: {0}")]
     Table(String),
-    #[error("no room can be made for a page: {0}. `yagura store add` gives the VM another store")]
+    #[error(
+        "cannot evict pages to make room for a page: {0}. Give the VM another store with `yagura store add`."
+    )]
     NoRoom(String),
     #[error(
-        "even when throttled, the guest writes faster than its pages can be sent. Raise --downtime or --bandwidth"
+        "the migration does not converge: even when throttled, the guest writes faster than its pages can be sent. Raise --downtime or --bandwidth."
     )]
-    Diverges,
-    /// In the daemon's words.
+    NotConverging,
+    /// With the daemon's error message.
     #[error("{0}")]
     Machine(String),
-    #[error("its memory can be neither copied nor evicted while {0}")]
+    #[error("the VM's memory can be neither copied nor evicted while {0}")]
     Pinned(String),
     /// With the stores' problems.
-    #[error("no other store is sound enough to take its pages{}", .0.iter().flat_map(|problem| ["; ", problem]).collect::<String>())]
-    NoSoundStore(Vec<String>),
+    #[error("no other store is healthy enough to take the VM's pages{}", .0.iter().flat_map(|problem| ["; ", problem]).collect::<String>())]
+    NoHealthyStore(Vec<String>),
     #[error(
-        "store {0} has this VM's pages already: it is one of its stores under another address, or has not yet deleted what was drained from it"
+        "store {0} already has this VM's pages: it is one of the VM's stores under another address, or has not yet deleted the pages that were drained from it"
     )]
-    NotNew(String),
-    #[error("it was cancelled")]
+    SpaceExists(String),
+    #[error("the job was cancelled")]
     Cancelled,
 }
 
@@ -98,19 +100,20 @@ pub trait Drain: Send + Sync {
     fn wait(&self) -> Result<()>;
 }
 
-/// Has large buffers go back to the system when they are freed. By default glibc learns to keep them,
-/// in each of the many threads that migrations start, and a daemon grows with every one.
+/// Makes the allocator return large buffers to the system when they are freed. By default glibc
+/// learns to keep them, in each of the many threads that migrations start, so the daemon would keep
+/// growing.
 pub fn return_large_buffers() {
     // SAFETY: it only sets a parameter of the allocator.
     unsafe { libc::mallopt(libc::M_MMAP_THRESHOLD, 512 << 10) };
 }
 
-trait Doing<T> {
-    fn doing(self, what: &'static str) -> Result<T>;
+trait IoContext<T> {
+    fn io_context(self, what: &'static str) -> Result<T>;
 }
 
-impl<T, E: Into<io::Error>> Doing<T> for Result<T, E> {
-    fn doing(self, what: &'static str) -> Result<T> {
+impl<T, E: Into<io::Error>> IoContext<T> for Result<T, E> {
+    fn io_context(self, what: &'static str) -> Result<T> {
         self.map_err(|error| Error::Io(what, error.into()))
     }
 }
@@ -119,7 +122,7 @@ fn lock<T>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {
     mutex.lock().unwrap_or_else(PoisonError::into_inner)
 }
 
-/// Sorted page numbers as runs, each with its first page's place in the list.
+/// Groups sorted page numbers into runs, each with the index of its first page in `pages`.
 fn runs(pages: &[u64]) -> impl Iterator<Item = (usize, std::ops::Range<u64>)> {
     pages.chunk_by(|a, b| a + 1 == *b).scan(0, |at, run| {
         *at += run.len();

@@ -1,4 +1,4 @@
-//! Which pages need not be sealed: the policy file, and the rules that it comes down to.
+//! Which pages need not be encrypted: the policy file, and the rules that it resolves to.
 
 use std::fs::File;
 use std::os::unix::fs::FileExt;
@@ -10,8 +10,8 @@ use serde::{Deserialize, Serialize};
 use yagura_qemu::files::{self, FileError, Size};
 
 /// The kernel cuts a process's name off here.
-const LONGEST_NAME: usize = 15;
-const MOST_PROGRAM_BYTES: u64 = 1 << 30;
+const MAX_NAME_BYTES: usize = 15;
+const MAX_PROGRAM_BYTES: u64 = 1 << 30;
 
 #[derive(Clone, Debug, PartialEq, Eq, Deserialize, Serialize)]
 #[serde(rename_all = "lowercase")]
@@ -36,14 +36,15 @@ pub struct Rules {
     /// Whether code is exempt.
     pub code: bool,
     pub exempt: Vec<Rule>,
-    /// The names of processes whose every page, code included, is sealed whatever else is said.
+    /// The names of processes whose pages, code included, are all encrypted whatever the other
+    /// rules say.
     pub sealed: Vec<String>,
 }
 
 #[derive(Clone, Debug, PartialEq, Eq, Deserialize, Serialize)]
 pub struct Rule {
     pub who: Who,
-    pub part: Part,
+    pub part: ExemptRegion,
     pub checks_own_data: bool,
 }
 
@@ -51,7 +52,8 @@ pub struct Rule {
 #[serde(rename_all = "lowercase")]
 pub enum Who {
     Name(String),
-    /// It means nobody until the start time is filled in, and then never a later process.
+    /// Matches no process until the start time is filled in, and then never a later one with that
+    /// pid.
     Pid {
         pid: u32,
         start_ns: Option<u64>,
@@ -61,7 +63,7 @@ pub enum Who {
 
 #[derive(Clone, Debug, PartialEq, Eq, Deserialize, Serialize)]
 #[serde(rename_all = "lowercase")]
-pub enum Part {
+pub enum ExemptRegion {
     Whole,
     Range {
         start: u64,
@@ -108,9 +110,10 @@ struct Seal {
 }
 
 impl Rules {
-    /// What holds without a policy file.
+    /// The rules that apply without a policy file.
     pub fn standard() -> Self {
-        let announced = Rule { who: Who::Announced, part: Part::Whole, checks_own_data: false };
+        let announced =
+            Rule { who: Who::Announced, part: ExemptRegion::Whole, checks_own_data: false };
         Self { code: true, exempt: vec![announced], sealed: Vec::new() }
     }
 
@@ -141,26 +144,28 @@ impl Rules {
 }
 
 fn process_name(name: String) -> Result<String, String> {
-    if (1..=LONGEST_NAME).contains(&name.len()) {
+    if (1..=MAX_NAME_BYTES).contains(&name.len()) {
         return Ok(name);
     }
     Err(format!(
-        "no process is called {name:?}: names have 1 to {LONGEST_NAME} bytes, as `yagura ps` shows them"
+        "invalid process name {name:?}: names have 1 to {MAX_NAME_BYTES} bytes. Use the name that `yagura ps` shows."
     ))
 }
 
 impl Exempt {
     fn resolve(self, policy: &Path) -> Result<Rule, String> {
         let who = match (self.code, self.process, self.pid, self.announced) {
-            (true, ..) => return Err("`code = true` stands alone in its rule".into()),
+            (true, ..) => {
+                return Err("`code = true` cannot be combined with other keys in a rule".into());
+            }
             (_, Some(name), None, false) => Who::Name(process_name(name)?),
             (_, None, Some(pid), false) => Who::Pid { pid, start_ns: None },
             (_, None, None, true) => Who::Announced,
-            _ => return Err("a rule needs just one of code, process, pid and announced".into()),
+            _ => return Err("a rule needs exactly one of code, process, pid and announced".into()),
         };
         let part = match (self.start, self.length, self.program, self.pointer, self.size) {
-            (None, None, None, None, None) => Part::Whole,
-            (Some(start), Some(len), None, None, None) => Part::Range { start, len: len.0 },
+            (None, None, None, None, None) => ExemptRegion::Whole,
+            (Some(start), Some(len), None, None, None) => ExemptRegion::Range { start, len: len.0 },
             (None, None, Some(program), Some(pointer), Some(size)) => {
                 let program = policy.with_file_name("").join(program);
                 globals(&program, &pointer, &size)
@@ -176,22 +181,21 @@ impl Exempt {
     }
 }
 
-fn globals(program: &Path, pointer: &str, size: &str) -> Result<Part, String> {
+fn globals(program: &Path, pointer: &str, size: &str) -> Result<ExemptRegion, String> {
     if !program.metadata().map_err(|error| error.to_string())?.is_file() {
-        return Err("it is not a file".into());
+        return Err("not a regular file".into());
     }
     let mut magic = [0; 4];
     let _ = File::open(program).and_then(|file| file.read_exact_at(&mut magic, 0));
     let bytes = match &magic == goblin::elf::header::ELFMAG {
-        true => yagura_wire::file::read_up_to(program, MOST_PROGRAM_BYTES)
+        true => yagura_wire::file::read_up_to(program, MAX_PROGRAM_BYTES)
             .map_err(|error| error.to_string())?,
         false => Vec::new(),
     };
-    let elf =
-        Elf::parse(&bytes).ok().filter(|elf| elf.is_64).ok_or("it is not a 64-bit ELF program")?;
+    let elf = Elf::parse(&bytes).ok().filter(|elf| elf.is_64).ok_or("not a 64-bit ELF program")?;
     // As the kernel works out a process's start_code and end_code.
     let code = || elf.program_headers.iter().filter(|h| h.p_type == PT_LOAD && h.is_executable());
-    let start = code().map(|h| h.p_vaddr).min().ok_or("it has no code")?;
+    let start = code().map(|h| h.p_vaddr).min().ok_or("the program has no executable segment")?;
     let end = code().map(|h| h.p_vaddr.saturating_add(h.p_filesz)).max().unwrap_or(start);
 
     let variable = |name: &str, widths: &[u64]| {
@@ -208,13 +212,19 @@ fn globals(program: &Path, pointer: &str, size: &str) -> Result<Part, String> {
         found.dedup();
         match found[..] {
             [(offset, width)] if widths.contains(&width) => Ok((offset, width as usize)),
-            [(_, width)] => Err(format!("its variable {name} has {width} bytes, not {widths:?}")),
-            [] => Err(format!("it has no global variable called {name}. Is it stripped?")),
-            _ => Err(format!("it has several variables called {name}")),
+            [(_, width)] => {
+                let expected: Vec<_> = widths.iter().map(u64::to_string).collect();
+                let expected = expected.join(" or ");
+                Err(format!("the variable {name} has {width} bytes, but must have {expected}"))
+            }
+            [] => Err(format!(
+                "the program has no global variable called {name}. Check that it is not stripped."
+            )),
+            _ => Err(format!("the program has several variables called {name}")),
         }
     };
     let ((pointer, _), (size, size_width)) = (variable(pointer, &[8])?, variable(size, &[4, 8])?);
-    Ok(Part::Globals { code_len: end - start, pointer, size, size_width })
+    Ok(ExemptRegion::Globals { code_len: end - start, pointer, size, size_width })
 }
 
 #[cfg(test)]
@@ -228,7 +238,7 @@ mod tests {
     #[test]
     fn a_file_from_windows_is_read() {
         let text = "\u{feff}[[exempt]]\r\ncode = true\r\n[[exempt]]\r\nprocess = \"db\"\r\nstart = 0x1000\r\nlength = \"2 mb\"\r\nchecks_own_data = true\r\n[[seal]]\r\nprocess = \"vault\"\r\n";
-        let part = Part::Range { start: 0x1000, len: 2 << 20 };
+        let part = ExemptRegion::Range { start: 0x1000, len: 2 << 20 };
         let rule = Rule { who: Who::Name("db".into()), part, checks_own_data: true };
         assert_eq!(
             parse(text),
@@ -237,12 +247,12 @@ mod tests {
     }
 
     #[test]
-    fn mistakes_are_named_with_their_line() {
+    fn errors_name_their_line() {
         for (rule, expected) in [
             ("proces = \"db\"", "line 4: unknown field `proces`"),
-            ("", "line 3: a rule needs just one of"),
-            ("pid = 1\nprocess = \"db\"", "line 3: a rule needs just one of"),
-            ("code = true\nchecks_own_data = true", "stands alone"),
+            ("", "line 3: a rule needs exactly one of"),
+            ("pid = 1\nprocess = \"db\"", "line 3: a rule needs exactly one of"),
+            ("code = true\nchecks_own_data = true", "cannot be combined"),
             ("process = \"a-very-long-program\"", "names have 1 to 15 bytes"),
             ("pid = 1\nstart = 0", "a range needs either"),
             (

@@ -4,40 +4,44 @@ use std::sync::{Condvar, Mutex, PoisonError};
 use std::time::Duration;
 
 use yagura_api::Job;
-use yagura_api::channel::{Channel, Cutter};
+use yagura_api::channel::{Channel, ShutdownHandle};
 
 use crate::{Error, Result, lock};
 
 pub struct Progress {
     job: Mutex<Job>,
-    stance: Mutex<Stance>,
+    cancel_state: Mutex<CancelState>,
     cancelled: Condvar,
 }
 
-enum Stance {
-    /// With the connections that a cancel cuts.
-    Open(Vec<Cutter>),
+enum CancelState {
+    /// With the connections that a cancel shuts down.
+    Open(Vec<ShutdownHandle>),
     Cancelled,
     Committed,
 }
 
-impl Stance {
+impl CancelState {
     fn hang_up(&mut self) {
-        if let Self::Open(cutters) = self {
-            cutters.drain(..).for_each(|cutter| cutter.cut());
+        if let Self::Open(handles) = self {
+            handles.drain(..).for_each(|handle| handle.shutdown());
         }
     }
 }
 
 /// Works out the rate and the time left, after the job has been sending for `time`.
-pub(crate) fn pace(job: &mut Job, time: Duration) {
+pub(crate) fn update_rate(job: &mut Job, time: Duration) {
     job.rate = (job.bytes_sent as f64 / time.as_secs_f64()) as u64;
     job.eta_ms = job.bytes_left.saturating_mul(1000).checked_div(job.rate);
 }
 
 impl Progress {
     pub fn new(job: Job) -> Self {
-        Self { job: job.into(), stance: Stance::Open(Vec::new()).into(), cancelled: Condvar::new() }
+        Self {
+            job: job.into(),
+            cancel_state: CancelState::Open(Vec::new()).into(),
+            cancelled: Condvar::new(),
+        }
     }
 
     pub fn report(&self) -> Job {
@@ -58,45 +62,46 @@ impl Progress {
 
     /// Returns false if it is too late.
     pub fn cancel(&self) -> bool {
-        let mut stance = lock(&self.stance);
-        if matches!(*stance, Stance::Committed) {
+        let mut cancel_state = lock(&self.cancel_state);
+        if matches!(*cancel_state, CancelState::Committed) {
             return false;
         }
-        stance.hang_up();
-        *stance = Stance::Cancelled;
+        cancel_state.hang_up();
+        *cancel_state = CancelState::Cancelled;
         self.cancelled.notify_all();
         true
     }
 
-    /// Cuts the job's connections, as a cancel would.
+    /// Shuts down the job's connections, as a cancel would.
     pub fn hang_up(&self) {
-        lock(&self.stance).hang_up();
+        lock(&self.cancel_state).hang_up();
     }
 
     pub fn cut_on_cancel(&self, channel: &Channel) -> Result<()> {
-        match &mut *lock(&self.stance) {
-            Stance::Open(cutters) => cutters.push(channel.cutter()?),
-            Stance::Cancelled => return Err(Error::Cancelled),
-            Stance::Committed => {}
+        match &mut *lock(&self.cancel_state) {
+            CancelState::Open(handles) => handles.push(channel.shutdown_handle()?),
+            CancelState::Cancelled => return Err(Error::Cancelled),
+            CancelState::Committed => {}
         }
         Ok(())
     }
 
     /// Fails if the job is cancelled. Otherwise, it no longer can be.
     pub fn commit(&self) -> Result<()> {
-        let mut stance = lock(&self.stance);
-        if matches!(*stance, Stance::Cancelled) {
+        let mut cancel_state = lock(&self.cancel_state);
+        if matches!(*cancel_state, CancelState::Cancelled) {
             return Err(Error::Cancelled);
         }
-        *stance = Stance::Committed;
+        *cancel_state = CancelState::Committed;
         Ok(())
     }
 
     /// Sleeps, and fails as soon as the job is cancelled.
     pub fn sleep(&self, time: Duration) -> Result<()> {
-        let goes_on = |stance: &mut Stance| !matches!(stance, Stance::Cancelled);
-        let waited = self.cancelled.wait_timeout_while(lock(&self.stance), time, goes_on);
-        if goes_on(&mut waited.unwrap_or_else(PoisonError::into_inner).0) {
+        let is_active =
+            |cancel_state: &mut CancelState| !matches!(cancel_state, CancelState::Cancelled);
+        let waited = self.cancelled.wait_timeout_while(lock(&self.cancel_state), time, is_active);
+        if is_active(&mut waited.unwrap_or_else(PoisonError::into_inner).0) {
             Ok(())
         } else {
             Err(Error::Cancelled)

@@ -6,7 +6,7 @@ use std::time::{Duration, Instant};
 use yagura_api::channel::Channel;
 use yagura_api::peer::{Pages, Reply, Request, reply, request};
 use yagura_guest_ram::RamFile;
-use yagura_page_store::MOST_PAGES;
+use yagura_page_store::MAX_PAGES;
 
 use crate::pager::Pager;
 use crate::{Error, Keys, PAGE, Result, lock, runs};
@@ -14,7 +14,7 @@ use crate::{Error, Keys, PAGE, Result, lock, runs};
 /// Where pages go.
 pub struct Sink {
     pub file: Arc<RamFile>,
-    /// If the VM arrives split.
+    /// Set if the VM is split on this host.
     pub pager: Option<Arc<Pager>>,
 }
 
@@ -23,7 +23,7 @@ pub struct Receiver {
     /// The sender's.
     epoch: u32,
     sink: RwLock<Option<Sink>>,
-    /// The kernel lets one writer at a tmpfs file at a time, and has the others spin.
+    /// The kernel allows one writer to a tmpfs file at a time, and makes the others spin.
     writing: Mutex<()>,
     last_message: Mutex<Instant>,
 }
@@ -50,14 +50,14 @@ impl Receiver {
             |channel: &mut Channel, reply| channel.send(&Reply { reply: Some(reply) }, &[]);
         let mut buffer = Vec::new();
         let mut next = |channel: &mut Channel| match channel.receive::<Request>()?.request {
-            Some(request::Request::Pages(pages)) if pages.carried.len() <= MOST_PAGES => {
+            Some(request::Request::Pages(pages)) if pages.carried.len() <= MAX_PAGES => {
                 buffer.resize(buffer.len().max(pages.carried.len() * PAGE), 0);
                 let contents = &mut buffer[..pages.carried.len() * PAGE];
                 channel.receive_bulk(contents)?;
-                self.take(pages, contents)
+                self.install(pages, contents)
             }
             Some(request::Request::Flush(_)) => Ok(answer(channel, reply::Reply::Ok(true))?),
-            _ => Err(Error::Protocol("this is a stream of pages")),
+            _ => Err(Error::Protocol("received an unexpected request on a page stream")),
         };
         let mut outcome = channel.set_patience(None).map_err(Error::from);
         while outcome.is_ok() {
@@ -69,27 +69,27 @@ impl Receiver {
         }
     }
 
-    fn take(&self, pages: Pages, contents: &mut [u8]) -> Result<()> {
+    fn install(&self, pages: Pages, contents: &mut [u8]) -> Result<()> {
         let sink = self.sink.read().unwrap_or_else(PoisonError::into_inner);
         let Sink { file, pager } =
             sink.as_ref().ok_or(Error::Link(yagura_api::channel::Error::Closed))?;
-        let carried: Vec<u64> = pages.carried.iter().map(|stamp| stamp.number).collect();
+        let carried: Vec<u64> = pages.carried.iter().map(|meta| meta.number).collect();
         let mut all =
-            carried.iter().chain(&pages.zero).chain(pages.stored.iter().map(|stamp| &stamp.number));
+            carried.iter().chain(&pages.zero).chain(pages.stored.iter().map(|meta| &meta.number));
         if all.any(|&page| page >= file.size() / PAGE as u64) {
-            return Err(Error::Protocol("a page lies outside the VM's memory"));
+            return Err(Error::Protocol("received a page outside the VM's memory"));
         }
-        if let Some(&index) = self.keys.open(&pages.carried, contents).first() {
-            return Err(Error::Forged(carried[index]));
+        if let Some(&index) = self.keys.decrypt(&pages.carried, contents).first() {
+            return Err(Error::Corrupted(carried[index]));
         }
         for (at, run) in runs(&carried) {
-            let _turn = lock(&self.writing);
+            let _guard = lock(&self.writing);
             file.fill(run.start * PAGE as u64, &contents[at * PAGE..][..run.count() * PAGE])?;
         }
         match pager {
-            Some(pager) => pager.arrive(&pages, self.epoch),
+            Some(pager) => pager.record_incoming(&pages, self.epoch),
             None if !pages.stored.is_empty() => {
-                Err(Error::Protocol("a whole VM has no stored pages"))
+                Err(Error::Protocol("received stored pages for a VM that is not split"))
             }
             None if pages.zero.is_empty() => Ok(()),
             None => Ok(file.punch(runs(&pages.zero).map(|(_, run)| run))?),

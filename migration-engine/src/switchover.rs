@@ -1,4 +1,5 @@
-//! Who may run the VM. Each side writes its phase down before it acts on it.
+//! Decides which host may run the VM. Each side records its phase in its journal before it acts on
+//! it.
 //!
 //! ```text
 //! source       Copying -> Stopped ==COMMIT==> Committed --Running--> Gone
@@ -11,13 +12,15 @@
 //! destination only waits. The source keeps its stopped copy until it hears that the other runs.
 
 use serde::{Deserialize, Serialize};
-pub use yagura_api::peer::Fate;
+
+/// What the destination reports of its copy of the VM.
+pub type Fate = yagura_api::peer::Fate;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, Deserialize, Serialize)]
 #[serde(rename_all = "lowercase")]
 pub enum Departure {
     Copying,
-    /// The VM may stand still, and the destination may be ready.
+    /// The VM may be paused, and the destination may be ready.
     Stopped,
     Committed,
     Aborted,
@@ -147,7 +150,7 @@ mod tests {
     }
 
     #[test]
-    fn in_every_order_of_events_at_most_one_copy_runs_and_a_healed_link_leaves_one() {
+    fn at_most_one_host_runs_the_vm_and_exactly_one_after_reconnecting() {
         let (source, destination) = (Departure::Copying, Arrival::Receiving);
         let mut pending = vec![World {
             source,

@@ -6,13 +6,13 @@
 //! ```text
 //! first 4096 bytes   magic, format, pages, last epoch given out, 4 words of secret,
 //!                    a page's number plus one or else zero, and the entry that it is getting
-//!   from word 16     the scrub's next page, the count of bad copies, and for each of 32 stores the
-//!                    instance that is known to have all of its copies, or else zero
+//!   from word 16     the scrub's next page, the count of bad replicas, and for each of 32 stores the
+//!                    instance that is known to have all of its replicas, or else zero
 //! then for each page status | protection << 8 | unreadable << 16 | stores << 32, version, 2 words of tag
 //! ```
 //!
 //! An entry's first word is written last, and is what commits it. That of a remote page is in use
-//! all the while, so its replacement is written down in the header first.
+//! all the while, so its replacement is recorded in the header first.
 
 use std::fs::File;
 use std::os::unix::fs::{FileExt, OpenOptionsExt};
@@ -25,8 +25,8 @@ use rustix::fs::{FallocateFlags, SeekFrom, fallocate, seek};
 
 use yagura_api::peer::Verification;
 
-use crate::seal::LAST_EPOCH;
-use crate::{Doing, Error, MOST_STORES, PAGE, Result, Secret, Stamp};
+use crate::crypto::LAST_EPOCH;
+use crate::{Error, IoContext, MOST_STORES, PAGE, PageMeta, Result, Secret};
 
 const MAGIC: u64 = u64::from_le_bytes(*b"YAGURAPT");
 const FORMAT: u64 = 1;
@@ -45,9 +45,9 @@ const VERIFIED: usize = 18;
 pub enum Status {
     /// It holds zeros, and takes up no room anywhere.
     Zero,
-    /// Resident. A copy in a store, if there is one, may be out of date.
+    /// Resident. A replica in a store, if there is one, may be out of date.
     Dirty,
-    /// Resident, write-protected, and the same as its copy.
+    /// Resident, write-protected, and the same as its replica.
     Clean,
     Remote,
 }
@@ -72,14 +72,14 @@ impl Table {
         8 * (HEADER_WORDS as u64 + ENTRY_WORDS as u64 * pages)
     }
 
-    /// One in which every page is zero, and the epochs up to `epoch` are used.
+    /// Creates a table in which every page is zero, and the epochs up to `epoch` are used.
     pub fn create(path: &Path, pages: u64, secret: &Secret, epoch: u32) -> Result<Self> {
         let mut options = File::options();
         let file = options.read(true).write(true).create_new(true).mode(0o600).open(path);
-        let file = file.doing("make the page table")?;
+        let file = file.io_context("create the page table")?;
         let sized =
             file.write_all_at(&[0; PAGE], 0).and_then(|()| file.set_len(Self::bytes_for(pages)));
-        sized.doing("make the page table")?;
+        sized.io_context("create the page table")?;
         let table = Self::map(file)?;
         let secret = secret.0.as_chunks().0.iter().map(|&word| u64::from_le_bytes(word));
         let header = [MAGIC, FORMAT, pages, epoch.into()].into_iter().chain(secret);
@@ -89,7 +89,7 @@ impl Table {
 
     pub fn open(path: &Path, pages: u64) -> Result<Self> {
         let file =
-            File::options().read(true).write(true).open(path).doing("open the page table")?;
+            File::options().read(true).write(true).open(path).io_context("open the page table")?;
         let table = Self::map(file)?;
         let header: Vec<_> = table.words().iter().take(3).map(|word| word.load(Relaxed)).collect();
         match header[..] {
@@ -99,11 +99,11 @@ impl Table {
                 table.finish_replacing();
                 Ok(table)
             }
-            [MAGIC, FORMAT, _] => Err(Error::Table("it does not fit the RAM file".into())),
-            [MAGIC, format, _] => {
-                Err(Error::Table(format!("its format is {format}, not {FORMAT}")))
-            }
-            _ => Err(Error::Table("it is not a page table".into())),
+            [MAGIC, FORMAT, _] => Err(Error::Table("its size does not match the RAM file".into())),
+            [MAGIC, format, _] => Err(Error::Table(format!(
+                "the file has format {format}, but only format {FORMAT} is supported"
+            ))),
+            _ => Err(Error::Table("the file is not a Yagura page table".into())),
         }
     }
 
@@ -115,22 +115,22 @@ impl Table {
     }
 
     fn map(file: File) -> Result<Self> {
-        let map = MmapRaw::map_raw(&file).doing("map the page table")?;
-        map.advise(Advice::DontDump).doing("map the page table")?;
+        let map = MmapRaw::map_raw(&file).io_context("map the page table")?;
+        map.advise(Advice::DontDump).io_context("map the page table")?;
         let present = (0..map.len().div_ceil(64 * PAGE)).map(|_| AtomicU64::new(0)).collect();
         let (table, mut end) = (Self { file, map, present }, PAGE as u64);
         loop {
             let start = match seek(&table.file, SeekFrom::Data(end)) {
                 Err(rustix::io::Errno::NXIO) => return Ok(table),
-                start => start.doing("read the page table")?,
+                start => start.io_context("read the page table")?,
             };
-            end = seek(&table.file, SeekFrom::Hole(start)).doing("read the page table")?;
+            end = seek(&table.file, SeekFrom::Hole(start)).io_context("read the page table")?;
             (start / PAGE as u64 - 1..end.div_ceil(PAGE as u64) - 1)
-                .for_each(|group| table.note_present(group));
+                .for_each(|group| table.mark_present(group));
         }
     }
 
-    fn note_present(&self, group: u64) {
+    fn mark_present(&self, group: u64) {
         self.present[group as usize / 64].fetch_or(1 << (group % 64), Release);
     }
 
@@ -144,8 +144,8 @@ impl Table {
         if !self.has_entry(page) {
             let at = (1 + page / GROUP) * PAGE as u64;
             fallocate(&self.file, FallocateFlags::KEEP_SIZE, at, PAGE as u64)
-                .doing("extend the page table")?;
-            self.note_present(page / GROUP);
+                .io_context("extend the page table")?;
+            self.mark_present(page / GROUP);
         }
         Ok(())
     }
@@ -161,9 +161,10 @@ impl Table {
         groups.flat_map(move |first| first.max(page)..self.pages().min(first + GROUP))
     }
 
-    /// The instance of the store in this place that is known to have all of its copies, or else zero.
-    pub(crate) fn verified_instance(&self, place: usize) -> &AtomicU64 {
-        &self.words()[VERIFIED..][..MOST_STORES][place]
+    /// The instance of the store at this index that is known to have all of its replicas, or else
+    /// zero.
+    pub(crate) fn verified_instance(&self, store_index: usize) -> &AtomicU64 {
+        &self.words()[VERIFIED..][..MOST_STORES][store_index]
     }
 
     pub(crate) fn scrub_page(&self) -> &AtomicU64 {
@@ -177,7 +178,7 @@ impl Table {
     pub fn verification(&self) -> Verification {
         Verification {
             instances: (0..MOST_STORES)
-                .map(|place| self.verified_instance(place).load(Relaxed))
+                .map(|store_index| self.verified_instance(store_index).load(Relaxed))
                 .collect(),
             scrub_page: self.scrub_page().load(Relaxed),
             bad_copies: self.bad_copies().load(Relaxed),
@@ -206,11 +207,15 @@ impl Table {
         self.words()[EPOCH].load(Relaxed) as u32
     }
 
-    /// An epoch that nobody has had, if others have had none above `after`.
+    /// Allocates an unused epoch, provided that other hosts have used none above `after`.
     pub fn new_epoch(&self, after: u32) -> Result<u32> {
         self.words()[EPOCH].fetch_max(after.into(), Relaxed);
         let epoch = u32::try_from(self.words()[EPOCH].fetch_add(1, Relaxed) + 1).ok();
-        let used_up = || Error::Table("its epochs are used up; unsplit the VM".into());
+        let used_up = || {
+            Error::Table(
+                "its encryption epochs are used up. Run `yagura unsplit` on the VM.".into(),
+            )
+        };
         epoch.filter(|&epoch| epoch <= LAST_EPOCH).ok_or_else(used_up)
     }
 
@@ -223,15 +228,15 @@ impl Table {
             [self.entry(page)[0].load(Acquire) as usize & 3]
     }
 
-    /// The page's copy in a store, current or not.
-    pub(crate) fn stamp(&self, page: u64) -> Option<Stamp> {
+    /// The metadata of the page's stored version, current or not.
+    pub(crate) fn meta(&self, page: u64) -> Option<PageMeta> {
         if !self.has_entry(page) {
             return None;
         }
         let [head, version, tag_low, tag_high] =
             self.entry(page).each_ref().map(|word| word.load(Acquire));
         let (protection, stores) = (i32::from((head >> 8) as u8), (head >> 32) as u32);
-        (stores != 0).then_some(Stamp {
+        (stores != 0).then_some(PageMeta {
             number: page,
             version,
             tag_low,
@@ -242,13 +247,13 @@ impl Table {
         })
     }
 
-    pub(crate) fn has_version(&self, stamp: &Stamp) -> bool {
-        self.stamp(stamp.number).is_some_and(|now| now.version == stamp.version)
+    pub(crate) fn has_version(&self, meta: &PageMeta) -> bool {
+        self.meta(meta.number).is_some_and(|now| now.version == meta.version)
     }
 
-    /// Changes only which copies of the page's version are left.
-    pub(crate) fn set_copies(&self, stamp: &Stamp) {
-        self.entry(stamp.number)[0].store(head(self.status(stamp.number), stamp), Release);
+    /// Changes only which replicas of the page's version are left.
+    pub(crate) fn set_replicas(&self, meta: &PageMeta) {
+        self.entry(meta.number)[0].store(head(self.status(meta.number), meta), Release);
     }
 
     /// Changes the status alone.
@@ -257,28 +262,34 @@ impl Table {
         head.store(head.load(Relaxed) & !3 | status as u64, Release);
     }
 
-    /// Changes a version's tag alone. Only that of an unprotected copy, which nothing checks, may differ.
-    pub(crate) fn set_tag(&self, stamp: &Stamp) {
-        let [_, version, tag_low, tag_high] = self.entry(stamp.number);
-        if version.load(Relaxed) == stamp.version {
-            tag_low.store(stamp.tag_low, Relaxed);
-            tag_high.store(stamp.tag_high, Relaxed);
+    /// Changes only a version's tag. Only the tag of an unprotected replica, which nothing checks,
+    /// may differ.
+    pub(crate) fn set_tag(&self, meta: &PageMeta) {
+        let [_, version, tag_low, tag_high] = self.entry(meta.number);
+        if version.load(Relaxed) == meta.version {
+            tag_low.store(meta.tag_low, Relaxed);
+            tag_high.store(meta.tag_high, Relaxed);
         }
     }
 
-    /// Returns the stamp that it replaces.
-    pub(crate) fn set(&self, page: u64, status: Status, stamp: Option<Stamp>) -> Option<Stamp> {
-        let old = self.stamp(page);
+    /// Returns the metadata that it replaces.
+    pub(crate) fn set(
+        &self,
+        page: u64,
+        status: Status,
+        meta: Option<PageMeta>,
+    ) -> Option<PageMeta> {
+        let old = self.meta(page);
         if status != Status::Zero || self.has_entry(page) {
-            write(self.entry(page), status, stamp);
+            write(self.entry(page), status, meta);
         }
         old
     }
 
-    /// Gives a remote page other copies. Only one thread may do so at a time.
-    pub(crate) fn replace(&self, stamp: Stamp) {
-        write(self.pending(), Status::Remote, Some(stamp));
-        self.words()[PENDING].store(stamp.number + 1, Release);
+    /// Gives a remote page other replicas. Only one thread may do so at a time.
+    pub(crate) fn replace(&self, meta: PageMeta) {
+        write(self.pending(), Status::Remote, Some(meta));
+        self.words()[PENDING].store(meta.number + 1, Release);
         self.finish_replacing();
     }
 
@@ -298,28 +309,28 @@ impl Table {
     }
 }
 
-fn head(status: Status, stamp: &Stamp) -> u64 {
-    let &Stamp { protection, is_unreadable, stores, .. } = stamp;
+fn head(status: Status, meta: &PageMeta) -> u64 {
+    let &PageMeta { protection, is_unreadable, stores, .. } = meta;
     u64::from(stores) << 32
         | u64::from(is_unreadable) << 16
         | u64::from(protection as u8) << 8
         | status as u64
 }
 
-fn write([first, rest @ ..]: &[AtomicU64; ENTRY_WORDS], status: Status, stamp: Option<Stamp>) {
-    if let Some(Stamp { version, tag_low, tag_high, .. }) = stamp {
+fn write([first, rest @ ..]: &[AtomicU64; ENTRY_WORDS], status: Status, meta: Option<PageMeta>) {
+    if let Some(PageMeta { version, tag_low, tag_high, .. }) = meta {
         rest.iter()
             .zip([version, tag_low, tag_high])
             .for_each(|(word, value)| word.store(value, Relaxed));
     }
-    first.store(head(status, &stamp.unwrap_or_default()), Release);
+    first.store(head(status, &meta.unwrap_or_default()), Release);
 }
 
 #[cfg(test)]
 mod tests {
     use super::*;
 
-    /// As the format's description has it, and not as this code writes it.
+    /// Builds the file from the format's description, independently of the code that writes it.
     fn stored(format: u64, pages: u64) -> Result<Table> {
         let mut words = vec![0u64; 512 + 2 * 4];
         words[..8].copy_from_slice(&[MAGIC, format, 2, 6, 1, 0, 0, 2 << 56]);
@@ -335,7 +346,7 @@ mod tests {
     #[test]
     fn a_table_of_format_1_opens() {
         let table = stored(1, 2).unwrap();
-        let stamp = Stamp {
+        let meta = PageMeta {
             number: 1,
             version: 6 << 40,
             tag_low: 11,
@@ -344,15 +355,15 @@ mod tests {
             stores: 5,
             is_unreadable: false,
         };
-        assert_eq!((table.status(0), table.stamp(0)), (Status::Zero, None));
-        assert_eq!((table.status(1), table.stamp(1)), (Status::Remote, Some(stamp)));
+        assert_eq!((table.status(0), table.meta(0)), (Status::Zero, None));
+        assert_eq!((table.status(1), table.meta(1)), (Status::Remote, Some(meta)));
         assert_eq!((table.secret().0[0], table.secret().0[31]), (1, 2));
         assert_eq!([0, 3, 20].map(|after| table.new_epoch(after).unwrap()), [7, 8, 21]);
     }
 
     #[test]
-    fn another_table_is_refused_by_name() {
-        assert!(stored(2, 2).err().unwrap().to_string().contains("its format is 2"));
-        assert!(stored(1, 3).err().unwrap().to_string().contains("does not fit"));
+    fn a_table_of_another_format_or_size_is_refused_with_the_cause() {
+        assert!(stored(2, 2).err().unwrap().to_string().contains("has format 2"));
+        assert!(stored(1, 3).err().unwrap().to_string().contains("does not match"));
     }
 }

@@ -13,15 +13,15 @@ use yagura_guest_ram::RamFile;
 
 use crate::bitmap::{BLOCK, Bitmap};
 use crate::pager::Pager;
-use crate::{Doing, Mode, PAGE, Result, Uffd, lock};
+use crate::{IoContext, Mode, PAGE, Result, Uffd, lock};
 
-/// Every write from its making on is noticed. Dropping it leaves the VM as it was, provided that
-/// QEMU has no copy of the descriptor.
-pub struct Tracker(Way);
+/// The dirty log: records every write from its creation on. Dropping it leaves the VM as it was,
+/// provided that QEMU has no copy of the descriptor.
+pub struct Tracker(Backend);
 
-enum Way {
-    Noted { uffd: Uffd, pagemap: File, blocks: Blocks },
-    Trapped { trap: Arc<Trap>, blocks: Blocks, handler: Option<(PipeWriter, JoinHandle<()>)> },
+enum Backend {
+    Async { uffd: Uffd, pagemap: File, blocks: Blocks },
+    Sync { trap: Arc<Trap>, blocks: Blocks, handler: Option<(PipeWriter, JoinHandle<()>)> },
     Paged(Arc<Pager>),
 }
 
@@ -93,56 +93,59 @@ impl Trap {
 }
 
 impl Tracker {
-    /// `trap` does without Linux 6.7's way even where there is one.
+    /// `trap` forces synchronous write faults, even where Linux 6.7's asynchronous tracking is
+    /// available.
     pub fn new(file: Arc<RamFile>, uffd: Uffd, pagemap: File, trap: bool) -> Result<Self> {
         let pages = uffd.pages();
-        if !trap && uffd.register(Mode::NoteWrites).is_ok() {
+        if !trap && uffd.register(Mode::AsyncWrites).is_ok() {
             let blocks = Blocks::new(file, &uffd)?;
-            return Ok(Self(Way::Noted { uffd, pagemap, blocks }));
+            return Ok(Self(Backend::Async { uffd, pagemap, blocks }));
         }
         uffd.register(Mode::TrapWrites)?;
         let trap = Arc::new(Trap { uffd, written: Bitmap::new(pages).into() });
         let blocks = Blocks::new(file, &trap.uffd)?;
-        let ((stopped, stop), theirs) = (std::io::pipe().doing("make a pipe")?, trap.clone());
+        let ((stopped, stop), theirs) =
+            (std::io::pipe().io_context("create a pipe")?, trap.clone());
         let handler =
             thread::Builder::new().name("write-trap".into()).spawn(move || theirs.serve(stopped));
-        Ok(Self(Way::Trapped {
+        Ok(Self(Backend::Sync {
             trap,
             blocks,
-            handler: Some((stop, handler.doing("start a thread")?)),
+            handler: Some((stop, handler.io_context("start a thread")?)),
         }))
     }
 
     /// A split VM has its pager's userfaultfd, and can have no other.
     pub fn paged(pager: Arc<Pager>) -> Result<Self> {
-        let tracker = Self(Way::Paged(pager.clone()));
-        pager.start_log().map(|()| tracker)
+        let tracker = Self(Backend::Paged(pager.clone()));
+        pager.start_dirty_log().map(|()| tracker)
     }
 
     pub(crate) fn name(&self) -> &'static str {
         match self.0 {
-            Way::Noted { .. } => "async",
-            Way::Trapped { .. } => "sync",
-            Way::Paged(_) => "pager",
+            Backend::Async { .. } => "async",
+            Backend::Sync { .. } => "sync",
+            Backend::Paged(_) => "pager",
         }
     }
 
     pub(crate) fn pager(&self) -> Option<&Pager> {
-        if let Way::Paged(pager) = &self.0 { Some(pager) } else { None }
+        if let Backend::Paged(pager) = &self.0 { Some(pager) } else { None }
     }
 
-    /// The pages that were written since the last call. A write that it does not report, it will.
+    /// The pages that were written since the last call. A write that this call misses, a later one
+    /// reports.
     pub(crate) fn take(&self) -> Result<Bitmap> {
         match &self.0 {
-            Way::Noted { uffd, pagemap, blocks } => {
+            Backend::Async { uffd, pagemap, blocks } => {
                 blocks.add_new(uffd, uffd.take_written(pagemap, &blocks.all())?)
             }
-            Way::Trapped { trap, blocks, .. } => {
+            Backend::Sync { trap, blocks, .. } => {
                 let written = lock(&trap.written).take();
                 written.runs().try_for_each(|run| trap.uffd.protect(run, true))?;
                 blocks.add_new(&trap.uffd, written)
             }
-            Way::Paged(pager) => pager.take_log(),
+            Backend::Paged(pager) => pager.take_dirty_log(),
         }
     }
 }
@@ -150,24 +153,24 @@ impl Tracker {
 impl Drop for Tracker {
     fn drop(&mut self) {
         match &mut self.0 {
-            Way::Noted { .. } => {}
-            Way::Trapped { handler, .. } => {
+            Backend::Async { .. } => {}
+            Backend::Sync { handler, .. } => {
                 if let Some((stop, handler)) = handler.take() {
                     drop(stop);
                     let _ = handler.join();
                 }
             }
-            Way::Paged(pager) => pager.stop_log(),
+            Backend::Paged(pager) => pager.stop_dirty_log(),
         }
     }
 }
 
-/// The pages that QEMU has mapped. Once it has dropped them all, those are the ones in use.
+/// Finds the pages that the guest uses: QEMU unmaps all pages, and those mapped again are in use.
 pub struct Reads {
     pagemap: File,
     base: u64,
-    forgetting: Option<JoinHandle<bool>>,
-    forgotten: bool,
+    unmapping: Option<JoinHandle<bool>>,
+    unmapped: bool,
 }
 
 impl Drop for Reads {
@@ -177,28 +180,23 @@ impl Drop for Reads {
 }
 
 impl Reads {
-    /// `forget` has QEMU drop them, and says whether it could. That takes a while, so it runs apart.
-    pub fn start(pagemap: File, base: u64, forget: impl FnOnce() -> bool + Send + 'static) -> Self {
-        Self {
-            pagemap,
-            base,
-            forgetting: thread::Builder::new().spawn(forget).ok(),
-            forgotten: false,
-        }
+    /// `unmap` makes QEMU unmap the pages, and returns whether it could. That is slow, so it runs
+    /// on its own thread.
+    pub fn start(pagemap: File, base: u64, unmap: impl FnOnce() -> bool + Send + 'static) -> Self {
+        Self { pagemap, base, unmapping: thread::Builder::new().spawn(unmap).ok(), unmapped: false }
     }
 
-    /// Waits until the watch has begun, and returns whether there is one.
+    /// Waits until tracking has begun. Returns false if it could not.
     pub fn wait(&mut self) -> bool {
-        self.forgotten |=
-            self.forgetting.take().is_some_and(|thread| thread.join().unwrap_or(false));
-        self.forgotten
+        self.unmapped |= self.unmapping.take().is_some_and(|thread| thread.join().unwrap_or(false));
+        self.unmapped
     }
 
     pub(crate) fn is_pending(&self) -> bool {
-        self.forgetting.as_ref().is_some_and(|thread| !thread.is_finished())
+        self.unmapping.as_ref().is_some_and(|thread| !thread.is_finished())
     }
 
-    /// Which of `among` they are.
+    /// The pages of `among` that QEMU has mapped.
     pub(crate) fn mapped(&self, among: &Bitmap) -> Result<Bitmap> {
         const WINDOW: u64 = 4096;
         let (mut mapped, mut entries) = (among.like(), vec![0; 8 * WINDOW as usize]);
@@ -209,7 +207,7 @@ impl Reads {
                 // Past the end of the address space there is nothing to read.
                 self.pagemap
                     .read_at(&mut entries, 8 * (self.base / PAGE as u64 + page))
-                    .doing("read QEMU's page map")?;
+                    .io_context("read QEMU's page map")?;
             }
             if entries[8 * (page - window.start) as usize + 7] & 0x80 != 0 {
                 mapped.add(page);

@@ -17,7 +17,7 @@ use linux_raw_sys::ioctl::{
 use rustix::io::Errno;
 
 use crate::bitmap::Bitmap;
-use crate::{Doing, Error, Result, lock};
+use crate::{Error, IoContext, Result, lock};
 
 const PAGE: u64 = crate::PAGE as u64;
 const PAGEMAP_SCAN: u32 = 0xc060_6610;
@@ -25,11 +25,11 @@ const WRITEPROTECT_MODE_WP: u64 = 1;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Mode {
-    /// The kernel notes writes by itself. It takes Linux 6.7.
-    NoteWrites,
+    /// The kernel records writes by itself. Needs Linux 6.7.
+    AsyncWrites,
     /// A write to a protected page waits for us.
     TrapWrites,
-    /// So does any use of a hole.
+    /// Like `TrapWrites`, and any access to a hole also waits for us.
     Page,
 }
 
@@ -51,7 +51,7 @@ pub struct Uffd {
 ///
 /// `request` must take a `T`, and whatever that points to must be valid for it.
 unsafe fn ioctl<T>(fd: BorrowedFd, request: u32, argument: &mut T) -> Result<usize, Errno> {
-    // SAFETY: by the caller's word.
+    // SAFETY: guaranteed by the caller.
     match unsafe { libc::ioctl(fd.as_raw_fd(), request.into(), std::ptr::from_mut(argument)) } {
         -1 => Err(Errno::from_io_error(&io::Error::last_os_error()).unwrap_or(Errno::IO)),
         result => Ok(result as usize),
@@ -59,7 +59,8 @@ unsafe fn ioctl<T>(fd: BorrowedFd, request: u32, argument: &mut T) -> Result<usi
 }
 
 impl Uffd {
-    /// `base` is where the descriptor's maker maps the file. Nothing is registered yet.
+    /// `base` is where the process that created the descriptor maps the file. Nothing is registered
+    /// yet.
     pub fn new(fd: OwnedFd, base: u64, pages: u64) -> Self {
         Self { fd, base, pages }
     }
@@ -75,15 +76,15 @@ impl Uffd {
         }
     }
 
-    /// Once in a descriptor's life, though it may be tried again after a failure.
+    /// Call it once for each descriptor, though it may be retried after a failure.
     pub fn register(&self, mode: Mode) -> Result<()> {
-        self.enable(mode).and_then(|()| self.watch(mode))
+        self.enable(mode).and_then(|()| self.register_range(mode))
     }
 
     /// The first half of [`Self::register`], which agrees on features with the kernel and changes no memory.
     pub fn enable(&self, mode: Mode) -> Result<()> {
         let features = UFFD_FEATURE_WP_HUGETLBFS_SHMEM
-            | if mode == Mode::NoteWrites {
+            | if mode == Mode::AsyncWrites {
                 UFFD_FEATURE_WP_ASYNC | UFFD_FEATURE_WP_UNPOPULATED
             } else {
                 0
@@ -91,29 +92,29 @@ impl Uffd {
         let mut api = uffdio_api { api: UFFD_API.into(), features: features.into(), ioctls: 0 };
         // SAFETY: the request's own type, which points to nothing of ours.
         unsafe { ioctl(self.as_fd(), UFFDIO_API, &mut api) }
-            .doing("write-protect shared memory, which takes Linux 5.19")
+            .io_context("write-protect shared memory, which needs Linux 5.19 or later")
             .map(drop)
     }
 
     /// Registers the range for a descriptor that has been through [`Self::register`].
-    pub(crate) fn watch(&self, mode: Mode) -> Result<()> {
+    pub(crate) fn register_range(&self, mode: Mode) -> Result<()> {
         let missing = if mode == Mode::Page { UFFDIO_REGISTER_MODE_MISSING } else { 0 };
         let mode = (missing | UFFDIO_REGISTER_MODE_WP).into();
         let mut register = uffdio_register { range: self.range(0..self.pages), mode, ioctls: 0 };
         // SAFETY: as above.
         unsafe { ioctl(self.as_fd(), UFFDIO_REGISTER, &mut register) }
-            .doing("watch QEMU's memory")
+            .io_context("register QEMU's memory with userfaultfd")
             .map(drop)
     }
 
     pub(crate) fn unregister(&self) -> Result<()> {
         // SAFETY: as above.
         unsafe { ioctl(self.as_fd(), UFFDIO_UNREGISTER, &mut self.range(0..self.pages)) }
-            .doing("stop watching QEMU's memory")
+            .io_context("unregister QEMU's memory from userfaultfd")
             .map(drop)
     }
 
-    /// Lets whoever waits for these pages try again.
+    /// Wakes the threads that wait for these pages, so that they retry.
     pub(crate) fn wake(&self, pages: Range<u64>) {
         // SAFETY: as above.
         let _ = unsafe { ioctl(self.as_fd(), UFFDIO_WAKE, &mut self.range(pages)) };
@@ -125,7 +126,7 @@ impl Uffd {
         let mut protect = uffdio_writeprotect { range: self.range(pages), mode };
         // SAFETY: as above.
         unsafe { ioctl(self.as_fd(), UFFDIO_WRITEPROTECT, &mut protect) }
-            .doing("write-protect guest memory")
+            .io_context("write-protect guest memory")
             .map(drop)
     }
 
@@ -139,7 +140,7 @@ impl Uffd {
         filled(outcome, copy.copy)
     }
 
-    /// The same with zeros, and never protected.
+    /// Like [`Self::copy`] with zeros, and never write-protected.
     pub(crate) fn zero(&self, pages: Range<u64>) -> Result<u64, Errno> {
         let mut zero = uffdio_zeropage { range: self.range(pages), mode: 0, zeropage: 0 };
         // SAFETY: it only fills holes in the registered range.
@@ -164,13 +165,14 @@ impl Uffd {
         room.is_empty()
     }
 
-    /// Under [`Mode::NoteWrites`]: the pages that were written, which it protects again in one step.
+    /// Under [`Mode::AsyncWrites`]: the pages that were written, which it protects again in one
+    /// step.
     pub(crate) fn take_written(&self, pagemap: &File, blocks: &[Range<u64>]) -> Result<Bitmap> {
         // The last scan is part of the downtime, and its length follows the size of the blocks.
-        const LEAST_PART: usize = 4;
+        const MIN_BLOCKS_PER_THREAD: usize = 4;
         static CORES: LazyLock<usize> =
             LazyLock::new(|| thread::available_parallelism().map_or(1, |cores| cores.get().min(8)));
-        let mut parts = blocks.chunks(blocks.len().div_ceil(*CORES).max(LEAST_PART));
+        let mut parts = blocks.chunks(blocks.len().div_ceil(*CORES).max(MIN_BLOCKS_PER_THREAD));
         let written = Mutex::new(Bitmap::new(self.pages));
         let scan = |part: &[Range<u64>]| {
             part.iter().try_for_each(|block| self.scan(pagemap, block.clone(), &written))
@@ -183,7 +185,7 @@ impl Uffd {
             scan(first)?;
             others.into_iter().try_for_each(|other| {
                 other
-                    .doing("start a thread")?
+                    .io_context("start a thread")?
                     .join()
                     .unwrap_or_else(|panic| std::panic::resume_unwind(panic))
             })
@@ -211,7 +213,7 @@ impl Uffd {
             };
             // SAFETY: the request's own type, and it writes no more than `regions` holds.
             let found = unsafe { ioctl(pagemap.as_fd(), PAGEMAP_SCAN, &mut scan) }
-                .doing("scan for written pages")?;
+                .io_context("scan for written pages")?;
             let mut written = lock(written);
             for region in &regions[..found] {
                 written.add_run((region.start - self.base) / PAGE..(region.end - self.base) / PAGE);

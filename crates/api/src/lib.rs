@@ -1,4 +1,4 @@
-//! The control API's types and connecting to a daemon; and what hosts say to each other.
+//! The control API's types and client, and the protocol between hosts.
 #![forbid(unsafe_code)]
 
 pub mod channel;
@@ -28,18 +28,18 @@ pub type Client = control_client::ControlClient<Channel>;
 
 #[derive(Debug, thiserror::Error)]
 pub enum Error {
-    #[error("no daemon is running at {0}. Start `yagura daemon`, or set YAGURA_LAB to use a lab")]
+    #[error("no daemon is running at {0}. Start `yagura daemon`, or set YAGURA_LAB to use a lab.")]
     NoDaemon(PathBuf),
     #[error(
-        "{0} may only be used by the daemon's owner, and by the groups that its config names or gives a [[grant]]"
+        "cannot connect to {0}: the socket may only be used by the daemon's owner, and by groups that the daemon's config names or gives a [[grant]]"
     )]
     Forbidden(PathBuf),
     #[error("cannot connect to {0}: {1}")]
     Connect(PathBuf, io::Error),
-    /// In the daemon's words.
+    /// With the daemon's error message.
     #[error("{0}")]
     Refused(String),
-    #[error("lost the daemon: {0}")]
+    #[error("lost the connection to the daemon: {0}")]
     Lost(String),
 }
 
@@ -60,7 +60,7 @@ pub async fn connect(run_dir: &Path) -> Result<Client, Error> {
         io::ErrorKind::PermissionDenied => Error::Forbidden(path.clone()),
         _ => Error::Connect(path.clone(), error),
     })?;
-    // Connecting here rather than in the connector keeps the cause of a failure in plain sight.
+    // Connecting here rather than in the connector keeps the cause of a failure from being wrapped.
     let mut socket = Some(TokioIo::new(socket));
     let connector = tower::service_fn(move |_| {
         std::future::ready(

@@ -18,8 +18,8 @@ use crate::{ATTEMPTS, Error, Instance, Key, Machine, PAGE, Result, Store, lock};
 pub struct Remote {
     address: String,
     identity: Identity,
-    patience: Duration,
-    /// For short calls, and for those that send pages.
+    timeout: Duration,
+    /// Idle connections: one pool for short calls, and one for calls that send pages.
     idle: [Mutex<Vec<(Channel, SocketAddr)>>; 2],
 }
 
@@ -34,7 +34,7 @@ impl Remote {
         Self {
             address: address.into(),
             identity: identity.clone(),
-            patience: channel::PATIENCE,
+            timeout: channel::TIMEOUT,
             idle: Default::default(),
         }
     }
@@ -43,31 +43,31 @@ impl Remote {
     fn exchange(
         &self,
         request: &StoreRequest,
-        out: &[u8],
-        back: &mut [u8],
+        request_bulk: &[u8],
+        reply_bulk: &mut [u8],
     ) -> Result<(StoreReply, SocketAddr), channel::Error> {
-        let idle = &self.idle[usize::from(out.len() > PAGE)];
-        let kept = lock(idle).pop();
-        let (mut channel, peer) = match kept {
-            Some(kept) => kept,
+        let idle = &self.idle[usize::from(request_bulk.len() > PAGE)];
+        let pooled = lock(idle).pop();
+        let (mut channel, peer) = match pooled {
+            Some(pooled) => pooled,
             None => {
-                let new = Channel::connect_within(
+                let new = Channel::connect_with_timeout(
                     &self.address,
                     &self.identity,
                     Role::Store,
-                    self.patience,
+                    self.timeout,
                 )?;
                 new.peer().map(|peer| (new, peer))?
             }
         };
-        let mut talk = || {
-            channel.send_authenticated(request, out)?;
+        let mut round_trip = || {
+            channel.send_authenticated(request, request_bulk)?;
             let reply: StoreReply = channel.receive()?;
-            channel.receive_bulk(if reply.failure.is_none() { back } else { &mut [] })?;
+            channel.receive_bulk(if reply.failure.is_none() { reply_bulk } else { &mut [] })?;
             Ok::<_, channel::Error>(reply)
         };
-        // The others that lay idle have probably fared no better.
-        let reply = talk().inspect_err(|_| lock(idle).clear())?;
+        // After a failure, the other idle connections are probably broken too.
+        let reply = round_trip().inspect_err(|_| lock(idle).clear())?;
         lock(idle).push((channel, peer));
         Ok((reply, peer))
     }
@@ -76,16 +76,16 @@ impl Remote {
         &self,
         space: &str,
         request: Request,
-        out: &[u8],
-        back: &mut [u8],
+        request_bulk: &[u8],
+        reply_bulk: &mut [u8],
     ) -> Result<(StoreReply, SocketAddr)> {
-        use channel::Error::{Closed, Damaged, Garbled, Io, Tls};
+        use channel::Error::{Closed, Damaged, Io, Malformed, Tls};
         let (request, mut attempts) =
             (StoreRequest { space: space.into(), request: Some(request) }, 1);
         let (mut reply, peer) = loop {
-            match self.exchange(&request, out, back) {
-                // A connection that lay idle was closed meanwhile, or a bit has flipped on the way.
-                Err(Closed | Garbled | Tls(_))
+            match self.exchange(&request, request_bulk, reply_bulk) {
+                // An idle connection was closed meanwhile, or data was corrupted in transit.
+                Err(Closed | Malformed | Tls(_))
                 | Ok((StoreReply { failure: Some(Failure::Damaged(_)), .. }, _))
                     if attempts < ATTEMPTS =>
                 {
@@ -109,7 +109,7 @@ impl Remote {
         }
     }
 
-    fn order(&self, space: &str, request: Request) -> Result<()> {
+    fn call_without_bulk(&self, space: &str, request: Request) -> Result<()> {
         self.call(space, request, &[], &mut []).map(drop)
     }
 }
@@ -126,7 +126,7 @@ impl Store for Remote {
     }
 
     fn reserve(&self, space: &str, pages: u64) -> Result<()> {
-        self.order(space, Request::Reserve(pages))
+        self.call_without_bulk(space, Request::Reserve(pages))
     }
 
     fn put(&self, space: &str, keys: &[Key], data: &[u8]) -> Result<()> {
@@ -139,19 +139,20 @@ impl Store for Remote {
 
     fn delete(&self, space: &str, keys: &[Key]) -> Result<()> {
         // In parts that each fit a message.
-        keys.chunks(16 << 10).try_for_each(|keys| self.order(space, Request::Delete(pack(keys))))
+        keys.chunks(16 << 10)
+            .try_for_each(|keys| self.call_without_bulk(space, Request::Delete(pack(keys))))
     }
 
     fn purge(&self, space: &str, versions: RangeInclusive<u64>) -> Result<()> {
         let (first, last) = versions.into_inner();
-        self.order(space, Request::Purge(Versions { first, last }))
+        self.call_without_bulk(space, Request::Purge(Versions { first, last }))
     }
 
     fn forget(&self, space: &str) -> Result<()> {
-        self.order(space, Request::Forget(true))
+        self.call_without_bulk(space, Request::Forget(true))
     }
 
-    fn with_patience(&self, patience: Duration) -> Option<Arc<dyn Store>> {
-        Some(Arc::new(Self { patience, ..Self::new(&self.address, &self.identity) }))
+    fn with_timeout(&self, timeout: Duration) -> Option<Arc<dyn Store>> {
+        Some(Arc::new(Self { timeout, ..Self::new(&self.address, &self.identity) }))
     }
 }

@@ -1,5 +1,5 @@
-//! A store in a folder, with a file for each space. On a tmpfs it outlives its process, and its machine
-//! only if it is saved.
+//! A store in a folder, with a file for each space. On a tmpfs it survives a restart of its
+//! process, but survives a reboot only if it is saved.
 
 use std::collections::HashMap;
 use std::fs::{self, DirBuilder, File};
@@ -10,13 +10,13 @@ use std::path::{Path, PathBuf};
 use std::sync::atomic::Ordering::Relaxed;
 use std::sync::{Arc, Mutex, PoisonError, RwLock, RwLockReadGuard};
 
-use crate::shelf::{SLOTS, Shelf, failed};
+use crate::page_file::{PageFile, SLOTS, store_error};
 use crate::{Error, Instance, Key, Machine, PAGE, Result, Store, lock, saved};
 
-const ENDING: &str = "pages";
-const MOST_SPACES: usize = 4096;
+const EXTENSION: &str = "pages";
+const MAX_SPACES: usize = 4096;
 
-type Spaces = HashMap<String, Arc<Shelf>>;
+type Spaces = HashMap<String, Arc<PageFile>>;
 
 pub struct Folder {
     path: PathBuf,
@@ -25,55 +25,59 @@ pub struct Folder {
     /// What a space has reserved or uses grows only under this lock.
     spaces: Mutex<Spaces>,
     instance: Instance,
-    /// Whether it has been saved, and may no longer change. Each change holds it for reading.
+    /// Whether the store has been saved, and may no longer change. Each change takes the read lock.
     is_saved: RwLock<bool>,
-    _claim: File,
+    _dir_lock: File,
 }
 
 pub(crate) fn space_files(folder: &Path) -> io::Result<Vec<PathBuf>> {
     let mut files =
         fs::read_dir(folder)?.map(|file| Ok(file?.path())).collect::<io::Result<Vec<_>>>()?;
-    files.retain(|file| file.extension() == Some(ENDING.as_ref()));
+    files.retain(|file| file.extension() == Some(EXTENSION.as_ref()));
     Ok(files)
 }
 
 impl Folder {
-    /// It is made if need be, and has the pages that an earlier store left there.
+    /// Creates the folder if necessary, and loads the pages that an earlier store left there.
     pub fn open(path: &Path, capacity_bytes: u64) -> io::Result<Self> {
         Self::restore(path, capacity_bytes, None)
     }
 
-    /// The same, with the pages that [`Self::save`] has left in `saved`.
+    /// Like [`Self::open`], but also restores the pages that [`Self::save`] left in `saved`.
     pub fn restore(path: &Path, capacity_bytes: u64, saved: Option<&Path>) -> io::Result<Self> {
         DirBuilder::new().recursive(true).mode(0o700).create(path)?;
-        let (claim, mut spaces) = (File::open(path)?, Spaces::new());
-        let (owner, mode) = claim.metadata().map(|folder| (folder.uid(), folder.mode()))?;
+        let (dir_lock, mut spaces) = (File::open(path)?, Spaces::new());
+        let (owner, mode) = dir_lock.metadata().map(|folder| (folder.uid(), folder.mode()))?;
         if owner != rustix::process::geteuid().as_raw() || mode & 0o002 != 0 {
-            return Err(io::Error::other("it belongs to another user, or others can write to it"));
+            return Err(io::Error::other(
+                "the directory belongs to another user, or other users can write to it",
+            ));
         }
-        claim.try_lock().map_err(|_| io::Error::other("another store is using it"))?;
+        dir_lock
+            .try_lock()
+            .map_err(|_| io::Error::other("another store is using the directory"))?;
         if let Some(saved) = saved {
             let named = |error| format!("cannot restore the pages in {}: {error}", saved.display());
             saved::restore(saved, path).map_err(|error| io::Error::other(named(error)))?;
         }
         for file in space_files(path)? {
-            let shelf = Shelf::open(&file)
+            let page_file = PageFile::open(&file)
                 .map_err(|error| io::Error::other(format!("{}: {error}", file.display())))?;
             spaces.insert(
                 file.file_stem().unwrap_or_default().to_string_lossy().into(),
-                shelf.into(),
+                page_file.into(),
             );
         }
         let capacity = capacity_bytes / (SLOTS * PAGE) as u64;
         let (instance, is_saved) =
-            (Instance::new(fastrand::u64(..), Machine::this_one()), false.into());
+            (Instance::new(fastrand::u64(..), Machine::local()), false.into());
         Ok(Self {
             path: path.into(),
             capacity,
             spaces: spaces.into(),
             instance,
             is_saved,
-            _claim: claim,
+            _dir_lock: dir_lock,
         })
     }
 
@@ -83,18 +87,22 @@ impl Folder {
         saved::copy_spaces(&self.path, saved)
     }
 
-    fn changing(&self) -> Result<RwLockReadGuard<'_, bool>> {
+    fn begin_change(&self) -> Result<RwLockReadGuard<'_, bool>> {
         let is_saved = self.is_saved.read().unwrap_or_else(PoisonError::into_inner);
-        if *is_saved { Err(Error::Refused("it is stopping".into())) } else { Ok(is_saved) }
+        if *is_saved {
+            Err(Error::Refused("the store is shutting down".into()))
+        } else {
+            Ok(is_saved)
+        }
     }
 
     /// How many pages it holds.
     pub fn pages(&self) -> usize {
-        let shelves: Vec<_> = lock(&self.spaces).values().cloned().collect();
-        shelves.iter().map(|shelf| shelf.pages()).sum()
+        let page_files: Vec<_> = lock(&self.spaces).values().cloned().collect();
+        page_files.iter().map(|page_file| page_file.pages()).sum()
     }
 
-    fn shelf(&self, space: &str) -> Option<Arc<Shelf>> {
+    fn page_file(&self, space: &str) -> Option<Arc<PageFile>> {
         lock(&self.spaces).get(space).cloned()
     }
 
@@ -102,16 +110,19 @@ impl Folder {
         match (1..=64).contains(&space.len())
             && space.bytes().all(|byte| byte.is_ascii_alphanumeric())
         {
-            true => Ok(self.path.join(space).with_extension(ENDING)),
-            false => Err(Error::Refused("a space's name has up to 64 letters and digits".into())),
+            true => Ok(self.path.join(space).with_extension(EXTENSION)),
+            false => Err(Error::Refused(
+                "invalid space name: expected 1 to 64 letters and digits".into(),
+            )),
         }
     }
 
-    /// The segments that other spaces leave to this one.
-    fn left(&self, spaces: &Spaces, space: &str) -> u64 {
+    /// How many segments are available to `space`: those that no other space uses or has reserved.
+    fn available_segments(&self, spaces: &Spaces, space: &str) -> u64 {
         let others = spaces.iter().filter(|(name, _)| *name != space);
-        let charges =
-            others.map(|(_, shelf)| shelf.reserved.load(Relaxed).max(shelf.used.load(Relaxed)));
+        let charges = others.map(|(_, page_file)| {
+            page_file.reserved.load(Relaxed).max(page_file.used.load(Relaxed))
+        });
         charges.fold(self.capacity, u64::saturating_sub)
     }
 }
@@ -122,49 +133,54 @@ impl Store for Folder {
     }
 
     fn room(&self, space: &str) -> Result<u64> {
-        Ok(self.left(&lock(&self.spaces), space) * SLOTS as u64)
+        Ok(self.available_segments(&lock(&self.spaces), space) * SLOTS as u64)
     }
 
     fn reserve(&self, space: &str, pages: u64) -> Result<()> {
-        let _changing = self.changing()?;
+        let _change_guard = self.begin_change()?;
         let (mut spaces, segments) = (lock(&self.spaces), pages.div_ceil(SLOTS as u64));
-        if segments > self.left(&spaces, space) {
+        if segments > self.available_segments(&spaces, space) {
             return Err(Error::Full);
         }
         if !spaces.contains_key(space) {
-            if spaces.len() >= MOST_SPACES {
-                return Err(Error::Refused(format!("it serves {MOST_SPACES} VMs already")));
+            if spaces.len() >= MAX_SPACES {
+                return Err(Error::Refused(format!(
+                    "the store already serves its maximum of {MAX_SPACES} VMs"
+                )));
             }
-            spaces.insert(space.into(), Shelf::create(&self.file(space)?).map_err(failed)?.into());
+            spaces.insert(
+                space.into(),
+                PageFile::create(&self.file(space)?).map_err(store_error)?.into(),
+            );
         }
-        spaces[space].reserve(segments).map_err(failed)
+        spaces[space].reserve(segments).map_err(store_error)
     }
 
     fn put(&self, space: &str, keys: &[Key], data: &[u8]) -> Result<()> {
-        let _changing = self.changing()?;
-        let shelf = self.shelf(space).ok_or(Error::Unknown)?;
-        shelf.put(keys, data, || {
+        let _change_guard = self.begin_change()?;
+        let page_file = self.page_file(space).ok_or(Error::Unknown)?;
+        page_file.put(keys, data, || {
             let spaces = lock(&self.spaces);
-            let has_room = shelf.used.load(Relaxed) < self.left(&spaces, space);
-            shelf.used.fetch_add(has_room.into(), Relaxed);
+            let has_room = page_file.used.load(Relaxed) < self.available_segments(&spaces, space);
+            page_file.used.fetch_add(has_room.into(), Relaxed);
             has_room
         })
     }
 
     fn get(&self, space: &str, keys: &[Key], data: &mut [u8]) -> Result<()> {
-        self.shelf(space).ok_or(Error::Unknown)?.get(keys, data)
+        self.page_file(space).ok_or(Error::Unknown)?.get(keys, data)
     }
 
     fn delete(&self, space: &str, keys: &[Key]) -> Result<()> {
-        let _changing = self.changing()?;
-        let Some(shelf) = self.shelf(space) else { return Ok(()) };
-        shelf.remove(|slots| keys.iter().filter_map(|key| slots.remove(key)).collect())
+        let _change_guard = self.begin_change()?;
+        let Some(page_file) = self.page_file(space) else { return Ok(()) };
+        page_file.remove(|slots| keys.iter().filter_map(|key| slots.remove(key)).collect())
     }
 
     fn purge(&self, space: &str, versions: RangeInclusive<u64>) -> Result<()> {
-        let _changing = self.changing()?;
-        let Some(shelf) = self.shelf(space) else { return Ok(()) };
-        shelf.remove(|slots| {
+        let _change_guard = self.begin_change()?;
+        let Some(page_file) = self.page_file(space) else { return Ok(()) };
+        page_file.remove(|slots| {
             slots
                 .extract_if(|key, _| versions.contains(&key.version))
                 .map(|(_, slot)| slot)
@@ -173,13 +189,13 @@ impl Store for Folder {
     }
 
     fn forget(&self, space: &str) -> Result<()> {
-        let _changing = self.changing()?;
+        let _change_guard = self.begin_change()?;
         let mut spaces = lock(&self.spaces);
         if spaces.contains_key(space) {
-            fs::remove_file(self.file(space)?).map_err(failed)?;
+            fs::remove_file(self.file(space)?).map_err(store_error)?;
         }
         // Its memory is freed when the file closes, after the lock is gone.
-        let _shelf = spaces.remove(space);
+        let _page_file = spaces.remove(space);
         drop(spaces);
         Ok(())
     }
@@ -197,7 +213,7 @@ mod tests {
     }
 
     #[test]
-    fn a_reservation_is_kept_from_others_deleted_pages_make_room_and_a_restart_changes_nothing() {
+    fn reservations_are_enforced_deletes_free_room_and_both_survive_a_restart() {
         let dir = tempfile::tempdir().unwrap();
         let open = || Folder::open(dir.path(), 3 * SEGMENT * PAGE as u64);
         let store = open().unwrap();
@@ -254,7 +270,7 @@ mod tests {
         assert_eq!((store.pages(), fs::read_dir(&saved).unwrap().count()), (2 * SLOTS, 0));
     }
 
-    /// As the format's description has it, and not as this code writes it.
+    /// Builds the file from the format's description, independently of the code that writes it.
     #[test]
     fn a_space_of_format_1_opens() {
         let (dir, mut words) = (tempfile::tempdir().unwrap(), vec![0u64; 512 + 1024 + 2 * 512]);
@@ -273,6 +289,6 @@ mod tests {
         assert_eq!((page[0], store.pages(), store.room("other").unwrap()), (42, 1, SEGMENT));
         drop(store);
         words[1] = 2;
-        assert!(open(&words).err().unwrap().to_string().contains("its format is 2"));
+        assert!(open(&words).err().unwrap().to_string().contains("has format 2"));
     }
 }

@@ -1,4 +1,4 @@
-//! Which run of a store answers, and on which machine.
+//! Identifies one run of a store, and the machine that it runs on.
 
 use std::net::{IpAddr, UdpSocket};
 use std::num::NonZeroU64;
@@ -16,10 +16,10 @@ impl Instance {
     }
 }
 
-/// One, or for a cluster several.
+/// One machine, or several for a cluster.
 #[derive(Clone, Debug, Default)]
 pub struct Machine {
-    /// Its kernel's, which containers share. Valkey does not tell it.
+    /// The kernel's boot ID, which containers share. Valkey does not report it.
     pub(crate) boot_id: Option<String>,
     addresses: Vec<IpAddr>,
 }
@@ -29,7 +29,7 @@ fn our_boot_id() -> Option<String> {
 }
 
 impl Machine {
-    pub(crate) fn this_one() -> Self {
+    pub(crate) fn local() -> Self {
         Self { boot_id: our_boot_id(), addresses: Vec::new() }
     }
 
@@ -39,7 +39,7 @@ impl Machine {
         Self { boot_id: boot_id.or_else(local), addresses }
     }
 
-    /// Whether one machine's failure takes both.
+    /// Whether the failure of one machine would affect both.
     pub fn overlaps(&self, other: &Self) -> bool {
         match self.boot_id.as_ref().zip(other.boot_id.as_ref()) {
             Some((ours, theirs)) => ours == theirs,
@@ -53,7 +53,7 @@ mod tests {
     use super::*;
 
     #[test]
-    fn a_boot_id_counts_before_an_address() {
+    fn a_boot_id_takes_precedence_over_an_address() {
         let at = |address: &str, boot_id: Option<&str>| {
             Machine::at(vec![address.parse().unwrap()], boot_id.map(Into::into))
         };
@@ -61,6 +61,6 @@ mod tests {
         assert!(!at("192.0.2.1", Some("x")).overlaps(&at("192.0.2.1", Some("y"))));
         assert!(at("192.0.2.1", Some("x")).overlaps(&at("192.0.2.1", None)));
         assert!(!at("192.0.2.1", None).overlaps(&at("192.0.2.2", None)));
-        assert!(at("127.0.0.2", None).overlaps(&Machine::this_one()));
+        assert!(at("127.0.0.2", None).overlaps(&Machine::local()));
     }
 }

@@ -1,13 +1,13 @@
-//! Places for the pages of split VMs. A store sees neither a key nor a tag, and is believed in
-//! nothing: whoever gets a page from it checks that page.
+//! Page stores for split VMs. A store sees neither encryption keys nor authentication tags, and is
+//! not trusted: the reader of a page verifies it.
 #![forbid(unsafe_code)]
 
 mod client;
 mod folder;
 mod instance;
+mod page_file;
 mod saved;
 mod server;
-mod shelf;
 mod valkey;
 
 use std::ops::RangeInclusive;
@@ -22,8 +22,8 @@ pub use valkey::{Valkey, cluster_nodes, without_secrets};
 
 pub const PAGE: usize = 4096;
 /// The most pages in one put or get.
-pub const MOST_PAGES: usize = 1024;
-/// How often pages are sent before it counts as a failure that they arrive changed.
+pub const MAX_PAGES: usize = 1024;
+/// How many times pages are sent before corruption in transit counts as a failure.
 const ATTEMPTS: usize = 4;
 
 /// Names a page's contents within a space. Contents never change under one key.
@@ -35,12 +35,12 @@ pub struct Key {
 
 #[derive(Debug, thiserror::Error)]
 pub enum Error {
-    #[error("it is full")]
+    #[error("the store is full")]
     Full,
-    /// At least one of those that were asked for, and maybe not all.
-    #[error("it does not have page {}", .0.first().unwrap_or(&0))]
+    /// Lists at least one of the missing pages, but maybe not all.
+    #[error("the store does not have page {}", .0.first().unwrap_or(&0))]
     Missing(Vec<u64>),
-    #[error("it has lost this VM's pages, or never had room reserved for them")]
+    #[error("the store has lost this VM's pages, or never had room reserved for them")]
     Unknown,
     #[error("{0}")]
     Refused(String),
@@ -50,20 +50,21 @@ pub enum Error {
 
 pub type Result<T, E = Error> = std::result::Result<T, E>;
 
-/// A space holds one VM's pages. Its name is random, and knowing it is the right to use it.
+/// A space contains one VM's pages. Its name is random, and knowing the name grants access to it.
 ///
-/// Every call may be repeated without harm. Sizes are in pages.
+/// Every call is idempotent. Sizes are in pages.
 pub trait Store: Send + Sync {
     fn instance(&self) -> Result<Instance>;
 
     /// The most that could be reserved for a space.
     fn room(&self, space: &str) -> Result<u64>;
 
-    /// Makes a space if need be, and keeps room for it. It may take more while others leave some.
+    /// Creates the space if necessary, and reserves room for it. A space may exceed its reservation
+    /// while the store has unreserved room.
     fn reserve(&self, space: &str, pages: u64) -> Result<()>;
 
-    /// `data` is the pages, end to end. It succeeds only if they arrived unchanged. With none, it tells
-    /// whether the space is still there.
+    /// `data` is the pages, concatenated. Succeeds only if they arrived unchanged. With no keys, it
+    /// tests whether the space still exists.
     fn put(&self, space: &str, keys: &[Key], data: &[u8]) -> Result<()>;
 
     fn get(&self, space: &str, keys: &[Key], data: &mut [u8]) -> Result<()>;
@@ -76,8 +77,8 @@ pub trait Store: Send + Sync {
     /// Deletes a space.
     fn forget(&self, space: &str) -> Result<()>;
 
-    /// The same store, for a caller who has another to turn to.
-    fn with_patience(&self, _: Duration) -> Option<Arc<dyn Store>> {
+    /// The same store with another timeout, for a caller that can fall back on another store.
+    fn with_timeout(&self, _: Duration) -> Option<Arc<dyn Store>> {
         None
     }
 }

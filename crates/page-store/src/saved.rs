@@ -1,4 +1,4 @@
-//! Keeping the files of a store on a tmpfs through its machine's reboot, as copies on a disk.
+//! Preserves a store on a tmpfs across a reboot, by copying its files to a disk.
 
 use std::fs::{self, DirBuilder, File};
 use std::io::{self, Read, Seek};
@@ -9,15 +9,15 @@ use rustix::fs::{SeekFrom, seek};
 
 use crate::folder::space_files;
 
-/// Copies each space that `to` does not have, whole or not at all.
+/// Atomically copies each space that `to` does not have.
 pub fn copy_spaces(from: &Path, to: &Path) -> io::Result<()> {
     for source in space_files(from)? {
         DirBuilder::new().recursive(true).mode(0o700).create(to)?;
         let target = to.join(source.file_name().unwrap_or_default());
         if !target.try_exists()? {
-            let draft = target.with_extension("new");
-            copy_sparse(&source, &draft).inspect_err(|_| _ = fs::remove_file(&draft))?;
-            fs::rename(draft, target)?;
+            let temp_file = target.with_extension("new");
+            copy_sparse(&source, &temp_file).inspect_err(|_| _ = fs::remove_file(&temp_file))?;
+            fs::rename(temp_file, target)?;
             File::open(to)?.sync_all()?;
         }
     }

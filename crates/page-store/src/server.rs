@@ -9,12 +9,12 @@ use yagura_api::peer::store_reply::Failure;
 use yagura_api::peer::store_request::Request;
 use yagura_api::peer::{Keys, StoreReply, StoreRequest};
 
-use crate::{Error, Instance, Key, MOST_PAGES, PAGE, Store};
+use crate::{Error, Instance, Key, MAX_PAGES, PAGE, Store};
 
 pub fn serve(listener: &TcpListener, identity: &Identity, store: Arc<dyn Store>) -> ! {
     channel::serve(listener, identity, move |channel, peer| match attend(channel, &*store) {
         Ok(()) | Err(channel::Error::Closed) => {}
-        Err(error) => tracing::warn!(%peer, %error, "dropped a connection"),
+        Err(error) => tracing::warn!(%peer, %error, "closed a connection after an error"),
     })
 }
 
@@ -22,10 +22,10 @@ fn unpack(keys: Keys) -> Vec<Key> {
     keys.pages.into_iter().zip(keys.versions).map(|(page, version)| Key { page, version }).collect()
 }
 
-/// Room for the contents of `keys`.
-fn room_for<'a>(keys: &[Key], buffer: &'a mut Vec<u8>) -> Result<&'a mut [u8], channel::Error> {
-    if keys.len() > MOST_PAGES {
-        return Err(channel::Error::Garbled);
+/// Returns a part of `buffer` that fits the pages of `keys`.
+fn buffer_for<'a>(keys: &[Key], buffer: &'a mut Vec<u8>) -> Result<&'a mut [u8], channel::Error> {
+    if keys.len() > MAX_PAGES {
+        return Err(channel::Error::Malformed);
     }
     buffer.resize(buffer.len().max(keys.len() * PAGE), 0);
     Ok(&mut buffer[..keys.len() * PAGE])
@@ -48,7 +48,7 @@ pub fn attend(mut channel: Channel, store: &dyn Store) -> Result<(), channel::Er
             Some(Request::Reserve(pages)) => store.reserve(&space, pages),
             Some(Request::Put(keys)) => {
                 let keys = unpack(keys);
-                let data = room_for(&keys, &mut buffer)?;
+                let data = buffer_for(&keys, &mut buffer)?;
                 match channel.receive_bulk(data) {
                     Err(damaged @ channel::Error::Damaged) => Err(damaged.into()),
                     received => received.map(|()| store.put(&space, &keys, data))?,
@@ -56,13 +56,15 @@ pub fn attend(mut channel: Channel, store: &dyn Store) -> Result<(), channel::Er
             }
             Some(Request::Get(keys)) => {
                 let keys = unpack(keys);
-                let data = room_for(&keys, &mut buffer)?;
+                let data = buffer_for(&keys, &mut buffer)?;
                 store.get(&space, &keys, data).map(|()| bulk = data.len())
             }
             Some(Request::Delete(keys)) => store.delete(&space, &unpack(keys)),
             Some(Request::Purge(versions)) => store.purge(&space, versions.first..=versions.last),
             Some(Request::Forget(_)) => store.forget(&space),
-            None => Err(Error::Refused("it is too old for this request".into())),
+            None => Err(Error::Refused(
+                "the store's version of Yagura is too old for this request".into(),
+            )),
         };
         reply.failure = outcome.err().map(|error| match error {
             Error::Full => Failure::Full(true),

@@ -1,18 +1,18 @@
 //! What to evict, and what to read ahead.
 //!
-//! Use of a resident page leaves no trace, so the clock learns from faults: a chunk that comes back
-//! soon after its eviction is passed over for twice as many turns the next time.
+//! Access to a resident page leaves no trace, so the clock learns from faults: a chunk that is
+//! faulted in soon after its eviction is skipped for twice as many turns the next time.
 
 use std::ops::Range;
 use std::sync::atomic::{AtomicU8, Ordering::Relaxed};
 
 /// Pages are chosen in chunks, which are far cheaper to protect and to punch than single pages.
 const CHUNK: u64 = u16::BITS as u64;
-const TOP_LEVEL: u8 = 4;
-const MOST_AHEAD: u64 = 64;
+const MAX_LEVEL: u8 = 4;
+const MAX_READ_AHEAD: u64 = 64;
 
-/// How many more times the hand passes over each chunk. It is apart from the clock so that the host's
-/// own reads can raise it without a lock.
+/// How many more times the clock hand skips each chunk. It is separate from the clock so that the
+/// host's own reads can raise it without a lock.
 pub struct Heat(Box<[AtomicU8]>);
 
 impl Heat {
@@ -34,15 +34,17 @@ struct Chunk {
     /// A bit for each page.
     resident: u16,
     level: u8,
-    /// The count of chosen chunks when this one last was, unless it has come back since.
-    left_at: Option<std::num::NonZeroU32>,
+    /// The value of `Clock::chosen` when this chunk was last evicted, unless it was faulted in
+    /// since.
+    evicted_at: Option<std::num::NonZeroU32>,
 }
 
 pub struct Clock {
     chunks: Vec<Chunk>,
     hand: usize,
     chosen: u32,
-    /// A chunk is back soon if fewer than this many have left since.
+    /// A fault counts as soon after an eviction if fewer than this many chunks were evicted in
+    /// between.
     soon: u32,
     random: Option<fastrand::Rng>,
 }
@@ -62,19 +64,19 @@ impl Clock {
         self.chunks[(page / CHUNK) as usize].resident &= !(1 << (page % CHUNK));
     }
 
-    /// Notes a fault.
+    /// Records a fault.
     pub fn used(&mut self, heat: &Heat, page: u64) {
         let chunk = &mut self.chunks[(page / CHUNK) as usize];
-        if let Some(left_at) = chunk.left_at.take() {
-            let soon = self.chosen.wrapping_sub(left_at.get()) < self.soon;
-            chunk.level = if soon { TOP_LEVEL.min(chunk.level + 1) } else { chunk.level / 2 };
+        if let Some(evicted_at) = chunk.evicted_at.take() {
+            let soon = self.chosen.wrapping_sub(evicted_at.get()) < self.soon;
+            chunk.level = if soon { MAX_LEVEL.min(chunk.level + 1) } else { chunk.level / 2 };
         }
         heat.raise(page, 1 << chunk.level);
     }
 
-    /// Notes that the last host saw the page in use.
+    /// Records that the source of the migration saw the page in use.
     pub fn was_hot(&mut self, heat: &Heat, page: u64) {
-        self.chunks[(page / CHUNK) as usize].level = TOP_LEVEL / 2;
+        self.chunks[(page / CHUNK) as usize].level = MAX_LEVEL / 2;
         self.used(heat, page);
     }
 
@@ -93,7 +95,7 @@ impl Clock {
     pub fn choose(&mut self, heat: &Heat, count: u64, mut take: impl FnMut(u64) -> bool) {
         let mut taken = 0;
         // By then every chunk has been cold once.
-        for _ in 0..self.chunks.len() * (2 + (1 << TOP_LEVEL)) {
+        for _ in 0..self.chunks.len() * (2 + (1 << MAX_LEVEL)) {
             self.hand = match &mut self.random {
                 Some(random) => random.usize(..self.chunks.len()),
                 None => (self.hand + 1) % self.chunks.len(),
@@ -106,7 +108,7 @@ impl Clock {
                 continue;
             }
             self.chosen = self.chosen.wrapping_add(1);
-            self.chunks[self.hand].left_at = self.chosen.try_into().ok();
+            self.chunks[self.hand].evicted_at = self.chosen.try_into().ok();
             for page in self.pages(self.hand) {
                 taken += u64::from(take(page));
                 if taken == count {
@@ -120,18 +122,18 @@ impl Clock {
 /// Follows a few streams of faults, and reads further ahead the longer one goes on.
 #[derive(Default)]
 pub struct ReadAhead {
-    /// What was last brought for each, the latest first.
+    /// The pages last fetched for each stream, the latest first.
     streams: [Range<u64>; 8],
 }
 
 impl ReadAhead {
-    /// How many pages to bring for a fault.
+    /// How many pages to fetch for a fault.
     pub fn window(&self, page: u64) -> u64 {
         let stream = self.streams.iter().find(|stream| stream.end == page && !stream.is_empty());
-        stream.map_or(1, |stream| MOST_AHEAD.min(4 * (stream.end - stream.start)))
+        stream.map_or(1, |stream| MAX_READ_AHEAD.min(4 * (stream.end - stream.start)))
     }
 
-    pub fn brought(&mut self, pages: Range<u64>) {
+    pub fn fetched(&mut self, pages: Range<u64>) {
         let old = self.streams.iter().position(|stream| stream.end == pages.start);
         let last = old.unwrap_or(self.streams.len() - 1);
         self.streams[..=last].rotate_right(1);
@@ -146,7 +148,7 @@ mod tests {
     use super::*;
 
     #[test]
-    fn a_working_set_outlasts_a_scan() {
+    fn a_working_set_stays_resident_during_a_scan() {
         const PAGES: u64 = 64 * 1024;
         const BUDGET: u64 = 4096;
         let misses = |random| {
@@ -174,14 +176,14 @@ mod tests {
     }
 
     #[test]
-    fn only_a_stream_is_read_ahead() {
+    fn only_sequential_faults_are_read_ahead() {
         let (mut ahead, mut page, mut windows) = (ReadAhead::default(), 1000, Vec::new());
         for stray in 0..5 {
             windows.push(ahead.window(page));
-            ahead.brought(page..page + windows[stray]);
+            ahead.fetched(page..page + windows[stray]);
             page += windows[stray];
             assert_eq!(ahead.window(10 * stray as u64), 1);
-            ahead.brought(10 * stray as u64..10 * stray as u64 + 1);
+            ahead.fetched(10 * stray as u64..10 * stray as u64 + 1);
         }
         assert_eq!(windows, [1, 4, 16, 64, 64]);
     }

@@ -1,12 +1,13 @@
-//! Taking pages out: protect, drain, copy, the store acknowledges, the table commits, the hole is
-//! punched, the old version is deleted. A write at any point before the commit keeps its page.
+//! Eviction: write-protect, drain, copy, the store acknowledges, the table commits, the hole is
+//! punched, the old version is deleted. A write at any point before the commit keeps its page
+//! resident.
 
 use std::sync::{Arc, PoisonError};
 use std::time::{Duration, Instant};
 
 use super::{Busy, Evictor, Shared, State};
 use crate::table::Status;
-use crate::{Drain, Error, PAGE, Result, Stamp, is_zero, load, retain, runs};
+use crate::{Drain, Error, PAGE, PageMeta, Result, is_zero, load, retain, runs};
 
 /// How many pages go to a store at a time: few enough to stay in the CPU's cache.
 const PART: usize = 128;
@@ -16,20 +17,22 @@ impl Shared {
     pub(super) fn evict(&self) {
         let mut buffer = vec![0; PART * PAGE];
         while let Some((evictor, clean, dirty)) = self.next_victims() {
-            let outcome = self.commit(clean.iter().map(|&page| (page, self.table.stamp(page))));
+            let outcome = self.commit(clean.iter().map(|&page| (page, self.table.meta(page))));
             let outcome = outcome.and_then(|()| self.write_out(&evictor, &dirty, &mut buffer));
 
             let mut state = self.state();
-            state.busy.retain(|_, busy| !matches!(busy, Busy::Leaving | Busy::Staying));
+            state.busy.retain(|_, busy| !matches!(busy, Busy::Evicting | Busy::EvictionCancelled));
             if let Err(Error::Store(_, yagura_page_store::Error::Full)) = outcome {
-                self.shed_copies(&mut state);
+                self.discard_resident_replicas(&mut state);
             }
-            let trouble = outcome.err().map(|error| error.to_string());
-            if let (None, Some(error), false) = (&state.trouble, &trouble, state.stopping) {
-                tracing::warn!(ram = %self.file.path().display(), error, "cannot evict");
+            let eviction_error = outcome.err().map(|error| error.to_string());
+            if let (None, Some(error), false) =
+                (&state.eviction_error, &eviction_error, state.stopping)
+            {
+                tracing::warn!(ram = %self.file.path().display(), error, "cannot evict pages");
             }
-            let is_stuck = trouble.is_some() || clean.len() + dirty.len() == 0;
-            (state.trouble, state.evicting) = (trouble, false);
+            let is_stuck = eviction_error.is_some() || clean.len() + dirty.len() == 0;
+            (state.eviction_error, state.evicting) = (eviction_error, false);
             self.settled.notify_all();
             if is_stuck {
                 drop(self.pressure.wait_timeout_while(state, RETRY, |state| !state.stopping));
@@ -37,10 +40,11 @@ impl Shared {
         }
     }
 
-    /// Waits for the need, and marks the clean and the dirty pages that are to go.
+    /// Waits until eviction is needed, then marks and returns the clean and the dirty pages to
+    /// evict.
     fn next_victims(&self) -> Option<(Arc<Evictor>, Vec<u64>, Vec<u64>)> {
         let is_idle = |state: &mut State| {
-            !state.stopping && (state.held || state.occupied <= self.budget.steady())
+            !state.stopping && (state.eviction_suspended || state.occupied <= self.budget.steady())
         };
         let mut state =
             self.pressure.wait_while(self.state(), is_idle).unwrap_or_else(PoisonError::into_inner);
@@ -64,17 +68,18 @@ impl Shared {
         clock.choose(&self.heat, self.budget.batch, |page| {
             let is_free = !busy.contains_key(&page) && !is_pinned(page);
             if is_free {
-                busy.insert(page, Busy::Leaving);
+                busy.insert(page, Busy::Evicting);
                 victims.push(page);
             }
             is_free
         });
         victims.sort_unstable();
-        let census = self.stores.census();
-        let has_copies = |page| self.table.stamp(page).is_some_and(|stamp| census.suffices(&stamp));
+        let snapshot = self.stores.snapshot();
+        let has_replicas =
+            |page| self.table.meta(page).is_some_and(|meta| snapshot.has_enough_replicas(&meta));
         let (clean, dirty) = victims
             .into_iter()
-            .partition(|&page| self.table.status(page) == Status::Clean && has_copies(page));
+            .partition(|&page| self.table.status(page) == Status::Clean && has_replicas(page));
         Some((evictor, clean, dirty))
     }
 
@@ -99,14 +104,16 @@ impl Shared {
         runs(dirty).try_for_each(|(_, run)| self.uffd.protect(run, true))?;
         self.drain(&*evictor.drain)?;
         for part in dirty.chunks(PART) {
-            let (mut pages, mut unsent, census) = (part.to_vec(), Vec::new(), self.stores.census());
+            let (mut pages, mut unsent, snapshot) =
+                (part.to_vec(), Vec::new(), self.stores.snapshot());
             load(&self.file, &pages, buffer)?;
             retain(&mut pages, buffer, |page, data| {
-                let is_current =
-                    |copy: &Stamp| census.suffices(copy) && self.keys.is_copy_of(copy, data);
+                let is_current = |copy: &PageMeta| {
+                    snapshot.has_enough_replicas(copy) && self.keys.is_replica_of(copy, data)
+                };
                 let copy = match is_zero(data) {
                     true => Some(None),
-                    false => self.table.stamp(page).filter(is_current).map(Some),
+                    false => self.table.meta(page).filter(is_current).map(Some),
                 };
                 unsent.extend(copy.map(|copy| (page, copy)));
                 copy.is_none()
@@ -114,21 +121,22 @@ impl Shared {
             self.commit(unsent.into_iter())?;
             if !pages.is_empty() {
                 let contents = &mut buffer[..pages.len() * PAGE];
-                let protections = evictor.judge.protections(&pages, contents);
-                let mut stamps = evictor.writer.seal(&pages, &protections, contents);
-                self.stores.put(&mut stamps, contents, 1)?;
-                self.state().uploads += stamps.len() as u64;
-                self.commit(stamps.into_iter().map(|stamp| (stamp.number, Some(stamp))))?;
+                let protections = evictor.classifier.protections(&pages, contents);
+                let mut metas = evictor.encryptor.encrypt(&pages, &protections, contents);
+                self.stores.put(&mut metas, contents, 1)?;
+                self.state().uploads += metas.len() as u64;
+                self.commit(metas.into_iter().map(|meta| (meta.number, Some(meta))))?;
             }
         }
         Ok(())
     }
 
-    /// Lets go of sorted pages that have these copies, or are zero, unless they are wanted again.
-    fn commit(&self, pages: impl Iterator<Item = (u64, Option<Stamp>)>) -> Result<()> {
+    /// Evicts sorted pages that have these replicas, or are zero, unless their eviction was
+    /// cancelled.
+    fn commit(&self, pages: impl Iterator<Item = (u64, Option<PageMeta>)>) -> Result<()> {
         let (mut gone, mut garbage, mut state) = (Vec::new(), Vec::new(), self.state());
         for (page, copy) in pages {
-            let Some(busy @ Busy::Leaving) = state.busy.get_mut(&page) else {
+            let Some(busy @ Busy::Evicting) = state.busy.get_mut(&page) else {
                 garbage.extend(copy.filter(|copy| !self.table.has_version(copy)));
                 continue;
             };
@@ -143,7 +151,8 @@ impl Shared {
             self.stores.discard(garbage);
             return Ok(());
         }
-        // One that fails to go is protected and the same as its copy, so it only takes up room.
+        // A page that cannot be punched is write-protected and equal to its replica, so it only
+        // wastes memory.
         let punched = self.file.punch(runs(&gone).map(|(_, run)| run));
 
         let mut state = self.state();
@@ -161,16 +170,18 @@ impl Shared {
         Ok(punched?)
     }
 
-    /// Deletes the copies of resident pages, which a store has no reserved room for.
-    fn shed_copies(&self, state: &mut State) {
-        if state.held {
+    /// Deletes the replicas of resident pages, for which a store has no room reserved.
+    fn discard_resident_replicas(&self, state: &mut State) {
+        if state.eviction_suspended {
             return;
         }
-        let State { clock, log, .. } = state;
+        let State { clock, dirty_log, .. } = state;
         let copies: Vec<_> =
             clock.resident().filter_map(|page| self.table.set(page, Status::Dirty, None)).collect();
-        // A migration may have handed them over by their stamps.
-        log.iter_mut().for_each(|log| log.extend(copies.iter().map(|copy| copy.number)));
+        // A migration may have sent their metadata to the destination already.
+        dirty_log
+            .iter_mut()
+            .for_each(|dirty_log| dirty_log.extend(copies.iter().map(|copy| copy.number)));
         self.stores.discard(copies);
     }
 }

@@ -1,4 +1,4 @@
-//! Bringing pages in.
+//! Serves page faults.
 
 use std::mem::MaybeUninit;
 use std::ops::Range;
@@ -14,42 +14,42 @@ use yagura_guest_ram::Access;
 
 use super::{Busy, Shared, State};
 use crate::table::Status;
-use crate::{Doing, Error, Fault, PAGE, Result, Uffd, lock};
+use crate::{Error, Fault, IoContext, PAGE, Result, Uffd, lock};
 
-const MOST_AT_ONCE: u64 = 256;
-/// How long a page that could not be had is left before the guest may ask again.
+const MAX_FETCH_PAGES: u64 = 256;
+/// How long to wait after a failed fetch before the guest may fault on the page again.
 const RETRY: Duration = Duration::from_millis(100);
 /// How long a fault waits for room during a drain, which may be waiting for this very fault.
-const DRAIN_PATIENCE: Duration = Duration::from_millis(10);
+const DRAIN_TIMEOUT: Duration = Duration::from_millis(10);
 
 /// Hands each fault to one thread, without waking any other.
 pub struct Queue {
     epoll: OwnedFd,
-    /// Faults that were read along with another, and the bell for them.
+    /// Faults that were read along with another. `doorbell` counts them.
     backlog: Mutex<Vec<Fault>>,
-    bell: OwnedFd,
+    doorbell: OwnedFd,
     closed: OwnedFd,
 }
 
 const UFFD: u64 = 0;
-const BELL: u64 = 1;
+const DOORBELL: u64 = 1;
 const CLOSED: u64 = 2;
 
 impl Queue {
     pub fn new(uffd: &Uffd) -> Result<Self> {
         let make = || {
             let flags = EventfdFlags::CLOEXEC | EventfdFlags::NONBLOCK | EventfdFlags::SEMAPHORE;
-            let (epoll, bell, closed) = (
+            let (epoll, doorbell, closed) = (
                 epoll::create(epoll::CreateFlags::CLOEXEC)?,
                 eventfd(0, flags)?,
                 eventfd(0, flags)?,
             );
             epoll::add(&epoll, uffd, EventData::new_u64(UFFD), EventFlags::IN | EventFlags::ET)?;
-            epoll::add(&epoll, &bell, EventData::new_u64(BELL), EventFlags::IN)?;
+            epoll::add(&epoll, &doorbell, EventData::new_u64(DOORBELL), EventFlags::IN)?;
             epoll::add(&epoll, &closed, EventData::new_u64(CLOSED), EventFlags::IN)?;
-            Ok::<_, Errno>(Self { epoll, backlog: Mutex::default(), bell, closed })
+            Ok::<_, Errno>(Self { epoll, backlog: Mutex::default(), doorbell, closed })
         };
-        make().doing("wait for faults")
+        make().io_context("wait for faults")
     }
 
     pub fn close(&self) {
@@ -62,16 +62,16 @@ impl Queue {
             let Ok(([event], _)) = epoll::wait(&self.epoll, &mut events, None) else { continue };
             match event.data.u64() {
                 UFFD => while uffd.read(faults) {},
-                BELL if rustix::io::read(&self.bell, &mut [0; 8]).is_ok() => {
+                DOORBELL if rustix::io::read(&self.doorbell, &mut [0; 8]).is_ok() => {
                     faults.extend(lock(&self.backlog).pop());
                 }
-                BELL => {}
+                DOORBELL => {}
                 _ => return None,
             }
             let Some(fault) = faults.pop() else { continue };
             if let more @ 1.. = faults.len() as u64 {
                 lock(&self.backlog).append(faults);
-                let _ = rustix::io::write(&self.bell, &more.to_ne_bytes());
+                let _ = rustix::io::write(&self.doorbell, &more.to_ne_bytes());
             }
             return Some(fault);
         }
@@ -83,10 +83,10 @@ impl Shared {
         let (mut faults, mut buffer) = (Vec::new(), Vec::new());
         while let Some(fault) = self.queue.next(&self.uffd, &mut faults) {
             let asked = std::time::SystemTime::now();
-            if let Err(error) = self.answer(fault, &mut buffer) {
+            if let Err(error) = self.handle_fault(fault, &mut buffer) {
                 let mut state = self.state();
                 if state.stalls.is_empty() && !state.stopping {
-                    tracing::error!(ram = %self.file.path().display(), %error, "the guest waits for a page");
+                    tracing::error!(ram = %self.file.path().display(), %error, "the guest is stalled: cannot fetch a page");
                 }
                 // A fault on a resident page fails only if QEMU is gone.
                 if !self.table.status(fault.page).is_resident() {
@@ -94,14 +94,18 @@ impl Shared {
                     state.stalls.insert(fault.page, (since, error.to_string()));
                 }
                 drop(state);
-                // Asking again frees this thread for other faults in between.
+                // Letting the guest fault again frees this thread for other faults in between.
                 thread::sleep(RETRY);
                 self.uffd.wake(fault.page..fault.page + 1);
             }
         }
     }
 
-    fn answer(&self, Fault { page, write, protected }: Fault, buffer: &mut Vec<u8>) -> Result<()> {
+    fn handle_fault(
+        &self,
+        Fault { page, write, protected }: Fault,
+        buffer: &mut Vec<u8>,
+    ) -> Result<()> {
         let mut state = self.claim(page)?;
         state.clock.used(&self.heat, page);
         if !self.table.status(page).is_resident() {
@@ -114,22 +118,23 @@ impl Shared {
             };
             let ahead = (page..self.table.pages()).take(state.ahead.window(page) as usize);
             let run = page..page + ahead.take_while(is_clean).count() as u64;
-            state.ahead.brought(run.clone());
-            run.clone().for_each(|page| self.soil(&mut state, page));
+            state.ahead.fetched(run.clone());
+            run.clone().for_each(|page| self.mark_dirty(&mut state, page));
             // Under the lock, so that it cannot undo the protection of a later eviction.
             return self.uffd.protect(run, false);
         }
-        // Either another thread has brought it since, or a balloon has punched it.
+        // Either another thread has fetched it since, or a balloon has punched it.
         match self.uffd.zero(page..page + 1) {
-            Ok(_) => self.soil(&mut state, page),
+            Ok(_) => self.mark_dirty(&mut state, page),
             Err(Errno::EXIST) => self.uffd.wake(page..page + 1),
-            Err(errno) => return Err(errno).doing("fill a page"),
+            Err(errno) => return Err(errno).io_context("fill a page"),
         }
         Ok(())
     }
 
-    /// For the host's own use of `page`, which `wanted` pages from it on will follow.
-    pub(super) fn bring(
+    /// Makes `page` resident for the host's own access, which will cover `wanted` pages from there
+    /// on.
+    pub(super) fn make_resident(
         &self,
         page: u64,
         wanted: u64,
@@ -142,20 +147,20 @@ impl Shared {
             return self.fetch_run(state, page, wanted, access == Access::Write, buffer);
         }
         match access {
-            Access::Write => self.soil(&mut state, page),
-            Access::Read => state.keep(page),
+            Access::Write => self.mark_dirty(&mut state, page),
+            Access::Read => state.cancel_eviction(page),
         }
         Ok(())
     }
 
-    /// Notes that a resident page is about to change.
-    fn soil(&self, state: &mut State, page: u64) {
+    /// Records that a resident page is about to change.
+    fn mark_dirty(&self, state: &mut State, page: u64) {
         self.table.mark(page, Status::Dirty);
-        state.keep(page);
-        state.log.iter_mut().for_each(|log| log.add(page));
+        state.cancel_eviction(page);
+        state.dirty_log.iter_mut().for_each(|dirty_log| dirty_log.add(page));
     }
 
-    /// Waits until the page is either resident, or at rest elsewhere with room for it here.
+    /// Waits until the page is resident, or else is not in transit and there is room to fetch it.
     fn claim(&self, page: u64) -> Result<MutexGuard<'_, State>> {
         let mut state = self.state();
         loop {
@@ -164,16 +169,16 @@ impl Shared {
                 continue;
             }
             let is_draining = state.draining.is_some();
-            let limit = if is_draining { self.budget.most } else { self.budget.full() };
-            let has_room = state.is_unbound() || state.occupied < limit;
+            let limit = if is_draining { self.budget.max_pages } else { self.budget.full() };
+            let has_room = state.may_exceed_budget() || state.occupied < limit;
             if has_room || self.table.status(page).is_resident() {
                 return Ok(state);
             }
-            // The drain that would end the trouble may be waiting for this fault.
-            if let Some(trouble) = state.trouble.as_ref().filter(|_| !is_draining) {
-                return Err(Error::NoRoom(trouble.clone()));
+            // The drain that would let eviction succeed may be waiting for this fault.
+            if let Some(eviction_error) = state.eviction_error.as_ref().filter(|_| !is_draining) {
+                return Err(Error::NoRoom(eviction_error.clone()));
             }
-            let waited = self.settled.wait_timeout(state, DRAIN_PATIENCE);
+            let waited = self.settled.wait_timeout(state, DRAIN_TIMEOUT);
             let (woken, wait) = waited.unwrap_or_else(PoisonError::into_inner);
             state = woken;
             if wait.timed_out() && state.draining.is_some() && !state.busy.contains_key(&page) {
@@ -182,7 +187,7 @@ impl Shared {
         }
     }
 
-    /// Brings a claimed page that is not resident, and those after it that are worth it.
+    /// Fetches a claimed page that is not resident, and reads ahead.
     fn fetch_run(
         &self,
         mut state: MutexGuard<State>,
@@ -192,15 +197,15 @@ impl Shared {
         buffer: &mut Vec<u8>,
     ) -> Result<()> {
         let status = self.table.status(page);
-        let room = if state.is_unbound() {
+        let room = if state.may_exceed_budget() {
             u64::MAX
         } else {
             self.budget.full().saturating_sub(state.occupied)
         };
-        // A bad page among the others must not keep this one from coming.
+        // During a stall, do not read ahead: a bad page among the others must not block this one.
         let window = if state.stalls.is_empty() { state.ahead.window(page).max(wanted) } else { 1 };
         let ahead =
-            (page..self.table.pages()).take(window.min(room).clamp(1, MOST_AT_ONCE) as usize);
+            (page..self.table.pages()).take(window.min(room).clamp(1, MAX_FETCH_PAGES) as usize);
         let len = ahead
             .take_while(|&next| {
                 self.table.status(next) == status && !state.busy.contains_key(&next)
@@ -208,40 +213,41 @@ impl Shared {
             .count();
         let (run, writable) = (page..page + len as u64, write || status == Status::Zero);
         run.clone().try_for_each(|page| self.table.make_room(page))?;
-        let mut stamps: Vec<_> = run.clone().filter_map(|page| self.table.stamp(page)).collect();
+        let mut metas: Vec<_> = run.clone().filter_map(|page| self.table.meta(page)).collect();
         state.busy.extend(run.clone().map(|page| (page, Busy::Fetching)));
         state.occupied += len as u64;
-        state.ahead.brought(run.clone());
-        // Both now and below: the guest can write before we are back, and after the log is taken.
+        state.ahead.fetched(run.clone());
+        // Logged both here and below: the guest can write before we retake the lock, and after the
+        // dirty log is taken.
         if writable {
-            state.log.iter_mut().for_each(|log| log.add_run(run.clone()));
+            state.dirty_log.iter_mut().for_each(|dirty_log| dirty_log.add_run(run.clone()));
         }
         drop(state);
 
         let (mut left, started, mut bad) = (run.clone(), Instant::now(), Vec::new());
         let outcome = match status {
             Status::Zero => self.install(&mut left, None, false),
-            _ if stamps.len() < len => Err(Error::Table(format!("page {page} is in no store"))),
+            _ if metas.len() < len => Err(Error::Table(format!("page {page} is in no store"))),
             _ => {
                 buffer.resize(buffer.len().max(len * PAGE), 0);
                 let contents = &mut buffer[..len * PAGE];
-                let got = self.stores.get(&self.keys, &stamps, contents, &mut bad);
+                let got = self.stores.get(&self.keys, &metas, contents, &mut bad);
                 let got = got.and_then(|()| self.install(&mut left, Some(contents), !writable));
                 if writable {
-                    self.keys.tag_bare(&mut stamps, contents);
+                    self.keys.tag_bare(&mut metas, contents);
                 }
                 got
             }
         };
 
         let mut state = self.state();
-        self.write_off(&mut state, &bad);
+        self.record_bad_replicas(&mut state, &bad);
         for page in run.start..left.start {
             if writable && status == Status::Remote {
-                self.table.set_tag(&stamps[(page - run.start) as usize]);
+                self.table.set_tag(&metas[(page - run.start) as usize]);
             }
             match writable {
-                true => self.soil(&mut state, page),
+                true => self.mark_dirty(&mut state, page),
                 false => self.table.mark(page, Status::Clean),
             }
             self.heat.raise(page, 1);
@@ -289,7 +295,7 @@ impl Shared {
                     1
                 }
                 Err(Errno::AGAIN) => 0,
-                filled => filled.doing("put a page into the RAM file")?,
+                filled => filled.io_context("put a page into the RAM file")?,
             };
         }
         Ok(())
@@ -297,16 +303,19 @@ impl Shared {
 }
 
 impl State {
-    /// QEMU reads the last part of a copy under its big lock, and answers no drain until it has it all.
-    fn is_unbound(&self) -> bool {
-        let is_stuck = |since: Instant| since.elapsed() > 5 * DRAIN_PATIENCE;
-        self.held || self.pinned.is_some() || self.paused && self.draining.is_some_and(is_stuck)
+    /// Whether faults may exceed the budget. QEMU reads the last part of a copy under its big lock,
+    /// and answers no drain until it has read everything.
+    fn may_exceed_budget(&self) -> bool {
+        let is_stuck = |since: Instant| since.elapsed() > 5 * DRAIN_TIMEOUT;
+        self.eviction_suspended
+            || self.pinned.is_some()
+            || self.paused && self.draining.is_some_and(is_stuck)
     }
 
-    /// Calls off the page's eviction, if it is under way.
-    pub(super) fn keep(&mut self, page: u64) {
-        if let Some(busy @ Busy::Leaving) = self.busy.get_mut(&page) {
-            *busy = Busy::Staying;
+    /// Cancels the page's eviction, if it is under way.
+    pub(super) fn cancel_eviction(&mut self, page: u64) {
+        if let Some(busy @ Busy::Evicting) = self.busy.get_mut(&page) {
+            *busy = Busy::EvictionCancelled;
         }
     }
 }

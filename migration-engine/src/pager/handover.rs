@@ -1,27 +1,27 @@
-//! A pager's part in a migration, at either end.
+//! The pager's part in a migration, on the source and on the destination.
 
 use yagura_api::peer::Pages;
 
 use super::{Busy, Pager};
 use crate::bitmap::Bitmap;
 use crate::table::Status;
-use crate::{Error, PAGE, Result, Stamp, runs, versions_of};
+use crate::{Error, PAGE, PageMeta, Result, runs, versions_of};
 
-/// What a split VM has of a page.
+/// Where a split VM's page is.
 #[derive(Clone, Copy)]
-pub(crate) enum Found {
+pub(crate) enum PageLocation {
     Zero,
-    /// With its copy in a store, if that is current.
-    Contents(Option<Stamp>),
-    Stored(Stamp),
+    /// With its replica in a store, if that is current.
+    Contents(Option<PageMeta>),
+    Stored(PageMeta),
 }
 
 impl Pager {
-    /// Notes pages from the sender with this `epoch`. The carried ones are in the file already.
-    pub(crate) fn arrive(&self, pages: &Pages, epoch: u32) -> Result<()> {
+    /// Records pages from the sender with this `epoch`. The carried ones are in the file already.
+    pub(crate) fn record_incoming(&self, pages: &Pages, epoch: u32) -> Result<()> {
         let (shared, mut holes, mut garbage) = (&self.shared, Vec::new(), Vec::new());
-        let carried = pages.carried.iter().map(|stamp| (stamp.number, Status::Dirty, None));
-        let stored = pages.stored.iter().map(|&stamp| (stamp.number, Status::Remote, Some(stamp)));
+        let carried = pages.carried.iter().map(|meta| (meta.number, Status::Dirty, None));
+        let stored = pages.stored.iter().map(|&meta| (meta.number, Status::Remote, Some(meta)));
         let zero = pages.zero.iter().map(|&page| (page, Status::Zero, None));
         let mut state = shared.state();
         for (page, status, copy) in carried.chain(stored).chain(zero) {
@@ -29,7 +29,7 @@ impl Pager {
                 shared.table.make_room(page)?;
             }
             let was = shared.table.status(page);
-            // Older copies are the source's until the commit.
+            // Older replicas belong to the source until the commit.
             let old = shared.table.set(page, status, copy);
             garbage.extend(old.filter(|old| versions_of(epoch).contains(&old.version)));
             state.remote = state.remote + u64::from(status == Status::Remote)
@@ -51,38 +51,43 @@ impl Pager {
         Ok(shared.file.punch(runs(&holes).map(|(_, run)| run))?)
     }
 
-    pub(crate) fn start_log(&self) -> Result<()> {
+    pub(crate) fn start_dirty_log(&self) -> Result<()> {
         let pages = self.shared.table.pages();
-        self.shared.state().log = Some(Bitmap::new(pages));
+        self.shared.state().dirty_log = Some(Bitmap::new(pages));
         // Any other page is logged when it comes in.
         let mut used = Bitmap::new(pages);
         used.extend(self.shared.table.used());
         used.runs().try_for_each(|run| self.shared.uffd.protect(run, true))
     }
 
-    pub(crate) fn take_log(&self) -> Result<Bitmap> {
-        let written = self.shared.state().log.as_mut().map(Bitmap::take).unwrap_or_default();
+    pub(crate) fn take_dirty_log(&self) -> Result<Bitmap> {
+        let written = self.shared.state().dirty_log.as_mut().map(Bitmap::take).unwrap_or_default();
         written.runs().try_for_each(|run| self.shared.uffd.protect(run, true))?;
         Ok(written)
     }
 
-    pub(crate) fn stop_log(&self) {
-        self.shared.state().log = None;
+    pub(crate) fn stop_dirty_log(&self) {
+        self.shared.state().dirty_log = None;
     }
 
     /// The pages that may hold anything but zeros.
     pub(crate) fn touched(&self) -> Bitmap {
         let table = &self.shared.table;
-        // One that began to be filled before the log did is logged when it is in.
+        // A page whose fetch began before the dirty log started is logged when the fetch ends.
         let mut touched = Bitmap::new(table.pages());
         touched.extend(table.used().filter(|&page| table.status(page) != Status::Zero));
         touched
     }
 
-    /// Reads sorted pages into their places in `buffer`. Remote ones are read too if `fetch`, but
-    /// stay remote.
-    pub(crate) fn read(&self, pages: &[u64], buffer: &mut [u8], fetch: bool) -> Result<Vec<Found>> {
-        let (shared, census) = (&self.shared, self.shared.stores.census());
+    /// Reads sorted pages into their positions in `buffer`. Remote ones are read too if `fetch`,
+    /// but stay remote.
+    pub(crate) fn read(
+        &self,
+        pages: &[u64],
+        buffer: &mut [u8],
+        fetch: bool,
+    ) -> Result<Vec<PageLocation>> {
+        let (shared, snapshot) = (&self.shared, self.shared.stores.snapshot());
         loop {
             let (steady, state) = (shared.file.steady(), shared.state());
             if pages.iter().any(|page| state.busy.get(page) == Some(&Busy::Fetching)) {
@@ -90,28 +95,28 @@ impl Pager {
                 drop(shared.wait(state));
                 continue;
             }
-            let find = |&page: &u64| match (shared.table.status(page), shared.table.stamp(page)) {
-                (Status::Zero, _) => Ok(Found::Zero),
-                (Status::Dirty, _) => Ok(Found::Contents(None)),
-                (Status::Clean, copy) => {
-                    Ok(Found::Contents(copy.filter(|copy| census.suffices(copy))))
-                }
+            let find = |&page: &u64| match (shared.table.status(page), shared.table.meta(page)) {
+                (Status::Zero, _) => Ok(PageLocation::Zero),
+                (Status::Dirty, _) => Ok(PageLocation::Contents(None)),
+                (Status::Clean, copy) => Ok(PageLocation::Contents(
+                    copy.filter(|copy| snapshot.has_enough_replicas(copy)),
+                )),
                 (Status::Remote, copy) => copy
-                    .map(Found::Stored)
+                    .map(PageLocation::Stored)
                     .ok_or_else(|| Error::Table(format!("page {page} is in no store"))),
             };
             let mut found = pages.iter().map(find).collect::<Result<Vec<_>>>()?;
             drop(state);
-            if found.iter().any(|found| matches!(found, Found::Contents(_))) {
+            if found.iter().any(|found| matches!(found, PageLocation::Contents(_))) {
                 crate::load(&shared.file, pages, buffer)?;
             }
             drop(steady);
             if !fetch {
                 return Ok(found);
             }
-            let is_outdated = |found: &Found| matches!(found, Found::Stored(copy) if !shared.table.has_version(copy));
+            let is_outdated = |found: &PageLocation| matches!(found, PageLocation::Stored(copy) if !shared.table.has_version(copy));
             match self.read_stored(&mut found, buffer) {
-                // It was written and evicted again meanwhile, and this copy deleted.
+                // It was written and evicted again meanwhile, and this version deleted.
                 Err(Error::Store(_, yagura_page_store::Error::Missing(_)))
                     if found.iter().any(is_outdated) => {}
                 outcome => return outcome.map(|()| found),
@@ -119,9 +124,10 @@ impl Pager {
         }
     }
 
-    fn read_stored(&self, found: &mut [Found], mut buffer: &mut [u8]) -> Result<()> {
-        let stored =
-            |found: &Found| if let Found::Stored(copy) = found { Some(*copy) } else { None };
+    fn read_stored(&self, found: &mut [PageLocation], mut buffer: &mut [u8]) -> Result<()> {
+        let stored = |found: &PageLocation| {
+            if let PageLocation::Stored(copy) = found { Some(*copy) } else { None }
+        };
         for alike in found.chunk_by_mut(|a, b| stored(a).is_some() == stored(b).is_some()) {
             let part =
                 buffer.split_off_mut(..alike.len() * PAGE).expect("there is room for each page");
@@ -129,18 +135,19 @@ impl Pager {
             if !copies.is_empty() {
                 let mut bad = Vec::new();
                 let got = self.shared.stores.get(&self.shared.keys, &copies, part, &mut bad);
-                self.shared.write_off(&mut self.shared.state(), &bad);
+                self.shared.record_bad_replicas(&mut self.shared.state(), &bad);
                 got?;
-                alike.fill(Found::Contents(None));
+                alike.fill(PageLocation::Contents(None));
             }
         }
         Ok(())
     }
 
-    /// After the VM has left, and this pager has stopped: deletes the copies that did not go with it.
+    /// Deletes the replicas that were not handed over. Call it after the VM has migrated and this
+    /// pager has stopped.
     pub(crate) fn discard_all_but(&self, handed_over: &Bitmap) {
         let table = &self.shared.table;
         let left = table.used().filter(|&page| !handed_over.has(page));
-        self.shared.stores.discard(left.filter_map(|page| table.stamp(page)).collect());
+        self.shared.stores.discard(left.filter_map(|page| table.meta(page)).collect());
     }
 }

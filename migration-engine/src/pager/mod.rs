@@ -6,20 +6,20 @@
 //!   `--evict------+------------------evict----------'
 //! ```
 //!
-//! KVM's asynchronous page faults ask for write access even when the guest only reads. So a dirty page may
-//! well be unchanged, and is compared with its copy's tag before it is sent again.
+//! KVM's asynchronous page faults ask for write access even when the guest only reads. So a dirty
+//! page may well be unchanged, and is compared with its replica's tag before it is sent again.
 //!
-//! The [`Table`] is the truth, and changes under one lock. A page comes in before the table says so,
-//! and is punched after the table says so. So after a crash at any point, a page that is in the file
-//! is good, and so is the table's word on all others. A page that cannot be had is never made up:
-//! whoever wants it waits.
+//! The [`Table`] is authoritative, and changes under one lock. A page is installed before the table
+//! says so, and is punched after the table says so. So after a crash at any point, a page that is
+//! in the file is valid, and so is the table's entry for every other page. A page that cannot be
+//! fetched is never faked: the thread that needs it stalls.
 
 mod clock;
 mod evict;
 mod fault;
 mod handover;
 mod latency;
-mod mend;
+mod replicate;
 #[cfg(test)]
 mod tests;
 mod verify;
@@ -35,28 +35,30 @@ use serde::{Deserialize, Serialize};
 use yagura_guest_ram::{Access, Extent, Presence, RamFile};
 
 use self::clock::{Clock, Heat, ReadAhead};
-pub(crate) use self::handover::Found;
+pub(crate) use self::handover::PageLocation;
 pub use self::latency::Latency;
-use self::verify::Tally;
+use self::verify::ReplicaStats;
 use crate::bitmap::Bitmap;
 use crate::policy::Protect;
 use crate::table::Status;
 use crate::{
-    Doing, Drain, Judge, Keys, Mode, PAGE, Progress, Result, Stores, Table, Uffd, Writer, lock,
+    Drain, IoContext, Judge, Keys, Mode, PAGE, PageEncryptor, Progress, Result, Stores, Table,
+    Uffd, lock,
 };
 
 /// With less, a guest would do little but wait.
 pub const LEAST_KEEP_BYTES: u64 = 16 << 20;
 
-/// How a VM is paged. It is stored with the VM, and travels with it.
+/// How a VM is paged. It is stored with the VM, and migrates with it.
 #[derive(Clone, Debug, Deserialize, Serialize)]
 pub struct Split {
     /// Names its pages in the stores.
     pub space: String,
-    /// Their addresses. One that was drained leaves an empty one, since places must not change.
+    /// The stores' addresses. A drained store leaves an empty string, since indexes must not
+    /// change.
     pub stores: Vec<String>,
-    /// Those that were drained, and are still to delete the space. Only the VM's host may have them do
-    /// so, since only it knows that they have not been added again.
+    /// Drained stores that have yet to delete the space. Only the VM's host may tell them to, since
+    /// only it knows that they have not been added again.
     #[serde(default)]
     pub drained: Vec<String>,
     /// How many stores are to have each page.
@@ -74,25 +76,25 @@ fn one() -> u32 {
 /// How many pages may be resident.
 #[derive(Clone, Copy)]
 pub struct Budget {
-    most: u64,
+    max_pages: u64,
     /// What is evicted at a time.
     batch: u64,
 }
 
 impl Budget {
     pub fn new(keep_bytes: u64) -> Self {
-        let most = keep_bytes / PAGE as u64;
-        Self { most, batch: (most / 32).clamp(16, 1024) }
+        let max_pages = keep_bytes / PAGE as u64;
+        Self { max_pages, batch: (max_pages / 32).clamp(16, 1024) }
     }
 
     /// Above this, eviction starts.
     pub fn steady(&self) -> u64 {
-        self.most.saturating_sub(3 * self.batch)
+        self.max_pages.saturating_sub(3 * self.batch)
     }
 
-    /// Here faults wait. The rest is for those that a drain is waiting for.
+    /// At this level faults wait. The rest is reserved for faults that a drain is waiting for.
     fn full(&self) -> u64 {
-        self.most.saturating_sub(self.batch)
+        self.max_pages.saturating_sub(self.batch)
     }
 }
 
@@ -100,16 +102,16 @@ impl Budget {
 enum Busy {
     Fetching,
     /// On its way to a store, and still resident.
-    Leaving,
-    /// It was written or pinned while it was leaving.
-    Staying,
+    Evicting,
+    /// It was written or pinned during its eviction.
+    EvictionCancelled,
     Punching,
 }
 
 /// What eviction needs of the VM.
 struct Evictor {
-    writer: Writer,
-    judge: Arc<Judge>,
+    encryptor: PageEncryptor,
+    classifier: Arc<Judge>,
     drain: Box<dyn Drain>,
 }
 
@@ -117,7 +119,7 @@ struct State {
     busy: FxHashMap<u64, Busy>,
     clock: Clock,
     ahead: ReadAhead,
-    /// What takes up room, pages on their way in and out included.
+    /// How many pages use memory, including those being fetched or evicted.
     occupied: u64,
     remote: u64,
     page_ins: u64,
@@ -125,24 +127,25 @@ struct State {
     page_outs: u64,
     uploads: u64,
     evictor: Option<Arc<Evictor>>,
-    /// While it is, nothing is evicted or deleted, and no fault waits for room.
-    held: bool,
+    /// While set, nothing is evicted or deleted, and no fault waits for room.
+    eviction_suspended: bool,
     evicting: bool,
     evictions: u64,
-    /// As last counted. Before the stores have been asked, no copy is verified.
-    tally: Option<Tally>,
-    /// Since when.
+    /// As last counted. Until the stores have been probed, no replica is verified.
+    replica_stats: Option<ReplicaStats>,
+    /// When the drain in progress began.
     draining: Option<Instant>,
     /// Why no drain can succeed. Nothing that may have been written is evicted, and no fault waits for room.
     pinned: Option<String>,
-    /// The guest stands still, so that only QEMU itself can fault.
+    /// The guest is paused, so only QEMU itself can fault.
     paused: bool,
     stopping: bool,
-    /// Why pages that the guest waits for cannot be had, and why the last eviction failed.
+    /// Since when and why each page that the guest waits for is unavailable, and why the last
+    /// eviction failed.
     stalls: BTreeMap<u64, (SystemTime, String)>,
-    trouble: Option<String>,
+    eviction_error: Option<String>,
     /// During a migration, the pages that have changed.
-    log: Option<Bitmap>,
+    dirty_log: Option<Bitmap>,
 }
 
 struct Shared {
@@ -159,9 +162,9 @@ struct Shared {
     settled: Condvar,
     /// Wakes the evictor.
     pressure: Condvar,
-    /// Wakes the mender, to start or to end.
-    mending: Condvar,
-    /// Held by the mender or a drain, while it goes over the pages.
+    /// Wakes the re-replication thread, to start or to stop.
+    replication_wakeup: Condvar,
+    /// Locked by re-replication or a store drain while it scans the pages.
     rewriting: Mutex<()>,
 }
 
@@ -182,7 +185,7 @@ pub struct Stats {
     pub pinned: Option<String>,
     pub stall: Option<String>,
     pub stalled_since: Option<SystemTime>,
-    /// What has fewer verified copies than it should.
+    /// How much memory has fewer verified replicas than it should.
     pub short_bytes: u64,
     pub unverified_bytes: u64,
     pub unreadable_bytes: u64,
@@ -202,8 +205,9 @@ impl Shared {
 
     /// Makes the table agree with the file, whatever an earlier daemon was in the middle of.
     fn recover(&self) -> Result<()> {
-        // It may have been ending an unsplit. From here on, no hole fills behind our back.
-        self.uffd.watch(Mode::Page)?;
+        // The earlier daemon may have been finishing an unsplit. From here on, no hole is filled
+        // without a fault.
+        self.uffd.register_range(Mode::Page)?;
         let (mut filled, mut state) = (Bitmap::new(self.table.pages()), self.state());
         self.file.filled(|run| filled.add_run(run))?;
         filled.pages().try_for_each(|page| self.table.make_room(page))?;
@@ -217,7 +221,7 @@ impl Shared {
                 state.remote += 1;
             }
         }
-        // It may have read faults that it never answered.
+        // The earlier daemon may have read faults that it never answered.
         self.uffd.wake(0..self.table.pages());
         Ok(())
     }
@@ -226,7 +230,8 @@ impl Shared {
 /// What a pager is made of.
 pub struct Parts {
     pub file: Arc<RamFile>,
-    /// The process that it watches must keep a copy. Otherwise our death turns holes into zeros.
+    /// The faulting process must keep a duplicate. Otherwise holes read as zeros if the daemon
+    /// dies.
     pub uffd: Uffd,
     pub table: Table,
     pub stores: Stores,
@@ -240,7 +245,7 @@ impl Pager {
         Self::start(split, parts, |shared| shared.uffd.register(Mode::Page))
     }
 
-    /// The same, where an earlier daemon left off.
+    /// Like [`Self::new`], but continues where an earlier daemon left off.
     pub fn resume(split: &Split, parts: Parts) -> Result<Arc<Self>> {
         Self::start(split, parts, Shared::recover)
     }
@@ -250,7 +255,7 @@ impl Pager {
         let (pages, budget) = (table.pages(), Budget::new(split.keep_bytes));
         let state = State {
             busy: FxHashMap::default(),
-            clock: Clock::new(pages, budget.most, split.random_eviction),
+            clock: Clock::new(pages, budget.max_pages, split.random_eviction),
             ahead: ReadAhead::default(),
             occupied: 0,
             remote: 0,
@@ -260,16 +265,16 @@ impl Pager {
             uploads: 0,
             pinned: None,
             evictor: None,
-            held: true,
+            eviction_suspended: true,
             evicting: false,
             evictions: 0,
-            tally: None,
+            replica_stats: None,
             draining: None,
             paused: false,
             stopping: false,
             stalls: BTreeMap::new(),
-            trouble: None,
-            log: None,
+            eviction_error: None,
+            dirty_log: None,
         };
         let shared = Arc::new(Shared {
             keys: Keys::new(&table.secret(), &split.space),
@@ -278,7 +283,7 @@ impl Pager {
             state: state.into(),
             settled: Condvar::new(),
             pressure: Condvar::new(),
-            mending: Condvar::new(),
+            replication_wakeup: Condvar::new(),
             rewriting: Mutex::default(),
             file,
             uffd,
@@ -292,39 +297,41 @@ impl Pager {
         let pager = Self { shared, threads: Mutex::default() };
         let serving =
             std::iter::repeat_n(("page-in", Shared::serve_faults as fn(&Shared)), threads);
-        for (name, work) in
-            serving.chain([("page-out", Shared::evict as fn(&Shared)), ("mend", Shared::mend)])
-        {
+        for (name, work) in serving.chain([
+            ("page-out", Shared::evict as fn(&Shared)),
+            ("re-replicate", Shared::maintain_replicas),
+        ]) {
             let shared = pager.shared.clone();
             let thread = thread::Builder::new().name(name.into()).spawn(move || work(&shared));
-            lock(&pager.threads).push(thread.doing("start a thread")?);
+            lock(&pager.threads).push(thread.io_context("start a thread")?);
         }
         Ok(pager.into())
     }
 
-    /// The VM's stored pages must be this host's by now. Others have used no epoch above `epoch`.
+    /// This host must own the VM's stored pages by now. Other hosts have used no epoch above
+    /// `epoch`.
     pub fn start_evicting(
         &self,
         epoch: u32,
-        judge: Arc<Judge>,
+        classifier: Arc<Judge>,
         drain: Box<dyn Drain>,
     ) -> Result<()> {
-        let writer = self.shared.keys.writer(self.shared.table.new_epoch(epoch)?);
-        self.shared.state().evictor = Some(Arc::new(Evictor { writer, judge, drain }));
+        let encryptor = self.shared.keys.writer(self.shared.table.new_epoch(epoch)?);
+        self.shared.state().evictor = Some(Arc::new(Evictor { encryptor, classifier, drain }));
         self.hold(false);
-        self.shared.mending.notify_all();
+        self.shared.replication_wakeup.notify_all();
         Ok(())
     }
 
-    /// While held, it starts no eviction, and the budget does not bind.
-    pub fn hold(&self, held: bool) {
+    /// While eviction is suspended, none starts, and the budget is not enforced.
+    pub fn hold(&self, suspended: bool) {
         let mut state = self.shared.state();
-        state.held = held || state.evictor.is_none();
+        state.eviction_suspended = suspended || state.evictor.is_none();
         self.shared.pressure.notify_all();
         self.shared.settled.notify_all();
     }
 
-    /// Says whether the guest stands still, as it does at the end of a copy that QEMU makes of it.
+    /// Records whether the guest is paused, as it is at the end of a copy that QEMU makes of it.
     pub fn set_paused(&self, paused: bool) {
         self.shared.state().paused = paused;
     }
@@ -337,10 +344,15 @@ impl Pager {
         let state = self.shared.state();
         let State { page_ins, page_outs, uploads, latency, .. } = *state;
         let (stalled_since, stall) = state.stalls.values().min().cloned().unzip();
-        let unknown = Tally { short: state.remote, unverified: state.remote, unreadable: 0 };
-        let Tally { short, unverified, unreadable } = state.tally.unwrap_or(unknown);
+        let unknown = ReplicaStats {
+            under_replicated: state.remote,
+            unverified: state.remote,
+            unreadable: 0,
+        };
+        let ReplicaStats { under_replicated, unverified, unreadable } =
+            state.replica_stats.unwrap_or(unknown);
         let bytes = |pages: u64| pages.min(state.remote) * PAGE as u64;
-        let is_busy = !state.busy.is_empty() || state.trouble.is_some();
+        let is_busy = !state.busy.is_empty() || state.eviction_error.is_some();
         Stats {
             remote_bytes: state.remote * PAGE as u64,
             page_ins,
@@ -350,7 +362,7 @@ impl Pager {
             pinned: state.pinned.clone(),
             stall,
             stalled_since,
-            short_bytes: bytes(short),
+            short_bytes: bytes(under_replicated),
             unverified_bytes: bytes(unverified),
             unreadable_bytes: bytes(unreadable),
             bad_copies: self.shared.table.bad_copies().load(Relaxed),
@@ -358,12 +370,12 @@ impl Pager {
         }
     }
 
-    /// Brings every page home, and then stops for good. After a failure it pages as before.
+    /// Fetches every remote page, and then stops for good. After a failure it pages as before.
     pub fn unsplit(&self, progress: &Progress) -> Result<()> {
         const STEP: u64 = 256;
         self.hold(true);
         let shared = &self.shared;
-        let bring_all = || {
+        let fetch_all = || {
             while shared.state().evicting {
                 progress.sleep(std::time::Duration::from_millis(2))?;
             }
@@ -372,26 +384,26 @@ impl Pager {
             for page in shared.table.used() {
                 while shared.table.status(page) == Status::Remote {
                     progress.check()?;
-                    shared.bring(page, STEP, Access::Read, &mut buffer)?;
+                    shared.make_resident(page, STEP, Access::Read, &mut buffer)?;
                     let left = self.stats().remote_bytes;
                     progress.update(|job| {
                         (job.bytes_sent, job.bytes_left) = (before - left, left);
-                        crate::progress::pace(job, started.elapsed());
+                        crate::progress::update_rate(job, started.elapsed());
                     });
                 }
             }
             progress.commit()
         };
-        bring_all().and_then(|()| shared.uffd.unregister()).inspect_err(|_| self.hold(false))?;
+        fetch_all().and_then(|()| shared.uffd.unregister()).inspect_err(|_| self.hold(false))?;
         shared.file.set_pager(None);
         self.stop();
         Ok(())
     }
 
-    /// From here on it makes no space anew in any store.
+    /// Tells the threads to stop. From here on, the pager recreates the space in no store.
     pub fn signal_stop(&self) {
         self.shared.state().stopping = true;
-        self.shared.mending.notify_all();
+        self.shared.replication_wakeup.notify_all();
         self.shared.queue.close();
         self.hold(true);
     }
@@ -421,13 +433,13 @@ impl yagura_guest_ram::Pager for Shared {
 
     fn fetch(&self, extent: Extent, access: Access) -> Result<(), yagura_guest_ram::Error> {
         let (pages, mut buffer) = (extent.pages(), Vec::new());
-        let brought = pages
+        let fetched = pages
             .clone()
-            .try_for_each(|page| self.bring(page, pages.end - page, access, &mut buffer));
-        brought.map_err(|error| yagura_guest_ram::Error::Unavailable(error.to_string()))
+            .try_for_each(|page| self.make_resident(page, pages.end - page, access, &mut buffer));
+        fetched.map_err(|error| yagura_guest_ram::Error::Unavailable(error.to_string()))
     }
 
     fn pin_limit(&self) -> u64 {
-        self.budget.most / 2 * PAGE as u64
+        self.budget.max_pages / 2 * PAGE as u64
     }
 }

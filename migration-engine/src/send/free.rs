@@ -1,4 +1,4 @@
-//! What the guest's kernel says of its pages, in the file's terms.
+//! Classifies pages by the guest kernel's records, as page numbers in the RAM file.
 
 use std::sync::Arc;
 use std::time::{Duration, Instant};
@@ -10,16 +10,16 @@ use crate::bitmap::Bitmap;
 
 const PAGE: u64 = crate::PAGE as u64;
 
-/// The records of so many pages take up 8 MiB.
+/// The kernel's records of this many pages take up 8 MiB.
 const SWEEP: u64 = 128 << 10;
 
-/// Where it cannot tell, or runs out of time, pages are simply in use.
-pub struct Census {
+/// Pages count as in use if the scan cannot classify them, or times out.
+pub struct PageScanner {
     pub ram: Arc<GuestRam>,
     pub os: Option<Arc<dyn GuestOs>>,
 }
 
-impl Census {
+impl PageScanner {
     fn empty(&self) -> Bitmap {
         Bitmap::new(self.ram.size() / PAGE)
     }
@@ -38,9 +38,9 @@ impl Census {
         self.os.as_deref().filter(|os| os.is_current())
     }
 
-    /// The kernel's own pages and all code, without which little runs.
-    pub fn vital(&self) -> Bitmap {
-        let mut vital = self.empty();
+    /// The kernel's own pages and all code, which the guest needs for almost anything.
+    pub fn essential(&self) -> Bitmap {
+        let mut essential = self.empty();
         if let Some(os) = self.os() {
             let mut reached = self.sweeper();
             let _ = os.classify(self.deadline(), &mut |run| {
@@ -49,27 +49,30 @@ impl Census {
                     run.class,
                     PageClass::Kernel | PageClass::KernelCode | PageClass::UserCode
                 ) {
-                    self.add(&mut vital, run);
+                    self.add(&mut essential, run);
                 }
             });
         }
-        vital
+        essential
     }
 
-    /// Those of `pages` whose contents do not matter. The records of scattered ones stay mapped, at 1.6%
-    /// of their size, so that the last look at them, with the guest stopped, takes no faults.
+    /// Those of `pages` whose contents do not matter. The kernel's records of scattered pages stay
+    /// mapped, at 1.6% of their size, so that the last scan, with the guest paused, takes no
+    /// faults.
     pub fn free(&self, pages: &Bitmap) -> Bitmap {
         self.find_free(pages, |_| {})
     }
 
-    /// The same, for so many that their records would swell the daemon.
+    /// Like [`Self::free`], for so many pages that keeping their records mapped would bloat the
+    /// daemon.
     pub fn sweep_free(&self, pages: &Bitmap) -> Bitmap {
         let free = self.find_free(pages, self.sweeper());
         self.ram.file().end_sweep();
         free
     }
 
-    /// Told of each frame that is reached, it keeps only the latest records mapped.
+    /// Returns a callback for each address that the scan reaches, which keeps only the latest
+    /// records mapped.
     fn sweeper(&self) -> impl FnMut(GuestAddress) {
         let mut stretch = 0;
         move |address| {

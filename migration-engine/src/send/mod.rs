@@ -16,14 +16,15 @@ use yagura_api::channel::Channel;
 use yagura_guest_ram::GuestRam;
 use yagura_introspect::GuestOs;
 
-use self::free::Census;
+use self::free::PageScanner;
 use self::pace::{Next, Pace, bytes};
 use self::stream::{BATCH, Batch, Limiter, Placement, Round, Stream};
 pub use self::stream::{answer, tell};
 use crate::bitmap::Bitmap;
 use crate::pager::Budget;
 use crate::{
-    Doing, Drain, Error, Judge, PAGE, Progress, Reads, Result, Stores, Tracker, Writer, lock,
+    Drain, Error, IoContext, Judge, PAGE, PageEncryptor, Progress, Reads, Result, Stores, Tracker,
+    lock,
 };
 
 /// In pages. Classifying more than this maps a good part of the guest's records of them.
@@ -40,7 +41,7 @@ pub trait Machine: Sync {
     /// Whether the first vCPU, which is the one that would be starting another, runs this system.
     fn runs(&self, os: &dyn GuestOs) -> bool;
 
-    /// Stops the VM for the switch-over.
+    /// Stops the VM for the switchover.
     fn stop(&self) -> Result<()>;
 }
 
@@ -54,8 +55,8 @@ pub struct Parts {
     /// Whether the guest can have holes punched, which no tracker sees.
     pub balloon: bool,
     pub judge: Arc<Judge>,
-    pub writer: Writer,
-    /// If the VM is to arrive split.
+    pub writer: PageEncryptor,
+    /// Set if the VM is to be split on the destination.
     pub split: Option<(Stores, Budget)>,
     pub streams: Vec<Channel>,
     /// In bytes a second.
@@ -65,15 +66,15 @@ pub struct Parts {
 
 pub struct Sender {
     parts: Parts,
-    census: Census,
+    scanner: PageScanner,
     streams: Vec<Stream>,
     placement: Mutex<Placement>,
     limiter: Option<Limiter>,
     /// Left out as free, and not written since.
     skipped: Bitmap,
-    /// What the guest was seen to use, and what it cannot do without.
+    /// The pages that the guest was seen to use, and its kernel and code pages.
     hot: Bitmap,
-    vital: Bitmap,
+    essential: Bitmap,
     started: Instant,
 }
 
@@ -84,7 +85,7 @@ pub fn estimate(
     pager: Option<&crate::pager::Pager>,
 ) -> Result<(u64, u64)> {
     let touched = touched(&ram, pager)?;
-    let free = Census { ram, os }.sweep_free(&touched).count();
+    let free = PageScanner { ram, os }.sweep_free(&touched).count();
     Ok((bytes(touched.count() - free), bytes(free)))
 }
 
@@ -106,7 +107,7 @@ impl Sender {
             job.history = parts.split.as_ref().map(|_| "writes".into());
         });
         Self {
-            census: Census { ram: parts.ram.clone(), os: parts.os.clone() },
+            scanner: PageScanner { ram: parts.ram.clone(), os: parts.os.clone() },
             placement: Placement { main: empty(), stored: empty(), handed_over: empty(), used: 0 }
                 .into(),
             limiter: parts
@@ -114,7 +115,7 @@ impl Sender {
                 .map(|bytes_a_second| Limiter { bytes_a_second, free_at: Instant::now().into() }),
             skipped: empty(),
             hot: empty(),
-            vital: empty(),
+            essential: empty(),
             started: Instant::now(),
             streams: parts.streams.drain(..).map(Stream::new).collect(),
             parts,
@@ -128,15 +129,15 @@ impl Sender {
         Ok(written)
     }
 
-    /// Copies until the rest would fit in `downtime`. A throttled VM is stopped by then, since it
-    /// would outrun us again in the time that QEMU takes to stop it.
+    /// Runs pre-copy until the rest would fit in `downtime`. A throttled VM is stopped on return,
+    /// since it would dirty too many pages again in the time that QEMU takes to stop it.
     pub fn copy(&mut self, machine: &dyn Machine, downtime: Duration) -> Result<()> {
         thread::scope(|scope| {
             let (throttle, shares) = mpsc::channel();
             let throttler = thread::Builder::new().name("throttle".into());
             let throttler = throttler
                 .spawn_scoped(scope, move || throttle_by(&shares, machine))
-                .doing("start a thread")?;
+                .io_context("start a thread")?;
             let copied = self.rounds(machine, downtime, &move |share| throttle.send(share).is_ok());
             throttler.join().unwrap_or_else(|panic| std::panic::resume_unwind(panic)).and(copied)
         })
@@ -154,7 +155,7 @@ impl Sender {
             self.take_written()?.or(&touched(&self.parts.ram, self.parts.tracker.pager())?);
         self.started = Instant::now();
         if let Some(&(_, budget)) = self.parts.split.as_ref() {
-            self.vital = self.census.vital();
+            self.essential = self.scanner.essential();
             // A VM that is split already has its cold pages in stores.
             if self.parts.tracker.pager().is_none() {
                 pending = self.spill(&pending, budget)?;
@@ -168,9 +169,10 @@ impl Sender {
                 (job.rounds, job.phase) = (number, format!("copying, round {number}"))
             });
             self.live_round(&pending, number)?;
-            // Between a reset and the next kernel's start, the old one's word on free pages is worthless.
+            // Between a reset and the next kernel's start, the old kernel's records of free pages
+            // are invalid.
             let is_stale = |os: &mut Arc<dyn GuestOs>| !machine.runs(&**os);
-            if last && self.census.os.take_if(is_stale).is_none() {
+            if last && self.scanner.os.take_if(is_stale).is_none() {
                 return if pace.share < 1.0 { machine.stop() } else { Ok(()) };
             }
             last = false;
@@ -184,33 +186,33 @@ impl Sender {
             });
             match next {
                 Next::Again if pace.share < 1.0 && !throttle(pace.share) => {
-                    return Err(Error::Diverges);
+                    return Err(Error::NotConverging);
                 }
                 Next::Again => {}
-                Next::GiveUp => return Err(Error::Diverges),
+                Next::GiveUp => return Err(Error::NotConverging),
                 Next::SwitchOver if quiet => last = true,
-                // That may take a while, so the pace is judged once more afterwards.
+                // Quiescing may take a while, so convergence is checked once more afterwards.
                 Next::SwitchOver => quiet = machine.quiesce().map(|()| true)?,
             }
         }
     }
 
     /// Drains disk I/O, and returns those of the `written` and the skipped pages that are in use.
-    /// Whether a page is free for good is known only when the VM has stopped, but what can be found
-    /// out before then need not be sent while it stands still.
+    /// Whether a page stays free is known only when the VM has stopped, but pages found to be in
+    /// use before then need not be sent during the downtime.
     fn in_use(&mut self, written: &Bitmap) -> Result<Bitmap> {
         if self.parts.drain.is_needed()? {
             self.parts.drain.wait()?;
         }
         let candidates = self.skipped.take().or(written);
         self.skipped = match written.count() > LARGE_ROUND {
-            true => self.census.sweep_free(&candidates),
-            false => self.census.free(&candidates),
+            true => self.scanner.sweep_free(&candidates),
+            false => self.scanner.free(&candidates),
         };
         Ok(candidates.without(&self.skipped))
     }
 
-    fn note_reads(&mut self, among: &Bitmap) -> Result<()> {
+    fn record_reads(&mut self, among: &Bitmap) -> Result<()> {
         if let Some(reads) =
             self.parts.reads.as_mut().and_then(|reads| reads.wait().then_some(reads))
         {
@@ -226,10 +228,11 @@ impl Sender {
         self.parts.progress.phase("copying cold pages");
         let used = self.in_use(pending)?;
         if !self.parts.reads.as_ref().is_some_and(Reads::is_pending) {
-            self.note_reads(&used)?;
+            self.record_reads(&used)?;
         }
         let excess = used.count().saturating_sub(room_for_cold(budget.steady()));
-        let (cold, mut first) = (used.clone().without(&self.hot).without(&self.vital), used.like());
+        let (cold, mut first) =
+            (used.clone().without(&self.hot).without(&self.essential), used.like());
         first.extend(cold.pages().take(excess as usize));
         let rest = used.without(&first);
         self.round(&first, Pass::Spill { after: rest.count() })?;
@@ -246,7 +249,7 @@ impl Sender {
             drop(placement);
             // The first two rounds cover nearly all of the time, and later ones must be quick.
             if number <= 2 {
-                self.note_reads(&stored.clone().or(&pages))?;
+                self.record_reads(&stored.clone().or(&pages))?;
             }
             let room =
                 budget.steady().saturating_sub(pages.clone().and(&self.hot).or(&main).count());
@@ -257,7 +260,7 @@ impl Sender {
 
     /// With the VM stopped: the pages that were left out and turn out not to be free.
     pub fn confirm(&self) -> Unconfirmed {
-        Unconfirmed(self.skipped.clone().without(&self.census.free(&self.skipped)))
+        Unconfirmed(self.skipped.clone().without(&self.scanner.free(&self.skipped)))
     }
 
     /// With the devices saved: sends the rest.
@@ -271,16 +274,16 @@ impl Sender {
         self.round(&rest, Pass::Last)
     }
 
-    /// After a VM that was split already has left, split: deletes the stored copies that did not go with
-    /// it, and has the stores set their new `shares` aside.
+    /// After an already split VM has migrated and is still split: deletes the replicas that were
+    /// not handed over, and reserves the new `shares` in the stores.
     pub fn tidy(&self, shares: &[u64]) {
         if let Some((pager, (stores, _))) =
             self.parts.tracker.pager().zip(self.parts.split.as_ref())
         {
-            if let Err(error) = stores.reserve(|place| shares.get(place).copied()) {
-                self.parts
-                    .progress
-                    .warn(format!("not all of the room that it may need is set aside: {error}"));
+            if let Err(error) = stores.reserve(|store_index| shares.get(store_index).copied()) {
+                self.parts.progress.warn(format!(
+                    "cannot reserve all the room that the VM may need in its stores: {error}"
+                ));
             }
             pager.stop();
             pager.discard_all_but(&lock(&self.placement).handed_over);
@@ -288,7 +291,7 @@ impl Sender {
     }
 
     fn round(&mut self, pages: &Bitmap, pass: Pass) -> Result<()> {
-        let Parts { ram, tracker, split, judge, writer, progress, .. } = &self.parts;
+        let Parts { ram, tracker, split, progress, .. } = &self.parts;
         let (known, had_room) = {
             let placement = &mut *lock(&self.placement);
             let known = placement.main.clone().or(&placement.stored);
@@ -313,11 +316,11 @@ impl Sender {
         };
         let hot = pages.clone().and(&self.hot).without(&had_room);
         let rest = pages.clone().without(&self.hot).without(&had_room);
-        let (vital, cold) = (rest.clone().and(&self.vital), rest.without(&self.vital));
+        let (essential, cold) = (rest.clone().and(&self.essential), rest.without(&self.essential));
         let ranks = [
             (&had_room, true, room),
             (&hot, true, room),
-            (&vital, false, room_for_cold(room)),
+            (&essential, false, room_for_cold(room)),
             (&cold, false, room_for_cold(room)),
         ];
         let batches = Mutex::new(ranks.into_iter().flat_map(|(pages, hot, limit)| {
@@ -337,8 +340,8 @@ impl Sender {
             known: &known,
             limiter: self.limiter.as_ref().filter(|_| pass != Pass::Last),
             started: self.started,
-            judge,
-            writer,
+            classifier: &self.parts.judge,
+            encryptor: &self.parts.writer,
             progress,
         };
         let failure = Mutex::new(None);
@@ -391,7 +394,7 @@ fn room_for_cold(room: u64) -> u64 {
 /// From [`Sender::confirm`], for [`Sender::finish`].
 pub struct Unconfirmed(Bitmap);
 
-/// Lets the vCPUs run for the latest share of the time, until no more can come.
+/// Lets the vCPUs run for the latest share of the time, until the sender of `shares` is dropped.
 fn throttle_by(shares: &mpsc::Receiver<f64>, machine: &dyn Machine) -> Result<()> {
     let Ok(mut share) = shares.recv() else { return Ok(()) };
     loop {

@@ -1,4 +1,4 @@
-//! When to stop copying, and when to slow the guest down.
+//! When to end pre-copy, and when to throttle the guest.
 
 use std::time::Duration;
 
@@ -6,9 +6,9 @@ use crate::PAGE;
 
 /// So few that another round would take longer than sending them.
 const FEW_PAGES: u64 = 256;
-const LEAST_SHARE: f64 = 1.0 / 256.0;
-/// How many rounds may fail to gain at the hardest throttle.
-const LAST_CHANCES: u32 = 20;
+const MIN_SHARE: f64 = 1.0 / 256.0;
+/// How many rounds may make too little progress at the maximum throttle.
+const MAX_FUTILE_ROUNDS: u32 = 20;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Next {
@@ -24,7 +24,7 @@ pub struct Pace {
     time: Duration,
     /// The share of the time in which the vCPUs run.
     pub share: f64,
-    chances: u32,
+    rounds_left: u32,
 }
 
 impl Pace {
@@ -34,7 +34,7 @@ impl Pace {
             pages: 0,
             time: Duration::ZERO,
             share: 1.0,
-            chances: LAST_CHANCES,
+            rounds_left: MAX_FUTILE_ROUNDS,
         }
     }
 
@@ -46,26 +46,26 @@ impl Pace {
         }
         let fits = self.time.as_secs_f64() * dirty as f64
             <= self.allowance.as_secs_f64() * self.pages as f64;
-        let gains = 2 * dirty < sent;
-        match (fits, gains) {
+        let converges = 2 * dirty < sent;
+        match (fits, converges) {
             (true, true) if dirty > FEW_PAGES => Next::Again,
             (true, _) => Next::SwitchOver,
             (false, true) => Next::Again,
-            (false, false) if self.share > LEAST_SHARE => {
+            (false, false) if self.share > MIN_SHARE => {
                 // A guest that rewrote nearly everything may be far faster than that shows.
                 self.share =
-                    LEAST_SHARE.max(self.share / if 4 * dirty > 3 * sent { 4.0 } else { 2.0 });
+                    MIN_SHARE.max(self.share / if 4 * dirty > 3 * sent { 4.0 } else { 2.0 });
                 Next::Again
             }
             (false, false) => {
-                self.chances -= 1;
-                if self.chances == 0 { Next::GiveUp } else { Next::Again }
+                self.rounds_left -= 1;
+                if self.rounds_left == 0 { Next::GiveUp } else { Next::Again }
             }
         }
     }
 }
 
-/// How long the vCPUs run and then stand still, to run for a `share` of the time.
+/// How long the vCPUs run and then pause, to run for a `share` of the time.
 pub fn duty(share: f64) -> (Duration, Duration) {
     let on = Duration::from_millis(20).mul_f64(share).max(Duration::from_millis(1));
     (on, on.mul_f64((1.0 - share) / share))
@@ -93,7 +93,7 @@ mod tests {
     }
 
     #[test]
-    fn only_a_guest_that_outruns_the_link_is_throttled() {
+    fn only_a_guest_that_writes_faster_than_the_link_is_throttled() {
         let (end, share, left) = simulate(5_000.0);
         assert!(end == Next::SwitchOver && share == 1.0 && left <= 625);
         let (end, share, left) = simulate(500_000.0);

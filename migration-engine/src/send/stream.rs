@@ -1,4 +1,4 @@
-//! One of the parallel streams: read, judge, seal, send.
+//! One of the parallel streams: read, classify, encrypt, send.
 
 use std::sync::Mutex;
 use std::time::{Duration, Instant};
@@ -9,8 +9,10 @@ use yagura_guest_ram::RamFile;
 
 use super::pace::bytes;
 use crate::bitmap::Bitmap;
-use crate::pager::{Found, Pager};
-use crate::{Error, Judge, PAGE, Progress, Result, Stores, Writer, is_zero, load, lock, retain};
+use crate::pager::{PageLocation, Pager};
+use crate::{
+    Error, Judge, PAGE, PageEncryptor, Progress, Result, Stores, is_zero, load, lock, retain,
+};
 
 /// How many pages a stream handles at a time: few enough to stay in the CPU's cache.
 pub const BATCH: usize = 64;
@@ -19,7 +21,7 @@ pub const BATCH: usize = 64;
 pub struct Placement {
     pub main: Bitmap,
     pub stored: Bitmap,
-    /// Those of `stored` whose copy is the source's pager's.
+    /// Those of `stored` whose replicas were written by the source's pager.
     pub handed_over: Bitmap,
     /// How many pages the main host has been given.
     pub used: u64,
@@ -37,10 +39,10 @@ pub struct Batch {
 pub struct Round<'a> {
     pub file: &'a RamFile,
     pub pager: Option<&'a Pager>,
-    /// Without them, the VM arrives whole.
+    /// Without stores, the destination gets all of the VM's memory.
     pub stores: Option<&'a Stores>,
-    pub judge: &'a Judge,
-    pub writer: &'a Writer,
+    pub classifier: &'a Judge,
+    pub encryptor: &'a PageEncryptor,
     pub progress: &'a Progress,
     pub placement: &'a Mutex<Placement>,
     /// The pages that the destination does not believe to be zero.
@@ -83,9 +85,9 @@ impl Stream {
         };
         let (all, mut found) = (pages.len() as u64, found.into_iter());
         retain(&mut pages, &mut self.buffer, |page, data| {
-            match found.next().unwrap_or(Found::Contents(None)) {
-                Found::Stored(copy) => message.stored.push(copy),
-                Found::Contents(copy) if !is_zero(data) => {
+            match found.next().unwrap_or(PageLocation::Contents(None)) {
+                PageLocation::Stored(copy) => message.stored.push(copy),
+                PageLocation::Contents(copy) if !is_zero(data) => {
                     copies.push(copy);
                     return true;
                 }
@@ -119,16 +121,16 @@ impl Stream {
         };
 
         let contents = &mut self.buffer[..pages.len() * PAGE];
-        let protections = round.judge.protections(&pages, contents);
-        message.carried = round.writer.seal(&pages, &protections, contents);
+        let protections = round.classifier.protections(&pages, contents);
+        message.carried = round.encryptor.encrypt(&pages, &protections, contents);
         let delay = round.limiter.map(|limiter| limiter.delay(contents.len() as u64));
         round.progress.sleep(delay.unwrap_or_default())?;
         let (for_main, for_store) = contents.split_at(carried * PAGE);
         if let Some(stores) = round.stores.filter(|_| !for_store.is_empty()) {
-            let mut stamps = message.carried.split_off(carried);
-            // The source still has them, so a store that fails now need not leave them with one copy.
-            stores.put(&mut stamps, for_store, stores.replicas().min(2))?;
-            message.stored.extend(stamps);
+            let mut metas = message.carried.split_off(carried);
+            // The source still has the pages, so fail rather than leave them with one replica.
+            stores.put(&mut metas, for_store, stores.replicas().min(2))?;
+            message.stored.extend(metas);
         }
         if message.carried.len() + message.stored.len() + message.zero.len() > 0 {
             self.unflushed = true;
@@ -141,7 +143,7 @@ impl Stream {
             job.unsealed_bytes += bytes(unsealed as u64);
             job.bytes_sent += bytes(pages.len() as u64);
             job.bytes_left = job.bytes_left.saturating_sub(bytes(all));
-            crate::progress::pace(job, round.started.elapsed());
+            crate::progress::update_rate(job, round.started.elapsed());
         });
         Ok(())
     }
@@ -162,7 +164,7 @@ impl Stream {
     }
 }
 
-/// Sends a request to another daemon. If that has hung up, it may have said why.
+/// Sends a request to another daemon. If that daemon has disconnected, returns the reason it gave.
 pub fn tell(channel: &mut Channel, request: request::Request, bulk: &[u8]) -> Result<()> {
     match channel.send(&Request { request: Some(request) }, bulk) {
         Err(yagura_api::channel::Error::Closed) => {
@@ -172,10 +174,10 @@ pub fn tell(channel: &mut Channel, request: request::Request, bulk: &[u8]) -> Re
     }
 }
 
-/// Another daemon's answer, unless that is a refusal.
+/// Receives another daemon's reply. A refusal becomes an error.
 pub fn answer(channel: &mut Channel) -> Result<reply::Reply> {
     match channel.receive::<Reply>()?.reply {
         Some(reply::Reply::Refused(why)) => Err(Error::Refused(why)),
-        reply => reply.ok_or(Error::Protocol("its answer is unknown")),
+        reply => reply.ok_or(Error::Protocol("received a reply of an unknown type")),
     }
 }

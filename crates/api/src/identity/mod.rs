@@ -1,9 +1,11 @@
-//! Who a host or a store is: one PEM file with its key, its certificate and its authority's.
+//! The certificate file of a host or a store: one PEM file with its private key, its certificate
+//! and the CA's certificate.
 //!
-//! A store's certificate is good for serving pages and nothing else, so a store can neither receive
-//! a VM nor talk to another store. None expires, since that would stall every split VM at once.
+//! A store's certificate is valid only for serving pages, so a store can neither receive a VM nor
+//! connect to another store. Certificates do not expire, since that would stall every split VM at
+//! once.
 
-mod authority;
+mod ca;
 
 use std::fs::DirBuilder;
 use std::io::{self, Write};
@@ -17,26 +19,27 @@ use rustls::pki_types::{CertificateDer, CertificateRevocationListDer, PrivateKey
 use rustls::server::WebPkiClientVerifier;
 use rustls::{ClientConfig, RootCertStore, ServerConfig};
 
-pub use self::authority::{enrol, revoke};
+pub use self::ca::{enrol, revoke};
 
-/// Where a system's authority and identities are, unless told otherwise.
+/// The default paths of the CA and of the certificate files.
 pub const SYSTEM_AUTHORITY: &str = "/etc/yagura/authority.pem";
 pub const SYSTEM_HOST: &str = "/etc/yagura/host.pem";
 pub const SYSTEM_STORE: &str = "/etc/yagura/store.pem";
-/// The list of revoked identities, beside the authority and beside each identity.
+/// The revocation list, in the same directory as the CA and as each certificate file.
 const REVOKED: &str = "revoked.pem";
-/// For that list and the register, which take about 60 bytes for each identity.
-const MOST_LIST_BYTES: u64 = 16 << 20;
+/// The size limit of the revocation list and the register, which take about 60 bytes for each
+/// certificate.
+const MAX_LIST_BYTES: u64 = 16 << 20;
 
 type Cause = Box<dyn std::error::Error + Send + Sync>;
 
 #[derive(Debug, thiserror::Error)]
 pub enum Error {
-    #[error("{0} is not a usable identity: {1}. `yagura enrol` makes one")]
+    #[error("cannot load the certificate file {0}: {1}. Create one with `yagura enrol`.")]
     Identity(PathBuf, Cause),
-    #[error("{0} is not a usable authority: {1}")]
+    #[error("cannot use the CA file {0}: {1}")]
     Authority(PathBuf, Cause),
-    #[error("{0} cannot revoke it: {1}")]
+    #[error("cannot revoke certificates with the CA file {0}: {1}")]
     Revoke(PathBuf, Cause),
 }
 
@@ -47,7 +50,8 @@ pub enum Role {
 }
 
 impl Role {
-    /// What a certificate of this role is made out to. No address is, since addresses change.
+    /// The DNS name in a certificate of this role. Certificates name no address, since addresses
+    /// change.
     fn dns_name(self) -> &'static str {
         match self {
             Self::Host => "host.yagura.invalid",
@@ -66,20 +70,20 @@ pub(crate) struct Configs {
     pub server: Arc<ServerConfig>,
 }
 
-/// An identity's file, and the list of revoked ones beside it, which may be missing.
+/// The contents of a certificate file and of the revocation list beside it, which may be missing.
 type Contents = (Vec<u8>, Vec<u8>);
 
-/// It follows its files: each new connection uses them as they are then.
+/// TLS credentials. Each new connection uses the current contents of their files.
 #[derive(Clone)]
 pub struct Identity {
     file: Option<PathBuf>,
     last: Arc<Mutex<(Contents, Configs)>>,
-    /// For the connections that it opens.
+    /// Applies to outgoing connections.
     pub(crate) bulk_in_tls: bool,
 }
 
 fn read(file: &Path) -> io::Result<Contents> {
-    match yagura_wire::file::read_up_to(&file.with_file_name(REVOKED), MOST_LIST_BYTES) {
+    match yagura_wire::file::read_up_to(&file.with_file_name(REVOKED), MAX_LIST_BYTES) {
         Err(error) if error.kind() == io::ErrorKind::NotFound => {
             Ok((yagura_wire::file::read(file)?, Vec::new()))
         }
@@ -110,16 +114,20 @@ impl Identity {
         Self { bulk_in_tls, ..self }
     }
 
-    /// Files that cannot be used leave the last good ones in force, since paging must go on.
+    /// If the files are unusable, the last good configuration stays in force, since paging must
+    /// continue.
     pub(crate) fn current(&self) -> Configs {
-        let complain = |error: &io::Error| tracing::error!(file = ?self.file, %error, "cannot read the identity, or {REVOKED} beside it");
-        let now = self.file.as_ref().and_then(|file| read(file).inspect_err(complain).ok());
+        let path = self.file.as_deref().unwrap_or(Path::new("")).display();
+        let log_error = |error: &io::Error| {
+            tracing::error!(file = %path, %error, "cannot read the certificate file, or {REVOKED} in its directory");
+        };
+        let now = self.file.as_ref().and_then(|file| read(file).inspect_err(log_error).ok());
         let (contents, configs) = &mut *self.last.lock().unwrap_or_else(PoisonError::into_inner);
         if let Some(now) = now.filter(|now| now != contents) {
             match Configs::parse(&now.0, &now.1) {
                 Ok(new) => *configs = new,
                 Err(error) => {
-                    tracing::error!(file = ?self.file, %error, "keeping the identity as it was")
+                    tracing::error!(file = %path, %error, "cannot reload the certificate file; keeping the previous certificate")
                 }
             }
             *contents = now;
@@ -133,12 +141,17 @@ impl Configs {
         let lists =
             CertificateRevocationListDer::pem_slice_iter(revoked).collect::<Result<Vec<_>, _>>()?;
         if lists.is_empty() != revoked.is_empty() {
-            return Err(format!("{REVOKED} beside it is not from `yagura revoke`").into());
+            return Err(format!(
+                "{REVOKED} in the same directory is not a revocation list from `yagura revoke`"
+            )
+            .into());
         }
-        let key = PrivateKeyDer::from_pem_slice(pem).map_err(|_| "it holds no private key")?;
+        let key =
+            PrivateKeyDer::from_pem_slice(pem).map_err(|_| "the file contains no private key")?;
         let certificates = CertificateDer::pem_slice_iter(pem).collect::<Result<Vec<_>, _>>()?;
-        let [own, authority] = <[_; 2]>::try_from(certificates)
-            .map_err(|_| "it must hold its own certificate and then its authority's")?;
+        let [own, authority] = <[_; 2]>::try_from(certificates).map_err(
+            |_| "the file must contain its own certificate followed by the CA's certificate",
+        )?;
         let mut roots = RootCertStore::empty();
         roots.add(authority)?;
         #[allow(
@@ -168,17 +181,17 @@ impl Configs {
     }
 }
 
-/// Makes a file that only its owner can read, whole or not at all. It replaces nothing.
+/// Atomically creates a file that only its owner can read. Fails if the file exists.
 pub fn save(file: &Path, pem: &str) -> io::Result<()> {
     let dir = std::path::absolute(file)?.with_file_name("");
     DirBuilder::new().recursive(true).mode(0o755).create(&dir)?;
-    let mut draft = tempfile::NamedTempFile::new_in(dir)?;
-    draft.write_all(pem.as_bytes())?;
-    draft.as_file().sync_all()?;
-    draft.persist_noclobber(file).map(drop).map_err(|error| error.error)
+    let mut temp_file = tempfile::NamedTempFile::new_in(dir)?;
+    temp_file.write_all(pem.as_bytes())?;
+    temp_file.as_file().sync_all()?;
+    temp_file.persist_noclobber(file).map(drop).map_err(|error| error.error)
 }
 
-/// A new identity under the authority in `dir`, for tests and benchmarks.
+/// Issues a certificate from the CA in `dir` without saving it, for tests and benchmarks.
 pub fn throwaway(dir: &Path, role: Role) -> Result<Identity, Error> {
     let pem = enrol(&dir.join("authority.pem"), "throwaway", role)?;
     Identity::parse(pem.as_bytes()).map_err(|cause| Error::Identity(dir.into(), cause))

@@ -10,8 +10,8 @@ use yagura_wire::text::printable;
 
 use crate::{Error, Result};
 
-const FORM: &str =
-    "it is not of the form redis[s]://[[USER]:PASSWORD@]HOST[:PORT][/DB][?OPTION=FILE&...]";
+const BAD_URL: &str =
+    "the URL is not of the form redis[s]://[[USER]:PASSWORD@]HOST[:PORT][/DB][?OPTION=FILE&...]";
 
 #[derive(Clone)]
 pub struct Address {
@@ -22,7 +22,7 @@ pub struct Address {
     client_files: Option<(PathBuf, PathBuf)>,
 }
 
-/// An address that is fit to be shown.
+/// Returns the address without its credentials and options, for display.
 pub fn without_secrets(address: &str) -> String {
     match address.split_once("://") {
         Some((scheme, rest)) => {
@@ -38,7 +38,8 @@ fn refused(why: impl AsRef<str>) -> Error {
 }
 
 fn read(file: &Path) -> Result<Vec<u8>> {
-    yagura_wire::file::read(file).map_err(|error| refused(format!("{}: {error}", file.display())))
+    yagura_wire::file::read(file)
+        .map_err(|error| refused(format!("cannot read {}: {error}", file.display())))
 }
 
 impl Address {
@@ -46,11 +47,13 @@ impl Address {
         let rest = address.split_once("://").map_or("", |(_, rest)| rest);
         if rest.rsplit_once('@').is_some_and(|(login, _)| login.contains(['/', '?', '#'])) {
             return Err(refused(
-                "its password has a `/`, `?` or `#`, which a URL spells %2F, %3F and %23. Or use ?password_file=FILE",
+                "the URL's password contains `/`, `?` or `#`. Write them as %2F, %3F and %23, or use ?password_file=FILE.",
             ));
         }
-        let mut url =
-            Url::parse(address).ok().filter(|url| url.fragment().is_none()).ok_or(refused(FORM))?;
+        let mut url = Url::parse(address)
+            .ok()
+            .filter(|url| url.fragment().is_none())
+            .ok_or(refused(BAD_URL))?;
         let [mut password_file, mut ca_file, mut cert_file, mut key_file] = [const { None }; 4];
         let query = url.query_pairs().into_owned().collect::<Vec<_>>();
         url.set_query(None);
@@ -66,23 +69,23 @@ impl Address {
                 }
                 _ => {
                     return Err(refused(
-                        "its options can be password_file, ca_file, cert_file and key_file",
+                        "the URL has an unknown option. Use password_file, ca_file, cert_file or key_file.",
                     ));
                 }
             };
             if !file.insert(PathBuf::from(value)).is_absolute() {
-                return Err(refused(format!("its {name} must be an absolute path")));
+                return Err(refused(format!("the URL's {name} must be an absolute path")));
             }
         }
         if !url.username().is_empty() && url.password().is_none() && password_file.is_none() {
             return Err(refused(
-                "it has a user and no password. A password comes after a colon, as in redis://:PASSWORD@HOST",
+                "the URL has a user but no password. Put the password after a colon, as in redis://:PASSWORD@HOST.",
             ));
         }
         if cert_file.is_some() != key_file.is_some() {
-            return Err(refused("cert_file and key_file go together"));
+            return Err(refused("the URL must have both cert_file and key_file, or neither"));
         }
-        let server = url.into_connection_info().map_err(|_| refused(FORM))?;
+        let server = url.into_connection_info().map_err(|_| refused(BAD_URL))?;
         let parsed = Self { server, password_file, ca_file, client_files: cert_file.zip(key_file) };
         match parsed.server.addr() {
             ConnectionAddr::TcpTls { .. } => Ok(parsed),
@@ -91,8 +94,10 @@ impl Address {
             {
                 Ok(parsed)
             }
-            ConnectionAddr::Tcp(..) => Err(refused("certificates need rediss:// or valkeys://")),
-            _ => Err(refused(FORM)),
+            ConnectionAddr::Tcp(..) => {
+                Err(refused("certificate options need a TLS URL. Use rediss:// or valkeys://."))
+            }
+            _ => Err(refused(BAD_URL)),
         }
     }
 
@@ -126,8 +131,9 @@ impl Address {
     /// The files are read for each connection, so their contents can be replaced under a running VM.
     pub fn login(&self) -> Result<ConnectionInfo> {
         let Some(file) = &self.password_file else { return Ok(self.server.clone()) };
-        let text = String::from_utf8(read(file)?)
-            .map_err(|_| refused(format!("{}: it is not UTF-8", file.display())))?;
+        let text = String::from_utf8(read(file)?).map_err(|_| {
+            refused(format!("the password file {} is not valid UTF-8", file.display()))
+        })?;
         let password = text.trim_start_matches('\u{feff}').trim_end_matches(['\r', '\n']);
         let settings = self.server.redis_settings().clone().set_password(password);
         Ok(self.server.clone().set_redis_settings(settings))
@@ -162,7 +168,7 @@ mod tests {
     }
 
     #[test]
-    fn a_password_is_taken_as_it_is_or_its_fault_is_named() {
+    fn passwords_are_parsed_verbatim_and_bad_urls_name_the_cause() {
         let file = tempfile::NamedTempFile::new().unwrap();
         std::fs::write(&file, "\u{feff}p@s:s/ #\r\n").unwrap();
         let from_file = format!("valkeys://me@h?password_file={}", file.path().display());

@@ -23,14 +23,14 @@ pub use self::address::without_secrets;
 use crate::{ATTEMPTS, Error, Instance, Key, Machine, PAGE, Result, Store, lock};
 
 const HASHES: u64 = 64;
-/// So many neighbours share a hash, and so a command.
+/// This many consecutive pages share a hash, and so a command.
 const RUN: u64 = 64;
-/// What a page takes there: the allocator's next size, and its entry.
+/// The server's memory for one page: the allocator's next size class, and the hash entry.
 const PAGE_COST: u64 = 5 * 1024 + 96;
 
 pub struct Valkey {
     address: Address,
-    patience: Duration,
+    timeout: Duration,
     idle: Mutex<Vec<Link>>,
     /// So that names are not resolved each time.
     last_instance: Mutex<Option<Instance>>,
@@ -51,10 +51,10 @@ impl From<RedisError> for Error {
                     || words.contains("WRONGPASS") =>
             {
                 Self::Refused(format!(
-                    "{words}. The URL's user ends at its first `:`, and a `%` in its password is spelled %25"
+                    "{words}. Check the URL: the user name ends at the first `:`, and a `%` in the password must be written as %25."
                 ))
             }
-            error if error.is_timeout() => channel::Error::Silent.into(),
+            error if error.is_timeout() => channel::Error::TimedOut.into(),
             error if error.is_io_error() => channel::Error::Io(std::io::Error::other(words)).into(),
             _ => Self::Refused(words),
         }
@@ -110,17 +110,17 @@ impl Link {
 impl Valkey {
     /// From a URL. It connects when first used.
     pub fn new(address: &str) -> Result<Self> {
-        Ok(Self::at(Address::parse(address)?, channel::PATIENCE))
+        Ok(Self::at(Address::parse(address)?, channel::TIMEOUT))
     }
 
-    fn at(address: Address, patience: Duration) -> Self {
-        Self { address, patience, idle: Mutex::default(), last_instance: Mutex::default() }
+    fn at(address: Address, timeout: Duration) -> Self {
+        Self { address, timeout, idle: Mutex::default(), last_instance: Mutex::default() }
     }
 
     fn open(&self, address: &Address) -> Result<Connection> {
-        let link = address.client()?.get_connection_with_timeout(self.patience)?;
-        link.set_read_timeout(Some(self.patience))
-            .and(link.set_write_timeout(Some(self.patience)))?;
+        let link = address.client()?.get_connection_with_timeout(self.timeout)?;
+        link.set_read_timeout(Some(self.timeout))
+            .and(link.set_write_timeout(Some(self.timeout)))?;
         Ok(link)
     }
 
@@ -131,8 +131,8 @@ impl Valkey {
         }
         let mut cluster = ClusterClient::builder([self.address.login()?])
             .retries(3)
-            .connection_timeout(self.patience)
-            .response_timeout(self.patience);
+            .connection_timeout(self.timeout)
+            .response_timeout(self.timeout);
         if let Some(certificates) = self.address.certificates()? {
             cluster = cluster.certs(certificates);
         }
@@ -141,14 +141,14 @@ impl Valkey {
 
     fn with_link<T>(&self, work: impl Fn(&mut Link) -> RedisResult<T>) -> Result<T> {
         let attempt = |mut link: Link| work(&mut link).inspect(|_| lock(&self.idle).push(link));
-        let kept = lock(&self.idle).pop();
-        match kept.map(attempt) {
+        let pooled = lock(&self.idle).pop();
+        match pooled.map(attempt) {
             Some(Ok(answers)) => Ok(answers),
             Some(Err(error)) if error.is_timeout() => {
                 lock(&self.idle).clear();
                 Err(error.into())
             }
-            // One that lay idle may have been closed meanwhile.
+            // An idle connection may have been closed meanwhile.
             _ => Ok(attempt(self.connect()?)?),
         }
     }
@@ -159,12 +159,12 @@ impl Valkey {
         if answers.len() == commands.len() {
             Ok(answers)
         } else {
-            Err(channel::Error::Garbled.into())
+            Err(channel::Error::Malformed.into())
         }
     }
 
-    /// What each server that may hold pages says of its memory, and whether it is a master.
-    fn survey(&self) -> Result<Vec<(InfoDict, bool)>> {
+    /// The `INFO memory` of each server that may store pages, and whether it is a master.
+    fn memory_info(&self) -> Result<Vec<(InfoDict, bool)>> {
         let mut link = self.open(&self.address)?;
         let memory = |link: &mut Connection| cmd("INFO").arg("memory").query(link);
         if !is_cluster(&mut link)? {
@@ -192,7 +192,7 @@ impl Valkey {
         });
         commands.extend(for_each_hash("HEXISTS", space, (0..HASHES).filter(is_used), &[""]));
         let tests = commands.len();
-        // Without TLS, only reading them back shows a change on the way.
+        // Without TLS, only reading the pages back detects corruption in transit.
         if !self.address.is_tls() {
             commands.extend(by_hash("HMGET", space, keys, |_| {}));
         }
@@ -246,26 +246,26 @@ impl Store for Valkey {
         Ok(lock(&self.last_instance).insert(Instance { id, machine }).clone())
     }
 
-    /// What is free just now: nothing can be set aside there.
+    /// Reports the memory that is free now, since Valkey has no reservations.
     fn room(&self, space: &str) -> Result<u64> {
         let mut free = 0u64;
-        for (info, is_master) in self.survey()? {
+        for (info, is_master) in self.memory_info()? {
             // The volatile policies drop only keys that expire, and ours do not.
             let policy: String = info.get("maxmemory_policy").unwrap_or_default();
             if policy != "noeviction" && !policy.starts_with("volatile-") {
                 let why = format!(
-                    "its maxmemory-policy is {policy:?}, under which it may drop pages. Set it to noeviction"
+                    "the server's maxmemory-policy is {policy:?}, which lets it drop pages. Set it to noeviction."
                 );
                 return Err(Error::Refused(printable(&why)));
             }
             let bytes = |name| info.get::<u64>(name).filter(|&bytes| bytes > 0);
-            let most = bytes("maxmemory").or(bytes("total_system_memory")).unwrap_or(0);
+            let limit = bytes("maxmemory").or(bytes("total_system_memory")).unwrap_or(0);
             free = free.saturating_add(
-                u64::from(is_master) * most.saturating_sub(bytes("used_memory").unwrap_or(0)),
+                u64::from(is_master) * limit.saturating_sub(bytes("used_memory").unwrap_or(0)),
             );
         }
-        let held = self.run::<u64>(&for_each_hash("HLEN", space, 0..HASHES, &[]))?;
-        Ok(held.into_iter().fold(free / PAGE_COST, u64::saturating_add))
+        let stored = self.run::<u64>(&for_each_hash("HLEN", space, 0..HASHES, &[]))?;
+        Ok(stored.into_iter().fold(free / PAGE_COST, u64::saturating_add))
     }
 
     fn reserve(&self, space: &str, pages: u64) -> Result<()> {
@@ -279,7 +279,7 @@ impl Store for Valkey {
         let mut attempts = (0..ATTEMPTS).map(|_| self.try_put(space, keys, data));
         match attempts.find(|attempt| !matches!(attempt, Ok(false))) {
             Some(Ok(_)) => Ok(()),
-            // Some may have been taken, which nobody would know to delete.
+            // Some pages may have been stored, and nothing else would delete them.
             Some(Err(error @ (Error::Unknown | Error::Full))) => {
                 self.delete(space, keys).and(Err(error))
             }
@@ -327,7 +327,7 @@ impl Store for Valkey {
         self.run::<()>(&for_each_hash("UNLINK", space, 0..HASHES, &[])).map(drop)
     }
 
-    fn with_patience(&self, patience: Duration) -> Option<Arc<dyn Store>> {
-        Some(Arc::new(Self::at(self.address.clone(), patience)))
+    fn with_timeout(&self, timeout: Duration) -> Option<Arc<dyn Store>> {
+        Some(Arc::new(Self::at(self.address.clone(), timeout)))
     }
 }

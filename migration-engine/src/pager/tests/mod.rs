@@ -1,6 +1,6 @@
 //! A real pager over this process's own mapping. It takes the right to use userfaultfd.
 
-mod copies;
+mod replicas;
 
 use std::os::fd::{FromRawFd, OwnedFd};
 use std::sync::atomic::{AtomicBool, AtomicU64, Ordering::Relaxed};
@@ -11,7 +11,7 @@ use proptest::test_runner::RngSeed;
 use yagura_guest_ram::{GuestAddress, GuestRam, Region, allocated_bytes, split_marker};
 use yagura_page_store::Store;
 
-use self::copies::Faulty;
+use self::replicas::FaultyStore;
 use super::*;
 use crate::Secret;
 
@@ -24,7 +24,7 @@ struct Guest {
     map: MmapRaw,
     /// As QEMU's copy does, this keeps faults waiting while there is no pager.
     uffd: OwnedFd,
-    stores: Vec<Arc<Faulty>>,
+    stores: Vec<Arc<FaultyStore>>,
     split: Split,
 }
 
@@ -60,7 +60,8 @@ impl Guest {
         assert!(fd >= 0, "these tests need root, for userfaultfd");
         // SAFETY: it is new, and ours.
         let uffd = unsafe { OwnedFd::from_raw_fd(fd as i32) };
-        let open = |n: u32| Faulty::open(dir.path().join(n.to_string()), store_pages * PAGE as u64);
+        let open =
+            |n: u32| FaultyStore::open(dir.path().join(n.to_string()), store_pages * PAGE as u64);
         let stores: Vec<_> = (0..replicas).map(open).map(Arc::new).collect();
         stores.iter().for_each(|store| store.reserve("vm", 0).unwrap());
         let keep_bytes = KEEP * PAGE as u64;
@@ -92,7 +93,7 @@ impl Guest {
         )
         .unwrap();
         self.evict(&pager, Protect::All, None);
-        while pager.shared.state().tally.is_none() {
+        while pager.shared.state().replica_stats.is_none() {
             thread::sleep(std::time::Duration::from_millis(1));
         }
         pager
@@ -108,8 +109,8 @@ impl Guest {
     }
 
     fn evict(&self, pager: &Pager, protect: Protect, wait: Option<Wait>) {
-        let judge = Judge::new(protect, self.ram.clone()).into();
-        pager.start_evicting(0, judge, Box::new(FakeDrain(wait))).unwrap();
+        let classifier = Judge::new(protect, self.ram.clone()).into();
+        pager.start_evicting(0, classifier, Box::new(FakeDrain(wait))).unwrap();
     }
 
     fn word(&self, page: u64) -> &AtomicU64 {
@@ -143,12 +144,12 @@ fn no_write_is_lost_to_eviction_or_to_a_change_of_pager() {
     thread::scope(|scope| {
         let (guest, stop) = (&guest, &stop);
         let counters = [0, 1, 2].map(|third| scope.spawn(move || guest.count(third, stop)));
-        let mut most = 0;
+        let mut max_pages = 0;
         for _ in 0..10 {
             while pager.stats().page_ins < 3000
                 && !counters.iter().any(|counter| counter.is_finished())
             {
-                most = guest.resident().max(most);
+                max_pages = guest.resident().max(max_pages);
                 thread::sleep(std::time::Duration::from_millis(1));
             }
             // As if the daemon had died: no fault gets in past the budget while it stops.
@@ -157,7 +158,7 @@ fn no_write_is_lost_to_eviction_or_to_a_change_of_pager() {
             pager = guest.restart(&pager);
         }
         stop.store(true, Relaxed);
-        assert!(most <= KEEP + 512, "{most}");
+        assert!(max_pages <= KEEP + 512, "{max_pages}");
     });
 }
 
@@ -170,10 +171,10 @@ fn clean_pages_are_not_sent_again_and_pinned_ones_stay() {
     while (200..PAGES).any(|page| pager.table().status(page) == Status::Dirty) {
         sweep();
     }
-    let stamps = || (200..PAGES).map(|page| pager.table().stamp(page)).collect::<Vec<_>>();
-    let (before, outs) = (stamps(), pager.stats().page_outs);
+    let metas = || (200..PAGES).map(|page| pager.table().meta(page)).collect::<Vec<_>>();
+    let (before, outs) = (metas(), pager.stats().page_outs);
     sweep();
-    assert!(stamps() == before && pager.stats().page_outs > outs + KEEP);
+    assert!(metas() == before && pager.stats().page_outs > outs + KEEP);
     assert!((100..104).all(|page| pager.table().status(page) == Status::Dirty));
     assert!(guest.resident() <= KEEP);
     drop(pin);
@@ -204,7 +205,7 @@ fn pages_that_came_in_for_a_write_are_sent_again_only_if_they_changed() {
         // As with KVM's asynchronous faults, each page is asked for as if to write it.
         let touch = |value| (0..PAGES).for_each(|page| guest.word(page).store(value, Relaxed));
         add(1, 0);
-        while (0..PAGES).any(|page| pager.table().stamp(page).is_none()) {
+        while (0..PAGES).any(|page| pager.table().meta(page).is_none()) {
             touch(1);
         }
         let before = pager.stats();
@@ -226,8 +227,8 @@ fn pages_that_came_in_for_a_write_are_sent_again_only_if_they_changed() {
 fn while_a_device_pins_memory_the_guest_runs_on_and_nothing_written_is_evicted() {
     let ((guest, pager), is_pinned) =
         (Guest::new(1, 2 * PAGES, false), Arc::new(AtomicBool::new(true)));
-    let its = is_pinned.clone();
-    let wait = move || match its.load(Relaxed) {
+    let flag = is_pinned.clone();
+    let wait = move || match flag.load(Relaxed) {
         true => Err(crate::Error::Pinned("it has a VFIO device".into())),
         false => Ok(()),
     };
@@ -242,14 +243,14 @@ fn while_a_device_pins_memory_the_guest_runs_on_and_nothing_written_is_evicted()
     assert_eq!(pager.stats().pinned, None);
 }
 
-/// Has each drain wait for QEMU's big lock, and the first fail if asked to. Returns the lock.
+/// Makes each drain wait for QEMU's big lock, and the first one fail if asked to. Returns the lock.
 fn drain_behind_a_lock(guest: &Guest, pager: &Pager, first_fails: bool) -> Arc<Mutex<()>> {
     let (big_lock, fails) = (Arc::new(Mutex::new(())), AtomicBool::new(first_fails));
-    let its = big_lock.clone();
+    let drain_lock = big_lock.clone();
     let drain = move || match fails.swap(false, Relaxed) {
         true => Err(crate::Error::Machine("no answer".into())),
         false => {
-            drop(lock(&its));
+            drop(lock(&drain_lock));
             Ok(())
         }
     };
@@ -257,7 +258,7 @@ fn drain_behind_a_lock(guest: &Guest, pager: &Pager, first_fails: bool) -> Arc<M
     big_lock
 }
 
-/// Reads pages under the lock. Returns whether that ended without the lock being let go.
+/// Reads pages under the lock. Returns whether the reads finished before the lock was released.
 fn reads_under(big_lock: &Mutex<()>, guest: &Guest, pages: u64) -> bool {
     let (held, (done, wait)) = (lock(big_lock), std::sync::mpsc::channel());
     thread::scope(|scope| {
@@ -272,7 +273,7 @@ fn reads_under(big_lock: &Mutex<()>, guest: &Guest, pages: u64) -> bool {
 }
 
 #[test]
-fn a_copy_of_a_paused_guest_does_not_wait_for_the_drain_that_waits_for_it() {
+fn copying_a_paused_guest_does_not_deadlock_with_a_drain() {
     let (guest, pager) = Guest::new(1, 2 * PAGES, false);
     let big_lock = drain_behind_a_lock(&guest, &pager, false);
     pager.set_paused(true);
@@ -280,7 +281,7 @@ fn a_copy_of_a_paused_guest_does_not_wait_for_the_drain_that_waits_for_it() {
 }
 
 #[test]
-fn a_failed_drain_does_not_keep_the_next_from_its_page() {
+fn a_failed_drain_does_not_block_a_fault_that_the_next_drain_waits_for() {
     let (guest, pager) = Guest::new(1, 2 * PAGES, false);
     assert!(reads_under(&drain_behind_a_lock(&guest, &pager, true), &guest, KEEP + 16));
 }
@@ -317,10 +318,10 @@ proptest! {
     fn memory_is_what_was_written_whatever_happens_to_its_pages(steps in steps()) {
         let ((guest, mut pager), mut pins) = (Guest::new(2, 2 * PAGES, false), Vec::new());
         let mut expected = vec![0; PAGES as usize];
-        let mended = |pager: &Pager, other: usize| {
+        let wait_for_replicas = |pager: &Pager, other: usize| {
             let deadline = std::time::Instant::now() + std::time::Duration::from_secs(120);
             while guest.stores.iter().any(|store| store.put("vm", &[], &[]).is_err()) || pager.holdings()[other].1 > 0 {
-                assert!(std::time::Instant::now() < deadline, "it is never mended");
+                assert!(std::time::Instant::now() < deadline, "the pages are never re-replicated");
                 thread::sleep(std::time::Duration::from_millis(20));
             }
         };
@@ -339,15 +340,15 @@ proptest! {
                 }
                 Step::Pin(page) => pins.push((page, guest.ram.pin([(page, 1)], Access::Read).unwrap())),
                 Step::ChangePager => pager = guest.restart(&pager),
-                Step::LoseStore(place) => {
-                    guest.stores[place].forget("vm").unwrap();
-                    mended(&pager, 1 - place);
+                Step::LoseStore(store_index) => {
+                    guest.stores[store_index].forget("vm").unwrap();
+                    wait_for_replicas(&pager, 1 - store_index);
                 }
-                Step::DrainStore(place) => {
-                    pager.drain(place, &Progress::new(Default::default())).unwrap();
-                    prop_assert_eq!(pager.holdings()[place].0, 0);
-                    pager.stores().set_draining(place, false);
-                    mended(&pager, 1 - place);
+                Step::DrainStore(store_index) => {
+                    pager.drain(store_index, &Progress::new(Default::default())).unwrap();
+                    prop_assert_eq!(pager.holdings()[store_index].0, 0);
+                    pager.stores().set_draining(store_index, false);
+                    wait_for_replicas(&pager, 1 - store_index);
                 }
             }
             prop_assert!(pins.iter().all(|(page, _)| pager.table().status(*page).is_resident()));

@@ -4,19 +4,19 @@
 //! frame = u32 TLS length, u32 bulk length (little-endian), TLS records, bulk
 //! ```
 //!
-//! The bulk is for pages that are sealed already, and would gain nothing from being encrypted a
-//! second time. For a receiver that cannot check them itself, a GMAC of the bulk follows the message
-//! in its records. The handshake travels in the same frames.
+//! The bulk is for pages that are already encrypted, and would gain nothing from being encrypted a
+//! second time. For a receiver that cannot authenticate them itself, a GMAC of the bulk follows the
+//! message in its TLS records. The handshake uses the same frames.
 //!
-//! If the side that connects asks for the bulk in TLS, or in version 1, no frame has any. The bulk's length, as a
-//! u32, then follows the message in its records, and the bulk fills the records of the next frames.
+//! If the client asks for the bulk in TLS, and always in version 1, no frame has a bulk part. The
+//! bulk's length, as a u32, then follows the message in its records, and the bulk fills the records
+//! of the next frames.
+
+mod listener;
 
 use std::io::{self, BufReader, IoSlice, Read, Write};
-use std::net::{Shutdown, SocketAddr, TcpListener, TcpStream, ToSocketAddrs};
+use std::net::{Shutdown, SocketAddr, TcpStream, ToSocketAddrs};
 use std::ops::RangeInclusive;
-use std::sync::Arc;
-use std::sync::atomic::{AtomicUsize, Ordering};
-use std::thread;
 use std::time::{Duration, Instant};
 
 use prost::Message;
@@ -24,47 +24,52 @@ use rustix::event::{PollFd, PollFlags, Timespec, poll};
 use rustix::net::sockopt;
 use rustls::{AlertDescription, CertificateError, ClientConnection, Connection, ServerConnection};
 
+pub use self::listener::serve;
 use crate::gmac::{self, Gmac};
 use crate::identity::{Identity, Role};
 use crate::peer::Hello;
 
 const VERSIONS: RangeInclusive<u32> = 1..=2;
 const HEADER: usize = 8;
-const MOST_MESSAGE: usize = 1 << 20;
+const MAX_MESSAGE_BYTES: usize = 1 << 20;
 /// How much bulk a frame has in TLS: little enough to stay in the cache from one copy to the next.
 const TLS_PIECE: usize = 128 << 10;
-/// How many connections may be in their handshake at once.
-const MOST_STRANGERS: usize = 128;
-/// Over so short a round trip, buffers of this size carry more than a core can seal. The kernel's
-/// own grow until pages fall out of the CPU's cache on their way through, which costs a tenth.
-const NEAR: Duration = Duration::from_micros(300);
+/// Over so short a round trip, buffers of this size carry more than a core can encrypt. Auto-tuned
+/// buffers grow until pages fall out of the CPU's cache on their way through, which costs 10%.
+const NEAR_ROUND_TRIP: Duration = Duration::from_micros(300);
 const NEAR_BUFFER: usize = 384 << 10;
-/// How long a peer may be silent when it owes an answer.
-pub const PATIENCE: Duration = Duration::from_secs(10);
+/// How long to wait for a reply from a peer.
+pub const TIMEOUT: Duration = Duration::from_secs(10);
 
 #[derive(Debug, thiserror::Error)]
 pub enum Error {
     #[error("the connection was closed")]
     Closed,
-    #[error("it does not answer")]
-    Silent,
+    #[error("the connection timed out")]
+    TimedOut,
     #[error("{0}")]
     Io(io::Error),
-    #[error("it does not speak Yagura's protocol")]
-    Garbled,
-    #[error("pages were changed on their way to it")]
+    #[error("the peer sent data that is not valid in Yagura's protocol")]
+    Malformed,
+    #[error("pages were corrupted in transit")]
     Damaged,
-    #[error("it is enrolled under another authority than this host, or not as a {0}")]
+    #[error(
+        "the peer's certificate is from a different CA than this host's, or is not a {0} certificate"
+    )]
     Untrusted(&'static str),
-    #[error("it does not accept this host's identity. Enrol both under one authority")]
-    Unwelcome,
-    #[error("its identity has been revoked")]
+    #[error(
+        "the peer rejected this host's certificate. Issue both certificates from the same CA with `yagura enrol`."
+    )]
+    CertificateRejected,
+    #[error("the peer's certificate has been revoked")]
     Revoked,
-    #[error("it says that this host's identity has been revoked. `yagura enrol` makes a new one")]
-    Disowned,
+    #[error(
+        "the peer reports that this host's certificate has been revoked. Issue a new one with `yagura enrol`."
+    )]
+    OwnCertificateRevoked,
     #[error("TLS failed: {0}")]
     Tls(rustls::Error),
-    #[error("it speaks protocol versions {0} to {1}, and this program {VERSIONS:?}")]
+    #[error("the peer supports protocol versions {0} to {1}, but this program supports {oldest} to {newest}", oldest = VERSIONS.start(), newest = VERSIONS.end())]
     Version(u32, u32),
 }
 
@@ -73,82 +78,82 @@ impl From<io::Error> for Error {
         use io::ErrorKind::*;
         match error.kind() {
             UnexpectedEof | ConnectionReset | BrokenPipe => Self::Closed,
-            WouldBlock | TimedOut => Self::Silent,
+            WouldBlock | TimedOut => Self::TimedOut,
             _ => Self::Io(error),
         }
     }
 }
 
-/// After any error but [`Error::Damaged`], it is good for nothing more.
+/// A channel is unusable after any error except [`Error::Damaged`].
 pub struct Channel {
     socket: BufReader<TcpStream>,
     tls: Connection,
-    /// What the peer must be.
+    /// The role that the peer's certificate must have.
     role: Role,
     scratch: Vec<u8>,
     plain: Vec<u8>,
-    /// What the last frame still holds.
+    /// How many bytes of the last frame's bulk are still unread.
     bulk: usize,
     bulk_in_tls: bool,
     /// What the last frame's bulk must hash to.
     tag: Option<gmac::Tag>,
-    /// For the bulk from the side that connects. It is made when first needed.
+    /// Authenticates the client's bulk. It is created when first needed.
     gmac: Option<Gmac>,
 }
 
-/// Ends a [`Channel`]'s waits from another thread.
-pub struct Cutter(TcpStream);
+/// Shuts down a [`Channel`] from another thread, which interrupts its blocking calls.
+pub struct ShutdownHandle(TcpStream);
 
-impl Cutter {
-    pub fn cut(&self) {
+impl ShutdownHandle {
+    pub fn shutdown(&self) {
         let _ = self.0.shutdown(Shutdown::Both);
     }
 }
 
 impl Channel {
     pub fn connect(address: &str, identity: &Identity, role: Role) -> Result<Self, Error> {
-        Self::connect_within(address, identity, role, PATIENCE)
+        Self::connect_with_timeout(address, identity, role, TIMEOUT)
     }
 
-    /// With less than the usual patience, from the start.
-    pub fn connect_within(
+    /// Connects with a shorter timeout than usual, which also applies to the handshake.
+    pub fn connect_with_timeout(
         address: &str,
         identity: &Identity,
         role: Role,
-        patience: Duration,
+        timeout: Duration,
     ) -> Result<Self, Error> {
         let started = Instant::now();
-        let mut socket = Err(io::Error::other("the name has no address"));
+        let mut socket = Err(io::Error::other("the host name resolves to no address"));
         for address in address.to_socket_addrs()? {
-            socket = socket
-                .or_else(|_| TcpStream::connect_timeout(&address, patience.min(PATIENCE / 2)));
+            socket =
+                socket.or_else(|_| TcpStream::connect_timeout(&address, timeout.min(TIMEOUT / 2)));
         }
-        let near = started.elapsed() < NEAR;
+        let near = started.elapsed() < NEAR_ROUND_TRIP;
         let tls = ClientConnection::new(identity.current().client, role.server_name());
-        let wishes = Hello { near, wants_bulk_in_tls: identity.bulk_in_tls, ..Hello::default() };
-        Self::greet(socket?, tls.map_err(Error::Tls)?.into(), role, wishes, patience)
+        let options = Hello { near, wants_bulk_in_tls: identity.bulk_in_tls, ..Hello::default() };
+        Self::handshake(socket?, tls.map_err(Error::Tls)?.into(), role, options, timeout)
     }
 
-    /// Only hosts are let in.
+    /// Accepts only peers with a host certificate.
     pub fn accept(socket: TcpStream, identity: &Identity) -> Result<Self, Error> {
         let tls = ServerConnection::new(identity.current().server).map_err(Error::Tls)?;
-        Self::greet(socket, tls.into(), Role::Host, Hello::default(), PATIENCE)
+        Self::handshake(socket, tls.into(), Role::Host, Hello::default(), TIMEOUT)
     }
 
-    fn greet(
+    fn handshake(
         socket: TcpStream,
         mut tls: Connection,
         role: Role,
-        wishes: Hello,
-        patience: Duration,
+        options: Hello,
+        timeout: Duration,
     ) -> Result<Self, Error> {
         socket.set_nodelay(true)?;
-        socket.set_write_timeout(Some(patience))?;
+        socket.set_write_timeout(Some(timeout))?;
         // So that even a wait without a limit notices a peer that has vanished.
         sockopt::set_socket_keepalive(&socket, true)
-            .and_then(|()| sockopt::set_tcp_keepidle(&socket, PATIENCE))
-            .and_then(|()| sockopt::set_tcp_keepintvl(&socket, PATIENCE / 5))
-            .and_then(|()| sockopt::set_tcp_user_timeout(&socket, 2 * PATIENCE.as_millis() as u32))
+            .and_then(|()| sockopt::set_tcp_keepidle(&socket, TIMEOUT))
+            .and_then(|()| sockopt::set_tcp_keepintvl(&socket, TIMEOUT / 5))
+            .and_then(|()| sockopt::set_tcp_user_timeout(&socket, 2 * TIMEOUT.as_millis() as u32))
             .map_err(io::Error::from)?;
         tls.set_buffer_limit(None);
         // Room for a message and one page, which then take one system call.
@@ -164,7 +169,7 @@ impl Channel {
             tag: None,
             gmac: None,
         };
-        channel.set_patience(Some(patience))?;
+        channel.set_patience(Some(timeout))?;
         loop {
             if channel.tls.wants_write() {
                 channel.write_frame(&[])?;
@@ -178,9 +183,9 @@ impl Channel {
             oldest_version: *VERSIONS.start(),
             newest_version: *VERSIONS.end(),
             version_1_bulk_in_tls: true,
-            ..wishes
+            ..options
         };
-        // If it has hung up, it may have said why.
+        // If the peer has closed the connection, it may have sent the reason first.
         let sent = channel.send(&hello, &[]);
         let Hello {
             oldest_version: oldest, newest_version: newest, near, wants_bulk_in_tls, ..
@@ -188,8 +193,8 @@ impl Channel {
         if oldest > *VERSIONS.end() || newest < *VERSIONS.start() {
             return Err(Error::Version(oldest, newest));
         }
-        channel.bulk_in_tls = newest == 1 || wants_bulk_in_tls || wishes.wants_bulk_in_tls;
-        if near || wishes.near {
+        channel.bulk_in_tls = newest == 1 || wants_bulk_in_tls || options.wants_bulk_in_tls;
+        if near || options.near {
             let socket = channel.socket.get_ref();
             let _ = sockopt::set_socket_recv_buffer_size(socket, NEAR_BUFFER)
                 .and(sockopt::set_socket_send_buffer_size(socket, NEAR_BUFFER));
@@ -198,8 +203,8 @@ impl Channel {
     }
 
     /// How long [`Self::receive`] waits.
-    pub fn set_patience(&self, patience: Option<Duration>) -> Result<(), Error> {
-        Ok(self.socket.get_ref().set_read_timeout(patience)?)
+    pub fn set_patience(&self, timeout: Option<Duration>) -> Result<(), Error> {
+        Ok(self.socket.get_ref().set_read_timeout(timeout)?)
     }
 
     /// Waits for the start of a message, or the end of the connection. Returns false at the timeout.
@@ -211,8 +216,8 @@ impl Channel {
             || rustix::io::retry_on_intr(|| poll(&mut socket, left().as_ref())) == Ok(1)
     }
 
-    pub fn cutter(&self) -> Result<Cutter, Error> {
-        Ok(Cutter(self.socket.get_ref().try_clone()?))
+    pub fn shutdown_handle(&self) -> Result<ShutdownHandle, Error> {
+        Ok(ShutdownHandle(self.socket.get_ref().try_clone()?))
     }
 
     pub fn peer(&self) -> Result<SocketAddr, Error> {
@@ -237,7 +242,7 @@ impl Channel {
         self.send_with(message, bulk, None)
     }
 
-    /// The peer notices any change to this bulk. Only the side that connects may call it.
+    /// Lets the peer detect any change to the bulk. Only the client may call it.
     pub fn send_authenticated(&mut self, message: &impl Message, bulk: &[u8]) -> Result<(), Error> {
         let needs_tag = !self.bulk_in_tls && !bulk.is_empty();
         let tag = needs_tag.then(|| self.next_tag(bulk)).transpose()?;
@@ -251,7 +256,7 @@ impl Channel {
         tag: Option<gmac::Tag>,
     ) -> Result<(), Error> {
         self.scratch.clear();
-        // With its length inside TLS, nobody can pass off a part of a message as the whole.
+        // With the length inside TLS, an attacker cannot truncate a message unnoticed.
         message.encode_length_delimited(&mut self.scratch).map_err(io::Error::other)?;
         self.scratch.extend(
             self.bulk_in_tls.then_some(bulk.len() as u32).iter().flat_map(|len| len.to_le_bytes()),
@@ -271,9 +276,9 @@ impl Channel {
     pub fn receive<M: Message + Default>(&mut self) -> Result<M, Error> {
         self.read_frame()?;
         let mut rest = &self.plain[..];
-        let message = M::decode_length_delimited(&mut rest).map_err(|_| Error::Garbled)?;
+        let message = M::decode_length_delimited(&mut rest).map_err(|_| Error::Malformed)?;
         if self.bulk_in_tls {
-            self.bulk = u32::from_le_bytes(rest.try_into().map_err(|_| Error::Garbled)?) as usize;
+            self.bulk = u32::from_le_bytes(rest.try_into().map_err(|_| Error::Malformed)?) as usize;
         }
         self.tag = rest.try_into().ok();
         Ok(message)
@@ -282,10 +287,10 @@ impl Channel {
     /// Reads the last message's bulk, which must be just as long as `buffer`.
     pub fn receive_bulk(&mut self, buffer: &mut [u8]) -> Result<(), Error> {
         if std::mem::take(&mut self.bulk) != buffer.len() {
-            return Err(Error::Garbled);
+            return Err(Error::Malformed);
         }
         if !self.bulk_in_tls {
-            read_in_time(&mut self.socket, buffer)?;
+            read_with_deadline(&mut self.socket, buffer)?;
             // The tag came in TLS, so nobody who could time this comparison can choose it.
             return match self.tag.take() {
                 Some(tag) if tag != self.next_tag(buffer)? => Err(Error::Damaged),
@@ -295,7 +300,7 @@ impl Channel {
         for piece in buffer.chunks_mut(TLS_PIECE) {
             self.read_frame()?;
             if self.plain.len() != piece.len() {
-                return Err(Error::Garbled);
+                return Err(Error::Malformed);
             }
             piece.copy_from_slice(&self.plain);
         }
@@ -313,7 +318,7 @@ impl Channel {
         let (mut rest, deadline) = (&mut parts[..], deadline(self.scratch.len() + bulk.len()));
         while !rest.is_empty() {
             if Instant::now() > deadline {
-                return Err(Error::Silent);
+                return Err(Error::TimedOut);
             }
             match self.socket.get_ref().write_vectored(rest) {
                 Err(error) if error.kind() == io::ErrorKind::Interrupted => {}
@@ -328,12 +333,12 @@ impl Channel {
         self.socket.read_exact(&mut header)?;
         let header = u64::from_le_bytes(header);
         let (len, bulk) = (header as u32 as usize, (header >> 32) as usize);
-        let is_sound = (1..=MOST_MESSAGE).contains(&len) && !(self.bulk_in_tls && bulk > 0);
-        if !is_sound || std::mem::replace(&mut self.bulk, bulk) != 0 {
-            return Err(Error::Garbled);
+        let is_valid = (1..=MAX_MESSAGE_BYTES).contains(&len) && !(self.bulk_in_tls && bulk > 0);
+        if !is_valid || std::mem::replace(&mut self.bulk, bulk) != 0 {
+            return Err(Error::Malformed);
         }
         self.scratch.resize(len, 0);
-        read_in_time(&mut self.socket, &mut self.scratch)?;
+        read_with_deadline(&mut self.socket, &mut self.scratch)?;
 
         self.plain.clear();
         let mut done = 0;
@@ -342,7 +347,8 @@ impl Channel {
                 0 => return Err(Error::Closed),
                 more => done += more,
             }
-            let state = self.tls.process_new_packets().map_err(|error| self.complain(error))?;
+            let state =
+                self.tls.process_new_packets().map_err(|error| self.report_tls_error(error))?;
             let start = self.plain.len();
             self.plain.resize(start + state.plaintext_bytes_to_read(), 0);
             self.tls.reader().read_exact(&mut self.plain[start..])?;
@@ -350,40 +356,40 @@ impl Channel {
         Ok(())
     }
 
-    fn complain(&mut self, error: rustls::Error) -> Error {
+    fn report_tls_error(&mut self, error: rustls::Error) -> Error {
         use AlertDescription::*;
-        // The alert, which tells the peer why.
+        // Sends the TLS alert, which tells the peer the reason.
         let _ = self.write_frame(&[]);
         match error {
             rustls::Error::InvalidCertificate(
                 CertificateError::Expired | CertificateError::ExpiredContext { .. },
             ) => Error::Tls(error),
             rustls::Error::InvalidCertificate(CertificateError::Revoked) => Error::Revoked,
-            rustls::Error::AlertReceived(CertificateRevoked) => Error::Disowned,
+            rustls::Error::AlertReceived(CertificateRevoked) => Error::OwnCertificateRevoked,
             rustls::Error::InvalidCertificate(_) => {
                 Error::Untrusted(if self.role == Role::Host { "host" } else { "store" })
             }
             rustls::Error::AlertReceived(
                 UnknownCA | DecryptError | BadCertificate | UnsupportedCertificate,
-            ) => Error::Unwelcome,
+            ) => Error::CertificateRejected,
             error => Error::Tls(error),
         }
     }
 }
 
-/// By when so many bytes must have crossed, so that a trickle cannot keep us waiting for ever.
+/// The deadline for transferring `bytes`, so that a very slow peer cannot block us for ever.
 fn deadline(bytes: usize) -> Instant {
-    const LEAST_RATE: usize = 16 << 10;
-    Instant::now() + PATIENCE + Duration::from_secs((bytes / LEAST_RATE) as u64)
+    const MIN_RATE: usize = 16 << 10;
+    Instant::now() + TIMEOUT + Duration::from_secs((bytes / MIN_RATE) as u64)
 }
 
-fn read_in_time(socket: &mut impl Read, mut buffer: &mut [u8]) -> Result<(), Error> {
+fn read_with_deadline(socket: &mut impl Read, mut buffer: &mut [u8]) -> Result<(), Error> {
     let deadline = deadline(buffer.len());
     while !buffer.is_empty() {
         match socket.read(buffer) {
             Ok(0) => return Err(Error::Closed),
             Ok(len) if len < buffer.len() && Instant::now() > deadline => {
-                return Err(Error::Silent);
+                return Err(Error::TimedOut);
             }
             Err(error) if error.kind() == io::ErrorKind::Interrupted => {}
             len => buffer = &mut buffer[len?..],
@@ -392,38 +398,11 @@ fn read_in_time(socket: &mut impl Read, mut buffer: &mut [u8]) -> Result<(), Err
     Ok(())
 }
 
-/// Gives each connection a thread, and `attend` those that come from an enrolled host.
-pub fn serve(
-    listener: &TcpListener,
-    identity: &Identity,
-    attend: impl Fn(Channel, SocketAddr) + Send + Sync + 'static,
-) -> ! {
-    let shared = Arc::new((identity.clone(), attend, AtomicUsize::new(0)));
-    loop {
-        let Ok((socket, peer)) = listener.accept() else {
-            thread::sleep(Duration::from_millis(100));
-            continue;
-        };
-        if shared.2.load(Ordering::Relaxed) >= MOST_STRANGERS {
-            continue;
-        }
-        let shared = shared.clone();
-        let _ = thread::Builder::new().name("peer".into()).spawn(move || {
-            let (identity, attend, strangers) = &*shared;
-            strangers.fetch_add(1, Ordering::Relaxed);
-            let channel = Channel::accept(socket, identity);
-            strangers.fetch_sub(1, Ordering::Relaxed);
-            match channel {
-                Ok(channel) => attend(channel, peer),
-                Err(Error::Closed) => {}
-                Err(error) => tracing::warn!(%peer, %error, "turned a connection away"),
-            }
-        });
-    }
-}
-
 #[cfg(test)]
 mod tests {
+    use std::net::TcpListener;
+    use std::thread;
+
     use super::*;
     use crate::identity::{enrol, revoke, save, throwaway};
     use crate::peer::DeviceState;
@@ -445,7 +424,7 @@ mod tests {
     }
 
     #[test]
-    fn a_long_message_and_its_bulk_cross() {
+    fn a_long_message_and_its_bulk_arrive_intact() {
         let dir = tempfile::tempdir().unwrap();
         let [host, store] = [Role::Host, Role::Store].map(|r| throwaway(dir.path(), r).unwrap());
         let mut channel = Channel::connect(&echo(store), &host, Role::Store).unwrap();
@@ -457,7 +436,7 @@ mod tests {
     }
 
     #[test]
-    fn a_change_to_an_authenticated_bulk_is_noticed_and_the_next_one_crosses() {
+    fn a_modified_authenticated_bulk_is_detected_and_the_channel_stays_usable() {
         let dir = tempfile::tempdir().unwrap();
         let host = throwaway(dir.path(), Role::Host).unwrap();
         let listener = TcpListener::bind("127.0.0.1:0").unwrap();
@@ -477,7 +456,7 @@ mod tests {
     }
 
     #[test]
-    fn a_revoked_identity_is_shut_out_and_a_renewed_one_let_in_without_a_restart() {
+    fn a_revoked_certificate_is_rejected_and_a_renewed_one_accepted_without_a_restart() {
         let dir = tempfile::tempdir().unwrap();
         let authority = dir.path().join("authority.pem");
         let issue = |name: &str, role| {
@@ -490,12 +469,15 @@ mod tests {
         let attempt = |host| Channel::connect(&store, host, Role::Store).err();
         let stolen = Identity::parse(&std::fs::read(dir.path().join("a.pem")).unwrap()).unwrap();
         assert_eq!(revoke(&authority, "a", false).unwrap().1, 1);
-        assert!(matches!(attempt(&host), Some(Error::Disowned)));
+        assert!(matches!(attempt(&host), Some(Error::OwnCertificateRevoked)));
         issue("a", Role::Host);
-        assert!(attempt(&host).is_none() && matches!(attempt(&stolen), Some(Error::Disowned)));
+        assert!(
+            attempt(&host).is_none()
+                && matches!(attempt(&stolen), Some(Error::OwnCertificateRevoked))
+        );
 
-        // A file that is spoilt leaves the last good one in force.
-        std::fs::write(dir.path().join("a.pem"), "spoilt").unwrap();
+        // A corrupt file leaves the last good one in force.
+        std::fs::write(dir.path().join("a.pem"), "corrupt").unwrap();
         assert!(attempt(&host).is_none());
         issue("a", Role::Host);
         revoke(&authority, "s", false).unwrap();
@@ -504,16 +486,16 @@ mod tests {
     }
 
     #[test]
-    fn strangers_and_stores_cannot_pass_for_hosts() {
+    fn store_certificates_and_those_of_another_ca_are_not_accepted_as_hosts() {
         let [ours, theirs] = [(); 2].map(|()| tempfile::tempdir().unwrap());
         let [host, store] = [Role::Host, Role::Store].map(|r| throwaway(ours.path(), r).unwrap());
-        let stranger = throwaway(theirs.path(), Role::Host).unwrap();
+        let foreign_host = throwaway(theirs.path(), Role::Host).unwrap();
         let attempt = |client: &Identity, server: &Identity, role| {
             Channel::connect(&echo(server.clone()), client, role).err()
         };
         assert!(attempt(&host, &host, Role::Host).is_none());
         assert!(matches!(attempt(&host, &store, Role::Host), Some(Error::Untrusted("host"))));
-        assert!(matches!(attempt(&host, &stranger, Role::Host), Some(Error::Untrusted(_))));
-        assert!(matches!(attempt(&store, &store, Role::Store), Some(Error::Unwelcome)));
+        assert!(matches!(attempt(&host, &foreign_host, Role::Host), Some(Error::Untrusted(_))));
+        assert!(matches!(attempt(&store, &store, Role::Store), Some(Error::CertificateRejected)));
     }
 }

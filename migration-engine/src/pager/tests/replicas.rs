@@ -9,10 +9,10 @@ use std::time::Duration;
 use yagura_page_store::{self as store, Folder, Instance, Key};
 
 use super::*;
-use crate::Stamp;
+use crate::PageMeta;
 
 /// The real store, which can be restarted and can have its answers changed.
-pub struct Faulty {
+pub struct FaultyStore {
     path: PathBuf,
     capacity: u64,
     folder: RwLock<Option<Folder>>,
@@ -23,7 +23,7 @@ pub struct Faulty {
     is_unreadable: AtomicBool,
 }
 
-impl Faulty {
+impl FaultyStore {
     pub fn open(path: PathBuf, capacity: u64) -> Self {
         let folder = Some(Folder::open(&path, capacity).unwrap()).into();
         let (flips, pages_put, is_unreadable) = Default::default();
@@ -45,14 +45,14 @@ impl Faulty {
         *folder = Some(Folder::open(&self.path, self.capacity).unwrap());
     }
 
-    /// Behind the pager's back, and with no restart.
-    fn damage(&self, stamp: &Stamp) {
-        let key = [Key { page: stamp.number, version: stamp.version }];
+    /// Corrupts a replica without a restart, so that the pager does not notice.
+    fn damage(&self, meta: &PageMeta) {
+        let key = [Key { page: meta.number, version: meta.version }];
         self.with(|folder| folder.put("vm", &key, &[1; PAGE])).unwrap();
     }
 }
 
-impl Store for Faulty {
+impl Store for FaultyStore {
     fn instance(&self) -> store::Result<Instance> {
         self.with(Folder::instance)
     }
@@ -126,9 +126,10 @@ impl Guest {
 #[track_caller]
 fn is_replicated(pager: &Pager) {
     eventually("each page has its verified copies", || {
-        let census = pager.stores().census();
-        let is_short = |stamp: Stamp| census.verified(&stamp).stores < census.replicas;
-        !pager.shared.remote_stamps().any(is_short) && pager.stats().short_bytes == 0
+        let snapshot = pager.stores().snapshot();
+        let is_under_replicated =
+            |meta: PageMeta| snapshot.verified(&meta).stores < snapshot.replicas;
+        !pager.shared.remote_metas().any(is_under_replicated) && pager.stats().short_bytes == 0
     });
 }
 
@@ -142,9 +143,9 @@ fn a_bad_read_is_retried_and_only_a_bad_page_is_repaired() {
 
     // Nobody but the scrub reads it.
     let (before, next) = (guest.pages_put(), pager.table().scrub_page().load(Relaxed) + 512);
-    let stamp = pager.shared.remote_stamps().find(|stamp| stamp.number >= next).unwrap();
-    guest.stores[1].damage(&stamp);
-    eventually("it has new copies", || !pager.table().has_version(&stamp));
+    let meta = pager.shared.remote_metas().find(|meta| meta.number >= next).unwrap();
+    guest.stores[1].damage(&meta);
+    eventually("it has new copies", || !pager.table().has_version(&meta));
     is_replicated(&pager);
     assert_eq!((guest.pages_put() - before, pager.stats().bad_copies), (2, 1));
     guest.stores[0].forget("vm").unwrap();
@@ -152,12 +153,12 @@ fn a_bad_read_is_retried_and_only_a_bad_page_is_repaired() {
 }
 
 #[test]
-fn a_store_that_damages_every_page_is_dropped_and_filled_again_once_it_is_good() {
+fn a_store_that_corrupts_every_page_is_excluded_and_refilled_once_it_recovers() {
     let (guest, pager) = Guest::new(2, 2 * PAGES, false);
     guest.fill(&pager, 1);
     guest.stores[0].flips.store(u64::MAX, Relaxed);
     eventually("it is found out", || {
-        pager.stores().problems().concat().contains("fails its check")
+        pager.stores().problems().concat().contains("failed its integrity check")
     });
     let before = guest.stores[0].pages_put.load(Relaxed);
     (0..PAGES).for_each(|page| guest.word(page).store(2 + page, Relaxed));
@@ -171,7 +172,7 @@ fn a_store_that_damages_every_page_is_dropped_and_filled_again_once_it_is_good()
 }
 
 #[test]
-fn a_restart_from_an_older_state_is_made_good_also_by_the_next_daemon() {
+fn a_store_restarted_from_an_older_state_is_repaired_after_a_daemon_restart() {
     let (guest, pager) = Guest::new(2, 3 * PAGES, false);
     guest.fill(&pager, 1);
     let older = fs::read(guest.stores[0].file()).unwrap();
@@ -194,7 +195,7 @@ fn a_restart_from_an_older_state_is_made_good_also_by_the_next_daemon() {
 }
 
 #[test]
-fn the_only_copy_counts_again_when_its_store_gets_it_back() {
+fn the_only_replica_counts_again_when_its_store_recovers_it() {
     let (guest, pager) = Guest::new(1, 3 * PAGES, false);
     let empty = fs::read(guest.stores[0].file()).unwrap();
     guest.fill(&pager, 1);
@@ -215,10 +216,10 @@ fn two_stores_on_one_machine_count_as_one() {
     let stores = Stores::new("vm", named.collect(), 2).unwrap();
     stores.identify().unwrap();
     assert_eq!((stores.machines(None), stores.problems().len()), (1, 1));
-    let mut stamps = [Stamp { version: 1, ..Stamp::default() }];
-    assert!(stores.put(&mut stamps, &[0; PAGE], 2).is_err());
-    stores.put(&mut stamps, &[0; PAGE], 1).unwrap();
-    assert_eq!((stamps[0].stores, stores.census().plausible(&stamps[0]).machines), (0b11, 1));
+    let mut metas = [PageMeta { version: 1, ..PageMeta::default() }];
+    assert!(stores.put(&mut metas, &[0; PAGE], 2).is_err());
+    stores.put(&mut metas, &[0; PAGE], 1).unwrap();
+    assert_eq!((metas[0].stores, stores.snapshot().plausible(&metas[0]).machines), (0b11, 1));
 }
 
 /// The files were written by the pager and the stores of commit 4b30e12.
@@ -228,8 +229,8 @@ fn a_vm_that_was_split_in_format_1_keeps_its_pages() {
     pager.stop();
     let fixtures = Path::new(env!("CARGO_MANIFEST_DIR")).join("fixtures/split-format-1");
     fs::copy(fixtures.join("ram.split"), guest.dir.path().join("ram.split")).unwrap();
-    for (place, store) in guest.stores.iter().enumerate() {
-        store.restart_with(&fs::read(fixtures.join(format!("{place}.pages"))).unwrap());
+    for (store_index, store) in guest.stores.iter().enumerate() {
+        store.restart_with(&fs::read(fixtures.join(format!("{store_index}.pages"))).unwrap());
     }
     let pager = guest.restart(&pager);
     is_replicated(&pager);

@@ -1,4 +1,4 @@
-//! The authority, which issues and revokes identities.
+//! The CA, which issues and revokes certificates.
 
 use std::collections::BTreeSet;
 use std::fs;
@@ -14,13 +14,13 @@ use rcgen::{
 
 use super::{Cause, Error, REVOKED, Role, save};
 
-/// Issues an identity, as PEM. The authority's file is made if there is none.
-pub fn enrol(authority: &Path, name: &str, role: Role) -> Result<String, Error> {
+/// Issues a key and a certificate, as PEM. Creates the CA's file if it does not exist.
+pub fn enrol(ca_file: &Path, name: &str, role: Role) -> Result<String, Error> {
     let issue = || -> Result<String, Cause> {
-        if !authority.exists() {
-            found(authority)?;
+        if !ca_file.exists() {
+            create_ca(ca_file)?;
         }
-        let (issuer, certificate) = open(authority)?;
+        let (issuer, certificate) = load_ca(ca_file)?;
         let mut params = CertificateParams::new([role.dns_name().into()])?;
         params.distinguished_name.push(DnType::CommonName, name);
         params.extended_key_usages.push(ExtendedKeyUsagePurpose::ServerAuth);
@@ -33,38 +33,38 @@ pub fn enrol(authority: &Path, name: &str, role: Role) -> Result<String, Error> 
             key.public_key_raw()[1..16].iter().fold(1, |all, &byte| all << 8 | u128::from(byte));
         params.serial_number = Some(serial_number(serial));
         let pem = key.serialize_pem() + &params.signed_by(&key, &issuer)?.pem() + &certificate;
-        note(authority, &format!("issued {serial:x} {}\n", name.escape_default()))?;
+        append_to_register(ca_file, &format!("issued {serial:x} {}\n", name.escape_default()))?;
         Ok(pem)
     };
-    issue().map_err(|cause| Error::Authority(authority.into(), cause))
+    issue().map_err(|cause| Error::Authority(ca_file.into(), cause))
 }
 
-/// Revokes the identities that were issued for a name, or all but the newest. Returns the file that lists
-/// all revoked ones, and how many of this name it has.
-pub fn revoke(authority: &Path, name: &str, keeps_newest: bool) -> Result<(PathBuf, usize), Error> {
+/// Revokes the certificates that were issued for a name, or all but the newest. Returns the path of
+/// the revocation list, and how many certificates of this name are revoked.
+pub fn revoke(ca_file: &Path, name: &str, keeps_newest: bool) -> Result<(PathBuf, usize), Error> {
     let revoke = || -> Result<_, Cause> {
-        let ((issuer, _), name) = (open(authority)?, name.escape_default().to_string());
-        let lock = fs::File::open(authority)?;
+        let ((issuer, _), name) = (load_ca(ca_file)?, name.escape_default().to_string());
+        let lock = fs::File::open(ca_file)?;
         lock.lock()?;
         let serials = |verb: &str, only: Option<&str>| -> io::Result<Vec<u128>> {
             let serial = |line: &str| {
-                let (serial, its) = line.strip_prefix(verb)?.split_once(' ')?;
+                let (serial, subject) = line.strip_prefix(verb)?.split_once(' ')?;
                 u128::from_str_radix(serial, 16)
                     .ok()
-                    .filter(|_| only.is_none_or(|name| name == its))
+                    .filter(|_| only.is_none_or(|name| name == subject))
             };
             let bytes =
-                yagura_wire::file::read_up_to(&register(authority), super::MOST_LIST_BYTES)?;
+                yagura_wire::file::read_up_to(&register_path(ca_file), super::MAX_LIST_BYTES)?;
             Ok(String::from_utf8_lossy(&bytes).lines().filter_map(serial).collect())
         };
-        let mut its = serials("issued ", Some(&name))?;
-        if its.is_empty() {
-            return Err(format!("it has enrolled nobody as {name}").into());
+        let mut issued = serials("issued ", Some(&name))?;
+        if issued.is_empty() {
+            return Err(format!("this CA has issued no certificate for {name}").into());
         }
-        its.truncate(its.len() - usize::from(keeps_newest));
-        note(
-            authority,
-            &its.iter().map(|serial| format!("revoked {serial:x} {name}\n")).collect::<String>(),
+        issued.truncate(issued.len() - usize::from(keeps_newest));
+        append_to_register(
+            ca_file,
+            &issued.iter().map(|serial| format!("revoked {serial:x} {name}\n")).collect::<String>(),
         )?;
 
         let (all, long_ago) =
@@ -83,16 +83,16 @@ pub fn revoke(authority: &Path, name: &str, keeps_newest: bool) -> Result<(PathB
             revoked_certs: all.iter().map(entry).collect(),
             key_identifier_method: KeyIdMethod::Sha256,
         };
-        let file = authority.with_file_name(REVOKED);
-        let draft = file.with_added_extension("new");
-        fs::write(&draft, list.signed_by(&issuer)?.pem()?)
-            .and_then(|()| fs::rename(draft, &file))?;
-        Ok((file, its.len()))
+        let file = ca_file.with_file_name(REVOKED);
+        let temp_file = file.with_added_extension("new");
+        fs::write(&temp_file, list.signed_by(&issuer)?.pem()?)
+            .and_then(|()| fs::rename(temp_file, &file))?;
+        Ok((file, issued.len()))
     };
-    revoke().map_err(|cause| Error::Revoke(authority.into(), cause))
+    revoke().map_err(|cause| Error::Revoke(ca_file.into(), cause))
 }
 
-/// As strong as the key exchange. P-384, the default, would add a tenth of a second to a move's handshakes.
+/// As strong as the key exchange. P-384, the default, would add 100 ms to a migration's handshakes.
 fn new_key() -> Result<KeyPair, rcgen::Error> {
     KeyPair::generate_for(&rcgen::PKCS_ECDSA_P256_SHA256)
 }
@@ -101,28 +101,29 @@ fn serial_number(serial: u128) -> SerialNumber {
     SerialNumber::from_slice(&serial.to_be_bytes())
 }
 
-/// A line for each identity that was issued or revoked: which of the two, its serial number, and its name.
-fn register(authority: &Path) -> PathBuf {
-    authority.with_extension("register")
+/// The register has a line for each certificate that was issued or revoked: which of the two, its
+/// serial number, and its name.
+fn register_path(ca_file: &Path) -> PathBuf {
+    ca_file.with_extension("register")
 }
 
-fn note(authority: &Path, lines: &str) -> io::Result<()> {
+fn append_to_register(ca_file: &Path, lines: &str) -> io::Result<()> {
     let mut file =
-        fs::File::options().append(true).create(true).mode(0o600).open(register(authority))?;
+        fs::File::options().append(true).create(true).mode(0o600).open(register_path(ca_file))?;
     file.write_all(lines.as_bytes()).and_then(|()| file.sync_all())
 }
 
-/// With its certificate.
-fn open(authority: &Path) -> Result<(Issuer<'static, KeyPair>, String), Cause> {
-    let pem = String::from_utf8(yagura_wire::file::read(authority)?)?;
-    let at = pem.find("-----BEGIN CERTIFICATE").ok_or("it holds no certificate")?;
+/// Returns the CA, and its certificate as PEM.
+fn load_ca(ca_file: &Path) -> Result<(Issuer<'static, KeyPair>, String), Cause> {
+    let pem = String::from_utf8(yagura_wire::file::read(ca_file)?)?;
+    let at = pem.find("-----BEGIN CERTIFICATE").ok_or("the file contains no certificate")?;
     if pem.matches("-----BEGIN").count() != 2 {
-        return Err("it must hold one key and one certificate".into());
+        return Err("the file must contain exactly one key and one certificate".into());
     }
-    Ok((Issuer::new(authority_params(), KeyPair::from_pem(&pem[..at])?), pem[at..].into()))
+    Ok((Issuer::new(ca_params(), KeyPair::from_pem(&pem[..at])?), pem[at..].into()))
 }
 
-fn authority_params() -> CertificateParams {
+fn ca_params() -> CertificateParams {
     let mut params = CertificateParams::default();
     params.distinguished_name.push(DnType::CommonName, "Yagura authority");
     params.is_ca = IsCa::Ca(BasicConstraints::Constrained(0));
@@ -130,10 +131,10 @@ fn authority_params() -> CertificateParams {
     params
 }
 
-fn found(authority: &Path) -> Result<(), Cause> {
+fn create_ca(ca_file: &Path) -> Result<(), Cause> {
     let key = new_key()?;
-    match save(authority, &(key.serialize_pem() + &authority_params().self_signed(&key)?.pem())) {
-        // Someone else was quicker, and theirs stands.
+    match save(ca_file, &(key.serialize_pem() + &ca_params().self_signed(&key)?.pem())) {
+        // Another process created the CA first, so use that one.
         Err(error) if error.kind() == io::ErrorKind::AlreadyExists => Ok(()),
         outcome => Ok(outcome?),
     }

@@ -1,4 +1,4 @@
-//! Applies the rules to pages as they leave. In any doubt, a page is sealed.
+//! Applies the protection rules to outgoing pages. In any doubt, a page is encrypted.
 
 use std::collections::BTreeMap;
 use std::ops::Range;
@@ -11,32 +11,32 @@ use yagura_guest_ram::GuestRam;
 use yagura_introspect::{GuestOs, Holding, Owner, Survey};
 use yagura_wire::hold::{TICK_NS, is_same_start};
 
-use crate::policy::{Part, Protect, Rule, Rules, Who};
+use crate::policy::{ExemptRegion, Protect, Rule, Rules, Who};
 use crate::{PAGE, lock};
 
-/// A guest that drags a survey out gets its pages sealed, and holds nothing up.
-const PATIENCE: Duration = Duration::from_millis(100);
+/// If a guest makes a survey take longer than this, its pages are encrypted and nothing waits.
+const SURVEY_TIMEOUT: Duration = Duration::from_millis(100);
 
 pub struct Judge {
     protect: Protect,
     ram: Arc<GuestRam>,
-    known: Mutex<Option<Arc<Known>>>,
+    guest: Mutex<Option<Arc<GuestInfo>>>,
     surveys: AtomicU64,
 }
 
-struct Known {
+struct GuestInfo {
     os: Arc<dyn GuestOs>,
     /// Pids, with their start in ticks.
     announced: Vec<(u32, u64)>,
 }
 
-/// The ranges of one process that are exempt, and how far.
+/// The ranges of one process that are exempt from encryption, and the protection that each gets.
 type Exemptions = Vec<(Range<u64>, Protection)>;
 
 impl Judge {
-    /// Until it is told what runs in the guest, it exempts nothing.
+    /// Exempts nothing until it is given the guest's OS.
     pub fn new(protect: Protect, ram: Arc<GuestRam>) -> Self {
-        Self { protect, ram, known: Mutex::default(), surveys: AtomicU64::new(0) }
+        Self { protect, ram, guest: Mutex::default(), surveys: AtomicU64::new(0) }
     }
 
     pub fn is_selective(&self) -> bool {
@@ -44,69 +44,73 @@ impl Judge {
     }
 
     pub fn tell(&self, os: Option<Arc<dyn GuestOs>>, announced: Vec<(u32, u64)>) {
-        *lock(&self.known) = os.map(|os| Arc::new(Known { os, announced }));
+        *lock(&self.guest) = os.map(|os| Arc::new(GuestInfo { os, announced }));
     }
 
     /// How each page is to be protected, given the `contents` that were read of them all.
     pub fn protections(&self, pages: &[u64], contents: &[u8]) -> Vec<Protection> {
         let sealed = vec![Protection::Sealed; pages.len()];
-        let (rules, known) = match (&self.protect, lock(&self.known).clone()) {
+        let (rules, guest) = match (&self.protect, lock(&self.guest).clone()) {
             (Protect::None, _) => return vec![Protection::Bare; pages.len()],
-            (Protect::Selective(rules), Some(known)) => (rules, known),
+            (Protect::Selective(rules), Some(guest)) => (rules, guest),
             _ => return sealed,
         };
-        // The records of the pages that have been judged add up.
+        // The kernel's records of the classified pages stay mapped, so unmap them now and then.
         if self.surveys.fetch_add(1, Ordering::Relaxed) % 1024 == 1023 {
             self.ram.file().end_sweep();
         }
-        let mut verdicts = sealed.clone();
-        let surveyed = known.os.survey(Instant::now() + PATIENCE, &mut |survey| {
-            let mut hearing =
-                Hearing { rules, announced: &known.announced, survey, exemptions: BTreeMap::new() };
+        let mut protections = sealed.clone();
+        let surveyed = guest.os.survey(Instant::now() + SURVEY_TIMEOUT, &mut |survey| {
+            let mut evaluator = RuleEvaluator {
+                rules,
+                announced: &guest.announced,
+                survey,
+                exemptions: BTreeMap::new(),
+            };
             let mut users = Vec::new();
-            for (page, verdict) in pages.iter().zip(&mut verdicts) {
+            for (page, protection) in pages.iter().zip(&mut protections) {
                 let address = self.ram.address_of(page * PAGE as u64);
                 if let Some(holding) =
                     address.and_then(|address| survey.holding(address, &mut users))
                 {
-                    *verdict = hearing.verdict(&holding, &users);
+                    *protection = evaluator.protection(&holding, &users);
                 }
             }
         });
-        if surveyed.is_err() || verdicts == sealed {
+        if surveyed.is_err() || protections == sealed {
             return sealed;
         }
-        // A page that changed since it was read may have been someone else's then.
+        // A page that changed since it was read may have belonged to another process then.
         let mut now = vec![0; contents.len()];
         if crate::load(self.ram.file(), pages, &mut now).is_err() {
             return sealed;
         }
         let pairs = contents.chunks_exact(PAGE).zip(now.chunks_exact(PAGE));
-        for (verdict, (then, now)) in verdicts.iter_mut().zip(pairs) {
-            if *verdict != Protection::Sealed && then != now {
-                *verdict = Protection::Sealed;
+        for (protection, (then, now)) in protections.iter_mut().zip(pairs) {
+            if *protection != Protection::Sealed && then != now {
+                *protection = Protection::Sealed;
             }
         }
-        verdicts
+        protections
     }
 }
 
-struct Hearing<'a> {
+struct RuleEvaluator<'a> {
     rules: &'a Rules,
     announced: &'a [(u32, u64)],
     survey: &'a dyn Survey,
     exemptions: BTreeMap<usize, Exemptions>,
 }
 
-impl Hearing<'_> {
+impl RuleEvaluator<'_> {
     /// Protections are ordered from the strictest, and the strictest user decides.
-    fn verdict(&mut self, holding: &Holding, users: &[(usize, u64)]) -> Protection {
+    fn protection(&mut self, holding: &Holding, users: &[(usize, u64)]) -> Protection {
         let Self { rules, survey, .. } = *self;
-        let is_sealed = |&(owner, _): &(usize, u64)| {
+        let must_encrypt = |&(owner, _): &(usize, u64)| {
             rules.sealed.iter().any(|name| name.as_bytes() == survey.owners()[owner].name)
         };
         match holding {
-            _ if users.iter().any(is_sealed) => Protection::Sealed,
+            _ if users.iter().any(must_encrypt) => Protection::Sealed,
             Holding::KernelCode | Holding::UserCode if rules.code => Protection::Checked,
             Holding::KernelCode | Holding::UserCode => Protection::Sealed,
             Holding::Anonymous => {
@@ -122,7 +126,7 @@ impl Hearing<'_> {
                 .rules
                 .exempt
                 .iter()
-                .filter(|rule| self.means(&rule.who, &self.survey.owners()[owner]));
+                .filter(|rule| self.matches(&rule.who, &self.survey.owners()[owner]));
             let exemptions = rules.filter_map(|rule| self.exemption(rule, owner)).collect();
             self.exemptions.insert(owner, exemptions);
         }
@@ -134,7 +138,7 @@ impl Hearing<'_> {
         covering.map(|(_, protection)| *protection).max().unwrap_or(Protection::Sealed)
     }
 
-    fn means(&self, who: &Who, owner: &Owner) -> bool {
+    fn matches(&self, who: &Who, owner: &Owner) -> bool {
         match who {
             Who::Name(name) => name.as_bytes() == owner.name,
             Who::Pid { pid, start_ns } => (*pid, *start_ns) == (owner.pid, Some(owner.start_ns)),
@@ -147,9 +151,9 @@ impl Hearing<'_> {
 
     fn exemption(&self, rule: &Rule, owner: usize) -> Option<(Range<u64>, Protection)> {
         let (start, len) = match rule.part {
-            Part::Whole => (0, u64::MAX),
-            Part::Range { start, len } => (start, len),
-            Part::Globals { code_len, pointer, size, size_width } => {
+            ExemptRegion::Whole => (0, u64::MAX),
+            ExemptRegion::Range { start, len } => (start, len),
+            ExemptRegion::Globals { code_len, pointer, size, size_width } => {
                 let code = self
                     .survey
                     .code(owner)
@@ -203,15 +207,19 @@ mod tests {
             Owners([(0, "db"), (1, "web"), (2, "sh"), (3, "vault"), (4, "job")].map(owner).into());
         let rule = |who, part, checks_own_data| Rule { who, part, checks_own_data };
         let exempt = vec![
-            rule(Who::Name("db".into()), Part::Range { start: 0x1800, len: 0x2000 }, true),
-            rule(Who::Name("web".into()), Part::Whole, false),
-            rule(Who::Pid { pid: 2, start_ns: Some(7) }, Part::Whole, false),
-            rule(Who::Announced, Part::Whole, false),
+            rule(Who::Name("db".into()), ExemptRegion::Range { start: 0x1800, len: 0x2000 }, true),
+            rule(Who::Name("web".into()), ExemptRegion::Whole, false),
+            rule(Who::Pid { pid: 2, start_ns: Some(7) }, ExemptRegion::Whole, false),
+            rule(Who::Announced, ExemptRegion::Whole, false),
         ];
         let rules = Rules { code: true, exempt, sealed: vec!["vault".into()] };
         let announced = &[(2, 9), (3, 50), (4, 50)];
-        let mut hearing =
-            Hearing { rules: &rules, announced, survey: &survey, exemptions: BTreeMap::new() };
+        let mut evaluator = RuleEvaluator {
+            rules: &rules,
+            announced,
+            survey: &survey,
+            exemptions: BTreeMap::new(),
+        };
         for (users, expected) in [
             (&[(0, 0x2000)][..], Bare),
             (&[(0, 0x1000)], Sealed),
@@ -222,9 +230,9 @@ mod tests {
             (&[(4, 0)], Checked),
             (&[], Sealed),
         ] {
-            assert_eq!(hearing.verdict(&Holding::Anonymous, users), expected, "{users:?}");
+            assert_eq!(evaluator.protection(&Holding::Anonymous, users), expected, "{users:?}");
         }
-        assert_eq!(hearing.verdict(&Holding::UserCode, &[(0, 0x2000), (2, 0)]), Checked);
-        assert_eq!(hearing.verdict(&Holding::UserCode, &[(2, 0), (3, 0)]), Sealed);
+        assert_eq!(evaluator.protection(&Holding::UserCode, &[(0, 0x2000), (2, 0)]), Checked);
+        assert_eq!(evaluator.protection(&Holding::UserCode, &[(2, 0), (3, 0)]), Sealed);
     }
 }

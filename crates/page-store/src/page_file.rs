@@ -22,20 +22,20 @@ use rustix::fs::{FallocateFlags, fallocate};
 
 use crate::{Error, Key, PAGE, Result, lock};
 
-/// Room is taken and given back in segments.
+/// Pages in a segment, the unit in which room is allocated and freed.
 pub const SLOTS: usize = 512;
 const MAGIC: u64 = u64::from_le_bytes(*b"YAGURAST");
 const FORMAT: u64 = 1;
 const LABEL: usize = 16;
 const SEGMENT: usize = SLOTS * (LABEL + PAGE);
 
-pub struct Shelf {
+pub struct PageFile {
     file: File,
     pub reserved: AtomicU64,
-    /// In segments too.
+    /// In segments, like `reserved`.
     pub used: AtomicU64,
     index: Mutex<Index>,
-    /// The kernel lets one writer at a tmpfs file at a time, and has the others spin.
+    /// The kernel allows one writer to a tmpfs file at a time, and makes the others spin.
     writing: Mutex<()>,
 }
 
@@ -57,7 +57,8 @@ fn page_at(slot: usize) -> u64 {
     (PAGE + slot / SLOTS * SEGMENT + SLOTS * LABEL + slot % SLOTS * PAGE) as u64
 }
 
-/// Slots whose labels lie side by side in one page, as the first and their places in the list.
+/// Groups slots whose labels are adjacent in one page. Yields each group's first slot and its index
+/// range in `slots`.
 fn runs(slots: &[usize]) -> impl Iterator<Item = (usize, std::ops::Range<usize>)> {
     slots.chunk_by(|a, b| a + 1 == *b && b % (PAGE / LABEL) != 0).scan(0, |at, run| {
         *at += run.len();
@@ -65,20 +66,20 @@ fn runs(slots: &[usize]) -> impl Iterator<Item = (usize, std::ops::Range<usize>)
     })
 }
 
-pub fn failed(error: io::Error) -> Error {
+pub fn store_error(error: io::Error) -> Error {
     match error.kind() {
         io::ErrorKind::StorageFull => Error::Full,
-        _ => Error::Refused(format!("its folder has failed: {error}")),
+        _ => Error::Refused(format!("I/O error in the store's directory: {error}")),
     }
 }
 
-impl Shelf {
+impl PageFile {
     pub fn create(path: &Path) -> io::Result<Self> {
-        let draft = path.with_extension("new");
+        let temp_file = path.with_extension("new");
         let file =
-            File::options().write(true).create(true).truncate(true).mode(0o600).open(&draft)?;
+            File::options().write(true).create(true).truncate(true).mode(0o600).open(&temp_file)?;
         file.write_all_at([MAGIC, FORMAT, 0].map(u64::to_le_bytes).as_flattened(), 0)?;
-        fs::rename(draft, path).and_then(|()| Self::open(path))
+        fs::rename(temp_file, path).and_then(|()| Self::open(path))
     }
 
     pub fn open(path: &Path) -> io::Result<Self> {
@@ -87,9 +88,11 @@ impl Shelf {
         let reserved = match header.map(u64::from_le_bytes) {
             [MAGIC, FORMAT, reserved] => reserved,
             [MAGIC, format, _] => {
-                return Err(io::Error::other(format!("its format is {format}, not {FORMAT}")));
+                return Err(io::Error::other(format!(
+                    "the page file has format {format}, but only format {FORMAT} is supported"
+                )));
             }
-            _ => return Err(io::Error::other("it does not hold pages")),
+            _ => return Err(io::Error::other("not a Yagura page file")),
         };
         let segments = (file.metadata()?.len() as usize)
             .saturating_sub(PAGE + SLOTS * LABEL)
@@ -107,15 +110,15 @@ impl Shelf {
                 });
             }
         }
-        let shelf = Self {
+        let page_file = Self {
             file,
             reserved: reserved.into(),
             used: (segments as u64).into(),
             index: Mutex::default(),
             writing: Mutex::default(),
         };
-        shelf.release(&mut index, unused)?;
-        Ok(Self { index: index.into(), ..shelf })
+        page_file.release(&mut index, unused)?;
+        Ok(Self { index: index.into(), ..page_file })
     }
 
     pub fn reserve(&self, segments: u64) -> io::Result<()> {
@@ -170,18 +173,21 @@ impl Shelf {
                     index.open.insert(segment);
                 }
                 None => {
-                    return self.release(&mut index, slots).map_err(failed).and(Err(Error::Full));
+                    return self
+                        .release(&mut index, slots)
+                        .map_err(store_error)
+                        .and(Err(Error::Full));
                 }
             }
         }
-        // So that a long put holds up no get.
+        // So that a long put does not block gets.
         drop(index);
         let labels: Vec<_> = keys
             .iter()
             .map(|key| [key.page.wrapping_add(1), key.version].map(u64::to_le_bytes))
             .collect();
         let written = runs(&slots).try_for_each(|(first, run)| {
-            let _turn = lock(&self.writing);
+            let _write_guard = lock(&self.writing);
             self.file.write_all_at(&data[run.start * PAGE..run.end * PAGE], page_at(first))?;
             self.file.write_all_at(labels[run].as_flattened().as_flattened(), label_at(first))
         });
@@ -194,7 +200,7 @@ impl Shelf {
                 .filter_map(|(&key, slot)| index.slots.insert(key, slot))
                 .collect();
         }
-        written.and(self.release(index, slots)).map_err(failed)
+        written.and(self.release(index, slots)).map_err(store_error)
     }
 
     pub fn get(&self, keys: &[Key], data: &mut [u8]) -> Result<()> {
@@ -207,7 +213,7 @@ impl Shelf {
         let read = runs(&slots).try_for_each(|(first, run)| {
             self.file.read_exact_at(&mut data[run.start * PAGE..run.end * PAGE], page_at(first))
         });
-        read.map_err(failed)
+        read.map_err(store_error)
     }
 
     /// Frees the slots that `choose` takes out of the index.
@@ -217,6 +223,6 @@ impl Shelf {
     ) -> Result<()> {
         let index = &mut *lock(&self.index);
         let slots = choose(&mut index.slots);
-        self.release(index, slots).map_err(failed)
+        self.release(index, slots).map_err(store_error)
     }
 }

@@ -1,4 +1,4 @@
-//! Deleting copies in the background.
+//! Deletes replicas in the background.
 
 use std::sync::{Condvar, Mutex, PoisonError};
 use std::thread;
@@ -8,9 +8,9 @@ use yagura_page_store::{Key, Store};
 
 use crate::lock;
 
-/// What one store is still to delete. Whatever it never does goes with the space.
+/// The keys that one store has yet to delete. Any that it never deletes are removed with the space.
 #[derive(Default)]
-pub struct Bin {
+pub struct DeleteQueue {
     contents: Mutex<Contents>,
     changed: Condvar,
 }
@@ -21,13 +21,13 @@ struct Contents {
     closed: bool,
 }
 
-impl Bin {
+impl DeleteQueue {
     /// A store that refuses to delete must not fill our memory too.
-    const MOST: usize = 1 << 21;
+    const MAX_KEYS: usize = 1 << 21;
 
     pub fn add(&self, keys: Vec<Key>) {
         let mut contents = lock(&self.contents);
-        let room = Self::MOST.saturating_sub(contents.keys.len());
+        let room = Self::MAX_KEYS.saturating_sub(contents.keys.len());
         contents.keys.extend(keys.into_iter().take(room));
         self.changed.notify_one();
     }
@@ -37,11 +37,11 @@ impl Bin {
         self.changed.notify_one();
     }
 
-    pub fn sweep(&self, space: &str, store: &dyn Store) {
+    pub fn run(&self, space: &str, store: &dyn Store) {
         loop {
             let waited = self
                 .changed
-                .wait_while(lock(&self.contents), |bin| bin.keys.is_empty() && !bin.closed);
+                .wait_while(lock(&self.contents), |queue| queue.keys.is_empty() && !queue.closed);
             let mut contents = waited.unwrap_or_else(PoisonError::into_inner);
             let (keys, is_last) = (std::mem::take(&mut contents.keys), contents.closed);
             drop(contents);

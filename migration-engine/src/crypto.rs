@@ -1,9 +1,10 @@
-//! Sealing pages with AES-256-GCM.
+//! Encrypts and authenticates pages with AES-256-GCM.
 //!
-//! Each writer, be it a migration's source or one daemon's pager, has an epoch of its own, and its
-//! key is derived from the VM's secret, its space and that epoch. A version is the epoch and a count
-//! of the writer's batches; the nonce is that count and the page's number. So no nonce repeats under
-//! a key, and a copy opens only as the page and version of the VM that it was sealed as.
+//! Each encryptor, be it a migration's source or one daemon's pager, has its own epoch, and its key
+//! is derived from the VM's secret, its space and that epoch. A version is the epoch and a count of
+//! the encryptor's batches; the nonce is that count and the page's number. So no nonce repeats
+//! under a key, and a replica authenticates only as the VM, page and version that it was encrypted
+//! for.
 
 use std::collections::BTreeMap;
 use std::ops::RangeInclusive;
@@ -15,12 +16,13 @@ use ring::hkdf::{HKDF_SHA256, Prk, Salt};
 use ring::rand::SystemRandom;
 use yagura_api::peer::Protection;
 
-use crate::{PAGE, Stamp, lock};
+use crate::{PAGE, PageMeta, lock};
 
 const COUNT_BITS: u32 = 40;
 pub(crate) const LAST_EPOCH: u32 = (1 << (64 - COUNT_BITS)) - 1;
 
-/// What all of a VM's keys come from. It has no `Debug`, so that it cannot end up in a log.
+/// The secret from which all of a VM's keys are derived. It has no `Debug`, so that it cannot end
+/// up in a log.
 #[derive(Clone)]
 pub struct Secret(pub [u8; 32]);
 
@@ -36,7 +38,7 @@ impl Secret {
     }
 }
 
-/// One that nobody can guess.
+/// Returns an unguessable name.
 pub fn random_name() -> String {
     Secret::random().0[..16].iter().map(|byte| format!("{byte:02x}")).collect()
 }
@@ -66,8 +68,8 @@ fn check_tag(key: &LessSafeKey, page: u64, version: u64, data: &[u8]) -> u128 {
     encrypt(key, page, version, &mut copy)
 }
 
-fn tag_of(stamp: &Stamp) -> u128 {
-    u128::from(stamp.tag_high) << 64 | u128::from(stamp.tag_low)
+fn tag_of(meta: &PageMeta) -> u128 {
+    u128::from(meta.tag_high) << 64 | u128::from(meta.tag_low)
 }
 
 pub struct Keys {
@@ -90,48 +92,50 @@ impl Keys {
         lock(&self.derived).entry(epoch).or_insert_with(derive).clone()
     }
 
-    /// `epoch` must be above zero, and never be given to a second writer.
-    pub fn writer(&self, epoch: u32) -> Writer {
-        Writer { key: self.key(epoch), next: AtomicU64::new(*versions_of(epoch).start()) }
+    /// `epoch` must be above zero, and never be given to a second encryptor.
+    pub fn writer(&self, epoch: u32) -> PageEncryptor {
+        PageEncryptor { key: self.key(epoch), next: AtomicU64::new(*versions_of(epoch).start()) }
     }
 
     /// The tag that `data` would have as this version of this page. That uses the nonce a second time, so
     /// only those who have the key may see the result.
-    fn tag_for(&self, stamp: &Stamp, data: &[u8]) -> u128 {
-        let key = self.key((stamp.version >> COUNT_BITS) as u32);
-        check_tag(&key, stamp.number, stamp.version, data)
+    fn tag_for(&self, meta: &PageMeta, data: &[u8]) -> u128 {
+        let key = self.key((meta.version >> COUNT_BITS) as u32);
+        check_tag(&key, meta.number, meta.version, data)
     }
 
-    /// Whether the copy has just this data. An unprotected one needs [`Self::tag_bare`] first.
-    pub(crate) fn is_copy_of(&self, stamp: &Stamp, data: &[u8]) -> bool {
-        self.tag_for(stamp, data) ^ tag_of(stamp) == 0
+    /// Whether the replica has exactly this data. An unprotected one needs [`Self::tag_bare`]
+    /// first.
+    pub(crate) fn is_replica_of(&self, meta: &PageMeta, data: &[u8]) -> bool {
+        self.tag_for(meta, data) ^ tag_of(meta) == 0
     }
 
-    /// Gives unprotected copies, which are stored without a tag, that of the data that came from them.
-    pub(crate) fn tag_bare(&self, stamps: &mut [Stamp], data: &[u8]) {
-        let pages = stamps.iter_mut().zip(data.chunks_exact(PAGE));
-        for (stamp, data) in pages.filter(|(stamp, _)| stamp.protection() == Protection::Bare) {
-            let tag = self.tag_for(stamp, data);
-            (stamp.tag_low, stamp.tag_high) = (tag as u64, (tag >> 64) as u64);
+    /// Computes the tags of unprotected replicas, which are stored without one, from the data read
+    /// from them.
+    pub(crate) fn tag_bare(&self, metas: &mut [PageMeta], data: &[u8]) {
+        let pages = metas.iter_mut().zip(data.chunks_exact(PAGE));
+        for (meta, data) in pages.filter(|(meta, _)| meta.protection() == Protection::Bare) {
+            let tag = self.tag_for(meta, data);
+            (meta.tag_low, meta.tag_high) = (tag as u64, (tag >> 64) as u64);
         }
     }
 
-    /// Opens pages in place. Returns the indexes of those that are not what was sealed.
+    /// Decrypts and authenticates pages in place. Returns the indexes of those that fail.
     #[must_use]
-    pub fn open(&self, stamps: &[Stamp], data: &mut [u8]) -> Vec<usize> {
+    pub fn decrypt(&self, metas: &[PageMeta], data: &mut [u8]) -> Vec<usize> {
         let (mut pages, mut failed) = (data.chunks_exact_mut(PAGE).enumerate(), Vec::new());
-        for batch in stamps.chunk_by(|a, b| a.version == b.version) {
+        for batch in metas.chunk_by(|a, b| a.version == b.version) {
             let key = self.key((batch[0].version >> COUNT_BITS) as u32);
-            for (stamp, (index, data)) in batch.iter().zip(&mut pages) {
-                let tag = tag_of(stamp);
-                let good = match stamp.protection() {
+            for (meta, (index, data)) in batch.iter().zip(&mut pages) {
+                let tag = tag_of(meta);
+                let good = match meta.protection() {
                     Protection::Bare => true,
                     Protection::Checked => {
-                        check_tag(&key, stamp.number, stamp.version, data) ^ tag == 0
+                        check_tag(&key, meta.number, meta.version, data) ^ tag == 0
                     }
                     Protection::Sealed => {
                         let (nonce, tag) =
-                            (nonce(stamp.number, stamp.version), Tag::from(tag.to_le_bytes()));
+                            (nonce(meta.number, meta.version), Tag::from(tag.to_le_bytes()));
                         key.open_in_place_separate_tag(nonce, Aad::empty(), tag, data, 0..).is_ok()
                     }
                 };
@@ -142,39 +146,45 @@ impl Keys {
     }
 }
 
-pub struct Writer {
+pub struct PageEncryptor {
     key: Arc<LessSafeKey>,
     next: AtomicU64,
 }
 
-impl Writer {
+impl PageEncryptor {
     pub fn next_version(&self) -> u64 {
         self.next.load(Ordering::Relaxed)
     }
 
-    /// Seals pages in place, as a new version. No page may be named twice.
-    pub fn seal(&self, pages: &[u64], protections: &[Protection], data: &mut [u8]) -> Vec<Stamp> {
+    /// Encrypts or only authenticates pages in place, as a new version. No page may be listed
+    /// twice.
+    pub fn encrypt(
+        &self,
+        pages: &[u64],
+        protections: &[Protection],
+        data: &mut [u8],
+    ) -> Vec<PageMeta> {
         // At a batch every 100 microseconds, that is three years away.
         let step = |version: u64| (version.trailing_ones() < COUNT_BITS).then_some(version + 1);
         let version = self.next.fetch_update(Ordering::Relaxed, Ordering::Relaxed, step);
         let version = version.expect("an epoch does not run out of versions");
-        let seal = |((&number, &protection), data): ((&u64, &Protection), &mut [u8])| {
+        let protect = |((&number, &protection), data): ((&u64, &Protection), &mut [u8])| {
             let tag = match protection {
                 Protection::Sealed => encrypt(&self.key, number, version, data),
                 Protection::Checked => check_tag(&self.key, number, version, data),
                 Protection::Bare => 0,
             };
             let (tag_low, tag_high) = (tag as u64, (tag >> 64) as u64);
-            Stamp {
+            PageMeta {
                 number,
                 version,
                 tag_low,
                 tag_high,
                 protection: protection.into(),
-                ..Stamp::default()
+                ..PageMeta::default()
             }
         };
-        pages.iter().zip(protections).zip(data.chunks_exact_mut(PAGE)).map(seal).collect()
+        pages.iter().zip(protections).zip(data.chunks_exact_mut(PAGE)).map(protect).collect()
     }
 }
 
@@ -183,37 +193,41 @@ mod tests {
     use super::*;
 
     #[test]
-    fn a_copy_opens_only_as_what_it_was_sealed_as() {
+    fn a_replica_authenticates_only_for_its_own_vm_page_and_version() {
         let secret = Secret::random();
         let keys = Keys::new(&secret, "web");
         for protection in [Protection::Sealed, Protection::Checked] {
-            let (writer, mut sealed) = (keys.writer(1), [7; PAGE]);
-            let stamp = writer.seal(&[5], &[protection], &mut sealed)[0];
-            assert_eq!(sealed == [7; PAGE], protection == Protection::Checked);
-            let open = |keys: &Keys, stamp: Stamp, mut data: [u8; PAGE]| {
-                if keys.open(&[stamp], &mut data).is_empty() { Ok(data) } else { Err(stamp.number) }
+            let (writer, mut protected) = (keys.writer(1), [7; PAGE]);
+            let meta = writer.encrypt(&[5], &[protection], &mut protected)[0];
+            assert_eq!(protected == [7; PAGE], protection == Protection::Checked);
+            let decrypt = |keys: &Keys, meta: PageMeta, mut data: [u8; PAGE]| {
+                if keys.decrypt(&[meta], &mut data).is_empty() {
+                    Ok(data)
+                } else {
+                    Err(meta.number)
+                }
             };
-            assert_eq!(open(&keys, stamp, sealed), Ok([7; PAGE]));
+            assert_eq!(decrypt(&keys, meta, protected), Ok([7; PAGE]));
 
-            let mut flipped = sealed;
+            let mut flipped = protected;
             flipped[4095] ^= 1;
-            assert_eq!(open(&keys, stamp, flipped), Err(5));
-            assert_eq!(open(&Keys::new(&secret, "mail"), stamp, sealed), Err(5));
-            assert_eq!(open(&keys, Stamp { number: 6, ..stamp }, sealed), Err(6));
-            for version in [stamp.version + 1, *versions_of(2).start()] {
-                assert_eq!(open(&keys, Stamp { version, ..stamp }, sealed), Err(5));
+            assert_eq!(decrypt(&keys, meta, flipped), Err(5));
+            assert_eq!(decrypt(&Keys::new(&secret, "mail"), meta, protected), Err(5));
+            assert_eq!(decrypt(&keys, PageMeta { number: 6, ..meta }, protected), Err(6));
+            for version in [meta.version + 1, *versions_of(2).start()] {
+                assert_eq!(decrypt(&keys, PageMeta { version, ..meta }, protected), Err(5));
             }
         }
     }
 
     #[test]
-    fn no_two_copies_share_a_key_stream() {
+    fn no_two_versions_or_pages_share_a_key_stream() {
         let keys = Keys::new(&Secret::random(), "web");
         let (first, second) = (keys.writer(1), keys.writer(2));
         let mut seen = std::collections::BTreeSet::new();
         for (writer, page) in [(&first, 0), (&first, 0), (&first, 1), (&second, 0)] {
             let mut data = [0; PAGE];
-            writer.seal(&[page], &[Protection::Sealed], &mut data);
+            writer.encrypt(&[page], &[Protection::Sealed], &mut data);
             assert!(seen.insert(data));
         }
     }
