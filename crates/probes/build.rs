@@ -1,4 +1,4 @@
-//! Compiles the eBPF programs, which fit themselves to each guest's kernel when they are loaded.
+//! Compiles the eBPF programs. CO-RE adapts them to each guest's kernel when they are loaded.
 
 use std::env;
 use std::path::PathBuf;
@@ -21,7 +21,7 @@ fn main() {
         clang.args(["-c", &format!("bpf/{name}.c"), "-o"]).arg(out.join(format!("{name}.o")));
         assert!(
             clang.status().is_ok_and(|status| status.success()),
-            "cannot compile bpf/{name}.c. It needs: sudo apt-get install clang libbpf-dev"
+            "cannot compile bpf/{name}.c. Install its build dependencies: sudo apt-get install clang libbpf-dev"
         );
     }
 }

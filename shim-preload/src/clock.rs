@@ -1,5 +1,5 @@
-//! What a program learns from the vDSO, with no system call: the kernel's version, the time of day,
-//! and outside a sandbox the boot clock.
+//! Adjusts what a program reads from the vDSO, with no system call: the kernel's version, the time
+//! of day and, outside a sandbox, the boot clock.
 
 use std::os::unix::fs::FileExt;
 use std::sync::atomic::{AtomicI64, AtomicUsize, Ordering};
@@ -12,7 +12,7 @@ static TIME_SHIFT: AtomicI64 = AtomicI64::new(0);
 pub fn init() {
     let shift = std::env::var(yagura_forward::names::TIME_SHIFT).ok();
     TIME_SHIFT.store(shift.and_then(|ns| ns.parse().ok()).unwrap_or(0), Ordering::Relaxed);
-    show_guests_version();
+    patch_vdso_version();
 }
 
 /// # Safety
@@ -74,7 +74,7 @@ pub extern "C" fn time(copy: Option<&mut libc::time_t>) -> libc::time_t {
 }
 
 /// Puts the guest's version into this process's copy of the vDSO, where cilium/ebpf looks for it.
-fn show_guests_version() -> Option<()> {
+fn patch_vdso_version() -> Option<()> {
     const NOTE: &[u8] = b"\x06\0\0\0\x04\0\0\0\0\0\0\0Linux\0\0\0";
     let release = std::env::var(yagura_forward::names::KERNEL).ok()?;
     let mut numbers =

@@ -1,4 +1,4 @@
-//! From a hooked `syscall` instruction into the dispatcher.
+//! The entry point from a hooked `syscall` instruction into the dispatcher.
 
 use yagura_forward::{INTEREST, Interest, OWNERS};
 
@@ -17,7 +17,7 @@ unsafe extern "C" fn enter(number: i64, args: &[u64; 6]) -> Outcome {
         match number {
             // libc's first call in every new thread.
             libc::SYS_set_robust_list => {
-                gate::arm();
+                gate::enable_trapping();
                 None
             }
             libc::SYS_execve | libc::SYS_execveat => {
@@ -26,8 +26,11 @@ unsafe extern "C" fn enter(number: i64, args: &[u64; 6]) -> Outcome {
                 exec.undo();
                 Some(errno)
             }
-            libc::SYS_rt_sigaction | libc::SYS_rt_sigprocmask => signals::guard(number, args),
-            _ => signals::guard(number, args).or_else(|| yagura_forward::dispatch(number, args)),
+            libc::SYS_rt_sigaction | libc::SYS_rt_sigprocmask => {
+                signals::protect_sigsys(number, args)
+            }
+            _ => signals::protect_sigsys(number, args)
+                .or_else(|| yagura_forward::dispatch(number, args)),
         }
     };
     match outcome {
@@ -96,7 +99,7 @@ pub unsafe extern "C" fn hook() {
     );
 }
 
-/// Where page 0 leads, from a `call rax` that stands in for a `syscall`.
+/// The code on page 0 jumps here, after a `call rax` that replaced a `syscall`.
 #[unsafe(naked)]
 pub unsafe extern "C" fn from_page_zero() {
     std::arch::naked_asm!(

@@ -1,4 +1,4 @@
-//! Sees to it that the next program has the shim too, and the guest descriptors that it inherits.
+//! Makes exec pass the shim, and the inherited guest descriptors, on to the next program.
 
 use std::ffi::{CStr, CString};
 use std::os::unix::ffi::OsStringExt;
@@ -6,36 +6,37 @@ use std::sync::OnceLock;
 use std::sync::atomic::{AtomicUsize, Ordering::Relaxed};
 
 use rustix::fs::Access;
-use yagura_forward::{Bequest, CARRIER, as_shim, memory, names};
+use yagura_forward::{CARRIER, InheritedFds, memory, names, run_as_shim};
 
 use crate::{Args, gate, load};
 
 const PRELOAD: &[u8] = b"LD_PRELOAD=";
 
-/// Our own path, and the variables that we go by.
-static OURS: OnceLock<(Vec<u8>, Vec<Vec<u8>>)> = OnceLock::new();
+/// The shim's own path, and the environment variables that configure it.
+static SHIM_ENVIRONMENT: OnceLock<(Vec<u8>, Vec<Vec<u8>>)> = OnceLock::new();
 static LIBC_VFORK: AtomicUsize = AtomicUsize::new(0);
 
 pub fn remember_environment() {
-    let is_ours = |entry: &Vec<u8>| {
+    let is_shim_variable = |entry: &Vec<u8>| {
         let starts = |name: &str| entry.starts_with(name.as_bytes());
         starts("YAGURA_") && !starts(names::LOAD) && !starts(names::FOLDER)
     };
     let entries =
         std::env::vars_os().map(|(name, value)| [name.into_vec(), value.into_vec()].join(&b'='));
-    // SAFETY: an address of ours has a file's name, and libc has this function.
+    // SAFETY: an address in the shim always has a file name, and libc has vfork().
     unsafe {
         let mut object: libc::Dl_info = std::mem::zeroed();
         libc::dladdr(remember_environment as *const _, &mut object);
-        let _ = OURS.set((
+        let _ = SHIM_ENVIRONMENT.set((
             CStr::from_ptr(object.dli_fname).to_bytes().into(),
-            entries.filter(is_ours).collect(),
+            entries.filter(is_shim_variable).collect(),
         ));
         LIBC_VFORK.store(libc::dlsym(libc::RTLD_NEXT, c"vfork".as_ptr()) as usize, Relaxed);
     }
 }
 
-/// A child in its parent's memory could not take guest descriptors along, so with any it gets its own.
+/// Becomes fork() if the process has guest descriptors, since a child that shares its parent's
+/// memory cannot inherit them.
 ///
 /// # Safety
 ///
@@ -57,8 +58,9 @@ pub unsafe extern "C" fn vfork() -> i32 {
 pub struct Exec {
     number: i64,
     args: Args,
-    bequest: Bequest,
-    /// What the arguments point to. In a vfork() child it is lost, so it is made only if need be.
+    inherited_fds: InheritedFds,
+    /// The memory that the arguments point to. A vfork() child leaks it, so it is allocated only
+    /// when needed.
     strings: Vec<CString>,
     list: Vec<u64>,
 }
@@ -72,7 +74,7 @@ fn read_list(address: u64) -> Option<Vec<Vec<u8>>> {
         }
         match u64::from_le_bytes(pointer) {
             0 => return Some(entries),
-            // Only the start matters of one that is longer than a path.
+            // An entry longer than PATH_MAX is truncated; only its start matters.
             entry => entries.push([&pointer[..], &memory::read_string(entry).ok()?].concat()),
         }
     }
@@ -81,27 +83,28 @@ fn read_list(address: u64) -> Option<Vec<Vec<u8>>> {
 impl Exec {
     pub fn prepare(number: i64, args: &Args) -> Self {
         let mut exec = Self { number, args: *args, ..Self::default() };
-        as_shim(|| exec.amend());
+        run_as_shim(|| exec.rewrite_arguments());
         exec
     }
 
-    fn keep(&mut self, text: Vec<u8>) -> u64 {
+    fn store_string(&mut self, text: Vec<u8>) -> u64 {
         self.strings.push(CString::new(text).unwrap_or_default());
         self.strings[self.strings.len() - 1].as_ptr() as u64
     }
 
-    fn amend(&mut self) -> Option<()> {
-        let ((shim, variables), at) = (OURS.get()?, usize::from(self.number == libc::SYS_execveat));
+    fn rewrite_arguments(&mut self) -> Option<()> {
+        let ((shim, variables), at) =
+            (SHIM_ENVIRONMENT.get()?, usize::from(self.number == libc::SYS_execveat));
         let mut path = memory::read_string(self.args[at]).ok()?;
         let is_by_path = at == 0 || self.args[0] as i32 == libc::AT_FDCWD || path.starts_with(b"/");
-        if let Some(program) = load::stands_for(&path) {
+        if let Some(program) = load::resolve_self_exe(&path) {
             path = program.into();
         }
         // A search of PATH makes many calls that fail.
         if is_by_path {
             rustix::fs::access(&*path, Access::EXEC_OK).ok()?;
         }
-        self.bequest = yagura_forward::before_exec();
+        self.inherited_fds = yagura_forward::before_exec();
 
         // Each entry is its address, and then its text.
         let given = read_list(self.args[at + 2])?;
@@ -114,13 +117,13 @@ impl Exec {
         if !preloaded.split(|byte| b": ".contains(byte)).any(|library| library == shim) {
             added.push([PRELOAD, shim, b":", preloaded].concat());
         }
-        let (setting, folder) = (format!("{}=", names::FOLDER), yagura_forward::guest_folder());
-        if value(setting.as_bytes()).unwrap_or_default() != folder {
-            added.push([setting.as_bytes(), &folder].concat());
+        let (setting, cwd) = (format!("{}=", names::FOLDER), yagura_forward::guest_cwd());
+        if value(setting.as_bytes()).unwrap_or_default() != cwd {
+            added.push([setting.as_bytes(), &cwd].concat());
         }
         if is_by_path && load::is_static(&path) {
             added.push([names::LOAD.as_bytes(), b"=", &path].concat());
-            self.args[at] = self.keep(CARRIER.into());
+            self.args[at] = self.store_string(CARRIER.into());
         }
         if !added.is_empty() {
             let stays = |entry: &&Vec<u8>| added.iter().all(|new| name(new) != name(&entry[8..]));
@@ -130,7 +133,7 @@ impl Exec {
                 .map(|entry| yagura_wire::tables::u64_at(entry, 0))
                 .collect();
             for entry in added {
-                let address = self.keep(entry);
+                let address = self.store_string(entry);
                 self.list.push(address);
             }
             self.list.push(0);
@@ -150,6 +153,6 @@ impl Exec {
     }
 
     pub fn undo(self) {
-        as_shim(|| yagura_forward::after_failed_exec(self.bequest));
+        run_as_shim(|| yagura_forward::after_failed_exec(self.inherited_fds));
     }
 }

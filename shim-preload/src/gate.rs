@@ -1,7 +1,7 @@
-//! The way to the host's kernel, and Syscall User Dispatch, which bars every other.
+//! The shim's route to the host's kernel, and Syscall User Dispatch, which traps all other routes.
 //!
-//! The kernel exempts one range of addresses, and calls made while a thread's selector is clear. The
-//! range always holds the gate: a `syscall` and a `ret` that libc happens to have.
+//! The kernel exempts one range of addresses, and calls made while a thread's selector is clear.
+//! The range always contains the gate: a `syscall` followed by a `ret` that libc happens to have.
 
 use std::arch::{asm, naked_asm};
 use std::ops::Range;
@@ -18,12 +18,12 @@ pub static GATE: AtomicUsize = AtomicUsize::new(0);
 static EXEMPT_START: AtomicUsize = AtomicUsize::new(0);
 /// Zero if nothing is caught.
 static EXEMPT_LEN: AtomicUsize = AtomicUsize::new(0);
-/// From a thread's control block to its selector.
-static TO_SELECTOR: AtomicUsize = AtomicUsize::new(0);
-/// Whether no thread of the program is known to our libc.
-pub static IS_FOREIGN: AtomicBool = AtomicBool::new(false);
+/// The offset from a thread pointer to the thread's selector.
+static SELECTOR_OFFSET: AtomicUsize = AtomicUsize::new(0);
+/// Set for a static program, none of whose threads is known to the shim's libc.
+pub static IS_STATIC_PROGRAM: AtomicBool = AtomicBool::new(false);
 
-/// Must come before all else here. Returns the gate's addresses.
+/// Finds the gate, and returns its addresses. Must be called before anything else in this module.
 pub fn find(libc: &Image) -> Option<Range<usize>> {
     // SAFETY: a lookup by a valid name.
     let function =
@@ -56,49 +56,53 @@ pub unsafe fn host(number: i64, args: Args) -> i64 {
     result
 }
 
-/// The address of this thread's control block, through which it finds its own variables.
-pub fn context() -> usize {
-    let mut context = 0;
+/// The FS base: the address of this thread's control block, which locates its thread-local storage.
+pub fn thread_pointer() -> usize {
+    let mut thread_pointer = 0;
     // SAFETY: it writes one word.
-    unsafe { host(libc::SYS_arch_prctl, [GET_FS, &raw mut context as u64, 0, 0, 0, 0]) };
-    context
+    unsafe { host(libc::SYS_arch_prctl, [GET_FS, &raw mut thread_pointer as u64, 0, 0, 0, 0]) };
+    thread_pointer
 }
 
 /// # Safety
 ///
-/// No code may run with a context that it does not know, or that another thread has.
-pub unsafe fn set_context(context: usize) {
+/// No code may run with a thread pointer that its runtime did not set up, or that another thread is
+/// using.
+pub unsafe fn set_thread_pointer(thread_pointer: usize) {
     // SAFETY: passed on to the caller.
-    unsafe { host(libc::SYS_arch_prctl, [SET_FS, context as u64, 0, 0, 0, 0]) };
+    unsafe { host(libc::SYS_arch_prctl, [SET_FS, thread_pointer as u64, 0, 0, 0, 0]) };
 }
 
-/// Whether a context is our libc's, whose third word points to itself. [`arm`] tells the same way.
-pub fn is_native(context: usize) -> bool {
-    // SAFETY: every runtime has some words there.
-    !IS_FOREIGN.load(Relaxed)
-        && context != 0
-        && unsafe { *((context + 16) as *const usize) } == context
+/// Whether a thread pointer belongs to the shim's libc, whose control block points to itself in its
+/// third word. [`enable_trapping`] makes the same test.
+pub fn is_shim_libc_thread(thread_pointer: usize) -> bool {
+    // SAFETY: in every runtime, the first words at the thread pointer are readable.
+    !IS_STATIC_PROGRAM.load(Relaxed)
+        && thread_pointer != 0
+        && unsafe { *((thread_pointer + 16) as *const usize) } == thread_pointer
 }
 
-/// From now on, for this thread and those that it starts. Returns whether the kernel can.
-pub fn catch_all_but(exempt: Range<usize>) -> bool {
-    TO_SELECTOR.store((yagura_forward::selector() as usize).wrapping_sub(context()), Relaxed);
+/// Traps calls from outside `exempt`, in this thread and those that it starts. Returns whether the
+/// kernel supports that.
+pub fn trap_all_except(exempt: Range<usize>) -> bool {
+    SELECTOR_OFFSET
+        .store((yagura_forward::selector() as usize).wrapping_sub(thread_pointer()), Relaxed);
     EXEMPT_START.store(exempt.start, Relaxed);
     EXEMPT_LEN.store(exempt.len(), Relaxed);
-    let can = disarm();
-    arm();
-    can
+    let is_supported = disable_trapping();
+    enable_trapping();
+    is_supported
 }
 
-pub fn disarm() -> bool {
+pub fn disable_trapping() -> bool {
     // SAFETY: no pointers.
     unsafe { host(libc::SYS_prctl, [SET_DISPATCH, 0, 0, 0, 0, 0]) == 0 }
 }
 
-/// Has this thread's calls caught, which no new thread or process inherits. It keeps every register
-/// but `rcx` and `r11`.
+/// Turns on Syscall User Dispatch for this thread; new threads and processes do not inherit it.
+/// Preserves every register but `rcx` and `r11`.
 #[unsafe(naked)]
-pub extern "C" fn arm() {
+pub extern "C" fn enable_trapping() {
     naked_asm!(
         "cmp qword ptr [rip + {len}], 0",
         "je 4f",
@@ -137,8 +141,8 @@ pub extern "C" fn arm() {
         get_fs = const GET_FS,
         set_dispatch = const SET_DISPATCH,
         gate = sym GATE,
-        is_foreign = sym IS_FOREIGN,
-        to_selector = sym TO_SELECTOR,
+        is_foreign = sym IS_STATIC_PROGRAM,
+        to_selector = sym SELECTOR_OFFSET,
         start = sym EXEMPT_START,
         len = sym EXEMPT_LEN,
     );

@@ -1,4 +1,4 @@
-//! A heap of the shim's own, since the tool's may be locked by the very call that was caught.
+//! The shim's own heap. The tool's heap may be locked by the very call that was intercepted.
 
 use std::alloc::{GlobalAlloc, Layout};
 use std::cell::Cell;
@@ -6,9 +6,9 @@ use std::mem::ManuallyDrop;
 use std::sync::{Mutex, MutexGuard, PoisonError};
 
 use dlmalloc::Dlmalloc;
-use yagura_forward::{Inheritance, Inside};
+use yagura_forward::{ForkState, ShimGuard};
 
-use crate::{gate, seats};
+use crate::{gate, stacks};
 
 struct Heap(Mutex<Dlmalloc>);
 
@@ -16,11 +16,11 @@ struct Heap(Mutex<Dlmalloc>);
 static HEAP: Heap = Heap(Mutex::new(Dlmalloc::new()));
 
 /// Keeps the allocator's own calls away from the dispatcher.
-struct Locked(MutexGuard<'static, Dlmalloc>, Option<Inside>);
+struct Locked(MutexGuard<'static, Dlmalloc>, Option<ShimGuard>);
 
 fn lock() -> Locked {
-    let inside = Inside::enter();
-    Locked(HEAP.0.lock().unwrap_or_else(PoisonError::into_inner), inside)
+    let guard = ShimGuard::enter();
+    Locked(HEAP.0.lock().unwrap_or_else(PoisonError::into_inner), guard)
 }
 
 // SAFETY: every method passes its contract on unchanged.
@@ -46,20 +46,20 @@ unsafe impl GlobalAlloc for Heap {
     }
 }
 
-/// The heap is locked all through a fork, so that the child's is usable.
-pub struct Fork(Locked, Inheritance);
+/// Keeps the heap locked throughout a fork, so that the child's heap is consistent.
+pub struct Fork(Locked, ForkState);
 
 impl Fork {
     pub fn begin() -> Self {
-        let inheritance = yagura_forward::before_fork();
-        Self(lock(), inheritance)
+        let fork_state = yagura_forward::before_fork();
+        Self(lock(), fork_state)
     }
 
     pub fn end(self, is_child: bool) {
-        let Self(Locked(heap, _inside), inheritance) = self;
+        let Self(Locked(heap, _guard), fork_state) = self;
         drop(heap);
         if is_child {
-            yagura_forward::after_fork(inheritance);
+            yagura_forward::after_fork(fork_state);
         }
     }
 }
@@ -68,7 +68,7 @@ thread_local! {
     static FORKING: Cell<ManuallyDrop<Option<Fork>>> = const { Cell::new(ManuallyDrop::new(None)) };
 }
 
-pub fn follow_forks() {
+pub fn register_fork_handlers() {
     fn end(is_child: bool) {
         ManuallyDrop::into_inner(FORKING.take()).into_iter().for_each(|fork| fork.end(is_child));
     }
@@ -79,8 +79,8 @@ pub fn follow_forks() {
         end(false);
     }
     extern "C" fn in_child() {
-        seats::forget_contexts();
-        gate::arm();
+        stacks::forget_donor_threads();
+        gate::enable_trapping();
         end(true);
     }
     // SAFETY: called once, at load. Handlers that are registered later enclose earlier ones.

@@ -14,7 +14,7 @@ pub struct Image {
 
 type Visit<'a> = &'a mut dyn FnMut(&CStr, u64, Range<usize>);
 
-/// Visits the name, the base and the code of every object that is loaded.
+/// Calls `visit` with the name, base address and code range of every loaded object.
 pub fn each_object(mut visit: Visit) {
     unsafe extern "C" fn each(info: *mut libc::dl_phdr_info, _: usize, visit: *mut c_void) -> i32 {
         // SAFETY: the loader passes a valid description, and `visit` is the argument above.
@@ -34,7 +34,7 @@ pub fn each_object(mut visit: Visit) {
         }
         0
     }
-    // SAFETY: `each` takes `visit` for what it is.
+    // SAFETY: `each` casts the pointer back to the type of `visit`.
     unsafe { libc::dl_iterate_phdr(Some(each), (&raw mut visit).cast()) };
 }
 
@@ -52,7 +52,7 @@ impl Image {
             out.is_some().into()
         }
         let mut found = None;
-        // SAFETY: `visit` takes `found` for what it is.
+        // SAFETY: `visit` casts the pointer back to the type of `found`.
         unsafe { libc::dl_iterate_phdr(Some(visit), (&raw mut found).cast()) };
         found
     }
@@ -66,9 +66,9 @@ impl Image {
             let start = (info.dlpi_addr + segment.p_vaddr) as usize;
             start..start + segment.p_memsz as usize
         };
-        let landmark = libc::gnu_get_libc_version as *const () as usize;
+        let known_function = libc::gnu_get_libc_version as *const () as usize;
         let mut loaded = segments.iter().filter(|s| s.p_type == libc::PT_LOAD).map(range);
-        let text = loaded.find(|range| range.contains(&landmark))?;
+        let text = loaded.find(|range| range.contains(&known_function))?;
         let header = range(segments.iter().find(|s| s.p_type == libc::PT_GNU_EH_FRAME)?).start;
         // SAFETY: the segment is mapped, and with these encodings holds a count and that table.
         unsafe {
@@ -79,20 +79,21 @@ impl Image {
         }
     }
 
-    /// The function that holds `address`, up to the start of the next. The return from a signal
-    /// handler is none: its entry starts a byte early, inside another instruction.
+    /// The function that contains `address`, up to the start of the next. Returns `None` for the
+    /// signal return trampoline, whose unwind entry starts a byte early, inside another
+    /// instruction.
     pub fn function(&self, address: usize) -> Option<Range<usize>> {
         let locate = |offset: i32| self.header.wrapping_add_signed(offset as isize);
         let next = self.table.partition_point(|&[start, _]| locate(start) <= address);
         let [start, description] = self.table[next.checked_sub(1)?].map(locate);
-        // SAFETY: a description's second word leads back to its common entry, where a string of
-        // traits follows the length, the id and the version.
-        let traits = unsafe {
+        // SAFETY: an FDE's second word points back to its CIE, in which the augmentation string
+        // follows the length, the id and the version.
+        let augmentation = unsafe {
             let link = description + 4;
             CStr::from_ptr((link - *(link as *const u32) as usize + 9) as *const _)
         };
         let end = self.table.get(next).map_or(self.text.end, |&[start, _]| locate(start));
-        (!traits.to_bytes().contains(&b'S'))
+        (!augmentation.to_bytes().contains(&b'S'))
             .then(|| start.max(self.text.start)..end.min(self.text.end))
     }
 

@@ -1,10 +1,10 @@
-//! Catches a program's system calls in its own process, and feeds them to the dispatcher.
+//! Intercepts a program's system calls in its own process, and passes them to the dispatcher.
 //!
 //! Overriding libc's functions would miss the calls that libc makes for itself, in fopen(),
 //! opendir(), realpath() and many more. So the `syscall` instructions inside libc are hooked
-//! instead ([`rewrite`]), which costs nanoseconds. One anywhere else, be it inline, in code that
-//! comes later or in a static program ([`load`]), raises a signal by Syscall User Dispatch and is
-//! handled from there ([`trap`]). Behind both stands the seccomp backstop.
+//! instead ([`rewrite`]), which costs nanoseconds. Any other `syscall`, whether inline, in code
+//! that is loaded later or in a static program ([`load`]), raises a signal through Syscall User
+//! Dispatch and is handled there ([`trap`]). The seccomp backstop catches what both miss.
 
 mod clock;
 mod entry;
@@ -14,15 +14,15 @@ mod heap;
 mod image;
 mod load;
 mod rewrite;
-mod seats;
 mod signals;
 mod sites;
+mod stacks;
 mod trap;
 
 use std::env;
 use std::ffi::c_char;
 
-use yagura_forward::{Inside, names, say};
+use yagura_forward::{ShimGuard, names, print_message};
 
 use crate::image::Image;
 
@@ -30,25 +30,26 @@ type Args = [u64; 6];
 
 #[derive(Debug, thiserror::Error)]
 enum Error {
-    #[error("this program does not use glibc, or its unwind table cannot be read")]
+    #[error("the program does not use glibc, or glibc's unwind table cannot be read")]
     NoLibc,
-    #[error("the system call at {0:#x} in libc cannot be hooked. Try --hook trap")]
+    #[error("the system call at {0:#x} in libc cannot be hooked. Use --hook trap.")]
     Unhookable(u64),
-    #[error("there is no free memory near libc")]
-    NoRoom,
-    #[error("libc cannot be rewritten: {0}. Try --hook trap")]
+    #[error("there is no free address space near libc for the hooks. Use --hook trap.")]
+    NoAddressSpace,
+    #[error("libc's code cannot be rewritten: {0}. Use --hook trap.")]
     Protected(#[from] rustix::io::Errno),
-    #[error("the seccomp backstop cannot be installed: {0}")]
+    #[error("the seccomp filter cannot be installed: {0}")]
     Backstop(std::io::Error),
-    #[error("the host's kernel does not offer Syscall User Dispatch. Try --hook preload")]
+    #[error("the host's kernel does not support Syscall User Dispatch. Use --hook preload.")]
     NoDispatch,
     #[error(
-        "--hook zpoline needs page 0, which this host does not let it map. See vm.mmap_min_addr"
+        "--hook zpoline needs page 0, which this host does not allow the program to map. Set the \
+         sysctl vm.mmap_min_addr to 0, or use --hook auto."
     )]
     NoPageZero,
-    #[error("there is no hook called {0}")]
+    #[error("there is no hook named {0}. Use auto, rewrite, zpoline, trap or preload.")]
     NoSuchHook(String),
-    #[error("it is a static program that cannot be loaded: {0}")]
+    #[error("the program is statically linked, and loading it failed: {0}")]
     Unloadable(String),
 }
 
@@ -58,28 +59,28 @@ static ON_LOAD: unsafe extern "C" fn(i32, *mut *mut c_char) = on_load;
 
 /// glibc passes the arguments where the kernel left them.
 unsafe extern "C" fn on_load(_: i32, arguments: *mut *mut c_char) {
-    let inside = Inside::enter();
+    let guard = ShimGuard::enter();
     match hook() {
         Ok(None) => {}
         Ok(Some(program)) => {
-            drop(inside);
-            // SAFETY: nothing of the carrier's has run, or will.
+            drop(guard);
+            // SAFETY: none of the carrier program's code has run, or will run.
             unsafe { program.start(arguments) }
         }
-        // Half hooked, a tool would mix up host and guest, so it does not get to run.
+        // A partly hooked tool would mix up host and guest, so it must not run.
         Err(error) => {
-            say(format_args!("cannot run this program under the shim: {error}"));
+            print_message(format_args!("cannot run this program under the shim: {error}"));
             // SAFETY: ends the process.
             unsafe { libc::_exit(126) }
         }
     }
 }
 
-/// Returns the static program that is to run in this one's place.
+/// Installs the hooks. Returns the static program to run in place of this one, if any.
 fn hook() -> Result<Option<load::Program>, Error> {
     let libc = Image::libc().ok_or(Error::NoLibc)?;
     let gate = gate::find(&libc).ok_or(Error::NoLibc)?;
-    let program = load::wanted()?;
+    let program = load::map_requested()?;
     exec::remember_environment();
     trap::install(&libc).map_err(Error::Backstop)?;
     let exempt = match &*env::var(names::HOOK).unwrap_or_default() {
@@ -91,9 +92,9 @@ fn hook() -> Result<Option<load::Program>, Error> {
         other => return Err(Error::NoSuchHook(other.into())),
     };
     yagura_forward::init();
-    heap::follow_forks();
+    heap::register_fork_handlers();
     clock::init();
-    if exempt.is_some_and(|exempt| !gate::catch_all_but(exempt)) {
+    if exempt.is_some_and(|exempt| !gate::trap_all_except(exempt)) {
         return Err(Error::NoDispatch);
     }
     Ok(program)

@@ -1,7 +1,8 @@
 //! Runs a static program, into which nothing can be preloaded.
 //!
-//! A small dynamic one is started in its place, with its arguments. Before that gets to run, we map the
-//! static program beside it and jump there, on the stack that the kernel has made.
+//! A small dynamic program, the carrier, is started in its place with the same arguments. Before
+//! the carrier runs, the shim maps the static program beside it and jumps there, on the stack that
+//! the kernel set up.
 
 use std::ffi::{CString, c_char};
 use std::fs::File;
@@ -17,7 +18,7 @@ use goblin::elf64::program_header::{PF_W, PF_X, PT_INTERP, PT_LOAD, ProgramHeade
 use yagura_forward::{memory, names};
 
 use crate::gate::{self, host};
-use crate::{Args, Error, seats};
+use crate::{Args, Error, stacks};
 
 const PAGE: u64 = 4096;
 
@@ -42,14 +43,14 @@ fn headers(file: &File) -> Option<(Header, Vec<ProgramHeader>)> {
 
 pub fn is_static(path: &[u8]) -> bool {
     let path = Path::new(std::ffi::OsStr::from_bytes(path));
-    // The dynamic loader looks like one.
+    // The dynamic loader has no PT_INTERP either.
     !path.file_name().unwrap_or_default().as_bytes().starts_with(b"ld-")
         && (File::open(path).ok().and_then(|file| headers(&file)))
             .is_some_and(|(_, segments)| segments.iter().all(|segment| segment.p_type != PT_INTERP))
 }
 
 /// Maps the program that the environment names, if any.
-pub fn wanted() -> Result<Option<Program>, Error> {
+pub fn map_requested() -> Result<Option<Program>, Error> {
     let Some(path) = std::env::var_os(names::LOAD).filter(|path| !path.is_empty()) else {
         return Ok(None);
     };
@@ -61,11 +62,11 @@ pub fn wanted() -> Result<Option<Program>, Error> {
     let _ = rustix::thread::set_name(&text(
         Path::new(&path).file_name().unwrap_or_default().as_bytes().into(),
     ));
-    gate::IS_FOREIGN.store(true, Relaxed);
-    // SAFETY: there is no other thread, and the variable is there, as we have seen.
+    gate::IS_STATIC_PROGRAM.store(true, Relaxed);
+    // SAFETY: there is no other thread, and the variable was found above.
     unsafe {
         *libc::getenv(text(names::LOAD.into()).as_ptr()) = 0;
-        // The program's libc takes the break for its own.
+        // The program's own libc uses brk(), so the shim's libc must not.
         libc::mallopt(libc::M_MMAP_THRESHOLD, 0);
         libc::mallopt(libc::M_TRIM_THRESHOLD, i32::MAX);
     }
@@ -79,7 +80,8 @@ fn map(file: &File) -> std::io::Result<Program> {
         segments.first().zip(segments.last()).ok_or(std::io::ErrorKind::InvalidData)?;
     let (start, end) = (first.p_vaddr / PAGE * PAGE, last.p_vaddr + last.p_memsz);
     let call = |number, args| {
-        // SAFETY: the first call below replaces nothing, and the others stay within what it has reserved.
+        // SAFETY: the first call below replaces nothing, and the others stay within what it has
+        // reserved.
         let result = unsafe { host(number, args) };
         u64::try_from(result).map_err(|_| std::io::Error::from_raw_os_error(-result as i32))
     };
@@ -113,10 +115,12 @@ fn map(file: &File) -> std::io::Result<Program> {
 impl Program {
     /// # Safety
     ///
-    /// `arguments` must be the kernel's own list, and nothing below it on the stack be needed again.
+    /// `arguments` must be the kernel's own list, and nothing below it on the stack be needed
+    /// again.
     pub unsafe fn start(self, arguments: *mut *mut c_char) -> ! {
-        seats::offer(gate::context());
-        // SAFETY: the count comes before the arguments; the environment and the auxiliary vector follow.
+        stacks::donate_thread_pointer(gate::thread_pointer());
+        // SAFETY: the count comes before the arguments; the environment and the auxiliary vector
+        // follow.
         unsafe {
             let stack = arguments.cast::<u64>().sub(1);
             let mut word = stack.add(*stack as usize + 2);
@@ -140,30 +144,30 @@ impl Program {
     }
 }
 
-/// The static program's path, if this one leads to the carrier.
-pub fn stands_for(path: &[u8]) -> Option<&'static [u8]> {
+/// Returns the static program's path if `path` would resolve to the carrier.
+pub fn resolve_self_exe(path: &[u8]) -> Option<&'static [u8]> {
     PATH.get().filter(|_| path == b"/proc/self/exe").map(|path| path.to_bytes())
 }
 
-/// A call by which the static program looks for itself.
+/// Handles open() and readlink() of /proc/self/exe by a static program.
 ///
 /// # Safety
 ///
 /// The arguments must be those of a call that the program is making now.
-pub unsafe fn own_program(number: i64, args: &Args) -> Option<i64> {
+pub unsafe fn handle_self_exe(number: i64, args: &Args) -> Option<i64> {
     let at = match number {
         libc::SYS_open | libc::SYS_readlink => 0,
         libc::SYS_openat | libc::SYS_readlinkat => 1,
         _ => return None,
     };
-    let (path, mut args) = (memory::with_string(args[at], stands_for).ok()??, *args);
+    let (path, mut args) = (memory::with_string(args[at], resolve_self_exe).ok()??, *args);
     if matches!(number, libc::SYS_open | libc::SYS_openat) {
         args[at] = path.as_ptr() as u64;
         // SAFETY: the program's call, with a path that ends in a NUL.
         return Some(unsafe { host(number, args) });
     }
     let part = &path[..path.len().min(args[at + 2] as usize)];
-    // SAFETY: within the buffer that the program offered.
+    // SAFETY: within the buffer that the program passed.
     let written = unsafe { memory::write(args[at + 1], part) };
     Some(written.map_or(-i64::from(libc::EFAULT), |()| part.len() as i64))
 }

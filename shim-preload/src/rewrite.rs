@@ -1,15 +1,15 @@
 //! Diverts libc's system calls through trampolines.
 //!
 //! ```text
-//!        the instructions that gave way to the jump
+//!        the instructions that the jump replaced
 //!        step over the red zone, call the hook, step back
-//!        if it answered: go on after the syscall
-//!        else:           go on at the syscall
+//!        if it handled the call: continue after the syscall
+//!        else:                   continue at the syscall
 //! ```
 //!
-//! As in zpoline, a `syscall` can instead become a `call rax`, which is as short and lands in a run of
-//! `nop`s on page 0. That overwrites the red zone, and needs a number that is in the run, so it is
-//! done only where both are plain to see.
+//! As in zpoline, a `syscall` can instead become a `call rax`, which is as short and lands in a run
+//! of `nop`s on page 0. That overwrites the red zone, and needs a call number within the run, so it
+//! is done only where the number is a constant and the red zone is unused.
 
 use std::ops::Range;
 use std::ptr;
@@ -27,24 +27,25 @@ use crate::{Error, entry, gate};
 const ROOM_PER_SITE: usize = 256;
 
 pub fn libc(image: &Image, by_page_zero: bool) -> Result<(), Error> {
-    let (plain, sites): (Vec<_>, Vec<_>) =
-        find_sites(image)?.into_iter().partition(|site| by_page_zero && site.is_plain);
+    let (zpoline_sites, sites): (Vec<_>, Vec<_>) =
+        find_sites(image)?.into_iter().partition(|site| by_page_zero && site.allows_zpoline);
     if by_page_zero {
         map_page_zero().ok_or(Error::NoPageZero)?;
     }
     let len = (16 + sites.len() * ROOM_PER_SITE).next_multiple_of(PAGE);
     let base = map_near(&image.text, len)?;
 
-    // The hook may be further away than a call reaches, so its address heads the area, with the gate's.
-    let heads = [entry::hook as *const () as usize, gate::GATE.load(Ordering::Relaxed)];
-    let mut area = Area { base, bytes: heads.map(usize::to_le_bytes).concat() };
+    // The hook may be out of range of a relative call, so the area starts with its address and the
+    // gate's.
+    let call_targets = [entry::hook as *const () as usize, gate::GATE.load(Ordering::Relaxed)];
+    let mut area = Area { base, bytes: call_targets.map(usize::to_le_bytes).concat() };
     let mut jumps = Vec::new();
     for site in &sites {
-        jumps.push((site.start(), jump(site.start(), area.here())));
+        jumps.push((site.start(), jump(site.start(), area.next_address())));
         area.trampoline(site).ok_or(Error::Unhookable(site.syscall.ip()))?;
     }
     if area.bytes.len() > len {
-        return Err(Error::NoRoom);
+        return Err(Error::NoAddressSpace);
     }
 
     let text_start = image.text.start / PAGE * PAGE;
@@ -59,7 +60,7 @@ pub fn libc(image: &Image, by_page_zero: bool) -> Result<(), Error> {
         for (address, bytes) in jumps {
             (address as *mut [u8; JUMP]).write_volatile(bytes);
         }
-        plain
+        zpoline_sites
             .iter()
             .for_each(|site| (site.syscall.ip() as *mut [u8; 2]).write_volatile([0xff, 0xd0]));
         mm::mprotect(text, text_len, runnable)?;
@@ -67,13 +68,13 @@ pub fn libc(image: &Image, by_page_zero: bool) -> Result<(), Error> {
     Ok(())
 }
 
-/// It can only be run, so that a null pointer still faults where the CPU has protection keys.
+/// The page is execute-only, so that a null pointer still faults if the CPU has protection keys.
 fn map_page_zero() -> Option<()> {
     let mut code = vec![0x90; yagura_forward::INTEREST.len()];
     code.extend([0x49, 0xbb]); // mov r11, ...
     code.extend((entry::from_page_zero as *const () as usize).to_le_bytes());
     code.extend([0x41, 0xff, 0xe3]); // jmp r11
-    // SAFETY: a fresh page, moved to where nothing can be.
+    // SAFETY: a fresh page, moved to address 0, where nothing else is mapped.
     unsafe {
         let page =
             mm::mmap_anonymous(ptr::null_mut(), PAGE, ProtFlags::WRITE, MapFlags::PRIVATE).ok()?;
@@ -108,7 +109,7 @@ fn map_near(text: &Range<usize>, len: usize) -> Result<u64, Error> {
         // SAFETY: NOREPLACE fails rather than disturb a mapping.
         .find_map(|at| unsafe { mm::mmap_anonymous(at as *mut _, len, prot, flags) }.ok())
         .map(|area| area as u64)
-        .ok_or(Error::NoRoom)
+        .ok_or(Error::NoAddressSpace)
 }
 
 fn jump(from: u64, to: u64) -> [u8; JUMP] {
@@ -122,22 +123,22 @@ struct Area {
 }
 
 impl Area {
-    fn here(&self) -> u64 {
+    fn next_address(&self) -> u64 {
         self.base + self.bytes.len() as u64
     }
 
     fn jump_to(&mut self, to: u64) {
-        self.bytes.extend(jump(self.here(), to));
+        self.bytes.extend(jump(self.next_address(), to));
     }
 
     /// Calls the address that is kept at `slot`.
     fn call(&mut self, slot: u64) {
-        let distance = slot.wrapping_sub(self.here() + 6) as u32;
+        let distance = slot.wrapping_sub(self.next_address() + 6) as u32;
         self.bytes.extend([0xff, 0x15].into_iter().chain(distance.to_le_bytes()));
     }
 
     fn relocate(&mut self, code: &[Instruction]) -> Option<()> {
-        let block = InstructionBlock::new(code, self.here());
+        let block = InstructionBlock::new(code, self.next_address());
         self.bytes
             .extend(BlockEncoder::encode(64, block, BlockEncoderOptions::NONE).ok()?.code_buffer);
         Some(())

@@ -1,10 +1,11 @@
-//! Keeps SIGSYS ours and unblocked, since the kernel ends a process that traps without it. The program
-//! may believe that it has a handler, and gets the signals that are not ours.
+//! Keeps SIGSYS handled by the shim and unblocked, since the kernel otherwise kills a process that
+//! traps. The program's own handler is emulated, and gets each SIGSYS that is not meant for the
+//! shim.
 
 use std::ffi::c_void;
 use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
 
-use yagura_forward::{in_borrowed_memory, memory};
+use yagura_forward::{is_vfork_child, memory};
 
 use crate::Args;
 use crate::gate::host;
@@ -15,7 +16,7 @@ const EFAULT: i64 = -(libc::EFAULT as i64);
 /// The kernel's `struct sigaction`: handler, flags, restorer and mask.
 pub type Action = [u64; 4];
 
-static THEIRS: [AtomicU64; 4] = [const { AtomicU64::new(0) }; _];
+static PROGRAM_ACTION: [AtomicU64; 4] = [const { AtomicU64::new(0) }; _];
 
 fn read<const N: usize>(address: u64) -> Option<[u64; N]> {
     let mut words = [[0; 8]; N];
@@ -25,14 +26,14 @@ fn read<const N: usize>(address: u64) -> Option<[u64; N]> {
 
 /// # Safety
 ///
-/// Unless it is null, the program must have offered the address for this.
+/// `address` must be null, or an output buffer that the program passed.
 unsafe fn write<const N: usize>(address: u64, words: [u64; N]) -> i64 {
     // SAFETY: passed on to the caller.
     let written = || unsafe { memory::write(address, words.map(u64::to_le_bytes).as_flattened()) };
     if address == 0 || written().is_ok() { 0 } else { EFAULT }
 }
 
-/// Sets an action, and returns the one before.
+/// Sets an action, and returns the previous one.
 pub fn swap_action(signal: i32, new: Option<&Action>) -> Action {
     let mut old = [0; 4];
     let new = new.map_or(0, |new| new.as_ptr() as u64);
@@ -53,23 +54,23 @@ pub fn change_mask(how: i32, set: u64) -> u64 {
     old
 }
 
-/// Our handler runs with all but itself blocked.
-pub fn take_over(handler: usize, restorer: usize) {
+/// Installs the shim's SIGSYS handler, which runs with all other signals blocked.
+pub fn install_handler(handler: usize, restorer: usize) {
     const SA_RESTORER: i32 = 0x0400_0000;
     let flags = libc::SA_SIGINFO | libc::SA_NODEFER | libc::SA_ONSTACK | SA_RESTORER;
     let old =
         swap_action(libc::SIGSYS, Some(&[handler as u64, flags as u64, restorer as u64, !SIGSYS]));
-    THEIRS.iter().zip(old).for_each(|(word, old)| word.store(old, Relaxed));
+    PROGRAM_ACTION.iter().zip(old).for_each(|(word, old)| word.store(old, Relaxed));
     change_mask(libc::SIG_UNBLOCK, SIGSYS);
 }
 
-/// A SIGSYS that is not ours.
+/// Delivers a SIGSYS that is not meant for the shim to the program.
 ///
 /// # Safety
 ///
 /// The arguments must be those of our handler.
-pub unsafe fn pass_on(signal: i32, info: *const c_void, context: *mut c_void) {
-    match THEIRS[0].load(Relaxed) as usize {
+pub unsafe fn deliver_to_program(signal: i32, info: *const c_void, context: *mut c_void) {
+    match PROGRAM_ACTION[0].load(Relaxed) as usize {
         libc::SIG_IGN => {}
         // SAFETY: no pointers.
         libc::SIG_DFL => unsafe {
@@ -87,19 +88,20 @@ pub unsafe fn pass_on(signal: i32, info: *const c_void, context: *mut c_void) {
     }
 }
 
-/// Deals with a call that sets a handler or a mask, as far as SIGSYS needs. `None` leaves the rest to do.
+/// Keeps a call that sets a handler or a mask from affecting SIGSYS. Returns `None` if the call
+/// must still be made.
 ///
 /// # Safety
 ///
 /// The arguments must be those of a call that the program is making now.
 #[inline]
-pub unsafe fn guard(number: i64, args: &Args) -> Option<i64> {
+pub unsafe fn protect_sigsys(number: i64, args: &Args) -> Option<i64> {
     let with = |copy: u64| [args[0], copy, args[2], args[3], 0, 0];
     let while_waiting = match number {
         libc::SYS_rt_sigaction if args[0] as i32 == libc::SIGSYS => {
-            let old = THEIRS.each_ref().map(|word| word.load(Relaxed));
-            if let Some(new) = read::<4>(args[1]).filter(|_| !in_borrowed_memory()) {
-                THEIRS.iter().zip(new).for_each(|(word, new)| word.store(new, Relaxed));
+            let old = PROGRAM_ACTION.each_ref().map(|word| word.load(Relaxed));
+            if let Some(new) = read::<4>(args[1]).filter(|_| !is_vfork_child()) {
+                PROGRAM_ACTION.iter().zip(new).for_each(|(word, new)| word.store(new, Relaxed));
             }
             // SAFETY: where the program asked for it.
             return Some(unsafe { write(args[2], old) });
@@ -121,18 +123,20 @@ pub unsafe fn guard(number: i64, args: &Args) -> Option<i64> {
         libc::SYS_pselect6 => read::<1>(args[5])?[0],
         _ => return None,
     };
-    // A wait must run in the program's own place, so there is none for a copy.
+    // A wait must run at the program's own call site, where a copy cannot be passed, so the set is
+    // changed in place.
     let [set] = read(while_waiting).filter(|[set]| set & SIGSYS != 0)?;
-    // SAFETY: the set stays a set, which differs only in what we do not let the program choose.
+    // SAFETY: the set stays valid, and differs only in SIGSYS, which the program may not block.
     unsafe { write(while_waiting, [set & !SIGSYS]) };
     None
 }
 
-/// rt_sigprocmask() from inside our handler, where `mask` is what holds afterwards.
+/// Emulates rt_sigprocmask() inside the SIGSYS handler. `mask` takes effect when the handler
+/// returns.
 ///
 /// # Safety
 ///
-/// As for [`guard`].
+/// As for [`protect_sigsys`].
 pub unsafe fn set_mask(args: &Args, mask: &mut u64) -> i64 {
     let old = *mask;
     *mask = !SIGSYS
@@ -149,7 +153,7 @@ pub unsafe fn set_mask(args: &Args, mask: &mut u64) -> i64 {
     unsafe { write(args[2], [old]) }
 }
 
-/// Whether a signal is waiting that makes a blocking call fail, rather than start again.
+/// Whether a pending signal makes a blocking call fail with EINTR, rather than restart.
 pub fn interrupts(mask: u64) -> bool {
     let mut pending = 0u64;
     // SAFETY: it writes one set.

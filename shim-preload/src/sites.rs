@@ -1,4 +1,4 @@
-//! Finds a function's system calls, and for each the instructions that can give way to a jump.
+//! Finds a function's system calls, and for each the instructions that a jump can replace.
 
 use iced_x86::{
     Code, Decoder, DecoderOptions, FlowControl, Instruction, InstructionInfoFactory, Mnemonic,
@@ -21,8 +21,8 @@ pub struct Site {
     /// own place, as unwinders and thread cancellation expect. Otherwise the instructions after it
     /// that the jump covers.
     pub after: Option<Vec<Instruction>>,
-    /// Whether its number is known, and its function keeps nothing below the stack pointer.
-    pub is_plain: bool,
+    /// Whether the call's number is a constant, and its function does not use the red zone.
+    pub allows_zpoline: bool,
 }
 
 impl Site {
@@ -44,9 +44,9 @@ pub fn find(bytes: &[u8], address: u64) -> Result<Vec<Site>, Error> {
 
     let (mut sites, mut free_from) = (Vec::new(), 0);
     for (at, instruction) in function.code.iter().enumerate() {
-        let dull =
+        let is_ignored =
             |number: u64| INTEREST.get(number as usize).is_none_or(|&i| i == Interest::Never);
-        if instruction.code() == Code::Syscall && !function.number(at).is_some_and(dull) {
+        if instruction.code() == Code::Syscall && !function.number(at).is_some_and(is_ignored) {
             let site = function.site(at, free_from).ok_or(Error::Unhookable(instruction.ip()))?;
             free_from = at + 1 + site.after.as_ref().map_or(0, Vec::len);
             sites.push(site);
@@ -66,14 +66,14 @@ impl Function {
     }
 
     /// The instructions that always run just before the one `at`, nearest first.
-    fn lead_up(&self, at: usize) -> impl Iterator<Item = usize> {
+    fn predecessors(&self, at: usize) -> impl Iterator<Item = usize> {
         (0..at).rev().take_while(|&i| !self.is_entry(i + 1) && self.code[i].code() != Code::Syscall)
     }
 
-    /// The call's number, where it is plain to see.
+    /// The call's number, if it is a constant.
     fn number(&self, at: usize) -> Option<u64> {
         let mut info = InstructionInfoFactory::new();
-        let setter = self.lead_up(at).map(|i| &self.code[i]).find(|instruction| {
+        let setter = self.predecessors(at).map(|i| &self.code[i]).find(|instruction| {
             info.info(instruction).used_registers().iter().any(|used| {
                 used.register().full_register() == Register::RAX && used.access() != OpAccess::Read
             })
@@ -96,10 +96,11 @@ impl Function {
     }
 
     fn site(&self, at: usize, free_from: usize) -> Option<Site> {
-        let (syscall, is_plain) =
+        let (syscall, allows_zpoline) =
             (self.code[at], self.number(at).is_some() && !self.may_use_red_zone());
-        let starts: Vec<usize> = self.lead_up(at).take(8).filter(|&i| i >= free_from).collect();
-        // Best is one long instruction: then not even an unseen jump can land inside ours.
+        let starts: Vec<usize> =
+            self.predecessors(at).take(8).filter(|&i| i >= free_from).collect();
+        // Prefer one long instruction: then not even an undetected jump can land inside ours.
         let in_place = (starts.iter().find(|&&i| self.code[i].len() >= JUMP))
             .or_else(|| starts.iter().find(|&&i| syscall.ip() - self.code[i].ip() >= JUMP as u64));
         if let Some(&start) = in_place {
@@ -107,7 +108,7 @@ impl Function {
                 before: self.code[start..at].into(),
                 syscall,
                 after: None,
-                is_plain,
+                allows_zpoline,
             });
         }
 
@@ -122,7 +123,7 @@ impl Function {
             end += 1;
         }
         let after = Some(self.code[at + 1..end].into());
-        Some(Site { before: self.code[start..at].into(), syscall, after, is_plain })
+        Some(Site { before: self.code[start..at].into(), syscall, after, allows_zpoline })
     }
 }
 
@@ -139,29 +140,31 @@ mod tests {
     }
 
     #[test]
-    fn a_call_of_no_interest_is_left_alone() {
+    fn uninteresting_call_is_not_hooked() {
         let getpid = [0xb8, 39, 0, 0, 0];
         assert!(sites(&[&getpid, &SYSCALL]).unwrap().is_empty());
     }
 
     #[test]
-    fn bytes_inside_another_instruction_are_no_call() {
+    fn syscall_bytes_inside_another_instruction_are_ignored() {
         assert!(sites(&[&[0xb9, 0x0f, 0x05, 0, 0]]).unwrap().is_empty());
     }
 
     #[test]
-    fn the_instruction_that_loads_the_number_gives_way() {
+    fn jump_replaces_the_instruction_that_loads_the_number() {
         let close = [0xb8, 3, 0, 0, 0];
         let [site] = &sites(&[&[0x90], &close, &SYSCALL, &CMP_RAX]).unwrap()[..] else { panic!() };
         assert!(site.start() == 0x1001 && site.after.is_none());
     }
 
     #[test]
-    fn a_call_may_push_only_where_nothing_lies_below_the_stack_pointer() {
+    fn zpoline_needs_a_constant_number_and_an_unused_red_zone() {
         let (close, local) = ([0xb8, 3, 0, 0, 0], [0x48, 0x89, 0x7c, 0x24, 0xf8]); // mov [rsp - 8], rdi
-        let is_plain = |parts: &[&[u8]]| sites(parts).unwrap()[0].is_plain;
-        assert!(is_plain(&[&close, &SYSCALL]) && !is_plain(&[&local, &close, &SYSCALL]));
-        assert!(!is_plain(&[&CMP_RAX, &SYSCALL]));
+        let allows_zpoline = |parts: &[&[u8]]| sites(parts).unwrap()[0].allows_zpoline;
+        assert!(
+            allows_zpoline(&[&close, &SYSCALL]) && !allows_zpoline(&[&local, &close, &SYSCALL])
+        );
+        assert!(!allows_zpoline(&[&CMP_RAX, &SYSCALL]));
     }
 
     #[test]
@@ -171,7 +174,7 @@ mod tests {
         let [site] = &sites(&code).unwrap()[..] else { panic!() };
         assert!(site.start() == 0x1006 && site.after.as_ref().unwrap().len() == 1);
 
-        let boxed_in = [0x74, 0xfe]; // to itself
-        assert!(matches!(sites(&[&XOR_EAX, &SYSCALL, &boxed_in]), Err(Error::Unhookable(0x1002))));
+        let self_jump = [0x74, 0xfe]; // to itself
+        assert!(matches!(sites(&[&XOR_EAX, &SYSCALL, &self_jump]), Err(Error::Unhookable(0x1002))));
     }
 }

@@ -8,9 +8,9 @@ use std::io;
 use libc::{BPF_ABS, BPF_ALU, BPF_AND, BPF_JEQ, BPF_JMP, BPF_K, BPF_LD, BPF_RET, BPF_W};
 use rustix::io::Errno;
 
-use crate::on_host;
+use crate::host_syscall;
 
-/// Marks our SIGSYS, in `si_errno`.
+/// The `si_errno` of a SIGSYS that this filter raised.
 pub const MARK: i32 = 0x5947;
 pub const ARCH_X86_64: u32 = 0xc000_003e;
 
@@ -22,7 +22,7 @@ const LOAD: u32 = BPF_LD | BPF_W | BPF_ABS;
 const EQUALS: u32 = BPF_JMP | BPF_JEQ | BPF_K;
 const X32_BIT: u32 = 0x4000_0000;
 
-/// It looks at nothing but the number, so the kernel lets other calls pass without running it.
+/// Tests only the call's number, so the kernel can let other calls pass without running it.
 static FILTER: [libc::sock_filter; 11] = [
     op(LOAD, 4, 0, 0), // the architecture
     op(EQUALS, ARCH_X86_64, 0, 4),
@@ -45,7 +45,7 @@ pub fn install() -> io::Result<()> {
         | libc::SECCOMP_FILTER_FLAG_SPEC_ALLOW;
     let args = [libc::SECCOMP_SET_MODE_FILTER.into(), flags, &raw const program as u64, 0, 0, 0];
     // SAFETY: the kernel only reads the program.
-    let load = || unsafe { on_host(libc::SYS_seccomp, args) };
+    let load = || unsafe { host_syscall(libc::SYS_seccomp, args) };
     if let Err(errno) = load() {
         if errno != Errno::ACCESS {
             return Err(errno.into());

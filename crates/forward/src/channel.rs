@@ -1,4 +1,4 @@
-//! The way that calls take to the worker: the shared queue if there is one, else the stream.
+//! The transport for calls to the worker: the shared queue if there is one, else the stream.
 
 use std::io::{self, Read, Write};
 use std::os::fd::{AsFd, BorrowedFd};
@@ -12,29 +12,29 @@ use yagura_wire::queue::{Bell, HostEnd};
 
 use crate::owners::ShimFd;
 
-/// A call that takes this long is given up on. The verifier can take a while.
-const PATIENCE: Duration = Duration::from_secs(120);
+/// The timeout of one call. It is long because the eBPF verifier can be slow.
+const CALL_TIMEOUT: Duration = Duration::from_secs(120);
 
-/// A socket that never raises SIGPIPE. All of its waits together have one deadline, so that a guest
-/// cannot prolong them by dripping bytes.
+/// A socket that never raises SIGPIPE. All of its waits share one deadline, so that a guest cannot
+/// prolong them by sending one byte at a time.
 pub struct Socket<F> {
     fd: F,
-    patience: Duration,
+    timeout: Duration,
     /// Set at the first wait.
     deadline: Option<Instant>,
 }
 
 impl<F: AsFd> Socket<F> {
     pub fn new(fd: F) -> Self {
-        Self { fd, patience: PATIENCE, deadline: None }
+        Self { fd, timeout: CALL_TIMEOUT, deadline: None }
     }
 
-    pub fn with_patience(self, patience: Duration) -> Self {
-        Self { patience, ..self }
+    pub fn with_timeout(self, timeout: Duration) -> Self {
+        Self { timeout, ..self }
     }
 
     fn time_left(&mut self, now: Instant) -> io::Result<Duration> {
-        let left = self.deadline.get_or_insert(now + self.patience).checked_duration_since(now);
+        let left = self.deadline.get_or_insert(now + self.timeout).checked_duration_since(now);
         Ok(left.ok_or(io::ErrorKind::TimedOut)?)
     }
 
@@ -73,28 +73,28 @@ impl<F: AsFd> Write for Socket<F> {
 }
 
 /// Makes every present and future wait on a stream fail.
-pub fn hang_up(stream: &ShimFd) {
+pub fn shut_down(stream: &ShimFd) {
     let _ = net::shutdown(stream, Shutdown::Both);
 }
 
-/// Waits for the worker by polling, and then on the CALLS stream.
-pub struct HostBell {
+/// Waits for the worker: first by spinning, then by sleeping on the CALLS stream.
+pub struct HostDoorbell {
     stream: Socket<Arc<ShimFd>>,
     spin: Duration,
 }
 
-impl HostBell {
-    /// `guest_spin` is about what it costs to wake the worker.
+impl HostDoorbell {
+    /// `guest_spin` is roughly the time that it takes to wake the worker.
     pub fn new(stream: Arc<ShimFd>, guest_spin: Duration) -> Self {
         Self { stream: Socket::new(stream), spin: 4 * guest_spin }
     }
 }
 
-impl Bell for HostBell {
+impl Bell for HostDoorbell {
     #[inline]
     fn spin(&mut self, ready: impl Fn() -> bool) -> bool {
         // After this long the worker is busy or waking, and QEMU may need our core for that.
-        const GREEDY: Duration = Duration::from_micros(25);
+        const BUSY_SPIN: Duration = Duration::from_micros(25);
         let mut started = None;
         loop {
             // Mostly PAUSE, which leaves the core to a vCPU on the sibling hyperthread.
@@ -107,7 +107,7 @@ impl Bell for HostBell {
             let now = Instant::now();
             match now - *started.get_or_insert(now) {
                 _ if self.stream.time_left(now).is_err() => return false,
-                waited if waited < GREEDY => {}
+                waited if waited < BUSY_SPIN => {}
                 waited if waited < self.spin => rustix::thread::sched_yield(),
                 _ => return false,
             }
@@ -115,10 +115,12 @@ impl Bell for HostBell {
     }
 
     fn sleep(&mut self) -> io::Result<()> {
-        // An emulator may drop a lone vCPU's memory barriers, and then either side can miss that the
-        // other sleeps. Ringing again and looking again mends both.
-        const RECHECK: Timespec = Timespec { tv_sec: 0, tv_nsec: 20_000_000 };
-        if poll(&mut [PollFd::new(&self.stream.fd, PollFlags::IN)], Some(&RECHECK)) != Ok(1) {
+        // An emulator may drop the memory barriers of a single vCPU, and then either side can miss
+        // that the other is asleep. Ringing again and rechecking recovers from both cases.
+        const RECHECK_INTERVAL: Timespec = Timespec { tv_sec: 0, tv_nsec: 20_000_000 };
+        if poll(&mut [PollFd::new(&self.stream.fd, PollFlags::IN)], Some(&RECHECK_INTERVAL))
+            != Ok(1)
+        {
             return self.ring();
         }
         match self.stream.read(&mut [0; 64])? {
@@ -134,11 +136,12 @@ impl Bell for HostBell {
 
 pub enum Channel {
     Stream(Socket<Arc<ShimFd>>),
-    Queue(HostEnd<HostBell>),
+    Queue(HostEnd<HostDoorbell>),
 }
 
 impl Channel {
-    /// Fails if the guest has reused the session's pages, so that what was read from them means nothing.
+    /// Fails if the guest has reused the session's pages, which invalidates what was read from
+    /// them.
     #[inline]
     pub fn check(&self) -> io::Result<()> {
         match self {
@@ -147,7 +150,7 @@ impl Channel {
         }
     }
 
-    /// Starts the clock for one call.
+    /// Resets the timeout for a new call.
     pub fn begin(&mut self) -> &mut Self {
         match self {
             Self::Stream(stream) => stream.deadline = None,

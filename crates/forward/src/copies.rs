@@ -1,10 +1,10 @@
-//! The host's copies of guest mappings: of all that the tool may write, and of those whose pages are
-//! not shared.
+//! Host-side copies of guest mappings. A mapping is copied if the tool may write to it, or if its
+//! pages are not shared with the host.
 //!
-//! Each is a memfd that the tool maps as it would the real thing. The tool's writes ride along with
-//! calls, and the worker makes them, so none can land in a page that the guest has taken back. The
-//! guest's are read from its pages where those are shared, and otherwise relayed by the worker. The pump
-//! does both when the guest signals or time passes.
+//! Each copy is a memfd that the tool maps in place of the guest's memory. The tool's writes are
+//! sent along with calls and applied by the worker, so none can land in a page that the guest has
+//! reused. The guest's writes are read from its pages where those are shared, and are otherwise
+//! relayed by the worker. The event thread does both when the guest signals, and periodically.
 
 use std::collections::BTreeMap;
 use std::os::fd::OwnedFd;
@@ -18,7 +18,7 @@ use yagura_wire::session::{Changes, Shape};
 
 use crate::Result;
 
-/// What a copy of shared pages is of.
+/// What the shared pages behind a copy contain.
 #[derive(Clone, Copy, PartialEq, Eq)]
 pub enum Content {
     Array {
@@ -33,13 +33,14 @@ pub enum Content {
 }
 
 enum Source {
-    /// For a ring that the tool fills, with the position up to which the guest has it, once that is known.
+    /// Filled by the worker. `sent` is `Some` for a ring that the tool writes to, and holds the
+    /// position up to which the guest has the data, once that is known.
     Relayed { sent: Option<Option<u64>> },
     /// The guest's own pages, read-only.
     Shared(Shared, Content),
 }
 
-struct Copy {
+struct MappingCopy {
     mirror: Mirror,
     writable: bool,
     source: Source,
@@ -51,23 +52,25 @@ struct Copy {
 #[derive(Clone, Copy)]
 pub enum Scope {
     All,
-    /// The same, but a perf buffer's position waits until it frees an eighth of the buffer. No wake-up
-    /// depends on it, and telling the guest costs the guest.
+    /// Like `All`, but a perf buffer's position is sent only once it frees an eighth of the buffer.
+    /// No wake-up depends on it, and each update costs the guest CPU time.
     Urgent,
     ArraysUpTo(usize),
 }
 
 impl Scope {
-    fn has(self, content: Content) -> bool {
+    fn includes(self, content: Content) -> bool {
         match self {
-            Self::ArraysUpTo(most) => matches!(content, Content::Array { bytes } if bytes <= most),
+            Self::ArraysUpTo(max_bytes) => {
+                matches!(content, Content::Array { bytes } if bytes <= max_bytes)
+            }
             _ => true,
         }
     }
 }
 
 #[derive(Default)]
-pub struct Copies(BTreeMap<u64, Copy>);
+pub struct Copies(BTreeMap<u64, MappingCopy>);
 
 impl Copies {
     pub fn is_empty(&self) -> bool {
@@ -98,7 +101,7 @@ impl Copies {
             }
             mirror.follow(pages);
         }
-        self.0.insert(id, Copy { mirror, writable, source, _view: view });
+        self.0.insert(id, MappingCopy { mirror, writable, source, _view: view });
         Ok(file)
     }
 
@@ -129,9 +132,9 @@ impl Copies {
         self.insert(id, shape, pages.len(), true, Source::Shared(pages, content))
     }
 
-    /// The first contents are here.
-    pub fn start(&mut self, id: u64) {
-        if let Some(Copy { source: Source::Relayed { sent: Some(sent) }, mirror, .. }) =
+    /// Records that the copy has received its initial contents.
+    pub fn mark_filled(&mut self, id: u64) {
+        if let Some(MappingCopy { source: Source::Relayed { sent: Some(sent) }, mirror, .. }) =
             self.0.get_mut(&id)
         {
             *sent = Some(mirror.known(0));
@@ -145,20 +148,20 @@ impl Copies {
     /// Whether the tool has written to a copy.
     #[inline]
     pub fn has_writes(&mut self, scope: Scope) -> bool {
-        self.0.values_mut().filter(|copy| copy.writable).any(|Copy { mirror, source, .. }| {
-            match (scope, source) {
+        self.0.values_mut().filter(|copy| copy.writable).any(
+            |MappingCopy { mirror, source, .. }| match (scope, source) {
                 (Scope::Urgent, Source::Shared(_, Content::PerfControl { ring_bytes })) => {
                     mirror.memory.load(PERF_TAIL).wrapping_sub(mirror.known(PERF_TAIL))
                         >= *ring_bytes / 8
                 }
-                (_, Source::Shared(_, content)) => scope.has(*content) && mirror.has_changes(),
+                (_, Source::Shared(_, content)) => scope.includes(*content) && mirror.has_changes(),
                 (_, Source::Relayed { .. }) => mirror.has_changes(),
-            }
-        })
+            },
+        )
     }
 
-    /// What the tool wrote since the last time, and whether that is only part of it.
-    pub fn collect(&mut self) -> (Vec<Changes>, bool) {
+    /// Returns the tool's writes since the last call, and whether more remain.
+    pub fn collect_writes(&mut self) -> (Vec<Changes>, bool) {
         let (mut room, mut more, mut all) = (1 << 19, false, Vec::new());
         for (&id, copy) in self.0.iter_mut().filter(|(_, copy)| copy.writable) {
             let mut changes = Changes::to(id);
@@ -178,12 +181,12 @@ impl Copies {
         (all, more)
     }
 
-    /// Reads the guest's changes from shared pages, and returns whether there were any. The guest must
-    /// have taken all that was collected.
+    /// Reads the guest's changes from shared pages, and returns whether there were any. The guest
+    /// must have applied all writes that were collected.
     #[inline]
-    pub fn follow(&mut self, scope: Scope) -> bool {
+    pub fn refresh_shared(&mut self, scope: Scope) -> bool {
         self.0.values_mut().fold(false, |has_changed, copy| match &copy.source {
-            Source::Shared(pages, content) if scope.has(*content) => {
+            Source::Shared(pages, content) if scope.includes(*content) => {
                 copy.mirror.follow(pages) | has_changed
             }
             _ => has_changed,

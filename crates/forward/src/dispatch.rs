@@ -1,4 +1,4 @@
-//! Host or guest: the first look at a system call.
+//! Decides whether a system call runs on the host or in the guest, and picks its handler.
 
 use std::sync::atomic::{AtomicBool, Ordering};
 
@@ -8,8 +8,8 @@ use yagura_wire::tables::syscalls::{self, Arg};
 use crate::calls::{
     bpf, descriptors, files, mapping, paths, perf, privilege, sockets, tickets, waits,
 };
-use crate::inside::as_shim;
 use crate::owners::is_guest;
+use crate::reentrancy::run_as_shim;
 use crate::report::{explain, fail};
 use crate::session::{self, Session};
 use crate::settings::settings;
@@ -20,12 +20,12 @@ use crate::{Args, Result, pids};
 #[repr(u8)]
 pub enum Interest {
     Never = 0,
-    /// If its first argument has a non-zero entry in [`crate::OWNERS`].
+    /// If its first argument has a non-zero entry in [`OWNERS`](crate::owners::OWNERS).
     ByDescriptor = 1,
     Always = 2,
 }
 
-/// By system call number. There is no interest in higher numbers.
+/// Indexed by system call number. Higher numbers never need [`dispatch`].
 pub static INTEREST: [Interest; 512] = {
     const fn mark(table: &mut [Interest; 512], mut numbers: &[i64], interest: Interest) {
         while let [number, rest @ ..] = numbers {
@@ -57,7 +57,7 @@ pub static INTEREST: [Interest; 512] = {
     mark(&mut table, &[libc::SYS_mount, libc::SYS_epoll_ctl], Interest::Always);
     mark(&mut table, WAITS, Interest::Always);
     mark(&mut table, OTHERS, Interest::Always);
-    mark(&mut table, FOR_HOOKS, Interest::Always);
+    mark(&mut table, NEEDED_BY_HOOKS, Interest::Always);
     table
 };
 
@@ -83,8 +83,8 @@ const OTHERS: &[i64] = &[
     libc::SYS_tgkill,
 ];
 
-/// The dispatcher leaves these to the host, but a hook needs them to stay in place.
-const FOR_HOOKS: &[i64] = &[
+/// The dispatcher leaves these to the host, but a hook must see them to stay installed.
+const NEEDED_BY_HOOKS: &[i64] = &[
     libc::SYS_execve,
     libc::SYS_execveat,
     libc::SYS_rt_sigaction,
@@ -93,8 +93,8 @@ const FOR_HOOKS: &[i64] = &[
     libc::SYS_set_robust_list,
 ];
 
-/// From [`dispatch_briefly`]: make the call again, once signals have had their turn.
-pub const AGAIN: i64 = -(libc::ERESTART as i64);
+/// Returned by [`dispatch_with_signals_blocked`]: deliver pending signals, then repeat the call.
+pub const RESTART_CALL: i64 = -(libc::ERESTART as i64);
 
 const WAITS: &[i64] = &[
     libc::SYS_poll,
@@ -111,35 +111,36 @@ const WAITS: &[i64] = &[
 ///
 /// # Safety
 ///
-/// The arguments must be those of a call that the program is making now, and [`crate::init`] must
-/// have been called.
+/// The arguments must be those of a call that the program is making now, and [`init`](crate::init)
+/// must have been called.
 pub unsafe fn dispatch(number: i64, args: &Args) -> Option<i64> {
-    if is_plainly_hosts(number, args) {
+    if is_obviously_host(number, args) {
         return None;
     }
     let explained =
         || route(number, args).inspect(|outcome| explain_outcome(number, args, outcome));
-    let outcome = as_shim(explained).unwrap_or_else(|| reentered(number, args))?;
+    let outcome = run_as_shim(explained).unwrap_or_else(|| handle_reentrant_call(number, args))?;
     Some(outcome.unwrap_or_else(|errno| -i64::from(errno.raw_os_error())))
 }
 
-/// The same for a hook that has signals blocked: rather than wait long, it returns [`AGAIN`].
+/// [`dispatch`] for a hook that has signals blocked. Returns [`RESTART_CALL`] instead of waiting
+/// long.
 ///
 /// # Safety
 ///
 /// As for [`dispatch`].
-pub unsafe fn dispatch_briefly(number: i64, args: &Args) -> Option<i64> {
-    waits::IS_DEAF.set(true);
+pub unsafe fn dispatch_with_signals_blocked(number: i64, args: &Args) -> Option<i64> {
+    waits::SIGNALS_BLOCKED.set(true);
     // SAFETY: passed on to the caller.
     let outcome = unsafe { dispatch(number, args) };
-    waits::IS_DEAF.set(false);
+    waits::SIGNALS_BLOCKED.set(false);
     outcome
 }
 
-/// The short way for the commonest calls.
+/// The fast path: recognises the most common calls that stay on the host.
 #[inline]
-fn is_plainly_hosts(number: i64, args: &Args) -> bool {
-    let is_hosts = |(index, dir)| paths::is_plainly_hosts(dir, args[index]);
+fn is_obviously_host(number: i64, args: &Args) -> bool {
+    let is_host_path = |(index, dir)| paths::is_obviously_host(dir, args[index]);
     match number {
         libc::SYS_ioctl => {
             !is_guest(args[0] as i32)
@@ -147,12 +148,12 @@ fn is_plainly_hosts(number: i64, args: &Args) -> bool {
         }
         _ => syscalls::find(number).is_some_and(|call| {
             matches!(call.args[0], Arg::Dir | Arg::Path)
-                && files::path_arguments(call, args).all(is_hosts)
+                && files::path_arguments(call, args).all(is_host_path)
         }),
     }
 }
 
-pub fn name_of(number: i64) -> &'static str {
+pub fn syscall_name(number: i64) -> &'static str {
     ::syscalls::Sysno::new(number as usize).map_or("?", |call| call.name())
 }
 
@@ -161,7 +162,7 @@ fn explain_outcome(number: i64, args: &Args, outcome: &Result<i64>) {
         let command = yagura_wire::tables::bpf::COMMANDS.get(args[0] as usize);
         let what = command.filter(|_| number == libc::SYS_bpf).map_or("", |command| command.name);
         let outcome = outcome.map_or_else(|errno| errno.to_string(), |result| result.to_string());
-        explain(format_args!("{}({what}): guest = {outcome}", name_of(number)));
+        explain(format_args!("{}({what}): guest = {outcome}", syscall_name(number)));
     }
 }
 
@@ -188,12 +189,10 @@ fn route(number: i64, args: &Args) -> Option<Result<i64>> {
         | libc::SYS_recvfrom
         | libc::SYS_recvmsg
         | libc::SYS_sendmsg => sockets::route(number, args),
-        libc::SYS_chdir | libc::SYS_fchdir | libc::SYS_getcwd => {
-            paths::working_folder(number, args)
-        }
-        libc::SYS_kill | libc::SYS_rt_sigqueueinfo => pids::guard(args, Some(1)),
-        libc::SYS_tgkill | libc::SYS_rt_tgsigqueueinfo => pids::guard(args, Some(2)),
-        libc::SYS_pidfd_open => pids::guard(args, None),
+        libc::SYS_chdir | libc::SYS_fchdir | libc::SYS_getcwd => paths::route_cwd(number, args),
+        libc::SYS_kill | libc::SYS_rt_sigqueueinfo => pids::route(args, Some(1)),
+        libc::SYS_tgkill | libc::SYS_rt_tgsigqueueinfo => pids::route(args, Some(2)),
+        libc::SYS_pidfd_open => pids::route(args, None),
         libc::SYS_capget | libc::SYS_setrlimit | libc::SYS_prlimit64 => {
             privilege::route(number, args)
         }
@@ -206,18 +205,19 @@ fn route(number: i64, args: &Args) -> Option<Result<i64>> {
         // bpftool mounts a bpffs wherever it is asked to pin and finds none.
         libc::SYS_mount => Some(Err(fail(
             Errno::PERM,
-            "a tool cannot mount; bpffs belongs on /sys/fs/bpf and tracefs on /sys/kernel/tracing, \
-             in the guest",
+            "a tool cannot mount file systems. In the guest, mount bpffs on /sys/fs/bpf and \
+             tracefs on /sys/kernel/tracing.",
         ))),
         _ => files::route(number, args),
     }
 }
 
-/// A call of the shim's own, or of a signal handler that interrupted it. The shim's own never concern
-/// the guest. A handler's that do can be neither forwarded nor left to the host, so they fail.
+/// Handles a call made by the shim itself, or by a signal handler that interrupted the shim. The
+/// shim's calls never concern the guest. A handler's call that does can be neither forwarded nor
+/// run on the host, so it fails.
 ///
 /// This must neither allocate nor wait for a lock.
-fn reentered(number: i64, args: &Args) -> Option<Result<i64>> {
+fn handle_reentrant_call(number: i64, args: &Args) -> Option<Result<i64>> {
     let guest_fd = |index: usize| is_guest(args[index] as i32);
     let names_guest = |(index, arg): (usize, &Arg)| match arg {
         Arg::Fd | Arg::Dir => guest_fd(index),
@@ -242,8 +242,8 @@ pub fn boot_clock_shift() -> Option<i64> {
     static TRIED: AtomicBool = AtomicBool::new(false);
     let attach = || (!TRIED.swap(true, Ordering::Relaxed)).then(Session::get)?.ok();
     // Another library's constructor may ask before ours has run.
-    if !session::is_ready() || settings().is_sandboxed {
+    if !session::is_initialised() || settings().is_sandboxed {
         return None;
     }
-    as_shim(|| Some(Session::existing().or_else(attach)?.boot_clock_shift))?
+    run_as_shim(|| Some(Session::existing().or_else(attach)?.boot_clock_shift))?
 }

@@ -1,4 +1,5 @@
-//! The connection to the daemon, which grants a session, checks frames, and can end it all.
+//! The connection to the daemon, which grants a session, checks guest frames, and can end the
+//! session.
 
 use std::io::{self, IoSliceMut};
 use std::mem::MaybeUninit;
@@ -23,22 +24,22 @@ use crate::settings::Settings;
 
 #[derive(Debug, thiserror::Error)]
 pub enum LeaseError {
-    #[error("cannot reach the daemon at {0}: {1}")]
+    #[error("cannot reach the daemon at {0}: {1}. Check that the daemon is running.")]
     Unreachable(PathBuf, io::Error),
-    /// In the daemon's words.
+    /// The reason, as the daemon gave it.
     #[error("{0}")]
     Ended(String),
     #[error("{0}")]
     Denied(String),
-    #[error("the daemon went away")]
-    Gone,
-    #[error("cannot take over the session's descriptors: {0}")]
+    #[error("the daemon closed the connection")]
+    Disconnected,
+    #[error("cannot receive the session's file descriptors from the daemon: {0}")]
     Descriptors(#[from] rustix::io::Errno),
 }
 
 impl From<FrameError> for LeaseError {
     fn from(_: FrameError) -> Self {
-        Self::Gone
+        Self::Disconnected
     }
 }
 
@@ -51,10 +52,10 @@ pub struct Grant {
 
 pub struct Lease {
     socket: ShimFd,
-    /// Held from a question to its answer.
-    turn: Mutex<()>,
-    /// The daemon says why only once, to whichever question comes next.
-    ended: OnceLock<String>,
+    /// Held from a request until its response.
+    request_lock: Mutex<()>,
+    /// The daemon sends the reason only once, in response to whichever request comes next.
+    end_reason: OnceLock<String>,
 }
 
 impl Lease {
@@ -63,11 +64,16 @@ impl Lease {
         let socket =
             UnixStream::connect(path).map_err(|e| LeaseError::Unreachable(path.into(), e))?;
         let socket = ShimFd::new(socket.into())?;
-        let mut lease = Self { socket, turn: Mutex::new(()), ended: OnceLock::new() };
-        lease.ask(ask::Ask::Attach(Attach { version: *VERSIONS.end(), vm, copy: settings.copy }));
+        let mut lease = Self { socket, request_lock: Mutex::new(()), end_reason: OnceLock::new() };
+        lease.send_request(ask::Ask::Attach(Attach {
+            version: *VERSIONS.end(),
+            vm,
+            copy: settings.copy,
+        }));
         if settings.is_sandboxed {
-            lease.socket =
-                ShimFd::new(lease.receive_with_fds(&mut [0])?.pop().ok_or(LeaseError::Gone)?)?;
+            lease.socket = ShimFd::new(
+                lease.receive_with_fds(&mut [0])?.pop().ok_or(LeaseError::Disconnected)?,
+            )?;
         }
 
         let mut header = [0; frame::HEADER];
@@ -83,19 +89,19 @@ impl Lease {
         }
     }
 
-    /// The daemon's file for a version of one of the guest's.
-    pub fn kept(&self, path: &[u8], version: u64) -> Result<OwnedFd, LeaseError> {
-        let (_turn, mut header) = (lock(&self.turn), [0; frame::HEADER]);
-        self.ask(ask::Ask::Keep(Keep { path: path.into(), version }));
+    /// Returns the daemon's cache file for one version of a guest file.
+    pub fn cached_file(&self, path: &[u8], version: u64) -> Result<OwnedFd, LeaseError> {
+        let (_request, mut header) = (lock(&self.request_lock), [0; frame::HEADER]);
+        self.send_request(ask::Ask::Keep(Keep { path: path.into(), version }));
         let file = self.receive_with_fds(&mut header)?.pop();
         match frame::read_body::<Answer>(Socket::new(&self.socket), header, MAX_FRAME)?.answer {
-            Some(answer::Answer::Ended(why)) => Err(self.end(why)),
-            _ => file.ok_or(LeaseError::Gone),
+            Some(answer::Answer::Ended(why)) => Err(self.record_end(why)),
+            _ => file.ok_or(LeaseError::Disconnected),
         }
     }
 
-    fn end(&self, why: String) -> LeaseError {
-        LeaseError::Ended(self.ended.get_or_init(|| why).clone())
+    fn record_end(&self, why: String) -> LeaseError {
+        LeaseError::Ended(self.end_reason.get_or_init(|| why).clone())
     }
 
     fn receive_with_fds(&self, bytes: &mut [u8]) -> Result<Vec<OwnedFd>, LeaseError> {
@@ -106,7 +112,7 @@ impl Lease {
             net::recvmsg(&self.socket, &mut [IoSliceMut::new(bytes)], &mut control, flags)
         });
         if !received.is_ok_and(|received| received.bytes == wanted) {
-            return Err(LeaseError::Gone);
+            return Err(LeaseError::Disconnected);
         }
         let rights = control.drain().filter_map(|message| match message {
             RecvAncillaryMessage::ScmRights(fds) => Some(fds),
@@ -115,13 +121,13 @@ impl Lease {
         Ok(rights.flatten().collect())
     }
 
-    /// A failure shows, with its reason, when the answer is read.
-    fn ask(&self, ask: ask::Ask) {
+    /// Ignores errors: a failure is reported, with its reason, when the response is read.
+    fn send_request(&self, ask: ask::Ask) {
         let _ = frame::write(Socket::new(&self.socket), &Ask { ask: Some(ask) });
     }
 
-    fn answer(&self) -> Result<Vec<Extent>, LeaseError> {
-        if let Some(why) = self.ended.get() {
+    fn read_response(&self) -> Result<Vec<Extent>, LeaseError> {
+        if let Some(why) = self.end_reason.get() {
             return Err(LeaseError::Ended(why.clone()));
         }
         match frame::read::<Answer>(Socket::new(&self.socket), MAX_FRAME)?.answer {
@@ -130,36 +136,36 @@ impl Lease {
                 Ok(extents.map(|(offset, len)| Extent { offset, len }).collect())
             }
             Some(answer::Answer::Denied(why)) => Err(LeaseError::Denied(why)),
-            Some(answer::Answer::Ended(why)) => Err(self.end(why)),
-            _ => Err(LeaseError::Gone),
+            Some(answer::Answer::Ended(why)) => Err(self.record_end(why)),
+            _ => Err(LeaseError::Disconnected),
         }
     }
 
     /// Has the daemon check and pin frames that the guest named.
     pub fn pin(&self, id: u64, frames: Frames, writable: bool) -> Result<Vec<Extent>, LeaseError> {
-        let _turn = lock(&self.turn);
-        self.ask(ask::Ask::Pin(Pin { id, frames: Some(frames), writable }));
-        self.answer()
+        let _request = lock(&self.request_lock);
+        self.send_request(ask::Ask::Pin(Pin { id, frames: Some(frames), writable }));
+        self.read_response()
     }
 
     pub fn unpin(&self, id: u64) {
-        let _turn = lock(&self.turn);
-        self.ask(ask::Ask::Unpin(id));
+        let _request = lock(&self.request_lock);
+        self.send_request(ask::Ask::Unpin(id));
     }
 
-    pub fn ends_within(&self, patience: Duration) -> bool {
-        let patience = Timespec::try_from(patience).ok();
-        poll(&mut [PollFd::new(self, PollFlags::RDHUP)], patience.as_ref()) == Ok(1)
+    pub fn ends_within(&self, timeout: Duration) -> bool {
+        let timeout = Timespec::try_from(timeout).ok();
+        poll(&mut [PollFd::new(self, PollFlags::RDHUP)], timeout.as_ref()) == Ok(1)
     }
 
-    /// Why the daemon hung up. Blocks unless it has.
-    pub fn parting_words(&self) -> String {
-        let _turn = lock(&self.turn);
-        self.answer().err().unwrap_or(LeaseError::Gone).to_string()
+    /// Returns why the daemon closed the connection. Blocks until it has.
+    pub fn read_end_reason(&self) -> String {
+        let _request = lock(&self.request_lock);
+        self.read_response().err().unwrap_or(LeaseError::Disconnected).to_string()
     }
 
     /// Tells the daemon that the session is over.
-    pub fn surrender(&self) {
+    pub fn close(&self) {
         let _ = net::shutdown(&self.socket, Shutdown::Both);
     }
 }
@@ -175,14 +181,14 @@ mod tests {
     use super::*;
 
     #[test]
-    fn the_daemons_reason_outlasts_a_question_that_crossed_it() {
+    fn end_reason_is_kept_when_another_request_reads_it_first() {
         let (ours, mut daemon) = UnixStream::pair().unwrap();
         let socket = ShimFd::new(ours.into()).unwrap();
-        let lease = Lease { socket, turn: Mutex::new(()), ended: OnceLock::new() };
+        let lease = Lease { socket, request_lock: Mutex::new(()), end_reason: OnceLock::new() };
         let ended = Answer { answer: Some(answer::Answer::Ended("it is over".into())) };
         frame::write(&mut daemon, &ended).unwrap();
         daemon.shutdown(std::net::Shutdown::Write).unwrap();
-        assert!(lease.kept(b"/sys/kernel/btf/vmlinux", 1).is_err());
-        assert_eq!(lease.parting_words(), "it is over");
+        assert!(lease.cached_file(b"/sys/kernel/btf/vmlinux", 1).is_err());
+        assert_eq!(lease.read_end_reason(), "it is over");
     }
 }

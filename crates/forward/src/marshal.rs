@@ -1,4 +1,4 @@
-//! Copies what a call points to into a message, and the guest's answer back.
+//! Copies a call's buffers into a request, and the guest's response back into the tool's memory.
 
 use rustix::io::Errno;
 use yagura_wire::frame::MAX_PAYLOAD;
@@ -8,7 +8,7 @@ use yagura_wire::tables::u64_at;
 use crate::report::fail;
 use crate::{Result, memory};
 
-/// Where a pointer is kept.
+/// Where a pointer is stored.
 #[derive(Clone, Copy)]
 pub enum Slot {
     Argument(usize),
@@ -19,10 +19,10 @@ pub enum Slot {
 /// A call under construction.
 pub struct Marshal {
     pub call: Syscall,
-    /// Where each block lies in the tool.
+    /// The address of each block in the tool's memory.
     addresses: Vec<u64>,
     payload: u64,
-    /// Whether the call may return the length of more than it has given.
+    /// Whether the call may return a length greater than its buffer, as with MSG_TRUNC.
     pub may_truncate: bool,
 }
 
@@ -32,7 +32,7 @@ impl Marshal {
         Self { call, addresses: Vec::new(), payload: 0, may_truncate: false }
     }
 
-    /// A block's bytes as the tool passed them, without final zeros.
+    /// A block's bytes as the tool passed them, without trailing zeros.
     pub fn data(&self, block: usize) -> &[u8] {
         &self.call.blocks[block].data
     }
@@ -71,11 +71,12 @@ impl Marshal {
         if address == 0 {
             return Ok(None);
         }
-        // A log counts for nothing, as only what is written to it travels.
+        // A log buffer does not count, since only the text that is written to it is transferred.
         self.payload = self.payload.saturating_add(if flow == Flow::Text { 0 } else { len });
         if self.payload > MAX_PAYLOAD as u64 {
             let limit = MAX_PAYLOAD >> 20;
-            return Err(fail(Errno::TOOBIG, format!("one call can carry at most {limit} MiB")));
+            let why = format!("cannot forward a call with more than {limit} MiB of buffers");
+            return Err(fail(Errno::TOOBIG, why));
         }
         let data = match flow {
             Flow::In | Flow::InOut => memory::read(address, len as usize),
@@ -92,7 +93,7 @@ impl Marshal {
         }
     }
 
-    /// Has `slot` point to `text` in the guest, whatever it points to here.
+    /// Makes `slot` point to `text` in the guest, whatever it points to on the host.
     pub fn text(&mut self, slot: Slot, text: Result<Vec<u8>>) {
         let len = text.as_ref().map_or(0, Vec::len) + 1;
         self.push(slot, len, text, Flow::In);
@@ -111,18 +112,18 @@ impl Marshal {
         bytes
     }
 
-    /// Whether an answer writes only what the kernel could have: within the buffers offered for it,
-    /// and leaving pointers alone or clearing them.
+    /// Whether a response writes only what the kernel could have: it stays within the output
+    /// buffers, and leaves pointers unchanged or clears them.
     pub fn admits(&self, result: i64, patches: &[Patch]) -> bool {
         let blocks = &self.call.blocks;
-        let inside = |patch: &Patch| {
+        let is_in_bounds = |patch: &Patch| {
             blocks.get(patch.block as usize).is_some_and(|block| {
                 !matches!(block.flow(), Flow::In | Flow::Fault)
                     && (block.flow() != Flow::Text || patch.data.last() == Some(&0))
                     && patch.offset as usize + patch.data.len() <= block.len as usize
             })
         };
-        let sane = |(block, &address): (&Block, &u64)| match block.parent {
+        let is_consistent = |(block, &address): (&Block, &u64)| match block.parent {
             // A caller trusts the count that read() returns.
             _ if block.flow() == Flow::Counted && result > block.len.into() => self.may_truncate,
             Some(parent) if patches.iter().any(|patch| patch.block == parent) => {
@@ -132,16 +133,16 @@ impl Marshal {
             _ => true,
         };
         patches.len() <= blocks.len()
-            && patches.iter().all(inside)
-            && blocks.iter().zip(&self.addresses).all(sane)
+            && patches.iter().all(is_in_bounds)
+            && blocks.iter().zip(&self.addresses).all(is_consistent)
     }
 
-    /// Writes patches that [`Self::admits`] into the tool's memory.
+    /// Writes patches into the tool's memory. They must have passed [`Self::is_valid_response`].
     pub fn write_back(&self, patches: &[Patch]) -> Result<()> {
         patches.iter().try_for_each(|patch| {
             let address = self.addresses[patch.block as usize];
             let address = address.checked_add(patch.offset.into()).ok_or(Errno::FAULT)?;
-            // SAFETY: an admitted patch lies within a buffer that the tool offered.
+            // SAFETY: a validated patch lies within a buffer that the tool passed.
             unsafe { memory::write(address, &patch.data) }
         })
     }
@@ -156,7 +157,7 @@ mod tests {
     }
 
     #[test]
-    fn a_hostile_answer_is_not_admitted() {
+    fn malicious_responses_are_rejected() {
         let (input, mut output) = ([1u8; 4], [0u8; 4]);
         let mut attr = [input.as_ptr() as u64, output.as_mut_ptr() as u64, 0];
         let mut marshal = Marshal::new(0, &[attr.as_mut_ptr() as u64]);
@@ -167,7 +168,7 @@ mod tests {
         assert!(!marshal.admits(0, &patch(1, 0, b"x")), "writes to an input");
         assert!(!marshal.admits(0, &patch(2, 3, b"xy")), "writes past the end");
         assert!(!marshal.admits(0, &patch(3, 0, b"x")), "writes to no block");
-        assert!(!marshal.admits(0, &patch(0, 15, b"x")), "bends a pointer");
+        assert!(!marshal.admits(0, &patch(0, 15, b"x")), "changes a pointer");
         assert!(!marshal.admits(5, &[]), "claims more than fits");
         assert!(marshal.admits(0, &patch(0, 8, &[0; 9])), "clears a pointer");
 

@@ -1,4 +1,4 @@
-//! The tool's memory, as system call arguments point to it.
+//! Access to the tool's memory through the pointers in system call arguments.
 //!
 //! A bad pointer must give EFAULT rather than a crash, since libraries pass some on purpose. Asking
 //! the kernel to populate a range tells whether it may be read or written, far more cheaply than
@@ -10,31 +10,32 @@ use std::sync::atomic::{AtomicU64, Ordering};
 use rustix::io::Errno;
 use yagura_wire::PAGE;
 
-use crate::{Result, on_host};
+use crate::{Result, host_syscall};
 
-/// Pages that have passed a probe, as their last byte's address, less one if they are only known to
-/// be readable. Three probes would cost as much as the rest of a map lookup.
-static PASSED: [AtomicU64; 64] = [const { AtomicU64::new(0) }; 64];
+/// Caches the pages that have passed a probe, since three probes would cost as much as the rest of
+/// a map lookup. An entry is the address of the page's last byte, minus one if the page is only
+/// known to be readable.
+static PROBED_PAGES: [AtomicU64; 64] = [const { AtomicU64::new(0) }; 64];
 
 /// Must be called when the tool unmaps or protects memory.
 pub fn forget_probes() {
-    PASSED.iter().for_each(|page| page.store(0, Ordering::Relaxed));
+    PROBED_PAGES.iter().for_each(|page| page.store(0, Ordering::Relaxed));
 }
 
 fn probe(address: u64, len: usize, advice: i32) -> Result<()> {
     const OFFSET: u64 = PAGE as u64 - 1;
     let Some(last) = len.checked_sub(1) else { return Ok(()) };
     let last = address.checked_add(last as u64).ok_or(Errno::FAULT)?;
-    let slot = &PASSED[(address / PAGE as u64) as usize % PASSED.len()];
+    let slot = &PROBED_PAGES[(address / PAGE as u64) as usize % PROBED_PAGES.len()];
     let needed = (last | OFFSET) - u64::from(advice == libc::MADV_POPULATE_READ);
     if (needed..=address | OFFSET).contains(&slot.load(Ordering::Relaxed)) {
         return Ok(());
     }
     let start = address & !OFFSET;
     let args = [start, (last - start).saturating_add(1), advice as u64, 0, 0, 0];
-    let _inside = crate::Inside::enter();
+    let _guard = crate::ShimGuard::enter();
     // SAFETY: populating changes no contents.
-    unsafe { on_host(libc::SYS_madvise, args) }.map_err(|_| Errno::FAULT)?;
+    unsafe { host_syscall(libc::SYS_madvise, args) }.map_err(|_| Errno::FAULT)?;
     slot.store(start | needed & OFFSET, Ordering::Relaxed);
     Ok(())
 }
@@ -64,9 +65,9 @@ pub fn read_u32(address: u64) -> Result<u32> {
     read_into(address, &mut bytes).map(|()| u32::from_le_bytes(bytes))
 }
 
-/// Looks at a C string without its NUL, cut off at `PATH_MAX` bytes.
+/// Calls `f` on a C string without its NUL, truncated to `PATH_MAX` bytes.
 #[inline]
-pub fn with_string<T>(address: u64, look: impl FnOnce(&[u8]) -> T) -> Result<T> {
+pub fn with_string<T>(address: u64, f: impl FnOnce(&[u8]) -> T) -> Result<T> {
     let mut len = 0;
     while len < libc::PATH_MAX as usize {
         let from = address.wrapping_add(len as u64);
@@ -80,7 +81,7 @@ pub fn with_string<T>(address: u64, look: impl FnOnce(&[u8]) -> T) -> Result<T> 
         }
     }
     // SAFETY: all of it has been probed, and a tool does not change an argument during its call.
-    Ok(look(unsafe { std::slice::from_raw_parts(address as *const u8, len) }))
+    Ok(f(unsafe { std::slice::from_raw_parts(address as *const u8, len) }))
 }
 
 pub fn read_string(address: u64) -> Result<Vec<u8>> {
@@ -89,11 +90,11 @@ pub fn read_string(address: u64) -> Result<Vec<u8>> {
 
 /// # Safety
 ///
-/// The tool must have offered this range for the kernel to write to.
+/// The tool must have passed this range as an output buffer.
 pub unsafe fn write(address: u64, bytes: &[u8]) -> Result<()> {
     probe(address, bytes.len(), libc::MADV_POPULATE_WRITE)?;
     if !bytes.is_empty() {
-        // SAFETY: writable, as just probed, and ours to write by the caller's word.
+        // SAFETY: writable, as just probed, and the caller guarantees that it is an output buffer.
         unsafe { ptr::copy(bytes.as_ptr(), address as *mut u8, bytes.len()) };
     }
     Ok(())

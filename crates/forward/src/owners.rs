@@ -1,4 +1,4 @@
-//! Whose each descriptor number is, readable without a lock.
+//! The owner of each descriptor number, readable without a lock.
 
 use std::os::fd::{AsFd, AsRawFd, BorrowedFd, OwnedFd};
 use std::sync::atomic::{AtomicU8, AtomicU32, Ordering};
@@ -14,7 +14,7 @@ pub static OWNERS: [AtomicU8; FD_LIMIT as usize] = [const { AtomicU8::new(0) }; 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Owner {
     Tool,
-    /// Stands for a descriptor in the guest.
+    /// A placeholder for a descriptor in the guest.
     Guest,
     Shim,
 }
@@ -31,7 +31,7 @@ pub fn is_guest(fd: i32) -> bool {
     owner(fd) == Owner::Guest
 }
 
-/// One more than the highest number that has been anyone's but the tool's.
+/// One more than the highest number that the guest or the shim has ever owned.
 static END: AtomicU32 = AtomicU32::new(0);
 
 pub fn has_guest_descriptors() -> bool {
@@ -52,7 +52,7 @@ pub fn owned_by(wanted: Owner, first: u32, last: u32) -> impl Iterator<Item = i3
         .filter(move |&fd| owner(fd) == wanted)
 }
 
-/// One of the shim's own descriptors: out of the tool's way, and safe from its close().
+/// One of the shim's own descriptors. It has a high number, and the tool cannot close it.
 pub struct ShimFd(OwnedFd);
 
 impl ShimFd {

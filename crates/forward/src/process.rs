@@ -1,47 +1,48 @@
-//! What a hook must tell the dispatcher of its process's life.
+//! The process life cycle events that a hook must report to the dispatcher.
 
 use std::os::unix::ffi::OsStringExt;
 
-use crate::calls::tickets::{self, Bequest, Inheritance};
+use crate::calls::tickets::{self, ForkState, InheritedFds};
 use crate::calls::{mapping, paths};
-use crate::inside::as_shim;
+use crate::path_routing::{self, Stage};
+use crate::reentrancy::run_as_shim;
 use crate::session;
 use crate::settings::names;
-use crate::view::{self, Stage};
 
-/// Must be called once, from inside the shim, before any hook is armed.
+/// Must be called once, as the shim, before any hook is enabled.
 pub fn init() {
-    session::start_afresh();
-    tickets::admit_inherited();
-    paths::enter(std::env::var_os(names::FOLDER).unwrap_or_default().into_vec());
+    session::init_process();
+    tickets::redeem_inherited();
+    paths::set_guest_cwd(std::env::var_os(names::FOLDER).unwrap_or_default().into_vec());
 }
 
-/// The process has loaded this library, or is about to.
-pub fn note_library(path: &[u8]) {
+/// Records that the process has loaded this library, or is about to.
+pub fn record_library(path: &[u8]) {
     let name = path.rsplit(|&byte| byte == b'/').next().unwrap_or_default();
     if name.starts_with(b"libbpf") || name.starts_with(b"libbcc") {
-        view::reach(Stage::Tool);
+        path_routing::advance_stage(Stage::Tool);
     }
 }
 
-pub fn before_fork() -> Inheritance {
-    as_shim(mapping::flush);
-    as_shim(Inheritance::prepare).unwrap_or_default()
+pub fn before_fork() -> ForkState {
+    run_as_shim(mapping::flush);
+    run_as_shim(ForkState::prepare).unwrap_or_default()
 }
 
-/// In the child, from inside the shim. It would otherwise keep its parent's session alive.
-pub fn after_fork(inheritance: Inheritance) {
-    session::leave_to_parent();
-    inheritance.enter();
+/// Must be called in the child, as the shim. The child would otherwise keep its parent's session
+/// alive.
+pub fn after_fork(fork_state: ForkState) {
+    session::reset_after_fork();
+    fork_state.restore_in_child();
 }
 
-/// From inside the shim.
-pub fn before_exec() -> Bequest {
+/// Must be called as the shim.
+pub fn before_exec() -> InheritedFds {
     mapping::flush();
-    Bequest::prepare()
+    InheritedFds::prepare()
 }
 
-/// From inside the shim.
-pub fn after_failed_exec(bequest: Bequest) {
-    bequest.revoke();
+/// Must be called as the shim.
+pub fn after_failed_exec(inherited_fds: InheritedFds) {
+    inherited_fds.restore();
 }

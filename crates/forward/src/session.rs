@@ -1,11 +1,11 @@
-//! This process's standing with its guest.
+//! This process's session with its guest.
 //!
 //! ```text
-//! none --first call--> live --daemon, guest or link gives out--> lost --tool closes all--> none
+//! none --first call--> live --daemon, guest or link fails--> lost --tool closes all--> none
 //! ```
 //!
-//! A lost session holds no guest memory, and fails every call with ENOLINK. A forked child starts
-//! with none, and fetches what it has inherited: see [`crate::calls::tickets`].
+//! A lost session maps no guest memory, and fails every call with ENOLINK. A forked child starts
+//! with no session, and redeems tickets for the descriptors that it has inherited.
 
 use std::fmt::Display;
 use std::io;
@@ -28,18 +28,18 @@ use yagura_wire::session::{Facts, Frames, Request, Response, Start, UseQueue};
 use yagura_wire::tables::paths;
 use yagura_wire::text::printable;
 
-use crate::channel::{self, Channel, HostBell, Socket};
+use crate::channel::{self, Channel, HostDoorbell, Socket};
 use crate::copies::{Copies, Scope};
 use crate::lease::{Lease, LeaseError};
 use crate::owners::{self, Owner, ShimFd};
-use crate::report::{fail, say};
+use crate::report::{fail, print_message};
 use crate::settings::{Settings, names, settings};
 use crate::table::Table;
-use crate::{Result, lock, memory, pump};
+use crate::{Result, event_thread, lock, memory};
 
 /// The errno of every call that cannot reach the guest.
 pub const UNREACHABLE: Errno = Errno::NOLINK;
-const START_PATIENCE: Duration = Duration::from_secs(20);
+const START_TIMEOUT: Duration = Duration::from_secs(20);
 /// The kernel's own limit on x86-64.
 const MAX_CPUS: u32 = 8192;
 
@@ -54,28 +54,28 @@ struct Process {
 static PROCESS: AtomicPtr<Process> = AtomicPtr::new(ptr::null_mut());
 static PID: AtomicI32 = AtomicI32::new(0);
 
-pub fn start_afresh() {
+pub fn init_process() {
     settings();
     PID.store(rustix::process::getpid().as_raw_pid(), Ordering::Relaxed);
     PROCESS.store(Box::leak(Box::default()), Ordering::Release);
 }
 
-pub fn leave_to_parent() {
+pub fn reset_after_fork() {
     for fd in owners::owned_by(Owner::Shim, 0, u32::MAX) {
         owners::set_owner(fd, Owner::Tool);
         // SAFETY: its owner is leaked below, and never used again.
         unsafe { rustix::io::close(fd) };
     }
-    start_afresh();
+    init_process();
 }
 
 /// Whether this is a vfork() child, which has descriptors of its own but its parent's memory.
-pub fn in_borrowed_memory() -> bool {
-    let _inside = crate::Inside::enter();
+pub fn is_vfork_child() -> bool {
+    let _guard = crate::ShimGuard::enter();
     rustix::process::getpid().as_raw_pid() != PID.load(Ordering::Relaxed)
 }
 
-pub fn is_ready() -> bool {
+pub fn is_initialised() -> bool {
     !PROCESS.load(Ordering::Acquire).is_null()
 }
 
@@ -84,29 +84,29 @@ fn process() -> &'static Process {
     unsafe { PROCESS.load(Ordering::Acquire).as_ref() }.expect("init() has been called")
 }
 
-/// What needs the channel's lock.
-pub struct Line {
+/// The state that the channel's lock protects.
+pub struct Connection {
     pub channel: Channel,
     pub copies: Copies,
-    /// The guest has more copied data than the last answer held.
-    pub behind: bool,
+    /// The guest has more data for the copies than fitted in the last response.
+    pub has_backlog: bool,
 }
 
 pub struct Session {
     vm: &'static str,
     pub facts: Facts,
     pub possible_cpus: u32,
-    /// The guest's boot clock less the host's, in nanoseconds.
+    /// The guest's boot clock minus the host's, in nanoseconds.
     pub boot_clock_shift: i64,
     pub lease: Lease,
     pub events: ShimFd,
-    /// Makes the pump look at the copies soon.
-    pub nudge: ShimFd,
+    /// An eventfd that makes the event thread refresh the copies soon.
+    pub wake_fd: ShimFd,
     pub has_copies: AtomicBool,
-    /// Whether the worker fills any of them.
+    /// Whether any copy is filled by the worker.
     pub has_relayed: AtomicBool,
     calls: Arc<ShimFd>,
-    line: Mutex<Line>,
+    connection: Mutex<Connection>,
     table: Mutex<Table>,
     lost: AtomicBool,
 }
@@ -116,14 +116,15 @@ impl Session {
         lock(&process().session).clone()
     }
 
-    /// Looks at the table, if that takes no waiting.
-    pub fn peek<T>(look: impl FnOnce(&Table) -> T) -> Option<T> {
+    /// Calls `f` on the table, unless that would block.
+    pub fn try_with_table<T>(f: impl FnOnce(&Table) -> T) -> Option<T> {
         let session = process().session.try_lock().ok()?;
         let table = session.as_ref()?.table.try_lock().ok()?;
-        Some(look(&table))
+        Some(f(&table))
     }
 
-    /// The session, attaching if there is none, or only a lost one that the tool is done with.
+    /// Returns the session. Attaches if there is none, or only a lost one that the tool no longer
+    /// uses.
     pub fn get() -> Result<Arc<Self>> {
         let usable = || Self::existing().filter(|s| !s.is_lost() || !s.table().is_empty());
         if let Some(session) = usable() {
@@ -141,34 +142,38 @@ impl Session {
     fn attach() -> Result<Arc<Self>, String> {
         let Settings { vm, .. } = settings();
         if vm.is_empty() {
-            return Err(format!("{} is not set, so there is no guest to ask", names::VM));
+            return Err(format!("{} is not set. Set it to the name of the VM.", names::VM));
         }
         if !memory::is_supported() {
-            return Err("forwarding needs Linux 5.14 or later on the host".into());
+            return Err(
+                "cannot forward calls to a guest: the host needs Linux 5.14 or later".into()
+            );
         }
-        if in_borrowed_memory() {
-            return Err("a child made without fork() cannot reach the guest before exec".into());
+        if is_vfork_child() {
+            return Err(
+                "cannot reach the guest before exec in a child not created by fork()".into()
+            );
         }
-        let named = |why: &dyn Display| format!("{vm}: {why}");
+        let with_vm_name = |why: &dyn Display| format!("{vm}: {why}");
         let (lease, grant) = Lease::attach(settings()).map_err(|error| match error {
             LeaseError::Ended(why) => why,
-            error => named(&error),
+            error => with_vm_name(&error),
         })?;
 
         let guard = grant.ram.as_ref().and_then(|_| random_guard());
         let start = Op::Start(Start { queue_guard: guard.map_or(0, NonZeroU64::get) });
-        let mut stream = Socket::new(&grant.calls).with_patience(START_PATIENCE);
+        let mut stream = Socket::new(&grant.calls).with_timeout(START_TIMEOUT);
         let started = exchange(&mut stream, &request(start), MAX_SMALL_FRAME)
-            .map_err(|error| named(&describe(&error)))?;
+            .map_err(|error| with_vm_name(&describe(&error)))?;
         let now = clock_gettime(ClockId::Boottime);
-        let facts = started.facts.ok_or_else(|| named(&printable(&started.refusal)))?;
+        let facts = started.facts.ok_or_else(|| with_vm_name(&printable(&started.refusal)))?;
         let possible_cpus =
             paths::count_cpus(&facts.possible_cpus).filter(|&count| count <= MAX_CPUS).ok_or_else(
-                || named(&"the guest does not say how many CPUs it has; is /sys mounted?"),
+                || with_vm_name(&"cannot count the guest's CPUs. Mount /sys in the guest."),
             )?;
 
         let calls = Arc::new(grant.calls);
-        let nudge =
+        let wake_fd =
             eventfd(0, EventfdFlags::CLOEXEC | EventfdFlags::NONBLOCK).and_then(ShimFd::new);
         let channel = Channel::Stream(Socket::new(calls.clone()));
         let session = Arc::new(Self {
@@ -179,25 +184,29 @@ impl Session {
             facts,
             lease,
             events: grant.events,
-            nudge: nudge.map_err(|errno| named(&errno))?,
+            wake_fd: wake_fd.map_err(|errno| with_vm_name(&errno))?,
             has_copies: AtomicBool::new(false),
             has_relayed: AtomicBool::new(false),
             calls,
-            line: Mutex::new(Line { channel, copies: Copies::default(), behind: false }),
+            connection: Mutex::new(Connection {
+                channel,
+                copies: Copies::default(),
+                has_backlog: false,
+            }),
             table: Mutex::default(),
             lost: AtomicBool::new(false),
         });
         session.table().ram = grant.ram;
-        pump::start(session.clone()).map_err(|error| named(&error))?;
+        event_thread::start(session.clone()).map_err(|error| with_vm_name(&error))?;
         if let Some((frames, guard)) = started.frames.zip(guard) {
-            // Without the queue, calls take the stream.
+            // If the queue cannot be set up, calls use the stream.
             let _ = session.use_queue(frames, guard, grant.spin_us);
         }
         Ok(session)
     }
 
     fn use_queue(&self, frames: Frames, guard: NonZeroU64, spin_us: u32) -> Result<()> {
-        let mut line = self.line()?;
+        let mut connection = self.lock_connection()?;
         let extents = self.pin(0, frames, true)?;
         let start = {
             let mut table = self.table();
@@ -205,15 +214,16 @@ impl Session {
             let prot = ProtFlags::READ | ProtFlags::WRITE;
             // SAFETY: no fixed address.
             let window = unsafe { Window::map(ram, extents, None, QUEUE_BYTES, prot)? };
-            table.own.insert(0, window);
+            table.shim_windows.insert(0, window);
             window.start
         };
         let switch = request(Op::UseQueue(UseQueue { spin_us }));
-        frame::write(line.channel.begin(), &switch).map_err(|error| self.broke(error))?;
-        let bell = HostBell::new(self.calls.clone(), Duration::from_micros(spin_us.into()));
+        frame::write(connection.channel.begin(), &switch)
+            .map_err(|error| self.on_stream_error(error))?;
+        let doorbell = HostDoorbell::new(self.calls.clone(), Duration::from_micros(spin_us.into()));
         let area = NonNull::new(start as *mut u8).ok_or(Errno::NOMEM)?;
         // SAFETY: the window is unmapped only when the session, and the queue with it, is dropped.
-        line.channel = Channel::Queue(unsafe { HostEnd::new(area, guard, bell) });
+        connection.channel = Channel::Queue(unsafe { HostEnd::new(area, guard, doorbell) });
         Ok(())
     }
 
@@ -221,7 +231,7 @@ impl Session {
     pub fn pin(&self, id: u64, frames: Frames, writable: bool) -> Result<Vec<Extent>> {
         self.lease.pin(id, frames, writable).map_err(|error| match error {
             LeaseError::Denied(why) => fail(Errno::FAULT, format!("{}: {why}", self.vm)),
-            error => self.lose(|| error),
+            error => self.mark_lost(|| error),
         })
     }
 
@@ -233,128 +243,135 @@ impl Session {
         lock(&self.table)
     }
 
-    /// Takes the channel, for one call or a few that belong together.
-    pub fn line(&self) -> Result<MutexGuard<'_, Line>> {
-        let line = lock(&self.line);
-        self.check().map(|()| line)
+    /// Locks the channel, for one call or a few that belong together.
+    pub fn lock_connection(&self) -> Result<MutexGuard<'_, Connection>> {
+        let connection = lock(&self.connection);
+        self.check().map(|()| connection)
     }
 
-    /// Takes the channel if no call is under way.
-    pub fn idle_line(&self) -> Option<MutexGuard<'_, Line>> {
-        self.line.try_lock().ok().filter(|_| !self.is_lost())
+    /// Locks the channel if no call is in progress.
+    pub fn try_lock_connection(&self) -> Option<MutexGuard<'_, Connection>> {
+        self.connection.try_lock().ok().filter(|_| !self.is_lost())
     }
 
-    /// Ends the session. The first to do so says why, after letting go of guest memory.
-    pub fn lose<D: Display>(&self, why: impl FnOnce() -> D) -> Errno {
+    /// Ends the session. The first caller releases guest memory, and then prints the reason.
+    pub fn mark_lost<D: Display>(&self, why: impl FnOnce() -> D) -> Errno {
         let mut table = self.table();
         if !self.lost.swap(true, Ordering::AcqRel) {
-            table.abandon();
-            // A tool that holds nothing of the guest's loses nothing, and attaches again if need be.
-            if !table.is_empty() || self.line.try_lock().is_err() {
-                say(format_args!("{}: {}", self.vm, why()));
+            table.release_guest_memory();
+            // A tool with no guest descriptors or mappings loses nothing, and attaches again when
+            // needed.
+            if !table.is_empty() || self.connection.try_lock().is_err() {
+                print_message(format_args!("{}: {}", self.vm, why()));
             }
-            channel::hang_up(&self.calls);
-            self.lease.surrender();
+            channel::shut_down(&self.calls);
+            self.lease.close();
         }
         UNREACHABLE
     }
 
-    /// Fails if the session is lost, though not before the reason has been said.
+    /// Fails if the session is lost, but only after the reason has been printed.
     pub fn check(&self) -> Result<()> {
-        if self.is_lost() { Err(self.lose(|| "")) } else { Ok(()) }
+        if self.is_lost() { Err(self.mark_lost(|| "")) } else { Ok(()) }
     }
 
     /// Ends the session because a stream failed.
-    pub fn broke(&self, error: impl Into<FrameError>) -> Errno {
-        // If the guest rebooted or stopped, the daemon is about to say so.
-        self.lose(|| match self.lease.ends_within(Duration::from_millis(500)) {
-            true => self.lease.parting_words(),
+    pub fn on_stream_error(&self, error: impl Into<FrameError>) -> Errno {
+        // If the guest rebooted or stopped, the daemon is about to report that.
+        self.mark_lost(|| match self.lease.ends_within(Duration::from_millis(500)) {
+            true => self.lease.read_end_reason(),
             false => describe(&error.into()),
         })
     }
 
-    /// Ends the session because the guest answered what no kernel would.
-    pub fn lied(&self) -> Errno {
-        self.lose(|| "the guest's proxy gave an impossible answer")
+    /// Ends the session because the guest sent a response that no kernel would.
+    pub fn on_invalid_response(&self) -> Errno {
+        self.mark_lost(|| "the guest proxy sent an invalid response")
     }
 
     /// Runs one operation in the worker.
-    pub fn call(&self, line: &mut Line, op: Op) -> Result<Response> {
-        self.round_trip(line, request(op))
+    pub fn call(&self, connection: &mut Connection, op: Op) -> Result<Response> {
+        self.round_trip(connection, request(op))
     }
 
-    /// Runs an operation that may read or write mapped memory, bringing copies up to date around
-    /// it. Without one, only does the latter.
-    pub fn call_in_step(&self, line: &mut Line, op: Option<Op>) -> Result<Response> {
+    /// Runs an operation that may read or write mapped memory, and synchronises the copies before
+    /// and after it. If `op` is `None`, only synchronises them.
+    pub fn call_with_sync(&self, connection: &mut Connection, op: Option<Op>) -> Result<Response> {
         loop {
-            let (push, more) = line.copies.collect();
+            let (push, more) = connection.copies.collect_writes();
             if !more {
-                return self.round_trip(line, Request { op, push, pull: !line.copies.is_empty() });
+                return self.round_trip(
+                    connection,
+                    Request { op, push, pull: !connection.copies.is_empty() },
+                );
             }
-            self.round_trip(line, Request { op: None, push, pull: false })?;
+            self.round_trip(connection, Request { op: None, push, pull: false })?;
         }
     }
 
-    /// Brings copies up to date, with no call if the guest need not be told or asked. Returns whether
-    /// anything has changed.
-    pub fn synchronise(&self, line: &mut Line, scope: Scope) -> Result<bool> {
-        let has_writes = line.copies.has_writes(scope);
-        if has_writes || line.copies.has_relayed() {
-            let has_news = self.follow(line, scope)?;
-            return Ok(!self.call_in_step(line, None)?.pulled.is_empty() || has_writes || has_news);
+    /// Brings copies up to date, calling the guest only if there is data to send or fetch. Returns
+    /// whether anything has changed.
+    pub fn synchronise(&self, connection: &mut Connection, scope: Scope) -> Result<bool> {
+        let has_writes = connection.copies.has_writes(scope);
+        if has_writes || connection.copies.has_relayed() {
+            let has_guest_changes = self.refresh_shared(connection, scope)?;
+            return Ok(!self.call_with_sync(connection, None)?.pulled.is_empty()
+                || has_writes
+                || has_guest_changes);
         }
-        self.follow(line, scope)
+        self.refresh_shared(connection, scope)
     }
 
     /// Reads the guest's changes from shared pages.
     #[inline]
-    pub fn follow(&self, line: &mut Line, scope: Scope) -> Result<bool> {
-        line.channel.check().map_err(|error| self.broke(error))?;
-        Ok(line.copies.follow(scope))
+    pub fn refresh_shared(&self, connection: &mut Connection, scope: Scope) -> Result<bool> {
+        connection.channel.check().map_err(|error| self.on_stream_error(error))?;
+        Ok(connection.copies.refresh_shared(scope))
     }
 
-    /// After a copy has come or gone.
-    pub fn note_copies(&self, line: &Line) {
-        self.has_copies.store(!line.copies.is_empty(), Ordering::Relaxed);
-        self.has_relayed.store(line.copies.has_relayed(), Ordering::Relaxed);
+    /// Must be called after a copy is added or removed.
+    pub fn update_copy_flags(&self, connection: &Connection) {
+        self.has_copies.store(!connection.copies.is_empty(), Ordering::Relaxed);
+        self.has_relayed.store(connection.copies.has_relayed(), Ordering::Relaxed);
     }
 
-    fn round_trip(&self, line: &mut Line, request: Request) -> Result<Response> {
-        let response = exchange(line.channel.begin(), &request, MAX_FRAME)
-            .map_err(|error| self.broke(error))?;
+    fn round_trip(&self, connection: &mut Connection, request: Request) -> Result<Response> {
+        let response = exchange(connection.channel.begin(), &request, MAX_FRAME)
+            .map_err(|error| self.on_stream_error(error))?;
         if !response.refusal.is_empty() {
-            say(format_args!("{}: {}", self.vm, printable(&response.refusal)));
+            print_message(format_args!("{}: {}", self.vm, printable(&response.refusal)));
         }
         if response.result < -4095 {
-            return Err(self.lied());
+            return Err(self.on_invalid_response());
         }
         if request.pull {
-            line.copies.apply(&response.pulled).map_err(|_| self.lied())?;
-            self.follow(line, Scope::All)?;
-            line.behind = response.more;
+            connection.copies.apply(&response.pulled).map_err(|_| self.on_invalid_response())?;
+            self.refresh_shared(connection, Scope::All)?;
+            connection.has_backlog = response.more;
             if response.more {
-                self.nudge_pump();
+                self.wake_event_thread();
             }
             self.table().refresh();
         }
         Ok(response)
     }
 
-    pub fn nudge_pump(&self) {
-        let _ = rustix::io::write(&self.nudge, &1u64.to_ne_bytes());
+    pub fn wake_event_thread(&self) {
+        let _ = rustix::io::write(&self.wake_fd, &1u64.to_ne_bytes());
     }
 }
 
 impl Drop for Session {
     fn drop(&mut self) {
-        for window in self.table().own.values() {
-            // SAFETY: only the queue and the copies point there, and they go with us.
+        for window in self.table().shim_windows.values() {
+            // SAFETY: only the queue and the copies point there, and they are dropped with the
+            // session.
             let _ = unsafe { rustix::mm::munmap(window.start as *mut _, window.len) };
         }
     }
 }
 
-/// A new descriptor, with the lowest free number, to stand for one in the guest.
+/// Creates the placeholder for a guest descriptor, with the lowest free number.
 pub fn placeholder(close_on_exec: bool) -> Result<OwnedFd> {
     let mut flags = EventfdFlags::NONBLOCK;
     flags.set(EventfdFlags::CLOEXEC, close_on_exec);
@@ -376,7 +393,7 @@ fn exchange(
     request: &Request,
     limit: usize,
 ) -> Result<Response, FrameError> {
-    // A proxy that refuses a session answers and hangs up, so read even if writing failed.
+    // A proxy that refuses a session responds and disconnects, so read even if writing failed.
     let sent = frame::write(&mut *pipe, request);
     match sent {
         Err(error) if error.kind() != io::ErrorKind::BrokenPipe => Err(error.into()),
@@ -387,11 +404,13 @@ fn exchange(
 fn describe(error: &FrameError) -> String {
     match error {
         FrameError::Closed => {
-            "the guest's proxy hung up; it was stopped or the guest is gone".into()
+            "the guest proxy closed the connection: the proxy was stopped, or the guest is no \
+             longer running"
+                .into()
         }
         FrameError::Io(error) if error.kind() == io::ErrorKind::TimedOut => {
-            "the guest's proxy does not answer; the guest may be paused or hung".into()
+            "timed out waiting for the guest proxy: the guest may be paused or hung".into()
         }
-        error => format!("the link to the guest's proxy failed: {error}"),
+        error => format!("the link to the guest proxy failed: {error}"),
     }
 }

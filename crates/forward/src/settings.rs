@@ -1,4 +1,5 @@
-//! What the environment says. `yagura bpf` sets these, and so can a user of the drop-in form.
+//! Settings from the environment. `yagura bpf` sets them, and so can a user who preloads the shim
+//! directly.
 
 use std::env;
 use std::os::unix::ffi::OsStringExt;
@@ -10,36 +11,39 @@ use yagura_wire::tables::paths;
 
 pub mod names {
     pub const VM: &str = "YAGURA_VM";
-    /// Set to 1, the tool gets no access to guest RAM.
+    /// If set to 1, the tool gets no access to guest RAM.
     pub const COPY: &str = "YAGURA_COPY";
-    /// Set to 1, copies follow wake-ups alone. For programs that force those, it spares the guest most calls.
+    /// If set to 1, copies are refreshed only on wake-ups. For eBPF programs that force wake-ups,
+    /// this saves the guest most calls.
     pub const SPARING: &str = "YAGURA_SPARING";
     pub const EXPLAIN: &str = "YAGURA_EXPLAIN";
     pub const HOOK: &str = "YAGURA_HOOK";
-    /// Lists with colons between.
+    /// This and the next two are colon-separated lists.
     pub const GUEST_PATHS: &str = "YAGURA_GUEST_PATHS";
     pub const HOST_PATHS: &str = "YAGURA_HOST_PATHS";
     pub const HIDDEN_PATHS: &str = "YAGURA_HIDDEN_PATHS";
-    /// In a sandbox, the socket that stands in for the daemon's. Its clocks are the guest's already.
+    /// In a sandbox, the socket to use instead of the daemon's. A sandbox's clocks already match
+    /// the guest's.
     pub const BROKER: &str = "YAGURA_BROKER";
     /// The guest's kernel release.
     pub const KERNEL: &str = "YAGURA_KERNEL";
     /// How many nanoseconds to add to the time of day.
     pub const TIME_SHIFT: &str = "YAGURA_TIME_SHIFT";
-    /// The working folder, from the program before, if that is in the guest.
+    /// The working directory, if it is in the guest. Passed on across exec.
     pub const FOLDER: &str = "YAGURA_FOLDER";
     /// A static program, to be run in place of [`super::CARRIER`].
     pub const LOAD: &str = "YAGURA_LOAD";
 }
 
-/// Any small program that is linked dynamically and independent of its position would do.
+/// The program that is executed to load a static one. Any small, dynamically linked,
+/// position-independent program would do.
 pub const CARRIER: &str = "/bin/true";
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(crate) enum Side {
     Host,
     Guest,
-    Nowhere,
+    Hidden,
 }
 
 impl Side {
@@ -47,7 +51,7 @@ impl Side {
         match self {
             Self::Host => "host",
             Self::Guest => "guest",
-            Self::Nowhere => "hidden",
+            Self::Hidden => "hidden",
         }
     }
 }
@@ -55,11 +59,11 @@ impl Side {
 pub(crate) struct Settings {
     pub vm: String,
     pub copy: bool,
-    pub is_sparing: bool,
+    pub refreshes_only_on_wakeup: bool,
     pub explain: bool,
     pub socket: PathBuf,
     pub is_sandboxed: bool,
-    /// The longest first.
+    /// Sorted by length, longest first.
     pub overrides: Vec<(Vec<u8>, Side)>,
 }
 
@@ -70,7 +74,7 @@ pub(crate) fn settings() -> &'static Settings {
         let is_on = |name| env::var(name).is_ok_and(|value| !matches!(&*value, "" | "0"));
         let mut overrides = Vec::new();
         for (name, side) in [
-            (names::HIDDEN_PATHS, Side::Nowhere),
+            (names::HIDDEN_PATHS, Side::Hidden),
             (names::HOST_PATHS, Side::Host),
             (names::GUEST_PATHS, Side::Guest),
         ] {
@@ -83,7 +87,7 @@ pub(crate) fn settings() -> &'static Settings {
         Settings {
             vm: env::var(names::VM).unwrap_or_default(),
             copy: is_on(names::COPY),
-            is_sparing: is_on(names::SPARING),
+            refreshes_only_on_wakeup: is_on(names::SPARING),
             explain: is_on(names::EXPLAIN),
             is_sandboxed: broker.is_some(),
             socket: broker.unwrap_or_else(|| places::default_run_dir().join(places::TOOL_SOCKET)),

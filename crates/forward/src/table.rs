@@ -1,8 +1,8 @@
 //! The tool's forwarded descriptors and mappings, and whether each descriptor is readable.
 //!
-//! A forwarded descriptor is an eventfd here, so the host's own epoll, poll and select wait on it
-//! along with everything else. The pump raises it when the guest reports a wake-up, and it is
-//! lowered before each wait if its ring has been drained.
+//! On the host, a forwarded descriptor is an eventfd, so epoll, poll and select can wait on it
+//! along with all other descriptors. The event thread makes it readable when the guest reports a
+//! wake-up. It is reset before each wait if its ring has been drained.
 
 use std::collections::BTreeMap;
 use std::os::fd::BorrowedFd;
@@ -17,13 +17,13 @@ use yagura_wire::tables::bpf::map_type;
 use crate::Args;
 use crate::owners::{Owner, ShimFd, set_owner};
 
-/// Counts up, as a futex, whenever a guest file becomes readable.
+/// A futex that is incremented whenever a guest file becomes readable.
 pub static FILE_WAKES: AtomicU32 = AtomicU32::new(0);
 
-/// Names one open file description in the guest.
+/// Identifies one open file description in the guest.
 pub type Token = u64;
 
-/// What one or more descriptors refer to.
+/// An open file description, which one or more descriptors refer to.
 #[derive(Default)]
 pub struct Description {
     pub object: Object,
@@ -38,7 +38,7 @@ pub struct Description {
     pub produced: Option<usize>,
     fds: Vec<i32>,
     watched: bool,
-    raised: bool,
+    readable: bool,
 }
 
 impl Description {
@@ -50,7 +50,7 @@ impl Description {
         self.object.kind() == Kind::Map && self.object.subtype == map_type::RINGBUF
     }
 
-    pub fn found_perf_ring(&mut self, start: usize) {
+    pub fn set_perf_ring(&mut self, start: usize) {
         (self.produced, self.consumed) = (Some(start + PERF_HEAD), Some(start + PERF_TAIL));
     }
 
@@ -59,60 +59,61 @@ impl Description {
     }
 
     /// For a mapped ring, whether it holds records.
-    fn level(&self) -> Option<bool> {
-        // SAFETY: both addresses are aligned and mapped; `Table::carve` forgets them before they
-        // are unmapped.
+    fn has_records(&self) -> Option<bool> {
+        // SAFETY: both addresses are aligned and mapped; `Table::remove_range` forgets them before
+        // they are unmapped.
         let load = |at: usize| unsafe { AtomicU64::from_ptr(at as _) }.load(Ordering::Relaxed);
-        // The guest wakes us only if it sees our latest position, so that must be out first.
+        // The guest sends a wake-up only if it sees our latest position, so that store must be
+        // visible first.
         fence(Ordering::SeqCst);
         Some(load(self.consumed?) != load(self.produced?))
     }
 
-    pub fn is_raised(&self) -> bool {
-        self.raised
+    pub fn is_readable(&self) -> bool {
+        self.readable
     }
 
-    fn set_raised(&mut self, raised: bool) {
-        // SAFETY: a number in `fds` is open until it is taken out.
+    fn set_readable(&mut self, readable: bool) {
+        // SAFETY: a descriptor stays open for as long as it is in `fds`.
         let fd = unsafe { BorrowedFd::borrow_raw(self.fds[0]) };
-        if raised {
+        if readable {
             let _ = rustix::io::write(fd, &1u64.to_ne_bytes());
             if self.object.kind() == Kind::File {
                 FILE_WAKES.fetch_add(1, Ordering::SeqCst);
                 let _ = futex::wake(&FILE_WAKES, futex::Flags::PRIVATE, i32::MAX as u32);
             }
-        } else if self.raised {
+        } else if self.readable {
             let _ = rustix::io::read(fd, &mut [0; 8]);
         }
-        self.raised = raised;
+        self.readable = readable;
     }
 
-    /// Forgets a file's readiness, to be asked for again before the next wait.
-    pub fn will_read(&mut self) {
+    /// Forgets a file's readiness, so that the guest is asked again before the next wait.
+    pub fn reset_readiness(&mut self) {
         if self.object.kind() == Kind::File {
-            self.set_raised(false);
+            self.set_readable(false);
             self.watched = false;
         }
     }
 
-    /// Brings the eventfd in line with the ring. A perf buffer waits for its wake-up, because the
-    /// tool may have asked for those in batches.
+    /// Updates the eventfd to match the ring. A perf buffer becomes readable only on a wake-up,
+    /// because the tool may have asked for batched wake-ups.
     fn refresh(&mut self) {
-        if self.raised && self.level() == Some(false) {
-            self.set_raised(false);
+        if self.readable && self.has_records() == Some(false) {
+            self.set_readable(false);
         }
-        if !self.raised && self.is_ring_buffer() && self.level() == Some(true) {
-            self.set_raised(true);
+        if !self.readable && self.is_ring_buffer() && self.has_records() == Some(true) {
+            self.set_readable(true);
         }
     }
 }
 
-/// What is left of one mmap().
+/// The parts of one mmap() that are still mapped.
 pub struct Mapping {
     pub id: u64,
     pub pieces: Vec<Window>,
-    /// For guest RAM, how many of the process's memory areas it takes up; zero for a copy.
-    pub areas: usize,
+    /// For guest RAM, how many VMAs it takes up; zero for a copy.
+    pub vma_count: usize,
     /// What was mapped, and the call that would map it again in a forked child.
     pub origin: Option<(Token, Args)>,
 }
@@ -123,17 +124,17 @@ pub struct Table {
     descriptions: BTreeMap<Token, Description>,
     pub mappings: Vec<Mapping>,
     pub ram: Option<ShimFd>,
-    /// The shim's own mappings of guest memory: the queue, and the pages that each copy follows.
-    pub own: BTreeMap<u64, Window>,
+    /// The shim's own mappings of guest memory: the queue, and the source pages of each copy.
+    pub shim_windows: BTreeMap<u64, Window>,
     /// Whether the tool waits on descriptors at all. Until then, wake-ups would be wasted.
-    pub waits: bool,
-    abandoned: bool,
+    pub tool_waits: bool,
+    is_released: bool,
     last_id: u64,
 }
 
 impl Table {
-    /// A number that no description or mapping has had. Zero is the queue's.
-    pub fn fresh_id(&mut self) -> u64 {
+    /// Returns an id that no description or mapping has had. Zero is the queue's.
+    pub fn next_id(&mut self) -> u64 {
         self.last_id += 1;
         self.last_id
     }
@@ -154,8 +155,9 @@ impl Table {
         self.fds.get(&fd).copied()
     }
 
-    /// The calls that make those mappings again which are whole, and whose descriptors are open.
-    pub fn origins(&self) -> Vec<Args> {
+    /// The mmap() calls that recreate each mapping that is still whole and whose descriptor is
+    /// open.
+    pub fn remap_calls(&self) -> Vec<Args> {
         let origin = |mapping: &Mapping| {
             let ((token, mut args), [window]) = (mapping.origin?, &mapping.pieces[..]) else {
                 return None;
@@ -167,7 +169,7 @@ impl Table {
     }
 
     pub fn insert(&mut self, fd: i32, description: Description) {
-        let token = self.fresh_id();
+        let token = self.next_id();
         self.descriptions.insert(token, description);
         self.bind(fd, token);
     }
@@ -201,7 +203,8 @@ impl Table {
         true
     }
 
-    /// The watches that the guest must still be asked for: all, or just the one for `only`.
+    /// Returns the watches that have not been requested from the guest yet: all of them, or just
+    /// the one for `only`.
     pub fn take_unwatched(&mut self, only: Option<i32>) -> Vec<Watch> {
         let wanted = |description: &Description| {
             !description.watched
@@ -217,23 +220,24 @@ impl Table {
             .collect()
     }
 
-    /// The guest reported a wake-up, or `maybe` only that one could have been missed.
-    pub fn wake(&mut self, token: Token, maybe: bool) {
+    /// Handles a wake-up from the guest. `is_speculative` means only that one could have been
+    /// missed.
+    pub fn wake(&mut self, token: Token, is_speculative: bool) {
         if let Some(description) = self.descriptions.get_mut(&token)
-            && description.level().unwrap_or(!maybe)
+            && description.has_records().unwrap_or(!is_speculative)
         {
-            description.set_raised(true);
+            description.set_readable(true);
         }
     }
 
     pub fn refresh(&mut self) {
-        if !self.abandoned {
+        if !self.is_released {
             self.descriptions.values_mut().for_each(Description::refresh);
         }
     }
 
     /// Whether the tool could be waiting for something in the guest.
-    pub fn has_wakers(&self) -> bool {
+    pub fn has_wake_sources(&self) -> bool {
         self.descriptions.values().any(Description::can_wake)
     }
 
@@ -244,14 +248,14 @@ impl Table {
 
     /// Whether any of a range is the guest's own memory, as opposed to a copy.
     pub fn has_guest_pages(&self, range: Window) -> bool {
-        let shared = self.mappings.iter().filter(|mapping| mapping.areas > 0);
+        let shared = self.mappings.iter().filter(|mapping| mapping.vma_count > 0);
         shared
             .flat_map(|mapping| &mapping.pieces)
             .any(|piece| piece.start < range.end() && range.start < piece.end())
     }
 
-    /// Forgets a range that is about to be unmapped. Returns the mappings that nothing is left of.
-    pub fn carve(&mut self, range: Window) -> Vec<Mapping> {
+    /// Forgets a range that is about to be unmapped. Returns the mappings that it removes entirely.
+    pub fn remove_range(&mut self, range: Window) -> Vec<Mapping> {
         for description in self.descriptions.values_mut() {
             for position in [&mut description.consumed, &mut description.produced] {
                 position.take_if(|at| (range.start..range.end()).contains(at));
@@ -269,27 +273,29 @@ impl Table {
         self.mappings.extract_if(.., |mapping| mapping.pieces.is_empty()).collect()
     }
 
-    /// Lets go of all guest memory, and ends every wait.
-    pub fn abandon(&mut self) {
-        let shared = self.mappings.iter().filter(|mapping| mapping.areas > 0);
-        for window in shared.flat_map(|mapping| &mapping.pieces).chain(self.own.values()) {
-            // SAFETY: `carve` takes out whatever the tool unmaps.
+    /// Releases all guest memory, and ends every wait.
+    pub fn release_guest_memory(&mut self) {
+        let shared = self.mappings.iter().filter(|mapping| mapping.vma_count > 0);
+        for window in shared.flat_map(|mapping| &mapping.pieces).chain(self.shim_windows.values()) {
+            // SAFETY: `remove_range` removes whatever the tool unmaps.
             unsafe { window.cut_loose() };
         }
-        let is_cut_loose = |at: usize| {
+        let is_detached = |at: usize| {
             let mut pieces = self
                 .mappings
                 .iter()
-                .filter(|mapping| mapping.areas > 0)
+                .filter(|mapping| mapping.vma_count > 0)
                 .flat_map(|mapping| &mapping.pieces);
             pieces.any(|piece| (piece.start..piece.end()).contains(&at))
         };
         for ring in self.descriptions.values().filter(|description| description.is_ring_buffer()) {
-            if let Some(places) = ring.consumed.zip(ring.produced.filter(|&at| is_cut_loose(at))) {
-                // SAFETY: both are aligned and mapped, and what was cut loose is writable.
+            if let Some(positions) = ring.consumed.zip(ring.produced.filter(|&at| is_detached(at)))
+            {
+                // SAFETY: both are aligned and mapped, and a detached window is writable.
                 let [consumed, produced] =
-                    <[usize; 2]>::from(places).map(|at| unsafe { AtomicU64::from_ptr(at as _) });
-                // The guest has reused the page, and the tool must not take what it finds for records.
+                    <[usize; 2]>::from(positions).map(|at| unsafe { AtomicU64::from_ptr(at as _) });
+                // The guest has reused the page, and the tool must not mistake its contents for
+                // records.
                 let position = consumed.load(Ordering::Relaxed);
                 if produced.load(Ordering::Relaxed).wrapping_sub(position)
                     > ring.object.max_entries.into()
@@ -298,8 +304,8 @@ impl Table {
                 }
             }
         }
-        (self.ram, self.abandoned) = (None, true);
-        self.descriptions.values_mut().for_each(|description| description.set_raised(true));
+        (self.ram, self.is_released) = (None, true);
+        self.descriptions.values_mut().for_each(|description| description.set_readable(true));
     }
 }
 
@@ -310,11 +316,11 @@ mod tests {
     #[test]
     fn a_mapping_lives_until_its_last_piece_is_unmapped() {
         let window = |start, len| Window { start, len };
-        let mapping = Mapping { id: 1, pieces: vec![window(100, 30)], areas: 1, origin: None };
+        let mapping = Mapping { id: 1, pieces: vec![window(100, 30)], vma_count: 1, origin: None };
         let mut table = Table { mappings: vec![mapping], ..Table::default() };
-        assert!(table.carve(window(110, 10)).is_empty());
+        assert!(table.remove_range(window(110, 10)).is_empty());
         assert_eq!(table.mappings[0].pieces, [window(100, 10), window(120, 10)]);
         assert!(!table.overlaps(window(110, 10)) && table.overlaps(window(110, 11)));
-        assert_eq!(table.carve(window(0, 200)).len(), 1);
+        assert_eq!(table.remove_range(window(0, 200)).len(), 1);
     }
 }

@@ -2,7 +2,7 @@
 #include <linux/bpf.h>
 #include <bpf/bpf_helpers.h>
 
-// Only what is used. The loader finds each field by its name.
+// Only the fields that are used. The loader relocates each by name (CO-RE).
 #pragma clang attribute push(__attribute__((preserve_access_index)), apply_to = record)
 typedef struct { __u32 val; } kuid_t;
 typedef struct { int counter; } atomic_t;
@@ -36,5 +36,5 @@ struct sock_common {
 };
 #pragma clang attribute pop
 
-// The kernel lends these helpers only to programs whose licence is compatible with its own.
+// The kernel allows these helpers only in programs with a GPL-compatible licence.
 char licence[] SEC("license") = "Dual MIT/GPL";

@@ -1,43 +1,43 @@
 // SPDX-License-Identifier: MIT OR GPL-2.0-only
-// Reports who uses a guest's CPUs. The records are those of src/record.rs.
+// Reports which processes use a guest's CPUs. The record layouts must match src/record.rs.
 #include "kernel.h"
 
 #define PF_KTHREAD 0x200000
 #define TASK_DEAD 0x80
-// How often a thread's time is reported, and the host is woken for that, at most.
+// The minimum interval between reports of a thread's CPU time, and between wake-ups of the host.
 #define PERIOD_NS 7000000
-// A wake-up costs the guest far more than a record. So the longer a thread has kept running, the longer
-// its records may wait, up to this.
-#define PATIENCE_NS 100000000
-// "yagura-proxy", as a task's name lies in memory.
+// A wake-up costs the guest far more than a record. So the longer a thread has kept running, the
+// longer its records may wait for one, up to this limit.
+#define MAX_WAKEUP_DELAY_NS 100000000
+// "yagura-proxy", as the two words of a task's comm.
 #define PROXY_0 0x702d617275676179
 #define PROXY_1 0x79786f72
-#define MOST_NAME 256
+#define MAX_NAME 256
 
 enum kind { SEEN = 1, RAN, ENDED };
 
-struct head {
+struct header {
 	__u64 start_ns, ns;
 	__u32 kind, pid, tid, runnable;
 };
 
-struct traits {
+struct attrs {
 	__u64 name[2];
 	__u32 ppid, uid;
 };
 
 struct seen {
-	struct head head;
-	struct traits traits;
+	struct header header;
+	struct attrs attrs;
 	__u64 in_kernel;
 	// Names from the leaf up, each ended by a NUL.
-	char cgroup[512 + MOST_NAME];
+	char cgroup[512 + MAX_NAME];
 };
 
-// What has been said of a thread. To forget it is only to say it again.
+// What has been reported about a thread. If an entry is evicted, the thread is just reported again.
 struct thread {
 	__u64 start_ns, unreported_ns, reported_at, steady_since, cgroup, runnable;
-	struct traits traits;
+	struct attrs attrs;
 };
 
 struct {
@@ -61,25 +61,25 @@ struct {
 
 __u64 woken_at;
 
-static __always_inline struct traits traits_of(struct task_struct *leader)
+static __always_inline struct attrs attrs_of(struct task_struct *leader)
 {
 	const __u64 *name = (const __u64 *)leader->comm;
 
-	return (struct traits){ { name[0], name[1] }, leader->real_parent->tgid, leader->real_cred->uid.val };
+	return (struct attrs){ { name[0], name[1] }, leader->real_parent->tgid, leader->real_cred->uid.val };
 }
 
 static __always_inline void describe(struct task_struct *leader, struct seen *seen)
 {
 	struct cgroup *cgroup = leader->cgroups->dfl_cgrp;
 	// Kept in memory, or Linux 6.1 would follow its bounds into branches that cannot be taken.
-	volatile __u64 *used = &seen->head.ns;
+	volatile __u64 *used = &seen->header.ns;
 	__u64 at;
 
-	seen->head = (struct head){ .start_ns = leader->start_boottime, .kind = SEEN, .pid = leader->tgid };
-	seen->traits = traits_of(leader);
+	seen->header = (struct header){ .start_ns = leader->start_boottime, .kind = SEEN, .pid = leader->tgid };
+	seen->attrs = attrs_of(leader);
 	seen->in_kernel = leader->flags & PF_KTHREAD;
 	for (int depth = 0; depth < 16 && *used < 511 && cgroup->self.parent; depth++) {
-		long len = bpf_probe_read_kernel_str(seen->cgroup + (*used & 511), MOST_NAME, cgroup->kn->name);
+		long len = bpf_probe_read_kernel_str(seen->cgroup + (*used & 511), MAX_NAME, cgroup->kn->name);
 
 		*used += len > 0 ? len : 0;
 		cgroup = cgroup->self.parent->cgroup;
@@ -88,7 +88,7 @@ static __always_inline void describe(struct task_struct *leader, struct seen *se
 		seen->cgroup[at] = 0;
 }
 
-// Those that were there before us.
+// Lists the processes that existed before the programs were attached.
 SEC("iter/task")
 int list(struct bpf_iter__task *context)
 {
@@ -103,14 +103,14 @@ int list(struct bpf_iter__task *context)
 	return 0;
 }
 
-// The scheduler has charged a thread. Nothing is new or renamed without running.
+// The scheduler has charged CPU time to a thread. No process appears or is renamed without running.
 SEC("tp_btf/sched_stat_runtime")
 int charged(__u64 *arguments)
 {
 	struct task_struct *task = (struct task_struct *)arguments[0], *leader = task->group_leader;
 	__u64 now = bpf_ktime_get_ns(), start_ns = leader->start_boottime, runnable = !task->__state;
 	__u64 cgroup = leader->cgroups->dfl_cgrp->kn->id;
-	struct traits traits = traits_of(leader);
+	struct attrs attrs = attrs_of(leader);
 	__u32 tid = task->pid;
 	struct thread *known = bpf_map_lookup_elem(&threads, &tid);
 
@@ -122,8 +122,8 @@ int charged(__u64 *arguments)
 	known->unreported_ns += arguments[1];
 
 	if (task->signal->live.counter &&
-	    (known->cgroup != cgroup || known->traits.name[0] != traits.name[0] || known->traits.name[1] != traits.name[1] ||
-	     known->traits.ppid != traits.ppid || known->traits.uid != traits.uid)) {
+	    (known->cgroup != cgroup || known->attrs.name[0] != attrs.name[0] || known->attrs.name[1] != attrs.name[1] ||
+	     known->attrs.ppid != attrs.ppid || known->attrs.uid != attrs.uid)) {
 		struct seen *seen = bpf_ringbuf_reserve(&records, sizeof(*seen), 0);
 
 		if (!seen)
@@ -131,19 +131,19 @@ int charged(__u64 *arguments)
 		describe(leader, seen);
 		bpf_ringbuf_submit(seen, BPF_RB_FORCE_WAKEUP);
 		known->cgroup = cgroup;
-		known->traits = traits;
+		known->attrs = attrs;
 	}
 
 	if (now - known->reported_at >= PERIOD_NS || (known->runnable && !runnable) || task->__state & TASK_DEAD) {
-		struct head ran = { start_ns, known->unreported_ns, RAN, task->tgid, tid, runnable };
+		struct header ran = { start_ns, known->unreported_ns, RAN, task->tgid, tid, runnable };
 		__u64 waited = now - woken_at;
 		int wakes;
 
-		if (now - known->reported_at > PATIENCE_NS)
+		if (now - known->reported_at > MAX_WAKEUP_DELAY_NS)
 			known->steady_since = now;
 		// The proxy and the kernel's workers run for each wake-up, and so must cause none.
-		wakes = waited >= PERIOD_NS && (waited >= PATIENCE_NS || 2 * waited >= now - known->steady_since) &&
-			!(task->flags & PF_KTHREAD) && !(traits.name[0] == PROXY_0 && traits.name[1] == PROXY_1);
+		wakes = waited >= PERIOD_NS && (waited >= MAX_WAKEUP_DELAY_NS || 2 * waited >= now - known->steady_since) &&
+			!(task->flags & PF_KTHREAD) && !(attrs.name[0] == PROXY_0 && attrs.name[1] == PROXY_1);
 		if (bpf_ringbuf_output(&records, &ran, sizeof(ran), wakes ? BPF_RB_FORCE_WAKEUP : BPF_RB_NO_WAKEUP))
 			return 0;
 		woken_at = wakes ? now : woken_at;
@@ -158,7 +158,7 @@ SEC("tp_btf/sched_process_free")
 int freed(__u64 *arguments)
 {
 	struct task_struct *task = (struct task_struct *)arguments[0];
-	struct head ended = { .start_ns = task->start_boottime, .kind = ENDED, .pid = task->tgid };
+	struct header ended = { .start_ns = task->start_boottime, .kind = ENDED, .pid = task->tgid };
 
 	if (task->pid == task->tgid)
 		bpf_ringbuf_output(&records, &ended, sizeof(ended), BPF_RB_NO_WAKEUP);

@@ -1,5 +1,5 @@
 // SPDX-License-Identifier: MIT OR GPL-2.0-only
-// The probes of `yagura trace`. The record is that of src/trace.rs.
+// The probes of `yagura trace`. The event layout must match src/trace.rs.
 #include "kernel.h"
 
 enum action { EXEC, OPEN, CONNECT, ACCEPT, LISTEN };
@@ -24,7 +24,7 @@ __u64 lost;
 
 #define READ(to, from) bpf_probe_read_kernel(&(to), sizeof(from), &(from))
 
-// Only root's counts, since any process can take the name.
+// The process must also be root's, since any process can take the name.
 static __always_inline int is_proxy(struct task_struct *task)
 {
 	const __u64 proxy[2] = { 0x702d617275676179 /* "yagura-p" */, 0x79786f72 /* "roxy" */ };
@@ -39,7 +39,7 @@ static __always_inline struct event *begin(enum action action)
 	struct task_struct *task = bpf_get_current_task_btf();
 	struct event *event;
 
-	// What the proxy does for us is neither reported nor counted as lost.
+	// The proxy's own activity is neither reported nor counted as lost.
 	if (is_proxy(task))
 		return 0;
 	event = bpf_ringbuf_reserve(&records, sizeof(*event), 0);
@@ -75,7 +75,7 @@ int executed(__u64 *arguments)
 	return 0;
 }
 
-// At a call's end its path is in memory, and no function's name is needed.
+// At syscall exit the path has been paged in, and no kernel function name is needed.
 SEC("tp_btf/sys_exit")
 int opened(__u64 *arguments)
 {
@@ -116,7 +116,7 @@ static __always_inline int report_socket(enum action action, struct sock_common 
 	return 0;
 }
 
-// By now it has its port.
+// By tcp_connect(), the socket has its local port.
 SEC("kprobe")
 int connected(struct pt_regs *registers)
 {

@@ -1,4 +1,4 @@
-//! What loading any of our programs takes.
+//! Loading and reading, shared by all of Yagura's eBPF programs.
 
 use std::os::fd::BorrowedFd;
 
@@ -10,18 +10,18 @@ use rustix::process::{Resource, Rlimit, setrlimit};
 
 use crate::Error;
 
-/// Whatever the guest's BTF claims.
-const MOST_MEMORY: Option<u64> = Some(512 << 20);
+/// Limits the loader's memory, whatever sizes the guest's BTF claims.
+const MAX_MEMORY: Option<u64> = Some(512 << 20);
 pub const BATCH: usize = 256;
 
-pub struct Loaded {
+pub struct LoadedObject {
     ebpf: Ebpf,
     btf: Btf,
 }
 
-impl Loaded {
+impl LoadedObject {
     pub fn new(object: &[u8]) -> Result<Self, Error> {
-        let limit = Rlimit { current: MOST_MEMORY, maximum: MOST_MEMORY };
+        let limit = Rlimit { current: MAX_MEMORY, maximum: MAX_MEMORY };
         setrlimit(Resource::Data, limit).map_err(std::io::Error::from)?;
         let btf = Btf::from_sys_fs()?;
         Ok(Self { ebpf: EbpfLoader::new().btf(Some(&btf)).load(object)?, btf })
@@ -47,7 +47,7 @@ impl Loaded {
         Ok(self.ebpf.take_map(".bss").ok_or(Error::Missing(".bss"))?.try_into()?)
     }
 
-    /// The programs stay attached for as long as what this returns lives.
+    /// The programs stay attached until the returned value is dropped.
     pub fn into_programs(self) -> Ebpf {
         self.ebpf
     }

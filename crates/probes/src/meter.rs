@@ -1,4 +1,4 @@
-//! Loads bpf/meter.c, and passes on what it says.
+//! Loads bpf/meter.c, and relays its records.
 
 use std::io::{Read, Write};
 use std::os::fd::AsFd;
@@ -7,18 +7,18 @@ use aya::programs::Iter;
 use zerocopy::IntoBytes;
 
 use crate::Error;
-use crate::load::{self, Loaded};
-use crate::record::{Head, MOST_PROCESSES, SEEN_BYTES};
+use crate::load::{self, LoadedObject};
+use crate::record::{Header, MOST_PROCESSES, SEEN_BYTES};
 
 static OBJECT: &[u8] = aya::include_bytes_aligned!(concat!(env!("OUT_DIR"), "/meter.o"));
 
 /// Meters the kernel that this process's calls go to, until `out` is closed.
 pub fn relay(mut out: impl Write) -> Result<std::convert::Infallible, Error> {
-    let mut loaded = Loaded::new(OBJECT)?;
+    let mut loaded = LoadedObject::new(OBJECT)?;
     loaded.attach("freed", "sched_process_free")?;
     loaded.attach("charged", "sched_stat_runtime")?;
 
-    // What happens meanwhile waits in the ring.
+    // Events that occur during the listing wait in the ring.
     let ((list, btf), mut listed) = (loaded.program("list")?, Vec::new());
     let list: &mut Iter = list.try_into()?;
     list.load("task", btf)?;
@@ -26,8 +26,8 @@ pub fn relay(mut out: impl Write) -> Result<std::convert::Infallible, Error> {
     let file = list.take_link(link)?.into_file()?;
     file.take((MOST_PROCESSES * SEEN_BYTES) as u64).read_to_end(&mut listed)?;
     let mut parents_first: Vec<_> = listed.chunks_exact(SEEN_BYTES).collect();
-    parents_first.sort_by_key(|record| Head::of(record).map(|head| head.start_ns));
-    out.write_all(&[&parents_first.concat(), Head::LISTED.as_bytes()].concat())?;
+    parents_first.sort_by_key(|record| Header::parse(record).map(|header| header.start_ns));
+    out.write_all(&[&parents_first.concat(), Header::LISTED.as_bytes()].concat())?;
     let (mut ring, _programs) = (loaded.ring()?, loaded.into_programs());
     loop {
         let batch = load::next_batch(&mut ring);

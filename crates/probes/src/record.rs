@@ -1,4 +1,4 @@
-//! The records of bpf/meter.c. They come from the guest, so they may be anything.
+//! The records of bpf/meter.c. They come from the guest, so they are untrusted.
 
 use std::collections::{BTreeMap, BTreeSet};
 
@@ -8,17 +8,17 @@ use zerocopy::{FromBytes, Immutable, IntoBytes};
 use crate::Error;
 
 pub const MOST_PROCESSES: usize = 32_768;
-pub(crate) const SEEN_BYTES: usize = size_of::<Head>() + size_of::<Seen>();
+pub(crate) const SEEN_BYTES: usize = size_of::<Header>() + size_of::<Seen>();
 
 const SEEN: u32 = 1;
 const RAN: u32 = 2;
 const ENDED: u32 = 3;
-/// The loader's own: every process that was there before has been seen.
+/// Written by the loader, not by the eBPF program: all existing processes have been listed.
 const LISTED: u32 = 4;
 
 #[derive(FromBytes, Immutable, IntoBytes)]
 #[repr(C)]
-pub(crate) struct Head {
+pub(crate) struct Header {
     pub start_ns: u64,
     ns: u64,
     kind: u32,
@@ -37,18 +37,18 @@ struct Seen {
     cgroup: [u8; 768],
 }
 
-impl Head {
+impl Header {
     pub const LISTED: Self = Self { start_ns: 0, ns: 0, kind: LISTED, pid: 0, tid: 0, runnable: 0 };
 
-    pub fn of(bytes: &[u8]) -> Option<Self> {
+    pub fn parse(bytes: &[u8]) -> Option<Self> {
         Some(Self::read_from_prefix(bytes).ok()?.0)
     }
 }
 
-/// Turns the stream that [`crate::relay`] writes into what introspection would report.
+/// Turns the stream that [`crate::run_meter`] writes into what introspection would report.
 #[derive(Default)]
 pub struct Decoder {
-    /// The beginning of a record.
+    /// The start of an incomplete record.
     rest: Vec<u8>,
     starts: BTreeMap<u32, u64>,
     /// Pids and tids.
@@ -64,25 +64,26 @@ impl Decoder {
     pub fn feed(&mut self, bytes: &[u8], activities: &mut Vec<Activity>) -> Result<(), Error> {
         let all = [&std::mem::take(&mut self.rest), bytes].concat();
         let mut rest = &all[..];
-        while let Ok((head, mut after)) = Head::read_from_prefix(rest) {
-            let (pid, is_known) = (head.pid, self.starts.get(&head.pid) == Some(&head.start_ns));
-            match head.kind {
+        while let Ok((header, mut after)) = Header::read_from_prefix(rest) {
+            let (pid, is_known) =
+                (header.pid, self.starts.get(&header.pid) == Some(&header.start_ns));
+            match header.kind {
                 SEEN => {
                     let Ok((seen, end)) = Seen::read_from_prefix(after) else { break };
                     if !is_known {
                         self.forget(pid);
-                        self.starts.insert(pid, head.start_ns);
+                        self.starts.insert(pid, header.start_ns);
                     }
-                    activities.push(Activity::Seen(seen.identity(&head)));
+                    activities.push(Activity::Seen(seen.identity(&header)));
                     after = end;
                 }
                 RAN if is_known => {
-                    let _ = match head.runnable {
-                        0 => self.runnable.remove(&(pid, head.tid)),
-                        _ => self.runnable.insert((pid, head.tid)),
+                    let _ = match header.runnable {
+                        0 => self.runnable.remove(&(pid, header.tid)),
+                        _ => self.runnable.insert((pid, header.tid)),
                     };
                     let runnable = self.runnable.range((pid, 0)..=(pid, u32::MAX)).next().is_some();
-                    activities.push(Activity::Ran { pid, ns: head.ns, runnable });
+                    activities.push(Activity::Ran { pid, ns: header.ns, runnable });
                 }
                 ENDED if is_known => {
                     self.forget(pid);
@@ -90,7 +91,7 @@ impl Decoder {
                 }
                 RAN | ENDED => {}
                 LISTED => self.has_listed = true,
-                _ => return Err(Error::Nonsense("records of no known kind")),
+                _ => return Err(Error::Nonsense("a record of an unknown kind")),
             }
             if self.starts.len().max(self.runnable.len()) > MOST_PROCESSES {
                 return Err(Error::Nonsense("more than 32,768 processes"));
@@ -108,12 +109,12 @@ impl Decoder {
 }
 
 impl Seen {
-    fn identity(&self, head: &Head) -> Identity {
+    fn identity(&self, header: &Header) -> Identity {
         let names = self.cgroup.split(|&byte| byte == 0).take_while(|name| !name.is_empty());
         let path = names.fold(Vec::new(), |below, name| [b"/", name, &below].concat());
         Identity {
-            pid: head.pid,
-            start_ns: head.start_ns,
+            pid: header.pid,
+            start_ns: header.start_ns,
             ppid: self.ppid,
             uid: self.uid,
             name: self.name.iter().copied().take_while(|&byte| byte != 0).collect(),
@@ -128,7 +129,7 @@ mod tests {
     use super::*;
 
     fn record(kind: u32, pid: u32, start_ns: u64, (tid, runnable): (u32, u32)) -> Vec<u8> {
-        let mut bytes = Head { start_ns, ns: 5, kind, pid, tid, runnable }.as_bytes().to_vec();
+        let mut bytes = Header { start_ns, ns: 5, kind, pid, tid, runnable }.as_bytes().to_vec();
         if kind == SEEN {
             bytes.extend([&b"job"[..], &[0; 29], b"b\0a\0\0stale"].concat());
             bytes.resize(SEEN_BYTES, 0);
@@ -137,7 +138,7 @@ mod tests {
     }
 
     #[test]
-    fn records_are_put_together_and_a_reused_pid_is_told_apart() {
+    fn split_records_are_reassembled_and_reused_pids_are_distinguished() {
         let stream = [
             record(SEEN, 7, 2, (0, 0)),
             record(ENDED, 7, 1, (0, 0)),
@@ -158,7 +159,7 @@ mod tests {
     }
 
     #[test]
-    fn a_hostile_meter_cannot_fill_the_hosts_memory() {
+    fn malicious_meter_cannot_exhaust_host_memory() {
         let mut decoder = Decoder::default();
         let mut feed = |record: Vec<u8>| decoder.feed(&record, &mut Vec::new());
         feed(record(SEEN, 7, 2, (0, 0))).unwrap();

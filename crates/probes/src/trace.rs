@@ -9,12 +9,12 @@ use serde::Serialize;
 use zerocopy::FromBytes;
 
 use crate::Error;
-use crate::load::{self, Loaded};
+use crate::load::{self, LoadedObject};
 
 static OBJECT: &[u8] = aya::include_bytes_aligned!(concat!(env!("OUT_DIR"), "/trace.o"));
 
 /// After this long with no event, a burst is over.
-const QUIET: Timespec = Timespec { tv_sec: 0, tv_nsec: 200_000_000 };
+const IDLE_TIMEOUT: Timespec = Timespec { tv_sec: 0, tv_nsec: 200_000_000 };
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Topic {
@@ -43,7 +43,7 @@ struct Record {
     arguments: [u8; 1024],
 }
 
-/// Its text is the guest's, and must be escaped before it is shown.
+/// Its strings come from the guest, and must be escaped before they are shown.
 #[derive(Debug, Serialize)]
 pub struct Event {
     /// Since the guest's boot.
@@ -54,7 +54,7 @@ pub struct Event {
     pub name: String,
     #[serde(flatten)]
     pub action: Action,
-    /// How many events so far have found no room.
+    /// How many events have been lost so far because the ring was full.
     pub lost: u64,
 }
 
@@ -65,7 +65,7 @@ pub enum Action {
         path: String,
         args: Vec<String>,
     },
-    /// The result is a descriptor, or an errno below zero.
+    /// The result is a descriptor, or a negative errno.
     Open {
         path: String,
         result: i32,
@@ -119,14 +119,15 @@ impl Record {
     }
 }
 
-/// Traces the kernel that this process's calls go to, until `stop` can be read. `report` gets each batch
-/// of events with how many have been lost so far, and an empty one first, once none can be missed.
+/// Traces the kernel that this process's calls go to, until `stop` becomes readable. `report` gets
+/// each batch of events, and the number lost so far. Its first call has an empty batch, and comes
+/// once all probes are attached.
 pub fn trace(
     topic: Topic,
     stop: BorrowedFd,
     mut report: impl FnMut(&[Event], u64) -> std::io::Result<()>,
 ) -> Result<(), Error> {
-    let mut loaded = Loaded::new(OBJECT)?;
+    let mut loaded = LoadedObject::new(OBJECT)?;
     match topic {
         Topic::Exec => loaded.attach("executed", "sched_process_exec")?,
         Topic::Open => loaded.attach("opened", "sys_exit")?,
@@ -150,15 +151,15 @@ pub fn trace(
         report(&events, lost)?;
         is_counted &= batch.is_empty();
 
-        let [has_events, is_told_to_stop] = match programs {
-            Some(_) => load::wait([ring.as_fd(), stop], (!is_counted).then_some(&QUIET))?,
-            None => [load::wait([ring.as_fd()], Some(&QUIET))?[0], false],
+        let [has_events, should_stop] = match programs {
+            Some(_) => load::wait([ring.as_fd(), stop], (!is_counted).then_some(&IDLE_TIMEOUT))?,
+            None => [load::wait([ring.as_fd()], Some(&IDLE_TIMEOUT))?[0], false],
         };
-        if is_told_to_stop {
+        if should_stop {
             // Detached first, so that the last count covers every event.
             programs = None;
         } else if !has_events {
-            // No later event tells of what was lost at the end of a burst.
+            // Events lost at the end of a burst have no later event to carry their count.
             (lost, is_counted) = (counter.get(&0, 0)?.max(lost), true);
             report(&[], lost)?;
             if programs.is_none() {

@@ -1,4 +1,5 @@
-//! Stands in for the daemon's socket, which the tool cannot reach, and lets it at one VM only.
+//! Replaces the daemon's socket, which the tool cannot reach, and gives the tool access to one VM
+//! only.
 
 use std::io::{self, IoSlice};
 use std::mem::MaybeUninit;
@@ -19,8 +20,9 @@ pub struct Broker {
 }
 
 impl Broker {
-    /// Whatever the tool asks for, it gets our VM, and no more of its RAM than we allow.
-    pub(crate) fn answer(&self, listener: &OwnedFd) -> Result<(), FrameError> {
+    /// Accepts one connection. Whatever the tool requests, it gets this broker's VM, and no more
+    /// access to guest RAM than the broker allows.
+    pub(crate) fn serve_one(&self, listener: &OwnedFd) -> Result<(), FrameError> {
         let tool = UnixStream::from(net::accept(listener).map_err(io::Error::from)?);
         tool.set_read_timeout(Some(Duration::from_secs(2)))?;
         let Some(ask::Ask::Attach(asked)) = frame::read::<Ask>(&tool, 4096)?.ask else {
@@ -44,7 +46,8 @@ impl Broker {
         Ok(sent.map(drop).map_err(io::Error::from)?)
     }
 
-    /// A connection that says what the daemon cannot, since a withdrawn grant takes its socket away too.
+    /// Returns a connection that carries the refusal. The daemon cannot send one itself, since a
+    /// user whose grant was withdrawn can no longer connect to its socket.
     fn refusal(&self) -> Result<UnixStream, FrameError> {
         let (ours, theirs) = UnixStream::pair()?;
         let why = format!("{}: you may no longer use the daemon", self.vm);

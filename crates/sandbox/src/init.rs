@@ -1,4 +1,4 @@
-//! Process 1 of the sandbox. When it ends, the kernel ends all the others.
+//! PID 1 of the sandbox. When it exits, the kernel kills all other processes in the sandbox.
 
 use std::fs;
 use std::io::{PipeWriter, Write};
@@ -13,10 +13,13 @@ use nix::unistd::{setgid, setgroups, setuid};
 use rustix::net::{self, SocketAddrUnix};
 use rustix::thread::{CapabilitySets, capabilities, set_capabilities};
 
-use crate::{BROKER, Doing, Error, PASSED_ON, SHIM, Sandbox, Sockets, mounts, network, syslog};
+use crate::{
+    BROKER, Error, FORWARDED_SIGNALS, SHIM, Sandbox, SetupContext, Sockets, mounts, network, syslog,
+};
 
-/// Reports a zero byte when it is ready, and then a zero byte and the tool's status. Or else, why not.
-pub fn live(
+/// Writes to `report` a zero byte when the sandbox is ready, and then a zero byte and the tool's
+/// wait status. On failure, writes the error message instead.
+pub fn run(
     sandbox: &Sandbox,
     ids: (u32, u32),
     sockets: &Sockets,
@@ -25,8 +28,8 @@ pub fn live(
     mut report: PipeWriter,
 ) -> ! {
     let outcome = prepare(sandbox, ids, sockets)
-        // This also fails if the launcher has died too early for us to be told.
-        .and_then(|()| report.write_all(&[0]).doing("report"))
+        // This also fails if the launcher died before the parent-death signal was set.
+        .and_then(|()| report.write_all(&[0]).context("report readiness to the launcher"))
         .and_then(|()| supervise(command, mask));
     let _ = match outcome {
         Ok(status) => report.write_all(&[&[0], &status.to_le_bytes()[..]].concat()),
@@ -37,10 +40,10 @@ pub fn live(
 }
 
 fn write(path: &str, text: impl AsRef<[u8]>) -> Result<(), Error> {
-    fs::write(path, text).doing(format!("write {path}"))
+    fs::write(path, text).context(format!("write {path}"))
 }
 
-fn pass_for_root((user, group): (u32, u32)) -> Result<(), Error> {
+fn map_to_root((user, group): (u32, u32)) -> Result<(), Error> {
     write("/proc/self/setgroups", "deny")?;
     write("/proc/self/uid_map", format!("0 {user} 1"))?;
     write("/proc/self/gid_map", format!("0 {group} 1"))
@@ -48,48 +51,51 @@ fn pass_for_root((user, group): (u32, u32)) -> Result<(), Error> {
 
 fn prepare(sandbox: &Sandbox, ids: (u32, u32), sockets: &Sockets) -> Result<(), Error> {
     if sandbox.user.is_none() {
-        pass_for_root(ids)?;
+        map_to_root(ids)?;
     }
-    mounts::arrange(sandbox)?;
+    mounts::set_up(sandbox)?;
     if !sandbox.network {
-        network::start_loopback().doing("start the loopback interface")?;
+        network::start_loopback().context("start the loopback interface")?;
     }
-    // Both are this namespace's own, where the kernel has them.
-    let most = fs::read_to_string("/proc/sys/kernel/pid_max")
+    // Both files are specific to this PID namespace, if the kernel has them.
+    let pid_max = fs::read_to_string("/proc/sys/kernel/pid_max")
         .ok()
-        .and_then(|most| most.trim().parse::<u32>().ok());
-    most.map(|most| fs::write("/proc/sys/kernel/ns_last_pid", (most - most / 8).to_string()));
+        .and_then(|pid_max| pid_max.trim().parse::<u32>().ok());
+    pid_max.map(|pid_max| {
+        fs::write("/proc/sys/kernel/ns_last_pid", (pid_max - pid_max / 8).to_string())
+    });
     if let Some(user) = &sandbox.user {
-        // Hosts such as Ubuntu's let only the privileged make a user namespace. Making it takes away the
-        // capabilities that are kept until then.
+        // Some hosts, such as Ubuntu, let only privileged processes create a user namespace. So
+        // capabilities are kept across setuid(), and creating the namespace drops them.
         (prctl::set_keepcaps(true).and(setgroups(&[])))
             .and(setgid(user.gid))
             .and(setuid(user.uid))
-            .doing(format!("become user {}", user.uid))?;
+            .context(format!("switch to user {}", user.uid))?;
         capabilities(None)
             .and_then(|sets| {
                 set_capabilities(None, CapabilitySets { effective: sets.permitted, ..sets })
             })
-            .doing("keep the right to make a user namespace")?;
+            .context("keep the capabilities needed to create a user namespace")?;
         prctl::set_dumpable(true)
             .and(unshare(CloneFlags::CLONE_NEWUSER))
-            .doing("make a user namespace")?;
-        pass_for_root((user.uid.as_raw(), user.gid.as_raw()))?;
+            .context("create a user namespace")?;
+        map_to_root((user.uid.as_raw(), user.gid.as_raw()))?;
     }
     write(SHIM, sandbox.shim)?;
     SocketAddrUnix::new(BROKER)
         .and_then(|address| net::bind(&sockets.broker, &address))
         .and_then(|()| net::listen(&sockets.broker, 128))
-        .doing("listen")?;
+        .context("listen on the broker socket")?;
     if sandbox.syslog {
         SocketAddrUnix::new(syslog::PATH)
             .and_then(|address| net::bind(&sockets.log, &address))
-            .doing("make /dev/log")?;
+            .context("create /dev/log")?;
     }
 
-    unshare(CloneFlags::from_bits_retain(libc::CLONE_NEWTIME)).doing("make a time namespace")?;
+    unshare(CloneFlags::from_bits_retain(libc::CLONE_NEWTIME))
+        .context("create a time namespace")?;
     let inherited =
-        fs::read_to_string("/proc/self/timens_offsets").doing("read the clocks' offsets")?;
+        fs::read_to_string("/proc/self/timens_offsets").context("read the clock offsets")?;
     for (line, shift) in inherited.lines().zip(sandbox.clock_shifts) {
         const SECOND: i64 = 1_000_000_000;
         let [clock, seconds, nanoseconds] = line.split_whitespace().collect::<Vec<_>>()[..] else {
@@ -98,27 +104,31 @@ fn prepare(sandbox: &Sandbox, ids: (u32, u32), sockets: &Sockets) -> Result<(), 
         let [seconds, nanoseconds] =
             [seconds, nanoseconds].map(|number| number.parse::<i64>().unwrap_or(0));
         let total = shift.saturating_add(seconds * SECOND + nanoseconds);
-        // A guest that lies about its clocks leaves the tool with the host's.
+        // If the guest reports invalid clocks, the tool keeps the host's.
         let _ = write(
             "/proc/self/timens_offsets",
             format!("{clock} {} {}", total.div_euclid(SECOND), total.rem_euclid(SECOND)),
         );
     }
-    // SAFETY: no pointers. It fails at the first number that is no capability.
+    // SAFETY: no pointers. The loop ends at the first number that is not a capability.
     let _ = (0..64)
         .all(|capability| unsafe { libc::prctl(libc::PR_CAPBSET_DROP, capability, 0, 0, 0) } == 0);
     (prctl::set_no_new_privs()
         .and(prctl::set_dumpable(false))
         .and(prctl::set_pdeathsig(Signal::SIGKILL)))
-    .doing("give up privileges")?;
+    .context("drop privileges")?;
     if !sandbox.network {
-        network::refuse_vsock().map_err(std::io::Error::other).doing("refuse vsock")?;
+        network::block_vsock()
+            .map_err(std::io::Error::other)
+            .context("block vsock with seccomp")?;
     }
-    bar_typing().map_err(std::io::Error::other).doing("guard the terminal")
+    block_terminal_injection()
+        .map_err(std::io::Error::other)
+        .context("block terminal input injection with seccomp")
 }
 
-/// The tool shares the caller's terminal, and must not type into it.
-fn bar_typing() -> Result<(), seccompiler::Error> {
+/// The tool shares the caller's terminal, and must not inject input into it.
+fn block_terminal_injection() -> Result<(), seccompiler::Error> {
     use seccompiler::*;
     const X32_IOCTL: i64 = 0x4000_0202;
     let is = |request| {
@@ -136,11 +146,12 @@ fn bar_typing() -> Result<(), seccompiler::Error> {
     apply_filter(&BpfProgram::try_from(filter)?)
 }
 
-/// Once the tool has ended, signals go to whatever it has left behind, such as a daemon.
+/// Runs the tool and forwards signals to it. Once it has exited, signals go to the processes that
+/// it left behind, such as a daemon.
 fn supervise(mut command: Command, mask: SigSet) -> Result<i32, Error> {
-    let signals = SigSet::from_iter(PASSED_ON) | Signal::SIGCHLD;
+    let signals = SigSet::from_iter(FORWARDED_SIGNALS) | Signal::SIGCHLD;
     let signals = SignalFd::with_flags(&signals, nix::sys::signalfd::SfdFlags::SFD_CLOEXEC)
-        .doing("catch signals")?;
+        .context("create a signalfd")?;
     // SAFETY: it makes one system call.
     let spawned = unsafe { command.pre_exec(move || Ok(mask.thread_set_mask()?)) }.spawn();
     let tool = spawned
@@ -153,11 +164,12 @@ fn supervise(mut command: Command, mask: SigSet) -> Result<i32, Error> {
         match unsafe { libc::waitpid(-1, &mut status, libc::WNOHANG | libc::__WALL) } {
             -1 => return Ok(ended.unwrap_or(libc::SIGKILL)),
             0 => {
-                let signal = signals.read_signal().doing("wait")?;
-                // A daemon has left the terminal, whose signals still reach us.
-                let is_for_them =
+                let signal = signals.read_signal().context("wait for a signal")?;
+                // A daemon has detached from the terminal, but the terminal's signals still reach
+                // init.
+                let should_forward =
                     |code| code == libc::SI_QUEUE || code == libc::SI_KERNEL && ended.is_some();
-                if let Some(signal) = signal.filter(|signal| is_for_them(signal.ssi_code)) {
+                if let Some(signal) = signal.filter(|signal| should_forward(signal.ssi_code)) {
                     // SAFETY: no pointers, and nothing outside the sandbox can be named.
                     unsafe {
                         libc::kill(if ended.is_none() { tool } else { -1 }, signal.ssi_signo as i32)

@@ -1,13 +1,15 @@
-//! Runs a tool without privilege, in namespaces of its own, since it parses what a guest says.
+//! Runs a tool without privilege, in its own namespaces, since it parses untrusted data from a
+//! guest.
 //!
 //! ```text
-//! launcher   the caller: passes signals in, and brokers sessions with the one VM
-//!   init     process 1 of new PID, mount, IPC, network, user and time namespaces
-//!     tool   uid 0 in there, so that it believes itself root; an ordinary user to the host
+//! launcher   the caller: forwards signals, and brokers sessions with the one VM
+//!   init     PID 1 of new PID, mount, IPC, network, user and time namespaces
+//!     tool   uid 0 inside, so that it passes checks for root; an ordinary user on the host
 //! ```
 //!
-//! The tool's PIDs lie at the top of the range, out of the way of those that it learns from the guest,
-//! and its monotonic and boot clocks are the guest's. Its network is a loopback of its own.
+//! The tool's PIDs are at the top of the range, so that they do not collide with the PIDs that it
+//! learns from the guest. Its monotonic and boot clocks match the guest's. Its network has only a
+//! private loopback interface.
 
 mod broker;
 mod init;
@@ -29,11 +31,11 @@ use rustix::net::{AddressFamily, SocketFlags, SocketType, socket_with};
 
 pub use broker::Broker;
 
-/// Where the tool finds them.
+/// The paths of the shim and of the broker's socket inside the sandbox.
 pub const SHIM: &str = "/dev/shm/libyagura_shim.so";
 pub const BROKER: &str = "/dev/shm/yagura.sock";
 
-const PASSED_ON: [Signal; 7] = [
+const FORWARDED_SIGNALS: [Signal; 7] = [
     Signal::SIGHUP,
     Signal::SIGINT,
     Signal::SIGQUIT,
@@ -46,22 +48,23 @@ const PASSED_ON: [Signal; 7] = [
 #[derive(Debug, thiserror::Error)]
 pub enum Error {
     #[error(
-        "cannot {0}, for the tool's sandbox: {1}. --no-sandbox runs it with your own privileges"
+        "cannot set up the tool's sandbox: cannot {0}: {1}. Use --no-sandbox to run the tool \
+         with your own privileges."
     )]
     Setup(String, io::Error),
-    #[error("{0}: {1}. The tool runs as an ordinary user; see --user")]
+    #[error("cannot start {0}: {1}. The tool runs as an ordinary user; see --user.")]
     Start(String, io::Error),
-    /// One of the above, from inside.
+    /// The message of one of the errors above, as reported by the sandbox's init process.
     #[error("{0}")]
-    Inside(String),
+    FromInit(String),
 }
 
-trait Doing<T> {
-    fn doing(self, what: impl Into<String>) -> Result<T, Error>;
+trait SetupContext<T> {
+    fn context(self, what: impl Into<String>) -> Result<T, Error>;
 }
 
-impl<T, E: Into<io::Error>> Doing<T> for Result<T, E> {
-    fn doing(self, what: impl Into<String>) -> Result<T, Error> {
+impl<T, E: Into<io::Error>> SetupContext<T> for Result<T, E> {
+    fn context(self, what: impl Into<String>) -> Result<T, Error> {
         self.map_err(|error| Error::Setup(what.into(), error.into()))
     }
 }
@@ -72,43 +75,44 @@ pub struct User {
 }
 
 pub struct Sandbox<'a> {
-    /// Whom root gives way to. Others stay who they are.
+    /// The user to switch to if the caller is root. Other callers keep their own user.
     pub user: Option<User>,
     pub shim: &'a [u8],
     /// What to add to the monotonic and the boot clock, in nanoseconds.
     pub clock_shifts: [i64; 2],
-    /// Paths that `user` is to reach, even through folders that are closed to it.
+    /// Paths that `user` must be able to reach, even through directories that it may not search.
     pub named: Vec<PathBuf>,
-    /// Folders that start empty, can be written to, and go with the tool.
+    /// Directories that start empty, are writable, and are discarded when the tool exits.
     pub scratch: Vec<PathBuf>,
-    /// What the tool sends to syslog goes to standard output, and it is killed once nobody reads that.
+    /// Whether to copy the tool's syslog messages to standard output. The tool is then killed once
+    /// standard output has no reader.
     pub syslog: bool,
-    /// Whether it shares the host's network.
+    /// Whether the tool shares the host's network.
     pub network: bool,
     pub broker: Broker,
 }
 
-/// What the launcher attends to, and init gives a name.
+/// Sockets that init binds inside the sandbox, and that the launcher serves.
 struct Sockets {
     broker: OwnedFd,
     log: OwnedFd,
 }
 
 impl Sandbox<'_> {
-    /// Returns how `command` ended, once all that it has started has ended too. The process must have
-    /// no other thread.
+    /// Returns the exit status of `command`, once all processes that it started have exited too.
+    /// The calling process must have no other thread.
     pub fn run(&self, command: Command) -> Result<ExitStatus, Error> {
         let listener =
             socket_with(AddressFamily::UNIX, SocketType::STREAM, SocketFlags::CLOEXEC, None);
         let sockets = Sockets {
-            broker: listener.doing("make a socket")?,
-            log: syslog::socket().doing("make a socket")?,
+            broker: listener.context("create a socket")?,
+            log: syslog::socket().context("create a socket")?,
         };
-        let (mut report, reporter) = io::pipe().doing("make a pipe")?;
-        let passed_on = SigSet::from_iter(PASSED_ON);
-        let mask = (passed_on | Signal::SIGCHLD)
+        let (mut report, reporter) = io::pipe().context("create a pipe")?;
+        let forwarded = SigSet::from_iter(FORWARDED_SIGNALS);
+        let mask = (forwarded | Signal::SIGCHLD)
             .thread_swap_mask(SigmaskHow::SIG_BLOCK)
-            .doing("block signals")?;
+            .context("block signals")?;
         let users = if self.user.is_none() { libc::CLONE_NEWUSER } else { 0 };
         let network = if self.network { 0 } else { libc::CLONE_NEWNET };
         let flags = users
@@ -120,32 +124,33 @@ impl Sandbox<'_> {
         let ids = (rustix::process::geteuid().as_raw(), rustix::process::getegid().as_raw());
         // SAFETY: like fork(), in a process with one thread.
         let init = match unsafe { libc::syscall(libc::SYS_clone, flags, 0, 0, 0, 0) } {
-            -1 => return Err(io::Error::last_os_error()).doing("make namespaces"),
+            -1 => return Err(io::Error::last_os_error()).context("create namespaces"),
             0 => {
                 drop(report);
-                init::live(self, ids, &sockets, command, mask, reporter)
+                init::run(self, ids, &sockets, command, mask, reporter)
             }
             pid => pid as i32,
         };
         drop(reporter);
 
         // The first byte comes once the socket listens.
-        let (signals, mut said) = (SignalFd::new(&passed_on).doing("catch signals")?, vec![0]);
-        if report.read(&mut said).is_ok() && said == [0] {
-            said.clear();
-            self.attend(init, &signals, &sockets, &report);
+        let (signals, mut message) =
+            (SignalFd::new(&forwarded).context("create a signalfd")?, vec![0]);
+        if report.read(&mut message).is_ok() && message == [0] {
+            message.clear();
+            self.serve(init, &signals, &sockets, &report);
         }
-        let _ = report.read_to_end(&mut said);
+        let _ = report.read_to_end(&mut message);
         let _ = nix::sys::wait::waitpid(nix::unistd::Pid::from_raw(init), None);
         while syslog::relay(&sockets.log) {}
-        match said[..] {
+        match message[..] {
             [0, a, b, c, d] => Ok(ExitStatus::from_raw(i32::from_le_bytes([a, b, c, d]))),
             [] => Ok(ExitStatus::from_raw(libc::SIGKILL)),
-            _ => Err(Error::Inside(String::from_utf8_lossy(&said).into())),
+            _ => Err(Error::FromInit(String::from_utf8_lossy(&message).into())),
         }
     }
 
-    fn attend(&self, init: i32, signals: &SignalFd, sockets: &Sockets, report: &impl AsFd) {
+    fn serve(&self, init: i32, signals: &SignalFd, sockets: &Sockets, report: &impl AsFd) {
         let output = io::stdout();
         loop {
             let readable =
@@ -153,18 +158,18 @@ impl Sandbox<'_> {
             let [a, b, c, d] = readable.map(|fd| PollFd::from_borrowed_fd(fd, PollFlags::IN));
             let mut sources = [a, b, c, d, PollFd::new(&output, PollFlags::empty())];
             let _ = poll(&mut sources[..4 + usize::from(self.syslog)], None);
-            let [is_signalled, is_called, has_logged, has_ended, is_unheard] =
+            let [is_signalled, has_connection, has_logged, has_ended, is_output_closed] =
                 sources.map(|fd| !fd.revents().is_empty());
-            if is_unheard {
+            if is_output_closed {
                 let _ = nix::sys::signal::kill(nix::unistd::Pid::from_raw(init), Signal::SIGKILL);
             }
-            if has_ended || is_unheard {
+            if has_ended || is_output_closed {
                 return;
             }
             if has_logged {
                 syslog::relay(&sockets.log);
             }
-            // What the terminal sends reaches the tool by itself, but for a hang-up.
+            // Signals from the terminal reach the tool directly, except for SIGHUP.
             if is_signalled
                 && let Ok(Some(signal)) = signals.read_signal()
                 && (signal.ssi_code != libc::SI_KERNEL || signal.ssi_signo == libc::SIGHUP as u32)
@@ -178,14 +183,14 @@ impl Sandbox<'_> {
                     )
                 };
             }
-            if is_called {
-                let _ = self.broker.answer(&sockets.broker);
+            if has_connection {
+                let _ = self.broker.serve_one(&sockets.broker);
             }
         }
     }
 }
 
-/// Ends this process as another has ended.
+/// Exits with the same code as `status`, or dies of the same signal.
 pub fn end_like(status: ExitStatus) -> ! {
     if let Some(signal) = status.signal() {
         let none = rustix::process::Rlimit { current: Some(0), maximum: Some(0) };

@@ -8,59 +8,61 @@ use std::path::Path;
 
 use nix::mount::{MsFlags, mount};
 
-use crate::{Doing, Error, Sandbox, User, network};
+use crate::{Error, Sandbox, SetupContext, User, network};
 
 const NONE: Option<&str> = None;
 
-fn cover(folder: &Path, mode: &str) -> Result<(), Error> {
+fn mount_tmpfs(dir: &Path, mode: &str) -> Result<(), Error> {
     let flags = MsFlags::MS_NOSUID | MsFlags::MS_NODEV;
-    mount(Some("yagura"), folder, Some("tmpfs"), flags, Some(mode))
-        .doing(format!("cover {}", folder.display()))
+    mount(Some("yagura"), dir, Some("tmpfs"), flags, Some(mode))
+        .context(format!("mount a tmpfs on {}", dir.display()))
 }
 
-pub fn arrange(sandbox: &Sandbox) -> Result<(), Error> {
-    mount(NONE, "/", NONE, MsFlags::MS_REC | MsFlags::MS_SLAVE, NONE).doing("keep mounts apart")?;
+pub fn set_up(sandbox: &Sandbox) -> Result<(), Error> {
+    mount(NONE, "/", NONE, MsFlags::MS_REC | MsFlags::MS_SLAVE, NONE)
+        .context("stop mount propagation to the host")?;
     let flags = MsFlags::MS_NOSUID | MsFlags::MS_NODEV | MsFlags::MS_NOEXEC;
-    mount(Some("proc"), "/proc", Some("proc"), flags, NONE).doing("mount /proc")?;
-    sandbox.user.iter().try_for_each(|user| lead_to(sandbox, user))?;
-    let sockets = sandbox.broker.daemon.parent().filter(|folder| folder.exists());
-    sockets.into_iter().try_for_each(|folder| cover(folder, "mode=755"))?;
-    let relays = network::RELAYS.into_iter().map(Path::new);
-    (relays.filter(|folder| !sandbox.network && folder.exists()))
-        .try_for_each(|folder| cover(folder, "mode=755"))?;
+    mount(Some("proc"), "/proc", Some("proc"), flags, NONE).context("mount /proc")?;
+    sandbox.user.iter().try_for_each(|user| expose_paths(sandbox, user))?;
+    let sockets = sandbox.broker.daemon.parent().filter(|dir| dir.exists());
+    sockets.into_iter().try_for_each(|dir| mount_tmpfs(dir, "mode=755"))?;
+    let relays = network::NETWORK_SERVICE_DIRS.into_iter().map(Path::new);
+    (relays.filter(|dir| !sandbox.network && dir.exists()))
+        .try_for_each(|dir| mount_tmpfs(dir, "mode=755"))?;
     if sandbox.syslog {
-        own_devices()?;
-        // Or it could write to the journal without the stamp.
+        mount_private_dev()?;
+        // Otherwise the tool could write to the journal directly, without the fields that identify
+        // it.
         let journal = Path::new("/run/systemd/journal");
-        journal.exists().then(|| cover(journal, "mode=755")).transpose()?;
+        journal.exists().then(|| mount_tmpfs(journal, "mode=755")).transpose()?;
     }
-    // The first also hides the VMs' memory.
+    // Mounting over /dev/shm also hides the VMs' RAM files.
     let scratch = sandbox.scratch.iter().map(Path::new);
     [Path::new("/dev/shm")]
         .into_iter()
         .chain(scratch)
-        .try_for_each(|folder| cover(folder, "mode=1777"))
+        .try_for_each(|dir| mount_tmpfs(dir, "mode=1777"))
 }
 
-/// A /dev with only the usual devices, in which there is room for a log.
-fn own_devices() -> Result<(), Error> {
+/// Mounts a /dev that has only the usual devices, and in which /dev/log can be created.
+fn mount_private_dev() -> Result<(), Error> {
     let open = |name| {
         let path = Path::new("/dev").join(name);
         Some((File::options().read(true).custom_flags(libc::O_PATH).open(&path).ok()?, path))
     };
     let devices: Vec<_> =
         ["null", "zero", "full", "random", "urandom", "tty"].into_iter().filter_map(open).collect();
-    cover("/dev".as_ref(), "mode=1777")?;
+    mount_tmpfs("/dev".as_ref(), "mode=1777")?;
     for (device, path) in &devices {
         File::create_new(path)
             .and_then(|_| bind(device, path))
-            .doing(format!("show {}", path.display()))?;
+            .context(format!("bind-mount {}", path.display()))?;
     }
     for (name, to) in [("fd", ""), ("stdin", "/0"), ("stdout", "/1"), ("stderr", "/2")] {
         std::os::unix::fs::symlink(format!("/proc/self/fd{to}"), format!("/dev/{name}"))
-            .doing("fill /dev")?;
+            .context("populate /dev")?;
     }
-    fs::create_dir("/dev/shm").doing("fill /dev")
+    fs::create_dir("/dev/shm").context("populate /dev")
 }
 
 fn bind(file: &File, at: &Path) -> std::io::Result<()> {
@@ -73,54 +75,58 @@ fn bind(file: &File, at: &Path) -> std::io::Result<()> {
     )?)
 }
 
-/// Covers each closed folder on the way to a named path with an open one, which has only such paths.
-fn lead_to(sandbox: &Sandbox, user: &User) -> Result<(), Error> {
-    let is_closed = |folder: &&Path| {
-        folder.metadata().is_ok_and(|folder| {
-            let shift = if folder.uid() == user.uid.as_raw() {
+/// Makes the exposed paths reachable. A directory above one that the user may not search is covered
+/// with a tmpfs that contains only exposed paths.
+fn expose_paths(sandbox: &Sandbox, user: &User) -> Result<(), Error> {
+    let is_unsearchable = |dir: &&Path| {
+        dir.metadata().is_ok_and(|dir| {
+            let shift = if dir.uid() == user.uid.as_raw() {
                 6
-            } else if folder.gid() == user.gid.as_raw() {
+            } else if dir.gid() == user.gid.as_raw() {
                 3
             } else {
                 0
             };
-            folder.mode() >> shift & 1 == 0
+            dir.mode() >> shift & 1 == 0
         })
     };
-    let mut barred = Vec::new();
+    let mut unreachable = Vec::new();
     for path in sandbox.named.iter().filter_map(|path| std::path::absolute(path).ok()) {
-        if let Some(closed) = path.ancestors().skip(1).filter(is_closed).last().map(Path::to_owned)
+        if let Some(blocking_dir) =
+            path.ancestors().skip(1).filter(is_unsearchable).last().map(Path::to_owned)
             && let Ok(file) = File::options().read(true).custom_flags(libc::O_PATH).open(&path)
         {
-            barred.push((closed, path, file));
+            unreachable.push((blocking_dir, path, file));
         }
     }
-    let (here, covered) =
-        (std::env::current_dir().unwrap_or_default(), barred.iter().map(|(closed, ..)| closed));
+    let (cwd, covered) = (
+        std::env::current_dir().unwrap_or_default(),
+        unreachable.iter().map(|(blocking_dir, ..)| blocking_dir),
+    );
     let covered = BTreeSet::from_iter(covered);
-    covered.iter().try_for_each(|closed| cover(closed, "mode=755"))?;
-    let make_way = |folder: &Path| {
-        let missing: Vec<_> = folder.ancestors().take_while(|folder| !folder.exists()).collect();
-        missing.into_iter().rev().try_for_each(|folder| {
-            fs::create_dir(folder)
-                .and_then(|()| fs::set_permissions(folder, Permissions::from_mode(0o755)))
+    covered.iter().try_for_each(|blocking_dir| mount_tmpfs(blocking_dir, "mode=755"))?;
+    let create_dirs = |dir: &Path| {
+        let missing: Vec<_> = dir.ancestors().take_while(|dir| !dir.exists()).collect();
+        missing.into_iter().rev().try_for_each(|dir| {
+            fs::create_dir(dir)
+                .and_then(|()| fs::set_permissions(dir, Permissions::from_mode(0o755)))
         })
     };
-    for (_, path, file) in &barred {
+    for (_, path, file) in &unreachable {
         let placed = || {
-            let is_folder = file.metadata()?.is_dir();
-            make_way(if is_folder { path } else { path.parent().unwrap_or(path) })?;
+            let is_dir = file.metadata()?.is_dir();
+            create_dirs(if is_dir { path } else { path.parent().unwrap_or(path) })?;
             if !path.exists() {
                 File::create_new(path)?;
             }
             bind(file, path)
         };
-        placed().doing(format!("show {}", path.display()))?;
+        placed().context(format!("bind-mount {}", path.display()))?;
     }
-    if covered.iter().any(|closed| here.starts_with(closed)) {
-        make_way(&here)
-            .and_then(|()| std::env::set_current_dir(&here))
-            .doing("keep the working folder")?;
+    if covered.iter().any(|blocking_dir| cwd.starts_with(blocking_dir)) {
+        create_dirs(&cwd)
+            .and_then(|()| std::env::set_current_dir(&cwd))
+            .context("restore the working directory")?;
     }
     Ok(())
 }

@@ -1,4 +1,4 @@
-//! What a new network namespace leaves to be done.
+//! Network isolation beyond what a new network namespace provides.
 
 use std::io;
 use std::os::fd::AsRawFd;
@@ -9,11 +9,12 @@ use seccompiler::{
     SeccompRule, TargetArch,
 };
 
-/// Folders with the sockets of services that would look up a name, or fetch something, for anyone.
-pub const RELAYS: [&str; 4] =
+/// Directories with the sockets of services that would resolve a name, or fetch something, for any
+/// caller.
+pub const NETWORK_SERVICE_DIRS: [&str; 4] =
     ["/run/dbus", "/run/systemd/resolve", "/run/nscd", "/run/avahi-daemon"];
 
-/// A tool's own processes may talk to each other over it.
+/// Brings up the loopback interface, over which a tool's own processes may communicate.
 pub fn start_loopback() -> io::Result<()> {
     let socket = socket(AddressFamily::UNIX, SocketType::DGRAM, None)?;
     let mut request = libc::ifreq {
@@ -27,8 +28,9 @@ pub fn start_loopback() -> io::Result<()> {
     }
 }
 
-/// vsock ignores network namespaces, and reaches every guest. io_uring makes sockets without `socket()`.
-pub fn refuse_vsock() -> Result<(), seccompiler::Error> {
+/// vsock ignores network namespaces, and reaches every guest. io_uring makes sockets without
+/// `socket()`.
+pub fn block_vsock() -> Result<(), seccompiler::Error> {
     const X32: i64 = 0x4000_0000;
     let family = libc::AF_VSOCK as u64;
     let is_vsock = SeccompCondition::new(0, SeccompCmpArgLen::Dword, SeccompCmpOp::Eq, family)?;

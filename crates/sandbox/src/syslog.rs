@@ -1,4 +1,4 @@
-//! A /dev/log of the tool's own, whose messages come out as lines.
+//! A private /dev/log for the tool, whose messages are printed to standard output.
 
 use std::io::{self, Write};
 use std::os::fd::OwnedFd;
@@ -8,7 +8,7 @@ use yagura_wire::text::escaped;
 
 pub const PATH: &str = "/dev/log";
 
-/// It is bound inside the sandbox.
+/// Creates the socket. It is bound later, inside the sandbox.
 pub fn socket() -> rustix::io::Result<OwnedFd> {
     socket_with(AddressFamily::UNIX, SocketType::DGRAM, SocketFlags::CLOEXEC, None)
 }

@@ -11,27 +11,30 @@ use yagura_wire::session::{Flow, Kind, Object, Response};
 use yagura_wire::tables::bpf::{self, COMMANDS, Command, Layout, Len, map_type};
 use yagura_wire::tables::{u32_at, u64_at};
 
-use super::{bulk, forward, forward_open, mapping, paths, send};
+use super::{cached_files, forward, forward_open, mapping, paths, send};
 use crate::copies::Scope;
 use crate::marshal::{Marshal, Slot};
 use crate::owners::is_guest;
+use crate::path_routing::{self, Stage};
 use crate::report::fail;
 use crate::session::Session;
 use crate::table::Description;
-use crate::view::{self, Stage};
-use crate::{Args, Result, checked, memory};
+use crate::{Args, Result, check_errno, memory};
 
 pub fn bpf(args: &Args) -> Result<i64> {
     let (number, address, size) = (args[0] as u32, args[1], args[2] as u32 as usize);
     let session = Session::get()?;
-    view::reach(Stage::Tool);
+    path_routing::advance_stage(Stage::Tool);
     let traces_stacks =
         number == bpf::MAP_CREATE && memory::read_u32(address) == Ok(bpf::map_type::STACK_TRACE);
     if traces_stacks || matches!(number, bpf::PROG_GET_FD_BY_ID | bpf::OBJ_GET) {
-        bulk::LOOKS_AT_PROGRAMS.store(true, Ordering::Relaxed);
+        cached_files::NEEDS_BPF_SYMBOLS.store(true, Ordering::Relaxed);
     }
     let Some(command) = COMMANDS.get(number as usize) else {
-        return Err(fail(Errno::INVAL, format!("bpf() command {number} is newer than this shim")));
+        let why = format!(
+            "cannot forward bpf() command {number}: this version of Yagura does not know it"
+        );
+        return Err(fail(Errno::INVAL, why));
     };
     if size > PAGE {
         return Err(Errno::TOOBIG);
@@ -42,42 +45,43 @@ pub fn bpf(args: &Args) -> Result<i64> {
         return result;
     }
 
-    let mut walk = Walk {
+    let mut walker = PointerWalker {
         session: &session,
         command,
         marshal: Marshal::new(libc::SYS_bpf, &[number.into(), address, size as u64]),
     };
-    let Some(root) = walk.marshal.buffer(Slot::Argument(1), size as u64, Flow::InOut)? else {
-        return forward(&session, &walk.marshal);
+    let Some(root) = walker.marshal.buffer(Slot::Argument(1), size as u64, Flow::InOut)? else {
+        return forward(&session, &walker.marshal);
     };
-    let attr = walk.marshal.data(root).to_vec();
+    let attr = walker.marshal.data(root).to_vec();
     match number {
-        bpf::OBJ_PIN | bpf::OBJ_GET => walk.pin_path(&attr)?,
+        bpf::OBJ_PIN | bpf::OBJ_GET => walker.pin_path(&attr)?,
         bpf::PROG_TEST_RUN if u64_at(&attr, 24) != 0 && u32_at(&attr, 12) == 0 => {
-            return Err(fail(Errno::INVAL, "BPF_PROG_TEST_RUN must say how large data_out is"));
+            let why = "cannot forward BPF_PROG_TEST_RUN: data_out is set, but data_size_out is 0";
+            return Err(fail(Errno::INVAL, why));
         }
         bpf::TASK_FD_QUERY if u32_at(&attr, 0) == std::process::id() => {
-            // What the kernel says of a descriptor that has nothing to do with eBPF.
+            // The kernel's errno for a descriptor that has nothing to do with eBPF.
             const ENOTSUPP: i32 = 524;
             if !is_guest(u32_at(&attr, 4) as i32) {
                 return Err(Errno::from_raw_os_error(ENOTSUPP));
             }
             let worker = session.facts.pid.to_le_bytes();
-            walk.marshal.call.blocks[root].data.splice(..attr.len().min(4), worker);
-            walk.follow(root, command.layout)?;
+            walker.marshal.call.blocks[root].data.splice(..attr.len().min(4), worker);
+            walker.add_pointees(root, command.layout)?;
         }
-        bpf::LINK_CREATE => walk.follow(root, bpf::link_create(&attr))?,
-        _ => walk.follow(root, command.layout)?,
+        bpf::LINK_CREATE => walker.add_pointees(root, bpf::link_create(&attr))?,
+        _ => walker.add_pointees(root, command.layout)?,
     }
-    let marshal = walk.marshal;
+    let marshal = walker.marshal;
     match number {
         _ if !command.returns_fd => {
-            let response = send(&session, &mut *session.line()?, &marshal)?;
+            let response = send(&session, &mut *session.lock_connection()?, &marshal)?;
             if !is_plausible(&session, number, &marshal, &response) {
-                return Err(session.lied());
+                return Err(session.on_invalid_response());
             }
             marshal.write_back(&response.patches)?;
-            checked(response.result)
+            check_errno(response.result)
         }
         // The sizes that the tool asked for are those of its buffers, whatever the guest says.
         _ => forward_open(&session, marshal, true, |object| {
@@ -95,7 +99,7 @@ fn map(session: &Session, fd: u32) -> Option<Object> {
     object(session, fd).filter(|object| object.kind() == Kind::Map)
 }
 
-/// Checks the parts of an answer by which the tool sizes, or finds, its buffers.
+/// Checks the parts of a response that the tool uses to size or locate its buffers.
 fn is_plausible(session: &Session, command: u32, marshal: &Marshal, response: &Response) -> bool {
     let after = |block| marshal.patched(block, &response.patches);
     match command {
@@ -105,40 +109,45 @@ fn is_plausible(session: &Session, command: u32, marshal: &Marshal, response: &R
         bpf::OBJ_GET_INFO_BY_FD if response.result >= 0 && marshal.call.blocks.len() > 1 => {
             let object = object(session, u32_at(marshal.data(0), 0)).unwrap_or_default();
             let (before, info) = (marshal.data(1), after(1));
-            // We copy by the description, so the tool must be told the same.
+            // Buffers are copied with the sizes in the description, so the tool must be told the
+            // same sizes.
             let sizes = |map: Object| (map.subtype, map.key_size, map.value_size);
             let agrees = match object.kind() {
                 Kind::Map => info.len() < 16 || sizes(bpf::described_map(&info)) == sizes(object),
                 Kind::Link => info.len() < 4 || u32_at(&info, 0) == object.subtype,
                 _ => true,
             };
-            // Tools pass the same structure again, so no pointer may appear in it.
-            let planted = |at| u64_at(before, at) == 0 && u64_at(&info, at) != 0;
+            // Tools pass the same structure again, so the guest must not add a pointer to it.
+            let is_new_pointer = |at| u64_at(before, at) == 0 && u64_at(&info, at) != 0;
             let pointers = bpf::info(&object).pointers;
             agrees
-                && (bpf::is_counter_link(&object, &info) || !pointers.iter().any(|p| planted(p.at)))
+                && (bpf::is_counter_link(&object, &info)
+                    || !pointers.iter().any(|p| is_new_pointer(p.at)))
         }
         _ => true,
     }
 }
 
-struct Walk<'a> {
+struct PointerWalker<'a> {
     session: &'a Session,
     command: &'static Command,
     marshal: Marshal,
 }
 
-impl Walk<'_> {
+impl PointerWalker<'_> {
     fn check_known(&self, block: usize, known: usize) -> Result<()> {
         if self.marshal.data(block).len() <= known {
             return Ok(());
         }
         let name = self.command.name;
-        Err(fail(Errno::INVAL, format!("BPF_{name} uses fields that are newer than this shim")))
+        let why = format!(
+            "cannot forward BPF_{name}: it uses fields that this version of Yagura does not know"
+        );
+        Err(fail(Errno::INVAL, why))
     }
 
     /// Adds everything that a block points to.
-    fn follow(&mut self, block: usize, layout: Layout) -> Result<()> {
+    fn add_pointees(&mut self, block: usize, layout: Layout) -> Result<()> {
         self.check_known(block, layout.known)?;
         let bytes = self.marshal.data(block).to_vec();
         let field = |at| u64::from(u32_at(&bytes, at));
@@ -180,7 +189,7 @@ impl Walk<'_> {
                 }
                 (Some(info), Len::Info) => {
                     let object = object(self.session, u32_at(&bytes, 0)).unwrap_or_default();
-                    self.follow(info, bpf::info(&object))?;
+                    self.add_pointees(info, bpf::info(&object))?;
                 }
                 _ => {}
             }
@@ -206,7 +215,7 @@ impl Walk<'_> {
         used.map_or(0, |last| last + 1)
     }
 
-    /// Makes the path of a pin absolute, since the worker has no working folder.
+    /// Makes the path of a pin absolute, since the worker has no working directory.
     fn pin_path(&mut self, attr: &[u8]) -> Result<()> {
         const PATH_FD: u32 = 1 << 14;
         self.check_known(0, self.command.layout.known)?;
@@ -216,14 +225,18 @@ impl Walk<'_> {
         };
         let path = memory::read_string(u64_at(attr, 0))?;
         let path = paths::absolute(dir, &path).ok_or_else(|| {
-            fail(Errno::INVAL, "a pin's path is the guest's, so it must be absolute")
+            fail(
+                Errno::INVAL,
+                "cannot use a relative path for a BPF pin. Give its absolute path in the guest.",
+            )
         })?;
         self.marshal.text(Slot::Field(0, 0), Ok(path));
         Ok(())
     }
 }
 
-/// The short way for a call on one element. `None` leaves anything unusual to the general way.
+/// The fast path for a call on one map element. Returns `None` to leave anything unusual to the
+/// general path.
 fn element(session: &Session, command: u32, address: u64, size: usize) -> Option<Result<i64>> {
     const HEAD: usize = element::MARK.len() + element::SIZE;
     let mut attr = [0; 256];
@@ -263,24 +276,25 @@ fn element(session: &Session, command: u32, address: u64, size: usize) -> Option
         memory::read_into(value_at, value).ok()?;
     }
 
-    // Going over a large array would cost more than the call, unless the call may be about that array.
+    // Scanning a large array would cost more than the call, so it is done only if the call may
+    // concern that array.
     const SMALL: usize = 16 << 10;
     let scope = Scope::ArraysUpTo(SMALL.max(mapping::array_bytes(&map).unwrap_or(0)));
-    Some(session.line().and_then(|mut line| {
-        if line.copies.has_writes(scope) {
-            session.call_in_step(&mut line, None)?;
+    Some(session.lock_connection().and_then(|mut connection| {
+        if connection.copies.has_writes(scope) {
+            session.call_with_sync(&mut connection, None)?;
         }
         let mut result = [0; 4];
-        (line.channel.begin().write_all(&frame[..HEAD + call.bytes_in()]))
-            .and_then(|()| line.channel.read_exact(&mut result))
-            .map_err(|error| session.broke(error))?;
+        (connection.channel.begin().write_all(&frame[..HEAD + call.bytes_in()]))
+            .and_then(|()| connection.channel.read_exact(&mut result))
+            .map_err(|error| session.on_stream_error(error))?;
         let result = i32::from_le_bytes(result);
         let value = &mut frame[..call.bytes_out(result)];
-        line.channel.read_exact(value).map_err(|error| session.broke(error))?;
-        line.copies.follow(scope);
+        connection.channel.read_exact(value).map_err(|error| session.on_stream_error(error))?;
+        connection.copies.refresh_shared(scope);
         // SAFETY: at most one value, or key, of this map, where the tool asked for it.
         unsafe { memory::write(value_at, value)? };
-        checked(result.max(-4095).into())
+        check_errno(result.max(-4095).into())
     }))
 }
 

@@ -4,18 +4,17 @@ use rustix::io::Errno;
 use yagura_wire::session::Dup;
 use yagura_wire::session::request::Op;
 
-use super::{inspect, within_limit};
+use super::{with_description, within_limit};
 use crate::owners::{Owner, is_guest, owned_by, owner, set_owner};
 use crate::report::fail;
-use crate::session::{Session, in_borrowed_memory};
-use crate::{Args, Result, checked, on_host};
+use crate::session::{Session, is_vfork_child};
+use crate::{Args, Result, check_errno, host_syscall};
 
 pub fn route(number: i64, args: &Args) -> Option<Result<i64>> {
     let (fd, second) = (args[0] as i32, args[1] as i32);
     let target = matches!(number, libc::SYS_dup2 | libc::SYS_dup3).then_some(second);
     let involved = owner(fd) != Owner::Tool || target.is_some_and(|to| owner(to) != Owner::Tool);
-    if !(involved || number == libc::SYS_close_range) || target == Some(fd) || in_borrowed_memory()
-    {
+    if !(involved || number == libc::SYS_close_range) || target == Some(fd) || is_vfork_child() {
         return None;
     }
     let copies = number == libc::SYS_dup
@@ -23,11 +22,12 @@ pub fn route(number: i64, args: &Args) -> Option<Result<i64>> {
         || number == libc::SYS_fcntl && matches!(second, libc::F_DUPFD | libc::F_DUPFD_CLOEXEC);
     Some(match number {
         libc::SYS_close_range => return close_range(args),
-        // As far as the tool knows, it is not open.
+        // To the tool, the shim's descriptors are not open.
         _ if owner(fd) == Owner::Shim => Err(Errno::BADF),
-        _ if target.is_some_and(|to| owner(to) == Owner::Shim) => {
-            Err(fail(Errno::BUSY, format!("descriptor {second} is in use by the shim")))
-        }
+        _ if target.is_some_and(|to| owner(to) == Owner::Shim) => Err(fail(
+            Errno::BUSY,
+            format!("cannot replace file descriptor {second}: Yagura's shim is using it"),
+        )),
         libc::SYS_close => {
             release(fd);
             return None;
@@ -41,58 +41,58 @@ pub fn route(number: i64, args: &Args) -> Option<Result<i64>> {
 /// Closes a guest descriptor that the tool has never seen.
 pub fn close(fd: i32) {
     release(fd);
-    // SAFETY: the caller's own.
+    // SAFETY: the caller owns the descriptor.
     unsafe { rustix::io::close(fd) };
 }
 
-/// Closes a descriptor in the guest, and forgets it. Its placeholder is still to be closed.
+/// Closes a descriptor in the guest, and forgets it. The caller must close its placeholder.
 fn release(fd: i32) {
     match Session::existing() {
         Some(session) => {
-            let line = session.line();
-            if let (true, Ok(mut line)) = ({ session.table().remove(fd) }, line) {
-                let _ = session.call(&mut line, Op::Close(fd));
+            let connection = session.lock_connection();
+            if let (true, Ok(mut connection)) = ({ session.table().remove(fd) }, connection) {
+                let _ = session.call(&mut connection, Op::Close(fd));
             }
         }
         None => set_owner(fd, Owner::Tool),
     }
 }
 
-/// Copies a guest descriptor.
+/// Duplicates a guest descriptor.
 fn duplicate(number: i64, args: &Args, target: Option<i32>) -> Result<i64> {
     let (session, from) = (Session::get()?, args[0] as i32);
-    inspect(&session, from, |_| ())?;
+    with_description(&session, from, |_| ())?;
     target.map(within_limit).transpose()?;
-    let mut line = session.line()?;
+    let mut connection = session.lock_connection()?;
     let to = {
         let mut table = session.table();
         // SAFETY: the tool's own call, which takes no pointer.
-        let to = unsafe { on_host(number, *args)? } as i32;
-        // SAFETY: the descriptor just made, which nobody has seen.
+        let to = unsafe { host_syscall(number, *args)? } as i32;
+        // SAFETY: the descriptor was just created, and the tool has not seen it.
         within_limit(to).inspect_err(|_| unsafe { rustix::io::close(to) })?;
         table.alias(from, to);
         to
     };
-    checked(session.call(&mut line, Op::Dup(Dup { from, to }))?.result).map(|_| to.into())
+    check_errno(session.call(&mut connection, Op::Dup(Dup { from, to }))?.result).map(|_| to.into())
 }
 
-/// Copies a host descriptor over a guest one, which is only closed if that can succeed.
+/// Duplicates a host descriptor over a guest one. The guest's is closed only if that can succeed.
 fn overwrite(number: i64, args: &Args) -> Result<i64> {
     if number == libc::SYS_dup3 && args[2] as i32 & !libc::O_CLOEXEC != 0 {
         return Err(Errno::INVAL);
     }
     // SAFETY: neither call takes a pointer, and the second is the tool's own.
     unsafe {
-        on_host(libc::SYS_fcntl, [args[0], libc::F_GETFD as u64, 0, 0, 0, 0])?;
+        host_syscall(libc::SYS_fcntl, [args[0], libc::F_GETFD as u64, 0, 0, 0, 0])?;
         release(args[1] as i32);
-        on_host(number, *args)
+        host_syscall(number, *args)
     }
 }
 
-/// The worker never blocks, so whether a read does is decided here.
+/// F_GETFL and F_SETFL. The worker's descriptors never block, so O_NONBLOCK is tracked on the host.
 fn status_flags(fd: i32, command: i32, flags: i32) -> Option<Result<i64>> {
     matches!(command, libc::F_GETFL | libc::F_SETFL).then(|| {
-        inspect(&*Session::get()?, fd, |description| {
+        with_description(&*Session::get()?, fd, |description| {
             if command == libc::F_GETFL {
                 return description.flags.into();
             }
@@ -102,7 +102,7 @@ fn status_flags(fd: i32, command: i32, flags: i32) -> Option<Result<i64>> {
     })
 }
 
-/// Closes around the shim's own descriptors.
+/// Closes a range of descriptors, except for the shim's own.
 fn close_range(args: &Args) -> Option<Result<i64>> {
     let (mut first, last, flags) = (args[0] as u32, args[1] as u32, args[2] as u32);
     if first > last || flags & !libc::CLOSE_RANGE_UNSHARE != 0 {
@@ -112,7 +112,7 @@ fn close_range(args: &Args) -> Option<Result<i64>> {
     let close = |first: u32, last: u32| {
         // SAFETY: part of the tool's own call.
         unsafe {
-            on_host(libc::SYS_close_range, [first.into(), last.into(), flags.into(), 0, 0, 0])
+            host_syscall(libc::SYS_close_range, [first.into(), last.into(), flags.into(), 0, 0, 0])
         }
     };
     for kept in owned_by(Owner::Shim, first, last).map(|fd| fd as u32) {

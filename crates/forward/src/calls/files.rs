@@ -10,18 +10,18 @@ use yagura_wire::tables::syscalls::{self, Arg, Syscall};
 use yagura_wire::tables::{paths, u64_at};
 use yagura_wire::text::printable;
 
-use super::paths::{Place, is_special, locate};
-use super::{bulk, descriptors, forward, forward_open, inspect, waits};
-use crate::dispatch::name_of;
+use super::paths::{Location, is_special, locate};
+use super::{cached_files, descriptors, forward, forward_open, waits, with_description};
+use crate::dispatch::syscall_name;
 use crate::marshal::{Marshal, Slot};
 use crate::owners::is_guest;
 use crate::report::fail;
-use crate::session::{Session, in_borrowed_memory};
+use crate::session::{Session, is_vfork_child};
 use crate::table::Description;
-use crate::{Args, Result, memory, on_host};
+use crate::{Args, Result, host_syscall, memory};
 
-/// One read or write moves at most this much, and then returns short.
-pub const MOST_AT_ONCE: u64 = 1 << 20;
+/// One read or write transfers at most this much, and then returns a short count.
+pub const MAX_IO_BYTES: u64 = 1 << 20;
 
 pub fn route(number: i64, args: &Args) -> Option<Result<i64>> {
     let on_guest_fd = is_guest(args[0] as i32);
@@ -29,7 +29,7 @@ pub fn route(number: i64, args: &Args) -> Option<Result<i64>> {
         libc::SYS_read => on_guest_fd.then(|| read(args)),
         libc::SYS_readv => on_guest_fd.then(|| vectored(libc::SYS_read, args)),
         libc::SYS_writev => on_guest_fd.then(|| vectored(libc::SYS_write, args)),
-        // These have the tool fall back on reading and writing.
+        // EINVAL makes the tool fall back to read() and write().
         libc::SYS_sendfile => {
             (on_guest_fd || is_guest(args[1] as i32)).then_some(Err(Errno::INVAL))
         }
@@ -41,14 +41,17 @@ pub fn route(number: i64, args: &Args) -> Option<Result<i64>> {
             match call.args[0] {
                 Arg::Fd => on_guest_fd.then(|| on_descriptor(call, args)),
                 Arg::Dir | Arg::Path => on_paths(call, args),
-                _ => Some(Session::get().and_then(|session| forward(&session, &copy(call, args)?))),
+                _ => Some(
+                    Session::get()
+                        .and_then(|session| forward(&session, &marshal_buffers(call, args)?)),
+                ),
             }
         }
     }
 }
 
-/// Calls that are not forwarded, and must not touch the host's files instead. Each comes with the
-/// indices of its folder, if it takes one, and of its path.
+/// Calls that are not forwarded, and must not touch the host's files instead. Each entry has the
+/// index of the directory argument, if there is one, and of the path argument.
 pub const REFUSED: &[(i64, Option<usize>, usize)] = &[
     (libc::SYS_creat, None, 0),
     (libc::SYS_lchown, None, 0),
@@ -62,47 +65,50 @@ pub const REFUSED: &[(i64, Option<usize>, usize)] = &[
     (libc::SYS_umount2, None, 0),
 ];
 
-/// Whether a call is one of those, on a special file. It neither allocates nor locks.
+/// Whether a call is in [`REFUSED`] and names a special file. Neither allocates nor locks.
 pub fn is_refused(number: i64, args: &Args) -> bool {
     let names_guest = |dir: Option<usize>, path: usize| {
         dir.is_some_and(|dir| is_guest(args[dir] as i32)) || is_special(args[path])
     };
-    REFUSED.iter().any(|&(its, dir, path)| its == number && names_guest(dir, path))
+    REFUSED.iter().any(|&(refused, dir, path)| refused == number && names_guest(dir, path))
 }
 
 fn refuse(number: i64, args: &Args) -> Option<Result<i64>> {
     let &(_, dir, path) = REFUSED.iter().find(|call| call.0 == number)?;
-    let (name, dir) = (name_of(number), dir.map_or(libc::AT_FDCWD, |dir| args[dir] as i32));
-    let Place::Guest(path) = locate(name, dir, args[path], number != libc::SYS_openat2) else {
+    let (name, dir) = (syscall_name(number), dir.map_or(libc::AT_FDCWD, |dir| args[dir] as i32));
+    let Location::Guest(path) = locate(name, dir, args[path], number != libc::SYS_openat2) else {
         return None;
     };
     let path = printable(&String::from_utf8_lossy(&path));
-    Some(Err(fail(Errno::NOSYS, format!("{path} is the guest's, and {name}() is not forwarded"))))
+    let why = format!(
+        "cannot call {name}() on {path}: the path is in the guest, and this call is not forwarded"
+    );
+    Some(Err(fail(Errno::NOSYS, why)))
 }
 
-/// Whether the guest has a path.
+/// Succeeds if the path exists in the guest.
 pub fn exists(path: Vec<u8>) -> Result<()> {
     let mut marshal = Marshal::new(libc::SYS_access, &[0, libc::F_OK as u64]);
     marshal.text(Slot::Argument(0), Ok(path));
     forward(&*Session::get()?, &marshal).map(drop)
 }
 
-/// The contents of a file of the guest's.
-pub fn read_all(path: &[u8], most: usize) -> Result<Vec<u8>> {
+/// Reads a whole guest file.
+pub fn read_all(path: &[u8], max_bytes: usize) -> Result<Vec<u8>> {
     let mut marshal = Marshal::new(libc::SYS_open, &[0, libc::O_CLOEXEC as u64, 0]);
     marshal.text(Slot::Argument(0), Ok(path.into()));
     let (fd, mut contents) =
-        (open_there(&*Session::get()?, marshal, 1, path.into())?, Vec::<u8>::new());
+        (open_in_guest(&*Session::get()?, marshal, 1, path.into())?, Vec::<u8>::new());
     let outcome = loop {
-        // Most are tiny, and the guest must clear what we offer.
+        // Start small: most files are tiny, and the guest must zero the whole buffer.
         let (len, room) =
-            (contents.len(), if contents.is_empty() { 1 << 13 } else { MOST_AT_ONCE });
+            (contents.len(), if contents.is_empty() { 1 << 13 } else { MAX_IO_BYTES });
         contents.resize(len + room as usize, 0);
         let done = read(&[fd as u64, contents[len..].as_mut_ptr() as u64, room, 0, 0, 0]);
         contents.truncate(len + done.unwrap_or(0) as usize);
         match done {
             Ok(done) if (done as u64) < room => break Ok(contents),
-            Ok(_) if contents.len() <= most => {}
+            Ok(_) if contents.len() <= max_bytes => {}
             failed => break failed.and(Err(Errno::FBIG)),
         }
     };
@@ -110,17 +116,18 @@ pub fn read_all(path: &[u8], most: usize) -> Result<Vec<u8>> {
     outcome
 }
 
-/// mmap() of a file gives a copy of it.
+/// Emulates mmap() of a guest file with a private copy.
 pub fn map(&[address, len, prot, flags, fd, offset]: &Args) -> Result<i64> {
     if flags as i32 & libc::MAP_SHARED != 0 && prot as i32 & libc::PROT_WRITE != 0 {
         return Err(Errno::ACCESS);
     }
-    let kept = flags & (libc::MAP_FIXED | libc::MAP_FIXED_NOREPLACE) as u64;
-    let flags = kept | (libc::MAP_PRIVATE | libc::MAP_ANONYMOUS) as u64;
+    let fixed_flags = flags & (libc::MAP_FIXED | libc::MAP_FIXED_NOREPLACE) as u64;
+    let flags = fixed_flags | (libc::MAP_PRIVATE | libc::MAP_ANONYMOUS) as u64;
     let writable = (libc::PROT_READ | libc::PROT_WRITE) as u64;
-    // SAFETY: the tool's own call but for the file, and then only on what that has mapped.
+    // SAFETY: the tool's own call without the file. The later calls touch only the new mapping.
     unsafe {
-        let start = on_host(libc::SYS_mmap, [address, len, writable, flags, u64::MAX, 0])? as u64;
+        let start =
+            host_syscall(libc::SYS_mmap, [address, len, writable, flags, u64::MAX, 0])? as u64;
         let mut done = 0;
         let filled = loop {
             match route(libc::SYS_pread64, &[fd, start + done, len - done, offset + done, 0, 0]) {
@@ -129,22 +136,23 @@ pub fn map(&[address, len, prot, flags, fd, offset]: &Args) -> Result<i64> {
             }
         };
         let prot = prot & !(libc::PROT_EXEC as u64);
-        let placed = filled.and_then(|_| on_host(libc::SYS_mprotect, [start, len, prot, 0, 0, 0]));
+        let placed =
+            filled.and_then(|_| host_syscall(libc::SYS_mprotect, [start, len, prot, 0, 0, 0]));
         if placed.is_err() {
-            let _ = on_host(libc::SYS_munmap, [start, len, 0, 0, 0, 0]);
+            let _ = host_syscall(libc::SYS_munmap, [start, len, 0, 0, 0, 0]);
         }
         placed.map(|_| start as i64)
     }
 }
 
-/// A call with its buffers, but not yet its paths.
-fn copy(call: &Syscall, args: &Args) -> Result<Marshal> {
+/// Marshals a call's buffers, but not its paths.
+fn marshal_buffers(call: &Syscall, args: &Args) -> Result<Marshal> {
     let mut marshal = Marshal::new(call.number, &args[..call.args.len()]);
     for (index, &arg) in call.args.iter().enumerate() {
         let (len, flow) = match arg {
             Arg::Out(len) => (len.into(), Flow::Out),
             Arg::In | Arg::Counted => {
-                let len = args[index + 1].min(MOST_AT_ONCE);
+                let len = args[index + 1].min(MAX_IO_BYTES);
                 marshal.call.args[index + 1] = len;
                 (len, if arg == Arg::In { Flow::In } else { Flow::Counted })
             }
@@ -167,16 +175,16 @@ fn copy(call: &Syscall, args: &Args) -> Result<Marshal> {
 
 fn on_descriptor(call: &Syscall, args: &Args) -> Result<i64> {
     let session = Session::get()?;
-    let mut marshal = copy(call, args)?;
-    marshal.call.fill = inspect(&session, args[0] as i32, |description| {
+    let mut marshal = marshal_buffers(call, args)?;
+    marshal.call.fill = with_description(&session, args[0] as i32, |description| {
         if call.number == libc::SYS_read {
-            description.will_read();
+            description.reset_readiness();
         }
         !description.path.is_empty()
     })?;
     let done = forward(&session, &marshal)?;
     if call.args.get(1) == Some(&Arg::In) && done as u64 > args[2] {
-        return Err(session.lied());
+        return Err(session.on_invalid_response());
     }
     Ok(done)
 }
@@ -189,7 +197,7 @@ fn read(args: &Args) -> Result<i64> {
         let blocks = |description: &mut Description| {
             description.object.kind() == Kind::File && description.flags & libc::O_NONBLOCK == 0
         };
-        if outcome != Err(Errno::AGAIN) || !inspect(&*Session::get()?, fd, blocks)? {
+        if outcome != Err(Errno::AGAIN) || !with_description(&*Session::get()?, fd, blocks)? {
             return outcome;
         }
         waits::until_readable(fd)?;
@@ -223,7 +231,7 @@ fn dir_of(call: &Syscall, path: usize) -> Option<usize> {
     path.checked_sub(1).filter(|&dir| call.args[dir] == Arg::Dir)
 }
 
-/// The index of each path, with the folder that it is relative to.
+/// The index of each path argument, with the directory descriptor that it is relative to.
 #[inline]
 pub fn path_arguments(call: &Syscall, args: &Args) -> impl Iterator<Item = (usize, i32)> {
     let paths = (0..call.args.len()).filter(|&index| call.args[index] == Arg::Path);
@@ -231,31 +239,32 @@ pub fn path_arguments(call: &Syscall, args: &Args) -> impl Iterator<Item = (usiz
 }
 
 fn on_paths(call: &Syscall, args: &Args) -> Option<Result<i64>> {
-    let (name, writes) = (name_of(call.number), call.writes(args));
+    let (name, writes) = (syscall_name(call.number), call.writes(args));
     let resolve = |(index, dir)| (index, locate(name, dir, args[index], writes));
     let resolved: Vec<_> = path_arguments(call, args).map(resolve).collect();
-    if resolved.iter().all(|(_, place)| matches!(place, Place::Host)) {
+    if resolved.iter().all(|(_, location)| matches!(location, Location::Host)) {
         return None;
     }
-    if resolved.iter().any(|(_, place)| matches!(place, Place::Nowhere)) {
+    if resolved.iter().any(|(_, location)| matches!(location, Location::Hidden)) {
         return Some(Err(Errno::NOENT));
     }
     let run = || {
-        if in_borrowed_memory() {
-            return Err(fail(Errno::OPNOTSUPP, "a guest file cannot be passed to another program"));
+        if is_vfork_child() {
+            let why = "cannot use a guest file in a vfork() or posix_spawn() child before exec";
+            return Err(fail(Errno::OPNOTSUPP, why));
         }
         let session = Session::get()?;
-        let (mut marshal, mut named) = (copy(call, args)?, Vec::new());
-        for (index, place) in resolved {
-            let Place::Guest(path) = place else { return Err(Errno::XDEV) };
-            named = path;
-            if let Some(dir) = dir_of(call, index).filter(|_| !named.is_empty()) {
+        let (mut marshal, mut guest_path) = (marshal_buffers(call, args)?, Vec::new());
+        for (index, location) in resolved {
+            let Location::Guest(path) = location else { return Err(Errno::XDEV) };
+            guest_path = path;
+            if let Some(dir) = dir_of(call, index).filter(|_| !guest_path.is_empty()) {
                 marshal.call.args[dir] = libc::AT_FDCWD as u64;
             }
-            marshal.text(Slot::Argument(index), Ok(named.clone()));
+            marshal.text(Slot::Argument(index), Ok(guest_path.clone()));
         }
         match call.open_flags() {
-            Some(index) => open(&session, marshal, index, named),
+            Some(index) => open(&session, marshal, index, guest_path),
             None => forward(&session, &marshal),
         }
     };
@@ -267,11 +276,11 @@ fn open(session: &Session, marshal: Marshal, flags_at: usize, path: Vec<u8>) -> 
     if path == paths::POSSIBLE_CPUS.as_bytes() {
         return possible_cpus(session, flags & libc::O_CLOEXEC != 0);
     }
-    bulk::open(session, &path, flags)
-        .unwrap_or_else(|| open_there(session, marshal, flags_at, path))
+    cached_files::open(session, &path, flags)
+        .unwrap_or_else(|| open_in_guest(session, marshal, flags_at, path))
 }
 
-fn open_there(
+fn open_in_guest(
     session: &Session,
     mut marshal: Marshal,
     flags_at: usize,
@@ -285,8 +294,8 @@ fn open_there(
     forward_open(session, marshal, close_on_exec, |_| Description::new(object, path, status))
 }
 
-/// The tool sizes per-CPU values by this file and we by the session's facts, so the guest is not
-/// given the chance to tell us apart.
+/// Serves the list of possible CPUs from the session's facts. The tool sizes per-CPU values by this
+/// file and the shim by the facts, so the guest must not be able to make them disagree.
 fn possible_cpus(session: &Session, close_on_exec: bool) -> Result<i64> {
     let flags = if close_on_exec { MemfdFlags::CLOEXEC } else { MemfdFlags::empty() };
     let mut file = std::fs::File::from(rustix::fs::memfd_create("possible", flags)?);

@@ -1,9 +1,9 @@
-//! What to do for each family of system calls.
+//! The handlers for each family of system calls.
 //!
 //! A `route` function returns `None` to leave the call to the host.
 
 pub mod bpf;
-pub mod bulk;
+pub mod cached_files;
 pub mod descriptors;
 pub mod files;
 pub mod mapping;
@@ -23,29 +23,29 @@ use yagura_wire::session::{Object, Response};
 
 use crate::marshal::Marshal;
 use crate::report::fail;
-use crate::session::{self, Line, Session};
+use crate::session::{self, Connection, Session};
 use crate::table::Description;
-use crate::{Result, checked};
+use crate::{Result, check_errno};
 
-/// Runs a call in the guest, and checks the answer without yet believing it.
-fn send(session: &Session, line: &mut Line, marshal: &Marshal) -> Result<Response> {
+/// Runs a call in the guest and validates the response, without writing it to the tool's memory.
+fn send(session: &Session, connection: &mut Connection, marshal: &Marshal) -> Result<Response> {
     let op = Op::Syscall(marshal.call.clone());
     let response = match marshal.call.number.into() {
-        libc::SYS_bpf | libc::SYS_ioctl => session.call_in_step(line, Some(op))?,
-        _ => session.call(line, op)?,
+        libc::SYS_bpf | libc::SYS_ioctl => session.call_with_sync(connection, Some(op))?,
+        _ => session.call(connection, op)?,
     };
     if marshal.admits(response.result, &response.patches) {
         Ok(response)
     } else {
-        Err(session.lied())
+        Err(session.on_invalid_response())
     }
 }
 
-/// Runs a call in the guest, and hands the tool what it wrote.
+/// Runs a call in the guest, and copies its output to the tool.
 fn forward(session: &Session, marshal: &Marshal) -> Result<i64> {
-    let response = send(session, &mut *session.line()?, marshal)?;
+    let response = send(session, &mut *session.lock_connection()?, marshal)?;
     marshal.write_back(&response.patches)?;
-    checked(response.result)
+    check_errno(response.result)
 }
 
 /// Like [`forward`], for a call that returns a descriptor, which `describe` records.
@@ -55,15 +55,15 @@ fn forward_open(
     close_on_exec: bool,
     describe: impl FnOnce(Object) -> Description,
 ) -> Result<i64> {
-    let mut line = session.line()?;
+    let mut connection = session.lock_connection()?;
     let placeholder = session::placeholder(close_on_exec)?;
     let fd = within_limit(placeholder.as_raw_fd())?;
     marshal.call.install = Some(fd);
-    let response = send(session, &mut line, &marshal)?;
+    let response = send(session, &mut connection, &marshal)?;
     let written = marshal.write_back(&response.patches);
-    checked(response.result)?;
+    check_errno(response.result)?;
     if let Err(errno) = written {
-        session.call(&mut line, Op::Close(fd))?;
+        session.call(&mut connection, Op::Close(fd))?;
         return Err(errno);
     }
     let description = describe(response.object.unwrap_or_default());
@@ -75,15 +75,23 @@ fn within_limit(fd: i32) -> Result<i32> {
     if fd < FD_LIMIT {
         return Ok(fd);
     }
-    Err(fail(Errno::MFILE, format!("a guest descriptor needs a number below {FD_LIMIT}")))
+    let why = format!("cannot create a guest file descriptor: its number must be below {FD_LIMIT}");
+    Err(fail(Errno::MFILE, why))
 }
 
 /// The error for a guest descriptor that this process's session does not know.
-fn inherited() -> Errno {
-    fail(Errno::BADF, "this process could not take over a guest descriptor from its parent")
+fn unknown_descriptor() -> Errno {
+    fail(
+        Errno::BADF,
+        "cannot use a guest file descriptor that this process failed to inherit from its parent",
+    )
 }
 
-/// Looks at what a guest descriptor refers to.
-fn inspect<T>(session: &Session, fd: i32, look: impl FnOnce(&mut Description) -> T) -> Result<T> {
-    session.table().get(fd).map(look).ok_or_else(inherited)
+/// Calls `f` on the description that a guest descriptor refers to.
+fn with_description<T>(
+    session: &Session,
+    fd: i32,
+    f: impl FnOnce(&mut Description) -> T,
+) -> Result<T> {
+    session.table().get(fd).map(f).ok_or_else(unknown_descriptor)
 }

@@ -1,4 +1,4 @@
-//! Where a call's path argument leads.
+//! Resolves path arguments to the host or the guest, and tracks the working directory.
 
 use std::sync::Mutex;
 use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
@@ -12,114 +12,126 @@ use crate::owners::is_guest;
 use crate::report::explain;
 use crate::session::Session;
 use crate::settings::{Side, settings};
-use crate::{Args, Result, lock, memory, on_host, view};
+use crate::{Args, Result, host_syscall, lock, memory, path_routing};
 
-/// The working folder, while that is in the guest.
-static FOLDER: Mutex<Vec<u8>> = Mutex::new(Vec::new());
-static HAS_FOLDER: AtomicBool = AtomicBool::new(false);
+/// The working directory, while that is in the guest.
+static GUEST_CWD: Mutex<Vec<u8>> = Mutex::new(Vec::new());
+static HAS_GUEST_CWD: AtomicBool = AtomicBool::new(false);
 
-/// Empty while it is on the host.
-pub fn guest_folder() -> Vec<u8> {
-    if HAS_FOLDER.load(Relaxed) { lock(&FOLDER).clone() } else { Vec::new() }
+/// The working directory if it is in the guest, and otherwise empty.
+pub fn guest_cwd() -> Vec<u8> {
+    if HAS_GUEST_CWD.load(Relaxed) { lock(&GUEST_CWD).clone() } else { Vec::new() }
 }
 
-pub fn enter(folder: Vec<u8>) {
-    HAS_FOLDER.store(folder.starts_with(b"/"), Relaxed);
-    *lock(&FOLDER) = folder;
+pub fn set_guest_cwd(cwd: Vec<u8>) {
+    HAS_GUEST_CWD.store(cwd.starts_with(b"/"), Relaxed);
+    *lock(&GUEST_CWD) = cwd;
 }
 
-pub enum Place {
+pub enum Location {
     Host,
-    /// An empty path stands for the folder's own descriptor.
+    /// An empty path means the directory descriptor itself.
     Guest(Vec<u8>),
-    Nowhere,
+    Hidden,
 }
 
-/// The normalised form of a path that is absolute, or relative to a folder in the guest.
+/// The normalised form of a path that is absolute, or relative to a directory in the guest.
 pub fn absolute(dir: i32, path: &[u8]) -> Option<Vec<u8>> {
     let base = match dir {
         _ if path.starts_with(b"/") => return Some(paths::normalise(path)),
-        libc::AT_FDCWD => HAS_FOLDER.load(Relaxed).then(|| lock(&FOLDER).clone())?,
+        libc::AT_FDCWD => HAS_GUEST_CWD.load(Relaxed).then(|| lock(&GUEST_CWD).clone())?,
         _ => is_guest(dir).then(Session::existing)??.table().get(dir)?.path.clone(),
     };
     Some(paths::normalise(&[&base, &b"/"[..], path].concat()))
 }
 
-/// Whether a path is the host's, as far as can be told at a glance. It neither allocates nor locks.
-pub fn is_plainly_hosts(dir: i32, pointer: u64) -> bool {
+/// The fast path: whether a path is already known to be the host's. Neither allocates nor locks.
+pub fn is_obviously_host(dir: i32, pointer: u64) -> bool {
     memory::with_string(pointer, |path| match path.first() {
-        Some(b'/') => view::is_used(path),
-        _ => !(is_guest(dir) || dir == libc::AT_FDCWD && HAS_FOLDER.load(Relaxed)),
+        Some(b'/') => path_routing::is_known_host_path(path),
+        _ => !(is_guest(dir) || dir == libc::AT_FDCWD && HAS_GUEST_CWD.load(Relaxed)),
     })
     .unwrap_or(true)
 }
 
-/// Whether a path argument plainly names a special file. It neither allocates nor locks.
+/// Whether a path argument, as given, names a special file. Neither allocates nor locks.
 pub fn is_special(pointer: u64) -> bool {
     memory::with_string(pointer, paths::is_kernels).unwrap_or(false)
 }
 
-pub fn locate(call: &str, dir: i32, pointer: u64, writes: bool) -> Place {
-    let Ok(given) = memory::with_string(pointer, <[u8]>::to_vec) else { return Place::Host };
+pub fn locate(call: &str, dir: i32, pointer: u64, writes: bool) -> Location {
+    let Ok(given) = memory::with_string(pointer, <[u8]>::to_vec) else { return Location::Host };
     if given.is_empty() {
-        return if is_guest(dir) { Place::Guest(given) } else { Place::Host };
+        return if is_guest(dir) { Location::Guest(given) } else { Location::Host };
     }
-    let Some(path) = absolute(dir, &given) else { return Place::Host };
-    if let Some((process, folder, fd)) = paths::descriptor_entry(&path)
+    let Some(path) = absolute(dir, &given) else { return Location::Host };
+    if let Some((process, subdir, fd)) = paths::descriptor_entry(&path)
         && (matches!(process, "self" | "thread-self") || process.parse() == Ok(std::process::id()))
         && is_guest(fd)
     {
-        return Place::Guest(format!("/proc/self/{folder}/{fd}").into());
+        return Location::Guest(format!("/proc/self/{subdir}/{fd}").into());
     }
     if !given.starts_with(b"/") {
-        return Place::Guest(path);
+        return Location::Guest(path);
     }
     let exists = || rustix::fs::lstat(&*path).err() != Some(Errno::NOENT);
-    // The host would follow links on the way up, to somewhere else than `path`.
-    let climbs = given.split(|&byte| byte == b'/').any(|part| part == b"..");
-    let verdict = match view::is_used(&path) {
-        _ if climbs && view::stage() == view::Stage::Listening && !writes => view::NAMED,
-        true => view::Verdict {
+    // The host would follow symlinks before each `..`, and could end up somewhere other than
+    // `path`.
+    let has_dot_dot = given.split(|&byte| byte == b'/').any(|part| part == b"..");
+    let decision = match path_routing::is_known_host_path(&path) {
+        _ if has_dot_dot
+            && path_routing::stage() == path_routing::Stage::ReadingEvents
+            && !writes =>
+        {
+            path_routing::MAYBE_FROM_EVENT
+        }
+        true => path_routing::Decision {
             side: Side::Host,
-            reason: "the tool has used it before",
-            is_lasting: true,
+            reason: "the tool has used it on the host before",
+            is_permanent: true,
         },
-        false => view::locate(&path, writes, exists),
+        false => path_routing::locate(&path, writes, exists),
     };
     if settings().explain {
         let path = printable(&String::from_utf8_lossy(&path));
-        explain(format_args!("{call}({path}): {}, since {}", verdict.side.name(), verdict.reason));
+        explain(format_args!(
+            "{call}({path}): {}, since {}",
+            decision.side.name(),
+            decision.reason
+        ));
     }
-    if verdict.is_lasting {
-        [&given, &path].into_iter().for_each(|path| view::note_used(path));
+    if decision.is_permanent {
+        [&given, &path].into_iter().for_each(|path| path_routing::remember_host_path(path));
     }
-    match verdict.side {
-        Side::Host => Place::Host,
-        Side::Guest => Place::Guest(path),
-        Side::Nowhere => Place::Nowhere,
+    match decision.side {
+        Side::Host => Location::Host,
+        Side::Guest => Location::Guest(path),
+        Side::Hidden => Location::Hidden,
     }
 }
 
 /// chdir(), fchdir() and getcwd().
-pub fn working_folder(number: i64, args: &Args) -> Option<Result<i64>> {
-    let place = match number {
+pub fn route_cwd(number: i64, args: &Args) -> Option<Result<i64>> {
+    let location = match number {
         libc::SYS_getcwd => {
-            let folder =
-                [&HAS_FOLDER.load(Relaxed).then(|| lock(&FOLDER).clone())?[..], &[0]].concat();
-            // SAFETY: within the buffer that the tool offered.
-            let write = || unsafe { memory::write(args[0], &folder) }.map(|()| folder.len() as i64);
-            return Some(if folder.len() as u64 > args[1] { Err(Errno::RANGE) } else { write() });
+            let cwd = [&HAS_GUEST_CWD.load(Relaxed).then(|| lock(&GUEST_CWD).clone())?[..], &[0]]
+                .concat();
+            // SAFETY: within the buffer that the tool passed.
+            let write = || unsafe { memory::write(args[0], &cwd) }.map(|()| cwd.len() as i64);
+            return Some(if cwd.len() as u64 > args[1] { Err(Errno::RANGE) } else { write() });
         }
         libc::SYS_chdir => locate("chdir", libc::AT_FDCWD, args[0], false),
-        _ => absolute(args[0] as i32, b".").map_or(Place::Host, Place::Guest),
+        _ => absolute(args[0] as i32, b".").map_or(Location::Host, Location::Guest),
     };
-    match place {
-        Place::Guest(path) => Some(files::exists(path.clone()).map(|()| {
-            enter(path);
+    match location {
+        Location::Guest(path) => Some(files::exists(path.clone()).map(|()| {
+            set_guest_cwd(path);
             0
         })),
         // SAFETY: the tool's own call.
-        Place::Host => Some(unsafe { on_host(number, *args) }.inspect(|_| enter(Vec::new()))),
-        Place::Nowhere => Some(Err(Errno::NOENT)),
+        Location::Host => {
+            Some(unsafe { host_syscall(number, *args) }.inspect(|_| set_guest_cwd(Vec::new())))
+        }
+        Location::Hidden => Some(Err(Errno::NOENT)),
     }
 }

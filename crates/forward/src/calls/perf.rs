@@ -6,18 +6,18 @@ use yagura_wire::session::{Flow, Kind, Object};
 use yagura_wire::tables::perf::{self, Argument};
 use yagura_wire::tables::{sockets, u32_at};
 
-use super::{forward, forward_open, inspect};
+use super::{forward, forward_open, with_description};
 use crate::marshal::{Marshal, Slot};
 use crate::owners::is_guest;
+use crate::path_routing::{self, Stage};
 use crate::session::Session;
 use crate::table::Description;
-use crate::view::{self, Stage};
 use crate::{Args, Result, memory};
 
 pub fn open(args: &Args) -> Result<i64> {
     let session = Session::get()?;
     let mut marshal = Marshal::new(libc::SYS_perf_event_open, &args[..5]);
-    view::reach(Stage::Tool);
+    path_routing::advance_stage(Stage::Tool);
     if args[4] & perf::FLAG_PID_CGROUP == 0 && args[1] as u32 == std::process::id() {
         marshal.call.args[1] = 0;
     }
@@ -48,12 +48,12 @@ fn add_attr(session: &Session, marshal: &mut Marshal, argument: usize) -> Result
 pub fn ioctl(args: &Args) -> Option<Result<i64>> {
     let (fd, request) = (args[0] as i32, args[1] as u32);
     if sockets::is_about_interface(request) {
-        return Some(super::sockets::ask_interface(args));
+        return Some(super::sockets::interface_ioctl(args));
     }
     let for_placeholder = matches!(request.into(), libc::FIOCLEX | libc::FIONCLEX);
     (is_guest(fd) && !for_placeholder).then(|| {
         let session = Session::get()?;
-        let kind = inspect(&session, fd, |description| description.object.kind())?;
+        let kind = with_description(&session, fd, |description| description.object.kind())?;
         let argument = perf::ioctl(request).filter(|_| kind == Kind::Perf).ok_or(Errno::NOTTY)?;
         let (mut marshal, slot) = (Marshal::new(libc::SYS_ioctl, &args[..3]), Slot::Argument(2));
         match argument {

@@ -1,10 +1,10 @@
-//! Packet and netlink sockets, and the names of interfaces: all about the guest's network.
+//! Packet and netlink sockets, and interface ioctls. All of them refer to the guest's network.
 
 use rustix::io::Errno;
 use yagura_wire::session::{Flow, Kind, Object};
 use yagura_wire::tables::{sockets, u32_at, u64_at};
 
-use super::{descriptors, files, forward, forward_open, inspect, waits};
+use super::{descriptors, files, forward, forward_open, waits, with_description};
 use crate::marshal::{Marshal, Slot};
 use crate::owners::is_guest;
 use crate::report::fail;
@@ -13,9 +13,9 @@ use crate::table::Description;
 use crate::{Args, Result, memory};
 
 /// An address and a length.
-type Vector = (u64, usize);
+type IoVec = (u64, usize);
 
-const MOST_OPTION: u32 = 4096;
+const MAX_OPTION_BYTES: u32 = 4096;
 
 pub fn route(number: i64, args: &Args) -> Option<Result<i64>> {
     if number == libc::SYS_socket {
@@ -28,8 +28,8 @@ pub fn route(number: i64, args: &Args) -> Option<Result<i64>> {
                 option,
                 (libc::SOL_SOCKET, libc::SO_ATTACH_BPF | libc::SO_ATTACH_REUSEPORT_EBPF)
             );
-        let why =
-            "a guest's program can filter only packet and netlink sockets; others are the host's";
+        let why = "cannot attach a guest's eBPF program to a host socket: only packet and \
+                   netlink sockets are opened in the guest";
         return attaches.then(|| Err(fail(Errno::OPNOTSUPP, why)));
     }
     Some(match (number, option) {
@@ -55,7 +55,7 @@ fn open(args: &Args) -> Result<i64> {
     forward_open(&session, marshal, kind & libc::SOCK_CLOEXEC != 0, describe)
 }
 
-/// The worker's socket never blocks, so the waiting is ours to limit.
+/// The worker's socket never blocks, so the timeout is enforced on the host.
 fn set_timeout(args: &Args) -> Result<i64> {
     files::route(libc::SYS_setsockopt, args).ok_or(Errno::BADF)??;
     let time = memory::read(args[3], size_of::<libc::timeval>())?;
@@ -63,12 +63,12 @@ fn set_timeout(args: &Args) -> Result<i64> {
     let timeout =
         rustix::time::Timespec { tv_sec: tv_sec.max(0), tv_nsec: micros.wrapping_mul(1000) };
     let timeout = (tv_sec != 0 || micros != 0).then_some(timeout);
-    inspect(&*Session::get()?, args[0] as i32, |description| description.timeout = timeout)
+    with_description(&*Session::get()?, args[0] as i32, |description| description.timeout = timeout)
         .map(|()| 0)
 }
 
 /// An ioctl about an interface, whichever socket it is made on.
-pub fn ask_interface(args: &Args) -> Result<i64> {
+pub fn interface_ioctl(args: &Args) -> Result<i64> {
     let fd =
         open(&[libc::AF_NETLINK as u64, (libc::SOCK_RAW | libc::SOCK_CLOEXEC) as u64, 0, 0, 0, 0])?;
     let mut marshal = Marshal::new(libc::SYS_ioctl, &[fd as u64, args[1], args[2]]);
@@ -91,7 +91,7 @@ fn attach_filter(args: &Args) -> Result<i64> {
 fn add_sized(marshal: &mut Marshal, index: usize) -> Result<()> {
     if marshal.call.args[index] != 0 {
         let len = memory::read_u32(marshal.call.args[index + 1])?;
-        if len > MOST_OPTION {
+        if len > MAX_OPTION_BYTES {
             return Err(Errno::INVAL);
         }
         marshal.buffer(Slot::Argument(index), len.into(), Flow::InOut)?;
@@ -109,12 +109,12 @@ fn receive(args: &Args) -> Result<i64> {
     let (session, fd, flags) = (Session::get()?, args[0] as i32, args[3] as i32);
     loop {
         let mut marshal = Marshal::new(libc::SYS_recvfrom, args);
-        marshal.call.args[2] = args[2].min(files::MOST_AT_ONCE);
+        marshal.call.args[2] = args[2].min(files::MAX_IO_BYTES);
         marshal.may_truncate = flags & libc::MSG_TRUNC != 0;
         marshal.buffer(Slot::Argument(1), marshal.call.args[2], Flow::Counted)?;
         add_sized(&mut marshal, 4)?;
-        let blocks = inspect(&session, fd, |description| {
-            description.will_read();
+        let blocks = with_description(&session, fd, |description| {
+            description.reset_readiness();
             description.flags & libc::O_NONBLOCK == 0 && flags & libc::MSG_DONTWAIT == 0
         })?;
         match forward(&session, &marshal) {
@@ -124,13 +124,13 @@ fn receive(args: &Args) -> Result<i64> {
     }
 }
 
-/// A `struct msghdr`, and its buffers.
-fn message(address: u64) -> Result<(Vec<u8>, Vec<Vector>)> {
+/// Reads a `struct msghdr` and its iovecs.
+fn message(address: u64) -> Result<(Vec<u8>, Vec<IoVec>)> {
     let header = memory::read(address, size_of::<libc::msghdr>())?;
     let count = usize::try_from(u64_at(&header, 24)).ok().filter(|&count| count <= 1024);
     let vectors = memory::read(u64_at(&header, 16), 16 * count.ok_or(Errno::MSGSIZE)?)?;
     let vector =
-        |bytes: &[u8]| (u64_at(bytes, 0), u64_at(bytes, 8).min(files::MOST_AT_ONCE) as usize);
+        |bytes: &[u8]| (u64_at(bytes, 0), u64_at(bytes, 8).min(files::MAX_IO_BYTES) as usize);
     Ok((header, vectors.chunks(16).map(vector).collect()))
 }
 
@@ -144,16 +144,16 @@ fn send_message(args: &Args) -> Result<i64> {
     files::route(libc::SYS_sendto, &call).ok_or(Errno::BADF)?
 }
 
-/// Without control messages.
+/// recvmsg(), without support for control messages.
 fn receive_message(args: &Args) -> Result<i64> {
     let (header, vectors) = message(args[1])?;
-    let room = vectors.iter().map(|(_, len)| len).sum::<usize>().min(files::MOST_AT_ONCE as usize);
+    let room = vectors.iter().map(|(_, len)| len).sum::<usize>().min(files::MAX_IO_BYTES as usize);
     let (mut data, flags) = (vec![0u8; room], args[2] | libc::MSG_TRUNC as u64);
     let from = u64_at(&header, 0);
     let from_len = if from == 0 { 0 } else { args[1] + 8 };
     let whole = receive(&[args[0], data.as_mut_ptr() as u64, room as u64, flags, from, from_len])?;
-    let (mut rest, is_cut) = (&data[..room.min(whole as usize)], whole as usize > room);
-    let flags = if is_cut { libc::MSG_TRUNC } else { 0 };
+    let (mut rest, is_truncated) = (&data[..room.min(whole as usize)], whole as usize > room);
+    let flags = if is_truncated { libc::MSG_TRUNC } else { 0 };
     // SAFETY: the tool's buffers, and the two fields of its header that the kernel would write.
     unsafe {
         for (base, len) in vectors {

@@ -1,8 +1,8 @@
-//! Guest descriptors on their way to another process: by fork, exec or a Unix socket.
+//! Passes guest descriptors to another process: by fork, exec or a Unix socket.
 //!
-//! The sender's worker parks them in a small process of their own, so that the sender can close them
-//! or exit at once. The receiver's worker takes them from there, by a [`Ticket`]. Where a descriptor
-//! must carry its ticket, it is a memfd that holds it.
+//! The sender's worker parks the descriptors in a small separate process, so that the sender can
+//! close them or exit at once. The receiver's worker fetches them from there with a [`Ticket`].
+//! Across exec or a socket, a memfd that contains the ticket is passed in place of the descriptor.
 
 use std::fs::File;
 use std::io::Write;
@@ -16,20 +16,20 @@ use yagura_wire::session::request::Op;
 use yagura_wire::session::{Borrow, Park, Ticket};
 use yagura_wire::tables::{u32_at, u64_at};
 
-use super::{inspect, mapping, waits, within_limit};
-use crate::inside::as_tool;
+use super::{mapping, waits, with_description, within_limit};
 use crate::owners::{Owner, is_guest, owned_by, set_owner};
+use crate::reentrancy::run_as_tool;
 use crate::report::fail;
-use crate::session::{self, Session, in_borrowed_memory};
+use crate::session::{self, Session, is_vfork_child};
 use crate::table::Description;
-use crate::{Args, Result, checked, memory, on_host};
+use crate::{Args, Result, check_errno, host_syscall, memory};
 
 const NAME: &str = "yagura-ticket";
 
 fn issue(fds: &[i32]) -> Result<Vec<Ticket>> {
     let session = Session::get()?;
     let ticket = |&fd: &i32| {
-        inspect(&session, fd, |Description { object, path, flags, .. }| Ticket {
+        with_description(&session, fd, |Description { object, path, flags, .. }| Ticket {
             boot_id: session.facts.boot_id.clone(),
             holder: 0,
             fd,
@@ -39,21 +39,25 @@ fn issue(fds: &[i32]) -> Result<Vec<Ticket>> {
         })
     };
     let tickets = fds.iter().map(ticket).collect::<Result<Vec<_>>>()?;
-    let parked = session.call(&mut *session.line()?, Op::Park(Park { fds: fds.into() }))?;
-    let holder = checked(parked.result)? as u32;
+    let parked =
+        session.call(&mut *session.lock_connection()?, Op::Park(Park { fds: fds.into() }))?;
+    let holder = check_errno(parked.result)? as u32;
     Ok(tickets.into_iter().map(|ticket| Ticket { holder, ..ticket }).collect())
 }
 
-/// `fd` must be a placeholder.
+/// Fetches the guest descriptor that a ticket names. `fd` must be a placeholder.
 fn redeem(fd: i32, ticket: Ticket) -> Result<()> {
     let session = Session::get()?;
     let borrow = Borrow { holder: ticket.holder, from: ticket.fd, to: within_limit(fd)? };
     if ticket.boot_id != session.facts.boot_id
-        || session.call(&mut *session.line()?, Op::Borrow(borrow))?.result < 1
+        || session.call(&mut *session.lock_connection()?, Op::Borrow(borrow))?.result < 1
     {
         return Err(fail(
             Errno::BADF,
-            format!("descriptor {fd} is of another guest, or took too long to get here"),
+            format!(
+                "cannot receive guest file descriptor {fd}: it belongs to another guest, or it \
+                 expired in transit"
+            ),
         ));
     }
     let description =
@@ -76,63 +80,65 @@ fn borrowed(fd: i32) -> BorrowedFd<'static> {
 /// Puts `new` in the place of `fd`, which keeps its flags.
 fn replace(fd: i32, new: &OwnedFd) -> Result<()> {
     let flags = if fcntl_getfd(borrowed(fd))?.is_empty() { 0 } else { libc::O_CLOEXEC };
-    // SAFETY: it takes no pointer, and `fd` stands for the same thing afterwards.
-    unsafe { on_host(libc::SYS_dup3, [new.as_raw_fd() as u64, fd as u64, flags as u64, 0, 0, 0]) }
-        .map(drop)
+    // SAFETY: it takes no pointer, and `fd` represents the same guest object afterwards.
+    unsafe {
+        host_syscall(libc::SYS_dup3, [new.as_raw_fd() as u64, fd as u64, flags as u64, 0, 0, 0])
+    }
+    .map(drop)
 }
 
-/// Turns a descriptor into the guest's, if it is a ticket.
-fn admit(fd: i32) -> Option<()> {
+/// If `fd` contains a ticket, turns it into the guest descriptor that the ticket names.
+fn redeem_if_ticket(fd: i32) -> Option<()> {
     let link = rustix::fs::readlink(format!("/proc/self/fd/{fd}"), Vec::new()).ok()?;
     link.as_bytes().strip_prefix(b"/memfd:")?.starts_with(NAME.as_bytes()).then_some(())?;
     let mut bytes = vec![0; 8192];
     rustix::io::pread(borrowed(fd), &mut bytes[..], 0).ok()?;
     let ticket = frame::read(&*bytes, MAX_SMALL_FRAME).ok()?;
     replace(fd, &session::placeholder(true).ok()?).ok()?;
-    // If it cannot be had, calls on it fail, rather than reach the placeholder.
+    // If the ticket cannot be redeemed, calls on `fd` must fail rather than reach the placeholder.
     set_owner(fd, Owner::Guest);
     redeem(fd, ticket).ok()
 }
 
-/// At the start of a program.
-pub fn admit_inherited() {
+/// Redeems the tickets that this program inherited across exec.
+pub fn redeem_inherited() {
     let entries = std::fs::read_dir("/proc/self/fd").into_iter().flatten().flatten();
     let fds: Vec<i32> =
         entries.filter_map(|entry| entry.file_name().to_str()?.parse().ok()).collect();
-    fds.into_iter().for_each(|fd| _ = admit(fd));
+    fds.into_iter().for_each(|fd| _ = redeem_if_ticket(fd));
 }
 
-/// What a forked child needs to have what its parent had.
+/// What a forked child needs to recreate its parent's guest descriptors and mappings.
 #[derive(Default)]
-pub struct Inheritance {
+pub struct ForkState {
     tickets: Vec<Ticket>,
     mappings: Vec<Args>,
 }
 
-impl Inheritance {
+impl ForkState {
     pub(crate) fn prepare() -> Self {
         let Some(session) = Session::existing().filter(|session| !session.is_lost()) else {
             return Self::default();
         };
         let (fds, mappings) = {
             let table = session.table();
-            (table.fds().collect::<Vec<_>>(), table.origins())
+            (table.fds().collect::<Vec<_>>(), table.remap_calls())
         };
         let tickets = if fds.is_empty() { Vec::new() } else { issue(&fds).unwrap_or_default() };
         Self { tickets, mappings }
     }
 
-    pub(crate) fn enter(self) {
+    pub(crate) fn restore_in_child(self) {
         self.tickets.into_iter().for_each(|ticket| _ = redeem(ticket.fd, ticket));
         self.mappings.iter().for_each(|args| _ = mapping::route(libc::SYS_mmap, args));
     }
 }
 
-/// The placeholders that have given way to tickets for an exec.
+/// The placeholders that were replaced by tickets for an exec, kept in case the exec fails.
 #[derive(Default)]
-pub struct Bequest(Vec<(i32, OwnedFd)>);
+pub struct InheritedFds(Vec<(i32, OwnedFd)>);
 
-impl Bequest {
+impl InheritedFds {
     pub(crate) fn prepare() -> Self {
         let survives = |&fd: &i32| {
             fcntl_getfd(borrowed(fd)).is_ok_and(|flags| !flags.contains(FdFlags::CLOEXEC))
@@ -141,8 +147,11 @@ impl Bequest {
         if fds.is_empty() {
             return Self::default();
         }
-        if in_borrowed_memory() {
-            fail(Errno::BADF, "posix_spawn() cannot pass on a guest descriptor; fork() can");
+        if is_vfork_child() {
+            fail(
+                Errno::BADF,
+                "cannot pass a guest file descriptor through posix_spawn(). Use fork() and exec.",
+            );
             return Self::default();
         }
         let swap = |ticket: Ticket| {
@@ -152,8 +161,8 @@ impl Bequest {
         Self(issue(&fds).unwrap_or_default().into_iter().filter_map(swap).collect())
     }
 
-    /// After an exec that failed.
-    pub(crate) fn revoke(self) {
+    /// Puts the placeholders back after a failed exec.
+    pub(crate) fn restore(self) {
         self.0.iter().for_each(|(fd, placeholder)| _ = replace(*fd, placeholder));
     }
 }
@@ -175,7 +184,7 @@ fn rights(header: &[u8]) -> Option<(Vec<u8>, Vec<usize>)> {
     Some((control, offsets))
 }
 
-/// sendmsg() on a socket of the host's.
+/// sendmsg() on a host socket: replaces guest descriptors with tickets.
 pub fn send(args: &Args) -> Option<Result<i64>> {
     let mut header = memory::read(args[1], size_of::<libc::msghdr>()).ok()?;
     let (mut control, mut offsets) = rights(&header)?;
@@ -189,12 +198,13 @@ pub fn send(args: &Args) -> Option<Result<i64>> {
         }
         header[32..40].copy_from_slice(&(control.as_ptr() as u64).to_le_bytes());
         let args = [args[0], header.as_ptr() as u64, args[2], 0, 0, 0];
-        // SAFETY: the tool's own call, but for the numbers in a copy of its control messages.
-        as_tool(|| unsafe { on_host(libc::SYS_sendmsg, args) })
+        // SAFETY: the tool's own call, except for the descriptors in a copy of its control
+        // messages.
+        run_as_tool(|| unsafe { host_syscall(libc::SYS_sendmsg, args) })
     })
 }
 
-/// recvmsg() on a socket of the host's.
+/// recvmsg() on a host socket: redeems any tickets that arrive.
 pub fn receive(args: &Args) -> Option<Result<i64>> {
     let header = || memory::read(args[1], size_of::<libc::msghdr>()).ok();
     if u64_at(&header()?, 40) == 0
@@ -207,9 +217,9 @@ pub fn receive(args: &Args) -> Option<Result<i64>> {
         return Some(Err(errno));
     }
     // SAFETY: the tool's own call.
-    let received = as_tool(|| unsafe { on_host(libc::SYS_recvmsg, *args) });
+    let received = run_as_tool(|| unsafe { host_syscall(libc::SYS_recvmsg, *args) });
     if let Some((control, offsets)) = received.ok().and_then(|_| rights(&header()?)) {
-        offsets.into_iter().for_each(|at| _ = admit(u32_at(&control, at) as i32));
+        offsets.into_iter().for_each(|at| _ = redeem_if_ticket(u32_at(&control, at) as i32));
     }
     Some(received)
 }

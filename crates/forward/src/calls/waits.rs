@@ -1,4 +1,5 @@
-//! epoll, poll and select. They run on the host as they are, once our eventfds tell the truth.
+//! epoll, poll and select. They run on the host unchanged, once the placeholder eventfds are up to
+//! date.
 
 use std::os::fd::BorrowedFd;
 use std::sync::atomic::Ordering;
@@ -10,28 +11,28 @@ use rustix::net::sockopt::{Timeout, socket_timeout};
 use rustix::thread::futex;
 use yagura_wire::session::request::Op;
 
-use super::inspect;
+use super::with_description;
 use crate::Result;
 use crate::copies::Scope;
-use crate::inside::as_tool;
 use crate::owners::is_guest;
+use crate::reentrancy::run_as_tool;
 use crate::session::Session;
 use crate::settings::settings;
 use crate::table::FILE_WAKES;
 
-const BRIEFLY: Timespec = Timespec { tv_sec: 0, tv_nsec: 30_000_000 };
+const SHORT_WAIT: Timespec = Timespec { tv_sec: 0, tv_nsec: 30_000_000 };
 
 thread_local! {
     /// Whether the hook has signals blocked, so that a wait must not be long.
-    pub static IS_DEAF: std::cell::Cell<bool> = const { std::cell::Cell::new(false) };
+    pub static SIGNALS_BLOCKED: std::cell::Cell<bool> = const { std::cell::Cell::new(false) };
 }
 
 pub fn before_wait() -> Option<Result<i64>> {
     let session = Session::existing()?;
     {
         let mut table = session.table();
-        table.waits = true;
-        if !table.has_wakers() {
+        table.tool_waits = true;
+        if !table.has_wake_sources() {
             return None;
         }
     }
@@ -42,7 +43,7 @@ pub fn before_wait() -> Option<Result<i64>> {
 /// Before epoll_ctl(): another thread may be in epoll_wait() already.
 pub fn before_add(fd: i32) -> Option<Result<i64>> {
     let session = is_guest(fd).then(Session::existing)??;
-    session.table().waits = true;
+    session.table().tool_waits = true;
     watch(&session, Some(fd)).err().map(Err)
 }
 
@@ -50,14 +51,14 @@ fn prepare(session: &Session) -> Result<()> {
     session.check()?;
     watch(session, None)?;
     // The guest signals a ring again only once it learns how far the tool has read.
-    if session.has_copies.load(Ordering::Relaxed) && !settings().is_sparing {
-        // Another thread's slow call must not hold up a wait.
-        if let Some(mut line) = session.idle_line() {
-            if line.copies.has_writes(Scope::Urgent) {
-                session.call_in_step(&mut line, None)?;
+    if session.has_copies.load(Ordering::Relaxed) && !settings().refreshes_only_on_wakeup {
+        // Another thread's slow call must not delay a wait.
+        if let Some(mut connection) = session.try_lock_connection() {
+            if connection.copies.has_writes(Scope::Urgent) {
+                session.call_with_sync(&mut connection, None)?;
             }
         } else {
-            session.nudge_pump();
+            session.wake_event_thread();
         }
     }
     session.table().refresh();
@@ -68,7 +69,9 @@ fn prepare(session: &Session) -> Result<()> {
 pub fn watch(session: &Session, only: Option<i32>) -> Result<()> {
     let watches = session.table().take_unwatched(only);
     for watch in watches {
-        let readable = session.call_in_step(&mut *session.line()?, Some(Op::Watch(watch)))?.result;
+        let readable = session
+            .call_with_sync(&mut *session.lock_connection()?, Some(Op::Watch(watch)))?
+            .result;
         session.table().wake(watch.token, readable != 1);
     }
     Ok(())
@@ -79,12 +82,14 @@ pub fn until_readable(fd: i32) -> Result<()> {
     let session = Session::get()?;
     watch(&session, Some(fd))?;
     let seen = FILE_WAKES.load(Ordering::SeqCst);
-    let (is_raised, timeout) = inspect(&session, fd, |its| (its.is_raised(), its.timeout))?;
-    if is_raised {
+    let (is_readable, timeout) = with_description(&session, fd, |description| {
+        (description.is_readable(), description.timeout)
+    })?;
+    if is_readable {
         return Ok(());
     }
-    let patience = timeout.as_ref().or(IS_DEAF.get().then_some(&BRIEFLY));
-    match as_tool(|| futex::wait(&FILE_WAKES, futex::Flags::PRIVATE, seen, patience)) {
+    let limit = timeout.as_ref().or(SIGNALS_BLOCKED.get().then_some(&SHORT_WAIT));
+    match run_as_tool(|| futex::wait(&FILE_WAKES, futex::Flags::PRIVATE, seen, limit)) {
         Err(Errno::AGAIN) => Ok(()),
         Err(Errno::TIMEDOUT) if timeout.is_some() => Err(Errno::AGAIN),
         Err(Errno::TIMEDOUT) => Err(Errno::RESTART),
@@ -92,14 +97,15 @@ pub fn until_readable(fd: i32) -> Result<()> {
     }
 }
 
-/// Before we make a call with these `flags` on a socket of the host's, so that it keeps no signal waiting.
+/// Must precede a call with these `flags` on a host socket. If signals are blocked and the call
+/// would block, fails with ERESTART, so that the call does not delay a signal.
 pub fn before_blocking(socket: BorrowedFd, ready: PollFlags, flags: u64) -> Result<()> {
     let side = if ready == PollFlags::IN { Timeout::Recv } else { Timeout::Send };
-    let blocks = IS_DEAF.get()
+    let blocks = SIGNALS_BLOCKED.get()
         && flags as i32 & libc::MSG_DONTWAIT == 0
         && fcntl_getfl(socket).is_ok_and(|flags| !flags.contains(OFlags::NONBLOCK))
         && socket_timeout(socket, side) == Ok(None);
-    match blocks.then(|| poll(&mut [PollFd::new(&socket, ready)], Some(&BRIEFLY))) {
+    match blocks.then(|| poll(&mut [PollFd::new(&socket, ready)], Some(&SHORT_WAIT))) {
         Some(Ok(0)) => Err(Errno::RESTART),
         _ => Ok(()),
     }

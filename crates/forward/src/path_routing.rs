@@ -1,8 +1,9 @@
-//! Whose a path is.
+//! Decides whether a path refers to the host or to the guest.
 //!
-//! A tool must see the guest wherever it asks about the system that it watches, and the host for its
-//! own files. No list can tell the two apart, since an event can name any file. So beyond the lists it
-//! goes by how far the process has come: what it uses before it reads events is its own.
+//! A tool must see the guest when it asks about the system that it observes, and the host for its
+//! own files. No fixed list can tell the two apart, since an event can name any file. So a path
+//! that is on no list is routed by the process's [`Stage`]: whatever it uses before it reads events
+//! belongs to the host.
 
 use std::sync::atomic::{AtomicU8, AtomicU64, Ordering::Relaxed};
 
@@ -13,28 +14,28 @@ use crate::settings::{Side, settings};
 
 #[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
 pub enum Stage {
-    /// Such as the shell that starts the tool.
-    Plain,
-    /// It has an eBPF library, or has made a call that only a tool would.
+    /// An ordinary process, such as the shell that starts the tool.
+    NotATool,
+    /// The process has loaded an eBPF library, or has made a call that only a tool would.
     Tool,
-    /// It has mapped a ring.
-    Listening,
+    /// The process has mapped a ring.
+    ReadingEvents,
 }
 
-static STAGE: AtomicU8 = AtomicU8::new(Stage::Plain as u8);
+static STAGE: AtomicU8 = AtomicU8::new(Stage::NotATool as u8);
 
-pub fn reach(stage: Stage) {
+pub fn advance_stage(stage: Stage) {
     if STAGE.load(Relaxed) < stage as u8 {
         STAGE.fetch_max(stage as u8, Relaxed);
     }
 }
 
 pub fn stage() -> Stage {
-    [Stage::Plain, Stage::Tool, Stage::Listening][usize::from(STAGE.load(Relaxed))]
+    [Stage::NotATool, Stage::Tool, Stage::ReadingEvents][usize::from(STAGE.load(Relaxed))]
 }
 
-/// What programs load for themselves at any time.
-const RUNTIME: &[&[u8]] = &[
+/// Files that libc and language runtimes may load at any time.
+const RUNTIME_PATHS: &[&[u8]] = &[
     b"/dev/null",
     b"/dev/random",
     b"/dev/urandom",
@@ -59,26 +60,28 @@ const RUNTIME: &[&[u8]] = &[
     b"/usr/share/terminfo",
     b"/usr/share/zoneinfo",
 ];
-/// Of a process's own entries in /proc, those that are about its surroundings.
-const SURROUNDINGS: &[&[u8]] =
+/// The entries of /proc/self that describe the system rather than the process.
+const SYSTEM_ENTRIES: &[&[u8]] =
     &[b"mountinfo", b"mounts", b"net", b"ns/cgroup", b"ns/mnt", b"ns/net", b"ns/pid"];
 
-/// Hashes of the host's paths that the process has used. Once it is full, no more are noted.
-static USED: [AtomicU64; 1 << 13] = [const { AtomicU64::new(0) }; _];
+/// Hashes of the host paths that the process has used. Once the table is full, no more are added.
+static HOST_PATH_HASHES: [AtomicU64; 1 << 13] = [const { AtomicU64::new(0) }; _];
 
 fn hash(path: &[u8]) -> u64 {
     use std::hash::BuildHasher;
-    // Random, so that a guest cannot make up a name that passes for one of them.
+    // Random, so that a guest cannot craft a name that collides with a host path.
     static KEY: std::sync::OnceLock<foldhash::fast::RandomState> = std::sync::OnceLock::new();
     KEY.get_or_init(Default::default).hash_one(path) | 1 << 63
 }
 
 fn slots(hash: u64) -> impl Iterator<Item = &'static AtomicU64> {
-    (0..16).map(move |step| &USED[(hash as usize).wrapping_add(step) % USED.len()])
+    (0..16).map(move |step| {
+        &HOST_PATH_HASHES[(hash as usize).wrapping_add(step) % HOST_PATH_HASHES.len()]
+    })
 }
 
-/// Whether a path was settled as the host's before. This is all that most calls cost.
-pub fn is_used(path: &[u8]) -> bool {
+/// Whether a path was permanently routed to the host before. Most calls need only this check.
+pub fn is_known_host_path(path: &[u8]) -> bool {
     let hash = hash(path);
     slots(hash)
         .map(|slot| slot.load(Relaxed))
@@ -86,43 +89,46 @@ pub fn is_used(path: &[u8]) -> bool {
         .any(|seen| seen == hash)
 }
 
-pub fn note_used(path: &[u8]) {
+pub fn remember_host_path(path: &[u8]) {
     let hash = hash(path);
     let _ = slots(hash).any(|slot| {
         slot.compare_exchange(0, hash, Relaxed, Relaxed).is_ok() || slot.load(Relaxed) == hash
     });
 }
 
-/// What a probe could be set on, or the way to it.
+/// Whether a path is a possible uprobe target, or is used to find one.
 fn is_binary(path: &[u8]) -> bool {
     let within = path.strip_prefix(b"/usr/local").or(path.strip_prefix(b"/usr")).unwrap_or(path);
     let name = path.rsplit(|&byte| byte == b'/').next().unwrap_or_default();
     let is_library = name.ends_with(b".so") || name.windows(4).any(|part| part == b".so.");
-    [&b"/bin"[..], b"/sbin", b"/libexec", b"/lib/debug"].iter().any(|folder| covers(folder, within))
+    [&b"/bin"[..], b"/sbin", b"/libexec", b"/lib/debug"].iter().any(|dir| covers(dir, within))
         || within.starts_with(b"/lib") && is_library
         || [&b"/lib"[..], b"/lib64", b"/lib/x86_64-linux-gnu"].contains(&within)
         || path == b"/etc/ld.so.cache"
 }
 
-pub struct Verdict {
+pub struct Decision {
     pub side: Side,
     pub reason: &'static str,
-    /// Whether it is the host's from now on, whatever the stage.
-    pub is_lasting: bool,
+    /// Whether the path stays with the host from now on, whatever the stage.
+    pub is_permanent: bool,
 }
 
-pub const NAMED: Verdict =
-    Verdict { side: Side::Guest, reason: "an event may have named it", is_lasting: false };
+pub const MAYBE_FROM_EVENT: Decision = Decision {
+    side: Side::Guest,
+    reason: "the path may come from a guest event",
+    is_permanent: false,
+};
 
-/// Whether an entry of a process's folder in /proc is a link that leads to any file.
-fn leads_out(entry: &[u8]) -> bool {
+/// Whether an entry under /proc/PID goes through a link that can lead to any file.
+fn may_link_to_any_file(entry: &[u8]) -> bool {
     let parts: Vec<_> = entry.split(|&byte| byte == b'/').collect();
     parts.iter().any(|&part| part == b"root" || part == b"cwd")
         || parts.iter().rev().skip(2).any(|&part| part == b"fd")
 }
 
 /// `path` is absolute and normalised. `exists` says whether the host has it.
-pub fn locate(path: &[u8], writes: bool, exists: impl FnOnce() -> bool) -> Verdict {
+pub fn locate(path: &[u8], writes: bool, exists: impl FnOnce() -> bool) -> Decision {
     decide(path, writes, stage(), &settings().overrides, exists)
 }
 
@@ -132,43 +138,44 @@ fn decide(
     stage: Stage,
     overrides: &[(Vec<u8>, Side)],
     exists: impl FnOnce() -> bool,
-) -> Verdict {
-    let verdict = |side, reason| Verdict { side, reason, is_lasting: false };
-    let own = |reason| Verdict { side: Side::Host, reason, is_lasting: true };
+) -> Decision {
+    let decision = |side, reason| Decision { side, reason, is_permanent: false };
+    let host_permanently = |reason| Decision { side: Side::Host, reason, is_permanent: true };
     if let Some(&(_, side)) = overrides.iter().find(|(entry, _)| covers(entry, path)) {
-        return verdict(side, "an option says so");
+        return decision(side, "--guest-path, --host-path or --hide covers it");
     }
     if let Some((process, rest)) = paths::process_entry(path) {
         let is_self = process.parse::<i32>().is_err();
-        return match process.parse().map_or(true, pids::is_ours) {
-            true if is_self && SURROUNDINGS.iter().any(|entry| covers(entry, rest)) => {
-                verdict(Side::Guest, "it describes the system")
+        return match process.parse().map_or(true, pids::is_tool_process) {
+            true if is_self && SYSTEM_ENTRIES.iter().any(|entry| covers(entry, rest)) => {
+                decision(Side::Guest, "it describes the system")
             }
-            true if stage == Stage::Listening && leads_out(rest) => NAMED,
-            true => verdict(Side::Host, "it is the tool's own process"),
-            false => verdict(Side::Guest, "it is a process of the guest's"),
+            true if stage == Stage::ReadingEvents && may_link_to_any_file(rest) => MAYBE_FROM_EVENT,
+            true => decision(Side::Host, "it is the tool's own process"),
+            false => decision(Side::Guest, "it is a guest process"),
         };
     }
     match stage {
-        _ if paths::is_special(path) => verdict(Side::Guest, "it describes the system"),
-        _ if RUNTIME.iter().any(|entry| covers(entry, path)) => {
-            own("programs load it for themselves")
+        _ if paths::is_special(path) => decision(Side::Guest, "it describes the system"),
+        _ if RUNTIME_PATHS.iter().any(|entry| covers(entry, path)) => {
+            host_permanently("it is a runtime file that any program may load")
         }
-        Stage::Tool | Stage::Listening if covers(b"/proc", path) || covers(b"/sys", path) => {
-            verdict(Side::Guest, "it describes the system")
+        Stage::Tool | Stage::ReadingEvents if covers(b"/proc", path) || covers(b"/sys", path) => {
+            decision(Side::Guest, "it describes the system")
         }
-        _ if writes => own("the tool writes to it"),
-        // Once it turns out to be a tool, these are the guest's.
-        Stage::Plain
+        _ if writes => host_permanently("the tool writes to it"),
+        // These move to the guest if the process turns out to be a tool, so the decision is not
+        // permanent.
+        Stage::NotATool
             if is_binary(path) || path.starts_with(b"/proc/") || path.starts_with(b"/sys/") =>
         {
-            verdict(Side::Host, "this process is no eBPF tool")
+            decision(Side::Host, "this process is not an eBPF tool")
         }
-        Stage::Plain => own("this process is no eBPF tool"),
-        _ if is_binary(path) => verdict(Side::Guest, "it is a program or a library"),
-        Stage::Listening => NAMED,
-        Stage::Tool if exists() => own("the tool reads no events yet"),
-        Stage::Tool => verdict(Side::Guest, "the host does not have it"),
+        Stage::NotATool => host_permanently("this process is not an eBPF tool"),
+        _ if is_binary(path) => decision(Side::Guest, "it is a program or a library"),
+        Stage::ReadingEvents => MAYBE_FROM_EVENT,
+        Stage::Tool if exists() => host_permanently("the tool has not started to read events"),
+        Stage::Tool => decision(Side::Guest, "it does not exist on the host"),
     }
 }
 
@@ -179,7 +186,7 @@ mod tests {
     use super::*;
 
     #[test]
-    fn a_path_goes_by_how_far_the_tool_has_come() {
+    fn path_routing_depends_on_the_stage() {
         let overrides = [(b"/srv/mine".to_vec(), H), (b"/srv".to_vec(), G)];
         for (path, writes, sides) in [
             ("/etc/tool.conf", false, [H, H, G]),
@@ -202,7 +209,11 @@ mod tests {
         ] {
             let exists = || !path.contains("missing");
             let side = |stage| decide(path.as_bytes(), writes, stage, &overrides, exists).side;
-            assert_eq!([Stage::Plain, Stage::Tool, Stage::Listening].map(side), sides, "{path}");
+            assert_eq!(
+                [Stage::NotATool, Stage::Tool, Stage::ReadingEvents].map(side),
+                sides,
+                "{path}"
+            );
         }
     }
 }

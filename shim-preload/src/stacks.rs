@@ -1,8 +1,9 @@
-//! Room for the dispatcher on a thread that has none for it.
+//! A stack and thread-local storage for the dispatcher, on threads that lack them.
 //!
-//! A call that traps may come on a tiny stack, as in Go, and on a thread that our libc has never heard
-//! of. So the dispatcher gets a stack of ours, and there also the context of a thread of ours that
-//! sleeps for good. Signals must be blocked meanwhile. Nothing here touches a thread's own variables.
+//! A call may trap on a tiny stack, as in Go, and on a thread that the shim's libc does not know.
+//! So the dispatcher runs on one of the shim's stacks. On an unknown thread it also borrows the
+//! thread pointer of a donor thread, which sleeps for ever. Signals must be blocked meanwhile.
+//! Nothing in this module touches thread-local storage.
 
 use std::arch::asm;
 use std::ffi::c_void;
@@ -13,11 +14,11 @@ use crate::gate::{self, host};
 const STACK_BYTES: u64 = 512 << 10;
 const TAKEN: usize = 1;
 
-/// Their tops, or zero for one that is still to be mapped.
+/// The top of each stack, or zero if it is not mapped yet.
 static STACKS: [AtomicUsize; 64] = [const { AtomicUsize::new(0) }; _];
-/// Those that are free.
-static CONTEXTS: [AtomicUsize; 16] = [const { AtomicUsize::new(0) }; _];
-static SLEEPERS: AtomicUsize = AtomicUsize::new(0);
+/// The thread pointers that are free to borrow.
+static THREAD_POINTERS: [AtomicUsize; 16] = [const { AtomicUsize::new(0) }; _];
+static DONOR_THREADS: AtomicUsize = AtomicUsize::new(0);
 
 fn wait_for<T>(mut attempt: impl FnMut() -> Option<T>) -> T {
     let pause = libc::timespec { tv_sec: 0, tv_nsec: 100_000 };
@@ -51,46 +52,55 @@ fn take_stack(slot: &AtomicUsize) -> Option<usize> {
     }
 }
 
-/// Hands over a context that its thread has no more use for.
-pub fn offer(context: usize) {
-    let _ = CONTEXTS.iter().any(|slot| slot.compare_exchange(0, context, SeqCst, SeqCst).is_ok());
+/// Adds a thread pointer that its thread no longer uses to the pool.
+pub fn donate_thread_pointer(thread_pointer: usize) {
+    let _ = THREAD_POINTERS
+        .iter()
+        .any(|slot| slot.compare_exchange(0, thread_pointer, SeqCst, SeqCst).is_ok());
 }
 
-/// From a seat, before there is one more thread that needs a context.
-pub fn add_context() {
+/// Starts a donor thread. Call it on a shim stack, before another thread comes to need a thread
+/// pointer.
+pub fn spawn_donor_thread() {
     extern "C" fn sleep(_: *mut c_void) -> *mut c_void {
-        offer(gate::context());
+        donate_thread_pointer(gate::thread_pointer());
         loop {
             // SAFETY: no pointers.
             unsafe { host(libc::SYS_pause, [0; 6]) };
         }
     }
-    if SLEEPERS.fetch_add(1, SeqCst) < CONTEXTS.len() - 1 {
+    if DONOR_THREADS.fetch_add(1, SeqCst) < THREAD_POINTERS.len() - 1 {
         // SAFETY: the thread inherits our blocked signals, and takes no argument.
         unsafe { libc::pthread_create(&mut 0, std::ptr::null(), sleep, std::ptr::null_mut()) };
     }
 }
 
-/// After libc's own fork(), which takes the sleepers' memory back.
-pub fn forget_contexts() {
-    CONTEXTS.iter().for_each(|slot| slot.store(0, SeqCst));
-    SLEEPERS.store(0, SeqCst);
+/// Must be called after libc's own fork(), which reclaims the memory of the donor threads.
+pub fn forget_donor_threads() {
+    THREAD_POINTERS.iter().for_each(|slot| slot.store(0, SeqCst));
+    DONOR_THREADS.store(0, SeqCst);
 }
 
-pub fn seated<T>(work: impl FnOnce() -> T) -> T {
+pub fn run_on_shim_stack<T>(work: impl FnOnce() -> T) -> T {
     extern "C" fn run(work: &mut &mut dyn FnMut()) {
         work();
     }
     let (slot, top) = wait_for(|| STACKS.iter().find_map(|slot| Some((slot, take_stack(slot)?))));
-    let own = gate::context();
-    let free = || CONTEXTS.iter().map(|slot| slot.swap(0, SeqCst)).find(|&context| context != 0);
-    let borrowed = (!gate::is_native(own)).then(|| wait_for(free));
+    let own = gate::thread_pointer();
+    let free = || {
+        THREAD_POINTERS
+            .iter()
+            .map(|slot| slot.swap(0, SeqCst))
+            .find(|&thread_pointer| thread_pointer != 0)
+    };
+    let borrowed = (!gate::is_shim_libc_thread(own)).then(|| wait_for(free));
 
     let (mut work, mut outcome) = (Some(work), None);
     let mut once: &mut dyn FnMut() = &mut || outcome = work.take().map(|work| work());
-    // SAFETY: the stack and the context are ours until they are put back, and only `work` runs on them.
+    // SAFETY: the stack and the thread pointer are ours until they are returned to their pools, and
+    // only `work` runs on them.
     unsafe {
-        borrowed.inspect(|&context| gate::set_context(context));
+        borrowed.inspect(|&thread_pointer| gate::set_thread_pointer(thread_pointer));
         asm!(
             "mov r12, rsp",
             "mov rsp, rsi",
@@ -102,9 +112,9 @@ pub fn seated<T>(work: impl FnOnce() -> T) -> T {
             out("r12") _,
             clobber_abi("C"),
         );
-        if let Some(context) = borrowed {
-            gate::set_context(own);
-            offer(context);
+        if let Some(thread_pointer) = borrowed {
+            gate::set_thread_pointer(own);
+            donate_thread_pointer(thread_pointer);
         }
     }
     slot.store(top, SeqCst);

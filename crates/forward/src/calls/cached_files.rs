@@ -1,4 +1,4 @@
-//! Large files that stay the same, which the daemon keeps for all of a guest's tools.
+//! Large guest files that rarely change, which the daemon caches for all of a guest's tools.
 
 use std::fs::File;
 use std::hash::{DefaultHasher, Hasher};
@@ -13,9 +13,9 @@ use super::files;
 use crate::Result;
 use crate::session::Session;
 
-const MOST_BYTES: usize = 128 << 20;
+const MAX_FILE_BYTES: usize = 128 << 20;
 const SYMBOLS: &[u8] = b"/proc/kallsyms";
-/// With whether each changes when a module comes or goes.
+/// Each path, and whether the file changes when a module is loaded or unloaded.
 const FILES: &[(&[u8], bool)] = &[
     (b"/sys/kernel/btf/vmlinux", false),
     (SYMBOLS, true),
@@ -23,35 +23,36 @@ const FILES: &[(&[u8], bool)] = &[
     (b"/sys/kernel/debug/tracing/available_filter_functions", true),
 ];
 
-/// The kept symbols lack those of eBPF programs, which come and go. One that looks at programs or stacks needs them.
-pub static LOOKS_AT_PROGRAMS: AtomicBool = AtomicBool::new(false);
+/// The cached kallsyms omits the symbols of eBPF programs, which change often. A tool that inspects
+/// programs or stacks needs them, and so bypasses the cache.
+pub static NEEDS_BPF_SYMBOLS: AtomicBool = AtomicBool::new(false);
 
-/// `None` leaves it to be opened in the guest.
+/// Opens the cached copy of a file. Returns `None` if the file must be opened in the guest.
 pub fn open(session: &Session, path: &[u8], flags: i32) -> Option<Result<i64>> {
     let &(_, has_modules) = FILES.iter().find(|(known, _)| *known == path)?;
     if flags & (libc::O_ACCMODE | libc::O_PATH | libc::O_DIRECTORY) != libc::O_RDONLY
         || session.facts.boot_id.is_empty()
-        || path == SYMBOLS && LOOKS_AT_PROGRAMS.load(Relaxed)
+        || path == SYMBOLS && NEEDS_BPF_SYMBOLS.load(Relaxed)
     {
         return None;
     }
-    // The guest's owner may have forbidden it since.
+    // The guest's owner may have denied access since the file was cached.
     files::exists(path.into()).ok()?;
     let mut version = DefaultHasher::new();
     version.write(session.facts.boot_id.as_bytes());
     if has_modules {
-        let modules = files::read_all(b"/proc/modules", MOST_BYTES).ok()?;
+        let modules = files::read_all(b"/proc/modules", MAX_FILE_BYTES).ok()?;
         for line in modules.split(|&byte| byte == b'\n') {
-            // Not its count of users.
+            // Name, size and address, but not the reference count.
             let words = line.split(|&byte| byte == b' ').enumerate();
             words
                 .filter(|(index, _)| matches!(index, 0 | 1 | 5))
                 .for_each(|(_, word)| version.write(word));
         }
     }
-    let mut file = File::from(session.lease.kept(path, version.finish()).ok()?);
+    let mut file = File::from(session.lease.cached_file(path, version.finish()).ok()?);
     if !fcntl_get_seals(&file).ok()?.contains(SealFlags::WRITE) {
-        let mut contents = files::read_all(path, MOST_BYTES).ok()?;
+        let mut contents = files::read_all(path, MAX_FILE_BYTES).ok()?;
         if path == SYMBOLS {
             let lines = contents.split_inclusive(|&byte| byte == b'\n');
             contents =
@@ -60,7 +61,7 @@ pub fn open(session: &Session, path: &[u8], flags: i32) -> Option<Result<i64>> {
         file.write_all(&contents).ok()?;
         fcntl_add_seals(&file, SealFlags::WRITE | SealFlags::GROW | SealFlags::SHRINK).ok()?;
     }
-    // Anew, for a position of its own and the lowest number.
+    // Reopen it, to get a separate file offset and the lowest free descriptor number.
     let moved = rustix::io::fcntl_dupfd_cloexec(file, 100).ok()?;
     let flags = OFlags::from_bits_retain((flags & libc::O_CLOEXEC) as u32);
     let opened =
