@@ -4,13 +4,11 @@
 //! frame = u32 TLS length, u32 bulk length (little-endian), TLS records, bulk
 //! ```
 //!
-//! The bulk is for pages that are already encrypted, and would gain nothing from being encrypted a
-//! second time. For a receiver that cannot authenticate them itself, a GMAC of the bulk follows the
-//! message in its TLS records. The handshake uses the same frames.
+//! The bulk carries pages that are already encrypted. If the receiver cannot authenticate them, a
+//! GMAC of the bulk follows the message in its TLS records. The handshake uses the same frames.
 //!
-//! If the client asks for the bulk in TLS, and always in version 1, no frame has a bulk part. The
-//! bulk's length, as a u32, then follows the message in its records, and the bulk fills the records
-//! of the next frames.
+//! If the client asks for the bulk in TLS, and always in version 1, no frame has a bulk part: its
+//! length (u32) follows the message in its records, and the bulk fills the next frames' records.
 
 mod listener;
 
