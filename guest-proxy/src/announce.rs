@@ -1,4 +1,4 @@
-//! The guest's root says which processes hold no secrets, so that their pages need not be sealed.
+//! The guest's root declares which processes have no secrets, so that their pages need not be encrypted.
 //!
 //! Each is a file in a folder that only root can write to, named by its pid and start time. So the
 //! list survives a restart of the proxy, and ends with the boot.
@@ -12,7 +12,7 @@ use rustix::fs::inotify::{self, CreateFlags, WatchFlags};
 use yagura_wire::link::Process;
 
 pub const DIR: &str = "/run/yagura-announced";
-const MOST: usize = 1024;
+const MAX_ANNOUNCED: usize = 1024;
 
 fn start_ticks(pid: u32) -> Option<u64> {
     crate::stat::read(pid).map(|stat| stat.start_ticks)
@@ -22,7 +22,9 @@ fn make_dir() -> io::Result<()> {
     DirBuilder::new().recursive(true).mode(0o700).create(DIR)?;
     let dir = fs::symlink_metadata(DIR)?;
     if !dir.is_dir() || dir.uid() != 0 || dir.mode() & 0o022 != 0 {
-        return Err(io::Error::other(format!("{DIR} is not root's alone")));
+        return Err(io::Error::other(format!(
+            "{DIR} must be a directory that root owns and that only root can write to"
+        )));
     }
     Ok(())
 }
@@ -33,7 +35,7 @@ pub fn announce(pid: &str) -> Result<(), String> {
         return Err("only root can announce a process".into());
     }
     let process = pid.parse().ok().and_then(|pid| Some((pid, start_ticks(pid)?)));
-    let (pid, ticks) = process.ok_or(format!("there is no process {pid}"))?;
+    let (pid, ticks) = process.ok_or(format!("cannot announce process {pid}: no such process"))?;
     make_dir()
         .and_then(|()| fs::write(format!("{DIR}/{pid}-{ticks}"), ""))
         .map_err(|error| error.to_string())
@@ -47,18 +49,18 @@ pub fn watch() -> io::Result<OwnedFd> {
     Ok(watcher)
 }
 
-/// Those that still live. The others' files are removed.
+/// The announced processes that are still running. Removes the files of those that have exited.
 pub fn list() -> Vec<Process> {
-    let living = |file: fs::DirEntry| {
+    let if_running = |file: fs::DirEntry| {
         let name = file.file_name().into_string().ok()?;
         let (pid, ticks) = name.split_once('-')?;
-        let one = Process { pid: pid.parse().ok()?, start_ticks: ticks.parse().ok()? };
-        if start_ticks(one.pid) == Some(one.start_ticks) {
-            return Some(one);
+        let process = Process { pid: pid.parse().ok()?, start_ticks: ticks.parse().ok()? };
+        if start_ticks(process.pid) == Some(process.start_ticks) {
+            return Some(process);
         }
         let _ = fs::remove_file(file.path());
         None
     };
     let files = make_dir().and_then(|()| fs::read_dir(DIR));
-    files.into_iter().flatten().flatten().filter_map(living).take(MOST).collect()
+    files.into_iter().flatten().flatten().filter_map(if_running).take(MAX_ANNOUNCED).collect()
 }

@@ -1,4 +1,4 @@
-//! Notices CPUs that come online. A tool opens its buffers for the CPUs that there are when it starts.
+//! Notices CPUs that come online. A tool opens its buffers for the CPUs that are online when it starts.
 
 use std::io;
 use std::os::fd::OwnedFd;
@@ -7,7 +7,7 @@ use rustix::io::Errno;
 use rustix::net::netlink::{KOBJECT_UEVENT, SocketAddrNetlink};
 use rustix::net::{self, AddressFamily, SocketFlags, SocketType};
 
-/// Becomes readable when the kernel has news of any device.
+/// Becomes readable when the kernel sends a uevent for any device.
 pub fn watch() -> io::Result<OwnedFd> {
     const FROM_KERNEL: u32 = 1;
     let flags = SocketFlags::CLOEXEC | SocketFlags::NONBLOCK;
@@ -17,7 +17,7 @@ pub fn watch() -> io::Result<OwnedFd> {
     Ok(socket)
 }
 
-/// Reads all that news. Returns whether a CPU has come online, or may have.
+/// Reads all pending uevents. Returns whether a CPU has come online, or may have.
 pub fn has_come_online(socket: &OwnedFd) -> bool {
     let (mut message, mut found) = ([0; 64], false);
     loop {

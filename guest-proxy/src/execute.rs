@@ -22,23 +22,23 @@ pub fn run(call: Syscall, options: &Options) -> Response {
     execute(&call).unwrap_or_else(|errno| answer(Err(errno)))
 }
 
-/// Admits only calls from the tables, on the tool's own descriptors and on allowed paths.
+/// Allows only calls from the tables, on the tool's own descriptors and on allowed paths.
 #[expect(clippy::result_large_err, reason = "the error is the response itself")]
 fn check(call: &Syscall, options: &Options) -> Result<(), Response> {
-    let unknown = || refuse(Errno::NOSYS, "the guest's proxy is too old for this call".into());
+    let unknown = || refuse(Errno::NOSYS, "the guest proxy is too old to support this call".into());
     let table = syscalls::find(call.number.into()).ok_or_else(unknown)?;
     if call.args.len() != table.args.len() {
         return Err(unknown());
     }
     let writes = table.writes(&call.args);
-    let barred = |path: &[u8]| {
+    let denied = |path: &[u8]| {
         let path = String::from_utf8_lossy(path);
-        refuse(Errno::ACCESS, format!("the guest's proxy does not allow {path}"))
+        refuse(Errno::ACCESS, format!("the guest proxy does not allow {path}"))
     };
     // A file that was opened for reading must not be changed by way of its descriptor.
     let check_change = |fd: i32| match rustix::fs::readlink(format!("/proc/self/fd/{fd}"), []) {
         Ok(file) if file.as_bytes().starts_with(b"/") && !options.allows(file.as_bytes(), true) => {
-            Err(barred(file.as_bytes()))
+            Err(denied(file.as_bytes()))
         }
         _ => Ok(()),
     };
@@ -48,7 +48,7 @@ fn check(call: &Syscall, options: &Options) -> Result<(), Response> {
         match paths::descriptor_entry(path) {
             _ if path.is_empty() && writes && parent.is_none() => check_change(call.args[0] as i32),
             _ if path.is_empty() => Ok(()),
-            _ if !options.allows(path, writes) => Err(barred(path)),
+            _ if !options.allows(path, writes) => Err(denied(path)),
             Some((_, _, fd)) if writes => check_change(fd),
             _ => Ok(()),
         }
@@ -176,7 +176,7 @@ fn written(block: &Block, mut bytes: Vec<u8>, result: i64) -> Option<(usize, Vec
     Some((0, bytes))
 }
 
-/// Moves a new descriptor to the number that it has in the tool, and says what it is.
+/// Moves a new descriptor to the number that it has in the tool, and describes what it refers to.
 fn install(syscall: i64, fd: i32, wanted: i32) -> Result<Object, Errno> {
     sys::move_tool_fd(fd, wanted)?;
     let kind = match syscall {

@@ -1,4 +1,4 @@
-//! Which physical frames lie behind our mappings.
+//! Finds the physical page frames that back our mappings.
 
 use std::fs::File;
 use std::io;
@@ -13,7 +13,7 @@ use yagura_wire::session::Frames;
 
 use crate::sys::{self, Region};
 
-/// The frames of a populated region, or `None` if the kernel does not tell.
+/// The frames of a populated region, or `None` if the kernel does not reveal them.
 pub fn of(region: &Region) -> Option<Frames> {
     const PRESENT: u64 = 1 << 63;
     const FRAME: u64 = (1 << 55) - 1;
@@ -46,7 +46,7 @@ pub fn of(region: &Region) -> Option<Frames> {
 pub struct QueuePages {
     pub region: Region,
     pub guard: NonZeroU64,
-    _anchor: OwnedFd,
+    _pinning_pipe: OwnedFd,
 }
 
 impl QueuePages {
@@ -64,6 +64,6 @@ impl QueuePages {
         if spliced != region.len {
             return Err(io::ErrorKind::OutOfMemory.into());
         }
-        Ok(Self { region, guard, _anchor: sys::set_aside(read)? })
+        Ok(Self { region, guard, _pinning_pipe: sys::dup_above_tool_fds(read)? })
     }
 }

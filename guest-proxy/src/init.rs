@@ -1,4 +1,5 @@
-//! The proxy as a guest's first process: it runs the real init, and keeps a proxy running beside that, or outside.
+//! The proxy as a guest's first process: it runs the real init, and keeps a proxy running, either
+//! beside init or outside init's PID namespace.
 //!
 //! The daemon sets `yagura_init`, `yagura_doors` and `yagura_outside` on the kernel's command line.
 
@@ -19,12 +20,12 @@ use crate::options::Options;
 use crate::{launch, supervisor};
 
 /// After this long, init is no longer expected to switch to another root.
-const BOOT: Duration = Duration::from_secs(600);
+const BOOT_TIMEOUT: Duration = Duration::from_secs(600);
 
 /// `None` in the child.
 fn fork(flags: libc::c_int) -> io::Result<Option<Pid>> {
-    // SAFETY: there is no other thread, and with no stack given the child has a copy of ours. One that is made
-    // by the bare call only executes a program.
+    // SAFETY: there is no other thread, and with no stack given the child has a copy of ours. A child
+    // of the raw clone() only executes a program.
     match unsafe {
         if flags == 0 {
             libc::fork().into()
@@ -37,50 +38,52 @@ fn fork(flags: libc::c_int) -> io::Result<Option<Pid>> {
     }
 }
 
-fn mount_kernels(kind: &str, at: &str) -> rustix::io::Result<()> {
+fn mount_pseudo_fs(kind: &str, at: &str) -> rustix::io::Result<()> {
     mount(kind, at, kind, MountFlags::empty(), None::<&CStr>)
 }
 
-/// One that is in nobody's way when the root is switched.
+/// A detached mount of /proc, which does not get in the way when init switches the root.
 fn private_proc() -> io::Result<OwnedFd> {
-    const PLACE: &str = "/.yagura";
-    mkdir(PLACE, Mode::RWXU).and_then(|()| mount_kernels("proc", PLACE))?;
-    let proc = open(PLACE, OFlags::PATH | OFlags::CLOEXEC, Mode::empty());
-    Ok(unmount(PLACE, UnmountFlags::DETACH).and_then(|()| rmdir(PLACE)).and(proc)?)
+    const MOUNT_POINT: &str = "/.yagura";
+    mkdir(MOUNT_POINT, Mode::RWXU).and_then(|()| mount_pseudo_fs("proc", MOUNT_POINT))?;
+    let proc = open(MOUNT_POINT, OFlags::PATH | OFlags::CLOEXEC, Mode::empty());
+    Ok(unmount(MOUNT_POINT, UnmountFlags::DETACH).and_then(|()| rmdir(MOUNT_POINT)).and(proc)?)
 }
 
 pub fn run() -> io::Error {
-    let [init, doors, outside] = ["yagura_init", "yagura_doors", "yagura_outside"]
+    let [init, transports, outside] = ["yagura_init", "yagura_doors", "yagura_outside"]
         .map(|key| env::var(key).unwrap_or_default());
     let start = || {
         let proc = private_proc()?;
         if fork(0)?.is_none() {
-            tend(&proc, &doors, !outside.is_empty());
+            supervise_proxy(&proc, &transports, !outside.is_empty());
         }
         // It shares our root, so that the kernel's helpers follow it to the real one.
         let contained = (!outside.is_empty()).then(|| fork(libc::CLONE_NEWPID | libc::CLONE_FS));
         contained.transpose().map(|pid| pid.flatten().zip(Some(proc)))
     };
     match start() {
-        Ok(Some((contained, proc))) => return outlive(contained, &proc),
+        Ok(Some((contained, proc))) => return wait_then_reboot(contained, &proc),
         Ok(None) => {}
-        Err(error) => eprintln!("yagura-proxy: booting without it: {error}"),
+        Err(error) => eprintln!("yagura-proxy: booting without the proxy: {error}"),
     }
     let path = CString::new(&*init).unwrap_or_default();
     // SAFETY: the path and the list end in null.
-    let execute = |words| _ = unsafe { libc::execv(path.as_ptr(), words) };
-    launch::become_([init.into()].into_iter().chain(env::args_os().skip(1)), execute)
+    let execute = |argv| _ = unsafe { libc::execv(path.as_ptr(), argv) };
+    launch::exec_with([init.into()].into_iter().chain(env::args_os().skip(1)), execute)
 }
 
-/// In a PID namespace, a reboot or a power-off only ends its init, by a signal that says which.
-fn outlive(init: Pid, proc: &OwnedFd) -> io::Error {
+/// Waits for init to exit, then reboots or powers off the guest. Inside a PID namespace, reboot() only
+/// kills that namespace's init, with a signal that says which of the two was requested.
+fn wait_then_reboot(init: Pid, proc: &OwnedFd) -> io::Error {
     let status = loop {
         match wait(WaitOptions::NOHANG) {
             Ok(Some((pid, status))) if pid == init => break status,
             Ok(Some(_)) => continue,
             _ => sleep(Duration::from_millis(500)),
         }
-        // It is ending, and waits for all in its namespace, which those that the proxy holds keep it from.
+        // Init is exiting and waits for every process in its namespace. Those that the proxy holds
+        // cannot finish, so stop the proxy.
         if statat(proc, format!("{}/root", init.as_raw_pid()), AtFlags::empty()).is_err() {
             // SAFETY: no pointers.
             unsafe { libc::kill(-1, libc::SIGTERM) };
@@ -93,11 +96,11 @@ fn outlive(init: Pid, proc: &OwnedFd) -> io::Error {
 }
 
 /// Keeps one proxy running in init's root, wherever that is.
-fn tend(proc: &OwnedFd, doors: &str, is_outside: bool) -> ! {
+fn supervise_proxy(proc: &OwnedFd, transports: &str, is_outside: bool) -> ! {
     unsafe extern "C" {
         static program_invocation_name: *mut u8;
     }
-    // SAFETY: it points to the first argument, which is not empty. With this sign, systemd spares a process
+    // SAFETY: it points to the first argument, which is not empty. With this prefix, systemd spares a process
     // when it switches the root.
     unsafe { program_invocation_name.write(b'@') };
     let _ = rustix::process::setsid();
@@ -113,12 +116,17 @@ fn tend(proc: &OwnedFd, doors: &str, is_outside: bool) -> ! {
         let Some(ours) = root() else { continue };
         let proxy = match fork(0) {
             Ok(Some(proxy)) => proxy,
-            Ok(None) => std::process::exit(serve(proc, doors, is_outside).is_err().into()),
+            Ok(None) => std::process::exit(serve(proc, transports, is_outside).is_err().into()),
             Err(_) => continue,
         };
-        let patience =
-            || if started.elapsed() < BOOT { WaitOptions::NOHANG } else { WaitOptions::empty() };
-        while let Ok(None) = waitpid(Some(proxy), patience()) {
+        let wait_options = || {
+            if started.elapsed() < BOOT_TIMEOUT {
+                WaitOptions::NOHANG
+            } else {
+                WaitOptions::empty()
+            }
+        };
+        while let Ok(None) = waitpid(Some(proxy), wait_options()) {
             if root().is_some_and(|now| now != ours) {
                 let _ = kill_process(proxy, Signal::TERM);
             }
@@ -127,7 +135,7 @@ fn tend(proc: &OwnedFd, doors: &str, is_outside: bool) -> ! {
     }
 }
 
-fn serve(proc: &OwnedFd, doors: &str, is_outside: bool) -> io::Result<()> {
+fn serve(proc: &OwnedFd, transports: &str, is_outside: bool) -> io::Result<()> {
     fchdir(openat(proc, "1/root", OFlags::PATH | OFlags::CLOEXEC, Mode::empty())?)
         .and_then(|()| chroot("."))?;
     if is_outside {
@@ -135,16 +143,16 @@ fn serve(proc: &OwnedFd, doors: &str, is_outside: bool) -> io::Result<()> {
         unsafe { rustix::thread::unshare_unsafe(rustix::thread::UnshareFlags::NEWNS)? };
         mount_change("/", MountPropagationFlags::REC | MountPropagationFlags::PRIVATE)?;
         // The guest's /proc does not show us, and it may not have mounted the others yet.
-        mount_kernels("proc", "/proc")?;
+        mount_pseudo_fs("proc", "/proc")?;
         for (kind, at) in [
             ("cgroup2", "fs/cgroup"),
             ("bpf", "fs/bpf"),
             ("tracefs", "kernel/tracing"),
             ("debugfs", "kernel/debug"),
         ] {
-            let _ = mount_kernels(kind, &format!("/sys/{at}"));
+            let _ = mount_pseudo_fs(kind, &format!("/sys/{at}"));
         }
     }
-    let arguments = doors.split(',').map(|door| format!("--{door}")).collect();
+    let arguments = transports.split(',').map(|transport| format!("--{transport}")).collect();
     supervisor::run(&Options::parse(arguments).map_err(io::Error::other)?)
 }

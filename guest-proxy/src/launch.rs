@@ -10,19 +10,18 @@ use rustix::fs::{FlockOperation, MemfdFlags, Mode, OFlags, memfd_create};
 
 const LOCK: &str = "/run/yagura-proxy.lock";
 
-/// Runs a program in this process's place, and so returns only an error. `execute` is given the arguments.
-pub fn become_(
-    words: impl Iterator<Item = OsString>,
+/// Builds an argv and passes it to `execute`, which must call exec. Returns only if that fails.
+pub fn exec_with(
+    args: impl Iterator<Item = OsString>,
     execute: impl FnOnce(*const *const libc::c_char),
 ) -> io::Error {
-    let words: Vec<_> = words.filter_map(|word| CString::new(word.into_vec()).ok()).collect();
-    let pointers: Vec<_> =
-        words.iter().map(|word| word.as_ptr()).chain([std::ptr::null()]).collect();
+    let args: Vec<_> = args.filter_map(|arg| CString::new(arg.into_vec()).ok()).collect();
+    let pointers: Vec<_> = args.iter().map(|arg| arg.as_ptr()).chain([std::ptr::null()]).collect();
     execute(pointers.as_ptr());
     io::Error::last_os_error()
 }
 
-/// Returns only if that fails. The file on disk stays as it is.
+/// Replaces this process with `program`, leaving the file on disk as it is. Returns only on failure.
 pub fn upgrade(program: &[u8], arguments: &[String]) -> io::Error {
     let file =
         memfd_create("yagura-proxy", MemfdFlags::CLOEXEC).map(File::from).map_err(io::Error::from);
@@ -30,24 +29,24 @@ pub fn upgrade(program: &[u8], arguments: &[String]) -> io::Error {
         Ok(file) => file,
         Err(error) => return error,
     };
-    let words = std::env::args_os().take(1).chain(arguments.iter().map(Into::into));
-    become_(words, |words| {
-        let (nothing, call) = ([std::ptr::null::<u8>()], libc::SYS_execveat);
+    let args = std::env::args_os().take(1).chain(arguments.iter().map(Into::into));
+    exec_with(args, |args| {
+        let (empty_env, call) = ([std::ptr::null::<u8>()], libc::SYS_execveat);
         // SAFETY: the path and both lists end in null.
         unsafe {
             libc::syscall(
                 call,
                 file.as_raw_fd(),
                 c"".as_ptr(),
-                words,
-                nothing.as_ptr(),
+                args,
+                empty_env.as_ptr(),
                 libc::AT_EMPTY_PATH,
             )
         };
     })
 }
 
-/// Goes into the background, unless another has done so. Returns whether this process is to serve.
+/// Goes into the background, unless another proxy already has. Returns whether this process is to serve.
 pub fn detach() -> io::Result<bool> {
     // It stays open through an upgrade.
     let lock = rustix::fs::open(LOCK, OFlags::CREATE | OFlags::RDONLY, Mode::RUSR)?;
@@ -62,8 +61,8 @@ pub fn detach() -> io::Result<bool> {
     }
 }
 
-/// For one that has detached, at its end.
-pub fn vanish() {
+/// Removes the files of a detached proxy when it exits.
+pub fn remove_runtime_files() {
     let _ = fs::remove_dir(crate::announce::DIR);
     let _ = fs::remove_file(LOCK);
 }

@@ -2,12 +2,12 @@
 
 mod announce;
 mod cpus;
-mod doors;
 mod execute;
 mod frames;
 mod holds;
 mod init;
 mod launch;
+mod listeners;
 mod mapping;
 mod options;
 mod park;
@@ -25,11 +25,11 @@ use std::process::ExitCode;
 
 use options::{Options, USAGE};
 
-/// `begin` says whether to go on.
-fn serve(args: Vec<String>, begin: fn() -> std::io::Result<bool>) -> Result<(), String> {
+/// `prepare` runs first, and returns whether this process should serve.
+fn serve(args: Vec<String>, prepare: fn() -> std::io::Result<bool>) -> Result<(), String> {
     let options = Options::parse(args).map_err(|problem| format!("{problem}\n\n{USAGE}"))?;
-    let served =
-        begin().and_then(|goes_on| if goes_on { supervisor::run(&options) } else { Ok(()) });
+    let served = prepare()
+        .and_then(|should_serve| if should_serve { supervisor::run(&options) } else { Ok(()) });
     served.map_err(|error| error.to_string())
 }
 

@@ -46,7 +46,7 @@ impl Mappings {
         self.0.values().any(|mapping| mapping.relay.is_none())
     }
 
-    /// Takes over what the tool wrote.
+    /// Applies what the tool wrote.
     pub fn push(&mut self, pushed: &[Changes]) {
         for changes in pushed {
             match self.0.get_mut(&changes.id).filter(|mapping| mapping.writable) {

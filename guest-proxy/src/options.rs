@@ -10,12 +10,12 @@ usage: yagura-proxy [--vsock] [--serial] [--tcp PORT --key FILE] [--any-host-por
   --vsock          listen on vsock
   --serial         serve the virtio-serial port org.yagura.proxy
   --tcp PORT       listen on TCP, for a host that has the key in FILE
-  --any-host-port  on vsock, admit unprivileged host ports too
-  --allow PATH     let tools at only these paths and what is below them. By default they
+  --any-host-port  on vsock, also accept connections from unprivileged host ports
+  --allow PATH     restrict tools to these paths and what is below them. By default they
                    may read any file, and write to the kernel's interfaces for eBPF
   --no-upgrade     never run a newer proxy that the host sends. --allow implies it
 
-  announce PID     tell the host that a process holds no secrets";
+  announce PID     tell the host that a process has no secrets in its memory";
 
 #[derive(Default)]
 pub struct Options {
@@ -23,9 +23,9 @@ pub struct Options {
     pub serial: bool,
     pub tcp: Option<u16>,
     pub key: Vec<u8>,
-    /// Whether the host has started it.
+    /// Whether the host started this proxy.
     pub transient: bool,
-    /// For its successor.
+    /// The command line, to pass to the new program in an upgrade.
     pub arguments: Vec<String>,
     no_upgrade: bool,
     any_host_port: bool,
@@ -63,22 +63,22 @@ impl Options {
             }
         }
         if !options.vsock && !options.serial && options.tcp.is_none() {
-            return Err("give --vsock, --serial or --tcp".into());
+            return Err("one of --vsock, --serial and --tcp is required".into());
         }
         if options.tcp.is_some() == options.key.is_empty() {
-            return Err("--tcp and --key go together".into());
+            return Err("--tcp and --key must be used together".into());
         }
         Ok(options)
     }
 
-    /// A limit that the host could replace would be none.
+    /// `--allow` forbids upgrades, since the host could otherwise send a proxy that ignores it.
     pub fn can_upgrade(&self) -> bool {
         !self.no_upgrade && self.allowed.is_empty()
     }
 
     /// Whether a vsock peer is the host's daemon. Every user of the host can connect from its
     /// address, but only a privileged one from a low port.
-    pub fn admits(&self, cid: u32, port: u32) -> bool {
+    pub fn accepts_peer(&self, cid: u32, port: u32) -> bool {
         cid == vsock::VMADDR_CID_HOST && (port <= LAST_PRIVILEGED_PORT || self.any_host_port)
     }
 
@@ -101,16 +101,20 @@ mod tests {
     }
 
     #[test]
-    fn only_the_privileged_host_is_admitted() {
+    fn only_privileged_host_ports_are_accepted() {
         let options = parse("--vsock");
-        assert!(options.admits(2, 1023));
-        assert!(!options.admits(2, 1024) && !options.admits(1, 5) && !options.admits(3, 5));
+        assert!(options.accepts_peer(2, 1023));
+        assert!(
+            !options.accepts_peer(2, 1024)
+                && !options.accepts_peer(1, 5)
+                && !options.accepts_peer(3, 5)
+        );
         let options = parse("--vsock --any-host-port");
-        assert!(options.admits(2, 1 << 30) && !options.admits(1, 1 << 30));
+        assert!(options.accepts_peer(2, 1 << 30) && !options.accepts_peer(1, 1 << 30));
     }
 
     #[test]
-    fn the_owner_limits_paths() {
+    fn allow_restricts_the_paths_that_tools_can_use() {
         let options = parse("--serial --allow /sys/kernel/btf");
         assert!(
             options.allows(b"/sys/kernel/btf/vmlinux", true)

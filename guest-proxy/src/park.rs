@@ -9,11 +9,11 @@ use yagura_wire::session::Borrow;
 use crate::sys;
 
 /// How long descriptors that nobody fetches stay open.
-const PATIENCE: libc::timespec = libc::timespec { tv_sec: 30, tv_nsec: 0 };
-/// A real-time signal, since those are counted.
+const FETCH_TIMEOUT: libc::timespec = libc::timespec { tv_sec: 30, tv_nsec: 0 };
+/// A real-time signal, since those are queued rather than merged.
 const FETCHED: i32 = 40;
 
-/// Forks a process that has just `fds`, until each has been fetched. Returns its pid.
+/// Forks a process that keeps only `fds` open, until each has been fetched. Returns its pid.
 pub fn park(mut fds: Vec<i32>) -> Result<i64, Errno> {
     fds.iter().try_for_each(|&fd| sys::tool_fd(fd).map(drop))?;
     fds.sort_unstable();
@@ -35,16 +35,17 @@ pub fn park(mut fds: Vec<i32>) -> Result<i64, Errno> {
             }
             first = kept.saturating_add(1);
         }
-        let _ =
-            fds.iter().all(|_| libc::sigtimedwait(&fetched, std::ptr::null_mut(), &PATIENCE) > 0);
+        let _ = fds
+            .iter()
+            .all(|_| libc::sigtimedwait(&fetched, std::ptr::null_mut(), &FETCH_TIMEOUT) > 0);
         libc::_exit(0)
     }
 }
 
-/// Returns 1, which a proxy that knows nothing of this does not.
+/// Copies a parked descriptor. Returns 1, which a proxy too old for this operation never does.
 pub fn borrow(Borrow { holder, from, to }: Borrow) -> Result<i64, Errno> {
     let pid = Pid::from_raw((holder as i32).max(0)).ok_or(Errno::SRCH)?;
-    let process = sys::set_aside(pidfd_open(pid, PidfdFlags::empty())?)?;
+    let process = sys::dup_above_tool_fds(pidfd_open(pid, PidfdFlags::empty())?)?;
     let program = |process: &str| {
         rustix::fs::stat(format!("/proc/{process}/exe")).map(|s| (s.st_dev, s.st_ino))
     };

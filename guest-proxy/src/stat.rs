@@ -1,4 +1,4 @@
-//! What /proc/PID/stat and status say of a process.
+//! Parses /proc/PID/stat and /proc/PID/status.
 
 pub struct Stat {
     pub name: Vec<u8>,
@@ -21,7 +21,7 @@ pub fn read(pid: u32) -> Option<Stat> {
     })
 }
 
-/// Some numbers from a thread's status.
+/// The named numeric fields of a thread's status file.
 pub fn status<const N: usize>(tid: u32, names: [&str; N], radix: u32) -> [Option<u64>; N] {
     let status = std::fs::read(format!("/proc/{tid}/status")).unwrap_or_default();
     let status = String::from_utf8_lossy(&status);

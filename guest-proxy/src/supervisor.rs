@@ -21,9 +21,9 @@ use yagura_wire::{FD_LIMIT, VERSIONS, common_version};
 use crate::holds::Holds;
 use crate::options::Options;
 use crate::transport::Stream;
-use crate::{announce, cpus, doors, launch, sys, worker};
+use crate::{announce, cpus, launch, listeners, sys, worker};
 
-/// In one piece, so that a file's version can be found in it.
+/// One contiguous string, so that the version can be found by searching the binary.
 const NAME: &str = concat!("yagura-proxy/", env!("CARGO_PKG_VERSION"));
 const MAX_PROGRAM: usize = 16 << 20;
 const MAX_WORKERS: usize = 256;
@@ -33,7 +33,7 @@ struct Supervisor<'a> {
     options: &'a Options,
     control: Option<Stream>,
     /// CALLS streams whose EVENTS stream is still to come.
-    halves: BTreeMap<u64, Stream>,
+    pending_sessions: BTreeMap<u64, Stream>,
     workers: BTreeMap<u64, Pid>,
     stopping: bool,
     holds: Holds,
@@ -43,7 +43,7 @@ struct Supervisor<'a> {
 
 pub fn run(options: &Options) -> io::Result<()> {
     let context = |what: &'static str| move |e: io::Error| io::Error::other(format!("{what}: {e}"));
-    // After an upgrade it has the name of its descriptor.
+    // After an upgrade, the process is named after the descriptor that it was executed from.
     let _ = rustix::thread::set_name(c"yagura-proxy");
     let files = Some(FD_LIMIT as u64 + 64);
     rustix::process::setrlimit(Resource::Nofile, Rlimit { current: files, maximum: files })
@@ -59,19 +59,23 @@ pub fn run(options: &Options) -> io::Result<()> {
         .then(|| VsockListener::bind_with_cid_port(VMADDR_CID_ANY, VSOCK_PORT))
         .transpose()
         .map_err(context("cannot listen on vsock"))?;
-    let (mut bell, streams) = doors::open(options).map_err(context("cannot listen"))?;
+    let (mut doorbell, streams) = listeners::start(options).map_err(context("cannot listen"))?;
     let announcements = announce::watch()
-        .inspect_err(|error| eprintln!("yagura-proxy: no announcements: {error}"))
+        .inspect_err(|error| {
+            eprintln!("yagura-proxy: cannot watch for announced processes: {error}")
+        })
         .ok();
     let devices = cpus::watch()
-        .inspect_err(|error| eprintln!("yagura-proxy: new CPUs will go unnoticed: {error}"))
+        .inspect_err(|error| {
+            eprintln!("yagura-proxy: cannot watch for CPUs that come online: {error}")
+        })
         .ok();
 
-    let (halves, workers, holds) = Default::default();
+    let (pending_sessions, workers, holds) = Default::default();
     let mut state = Supervisor {
         options,
         control: None,
-        halves,
+        pending_sessions,
         workers,
         stopping: false,
         holds,
@@ -79,52 +83,52 @@ pub fn run(options: &Options) -> io::Result<()> {
         cpu_onlinings: 0,
     };
     while !(state.stopping && state.workers.is_empty()) {
-        let patience = state.holds.tend().and_then(|time| Timespec::try_from(time).ok());
+        let timeout = state.holds.stop_idle_tracer().and_then(|time| Timespec::try_from(time).ok());
         let ready = {
             let sources = [
                 Some(signals.as_fd()),
                 state.control.as_ref().map(AsFd::as_fd),
                 listener.as_ref().map(AsFd::as_fd),
-                (options.serial || options.tcp.is_some()).then(|| bell.as_fd()),
+                (options.serial || options.tcp.is_some()).then(|| doorbell.as_fd()),
                 announcements.as_ref().map(AsFd::as_fd),
                 devices.as_ref().map(AsFd::as_fd),
             ];
             let watch = |fd| PollFd::from_borrowed_fd(fd, PollFlags::IN);
             let mut fds: Vec<_> = sources.into_iter().flatten().map(watch).collect();
-            rustix::io::retry_on_intr(|| poll(&mut fds, patience.as_ref()))?;
+            rustix::io::retry_on_intr(|| poll(&mut fds, timeout.as_ref()))?;
             let mut fired = fds.iter().map(|fd| !fd.revents().is_empty());
             sources.map(|source| source.is_some() && fired.next() == Some(true))
         };
         if ready[0] {
-            state.take_signal(&signals)?;
+            state.handle_signal(&signals)?;
         }
         if ready[1] {
-            state.take_order();
+            state.handle_order();
         }
         if ready[2]
             && let Some(Ok((stream, peer))) = listener.as_ref().map(VsockListener::accept)
-            && options.admits(peer.cid(), peer.port())
+            && options.accepts_peer(peer.cid(), peer.port())
         {
-            state.greet(Stream(stream.into()));
+            state.accept(Stream(stream.into()));
         }
         if ready[3] {
-            bell.read_exact(&mut [0])?;
+            doorbell.read_exact(&mut [0])?;
             if let Ok(stream) = streams.try_recv() {
-                state.greet(Stream(stream));
+                state.accept(Stream(stream));
             }
         }
         if let Some(announcements) = announcements.as_ref().filter(|_| ready[4]) {
             rustix::io::read(announcements, &mut [0; 4096])?;
-            state.tell();
+            state.send_status();
         }
         if ready[5] && devices.as_ref().is_some_and(cpus::has_come_online) {
             state.cpu_onlinings += 1;
-            state.tell();
+            state.send_status();
         }
     }
     drop(state);
     if options.transient {
-        launch::vanish();
+        launch::remove_runtime_files();
     }
     Ok(())
 }
@@ -136,7 +140,7 @@ impl Supervisor<'_> {
         self.workers.values().for_each(|&pid| _ = kill_process(pid, Signal::TERM));
     }
 
-    fn take_signal(&mut self, signals: &OwnedFd) -> io::Result<()> {
+    fn handle_signal(&mut self, signals: &OwnedFd) -> io::Result<()> {
         let mut info = [0; size_of::<libc::signalfd_siginfo>()];
         rustix::io::read(signals, &mut info)?;
         if i32::from(info[0]) != libc::SIGCHLD {
@@ -144,28 +148,28 @@ impl Supervisor<'_> {
         }
         while let Ok(Some((pid, _))) = rustix::process::wait(WaitOptions::NOHANG) {
             self.workers.retain(|_, worker| *worker != pid);
-            self.holds.note_exit(pid);
+            self.holds.handle_exit(pid);
         }
         Ok(())
     }
 
-    fn take_order(&mut self) {
+    fn handle_order(&mut self) {
         let Some(control) = &self.control else { return };
         match frame::read::<Order>(control, MAX_SMALL_FRAME) {
             Ok(Order { order: Some(order::Order::Release(session)) }) => {
-                self.halves.remove(&session);
+                self.pending_sessions.remove(&session);
                 if let Some(&pid) = self.workers.get(&session) {
                     let _ = kill_process(pid, Signal::KILL);
                 }
             }
             Ok(Order { order: Some(order::Order::Hold(processes)) }) => {
                 if self.holds.set(&processes) {
-                    self.tell();
+                    self.send_status();
                 }
             }
             Ok(Order { order: Some(order::Order::Confirm(number)) }) => {
                 self.confirmed = number;
-                self.tell();
+                self.send_status();
             }
             Ok(Order { order: Some(order::Order::Dismiss(_)) }) if self.options.transient => {
                 self.stop()
@@ -174,41 +178,45 @@ impl Supervisor<'_> {
             Err(_) => {
                 self.holds.set(&Processes::default());
                 self.control = None;
-                self.halves.clear();
+                self.pending_sessions.clear();
             }
         }
     }
 
-    fn greet(&mut self, stream: Stream) {
-        match self.try_greet(stream) {
+    fn accept(&mut self, stream: Stream) {
+        match self.try_accept(stream) {
             Ok(()) | Err(FrameError::Closed) => {}
             Err(error) => eprintln!("yagura-proxy: dropped a connection: {error}"),
         }
     }
 
-    fn try_greet(&mut self, stream: Stream) -> Result<(), FrameError> {
+    fn try_accept(&mut self, stream: Stream) -> Result<(), FrameError> {
         stream.set_read_timeout(Some(HELLO_TIMEOUT))?;
         let hello: Hello = frame::read(&stream, MAX_SMALL_FRAME)?;
-        let understood = common_version(hello.oldest_version, hello.newest_version).is_some();
+        let is_compatible = common_version(hello.oldest_version, hello.newest_version).is_some();
         match Purpose::try_from(hello.purpose) {
             Ok(Purpose::Control) => {
                 // Answered even without a common version, so that the host can say what is wrong.
                 frame::write(&stream, &self.welcome())?;
-                if understood {
+                if is_compatible {
                     self.holds.set(&Processes::default());
                     self.control = Some(stream);
                 }
             }
-            _ if !understood || self.stopping => {}
-            Ok(Purpose::Calls) if self.workers.len() + self.halves.len() < MAX_WORKERS => {
-                self.halves.insert(hello.session, stream);
+            _ if !is_compatible || self.stopping => {}
+            Ok(Purpose::Calls)
+                if self.workers.len() + self.pending_sessions.len() < MAX_WORKERS =>
+            {
+                self.pending_sessions.insert(hello.session, stream);
             }
             Ok(Purpose::Calls) => {
-                let refusal = format!("the proxy already serves {MAX_WORKERS} processes");
+                let refusal = format!(
+                    "the guest proxy already serves {MAX_WORKERS} host processes, which is its limit"
+                );
                 frame::write(&stream, &worker::refuse(rustix::io::Errno::AGAIN, refusal))?;
             }
             Ok(Purpose::Events) => {
-                if let Some(calls) = self.halves.remove(&hello.session) {
+                if let Some(calls) = self.pending_sessions.remove(&hello.session) {
                     calls.set_read_timeout(None)?;
                     let pid = worker::spawn(calls, stream, self.options)?;
                     self.workers.insert(hello.session, pid);
@@ -217,7 +225,7 @@ impl Supervisor<'_> {
             Ok(Purpose::Upgrade)
                 if self.options.can_upgrade()
                     && self.workers.is_empty()
-                    && self.halves.is_empty()
+                    && self.pending_sessions.is_empty()
                     && self.holds.is_idle() =>
             {
                 let Program { file } = frame::read(&stream, MAX_PROGRAM)?;
@@ -228,8 +236,8 @@ impl Supervisor<'_> {
         Ok(())
     }
 
-    /// A stream that has failed is noticed when it is next read.
-    fn tell(&self) {
+    /// Sends a new `Welcome`. A failed stream is noticed when it is next read.
+    fn send_status(&self) {
         self.control.iter().for_each(|control| _ = frame::write(control, &self.welcome()));
     }
 

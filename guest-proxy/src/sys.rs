@@ -1,4 +1,4 @@
-//! The raw system calls that the proxy needs, behind small faces.
+//! The raw system calls that the proxy needs, behind small wrappers.
 
 use std::io;
 use std::os::fd::{AsFd, BorrowedFd, FromRawFd, OwnedFd};
@@ -53,8 +53,8 @@ pub fn close_tool_fds() {
     }
 }
 
-/// A copy of `fd` out of the way of the tool's numbers.
-pub fn set_aside(fd: impl AsFd) -> Result<OwnedFd, Errno> {
+/// Duplicates `fd` to a number above the range that the tool's descriptors use.
+pub fn dup_above_tool_fds(fd: impl AsFd) -> Result<OwnedFd, Errno> {
     rustix::io::fcntl_dupfd_cloexec(fd, FD_LIMIT)
 }
 
@@ -92,7 +92,7 @@ impl Region {
         let flags = flags & (MapFlags::SHARED_VALIDATE | MapFlags::POPULATE);
         // SAFETY: without MAP_FIXED the kernel picks an unused address.
         let start = unsafe { rustix::mm::mmap(ptr::null_mut(), len, prot, flags, fd, offset)? };
-        Self::keep(start, len)
+        Self::from_mmap(start, len)
     }
 
     /// Zeroed, resident memory.
@@ -101,11 +101,11 @@ impl Region {
         let flags = MapFlags::PRIVATE | MapFlags::POPULATE | MapFlags::LOCKED;
         // SAFETY: without MAP_FIXED the kernel picks an unused address.
         let start = unsafe { rustix::mm::mmap_anonymous(ptr::null_mut(), len, prot, flags)? };
-        Self::keep(start, len)
+        Self::from_mmap(start, len)
     }
 
-    /// A child must not have it: after a fork, the next write would go to another frame.
-    fn keep(start: *mut std::ffi::c_void, len: usize) -> Result<Self, Errno> {
+    /// Marks the mapping MADV_DONTFORK: otherwise, after a fork, copy-on-write would move it to other frames.
+    fn from_mmap(start: *mut std::ffi::c_void, len: usize) -> Result<Self, Errno> {
         // SAFETY: changes nothing in this process.
         let _ = unsafe { rustix::mm::madvise(start, len, rustix::mm::Advice::LinuxDontFork) };
         Ok(Self { start: NonNull::new(start.cast()).ok_or(Errno::NOMEM)?, len })
@@ -115,7 +115,7 @@ impl Region {
     ///
     /// The region must be readable, and outlive every use of the view.
     pub unsafe fn view(&self) -> Shared {
-        // SAFETY: page-aligned, and the caller vouches for the rest.
+        // SAFETY: page-aligned, and the caller guarantees the rest.
         unsafe { Shared::new(self.start, self.len) }
     }
 }

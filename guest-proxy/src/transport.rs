@@ -40,19 +40,19 @@ impl Write for &Stream {
 }
 
 /// Waits for the host by polling, and then on the CALLS stream.
-pub struct GuestBell<'a> {
+pub struct GuestDoorbell<'a> {
     pub stream: &'a Stream,
     pub spin: Duration,
 }
 
-impl Bell for GuestBell<'_> {
+impl Bell for GuestDoorbell<'_> {
     #[inline(always)]
     fn spin(&mut self, ready: impl Fn() -> bool) -> bool {
         // No PAUSE and few clock readings: under emulation either costs more than a call.
-        const LOOKS: usize = 2000;
+        const POLLS_PER_CLOCK_READ: usize = 2000;
         let mut started = None;
         loop {
-            if (0..LOOKS).any(|_| ready()) {
+            if (0..POLLS_PER_CLOCK_READ).any(|_| ready()) {
                 return true;
             }
             if started.get_or_insert_with(Instant::now).elapsed() >= self.spin {

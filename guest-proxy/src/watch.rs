@@ -42,7 +42,8 @@ impl Watcher {
         let epoll = match self.epoll.take() {
             Some(epoll) => epoll,
             None => {
-                let epoll = Arc::new(sys::set_aside(epoll::create(CreateFlags::CLOEXEC)?)?);
+                let epoll =
+                    Arc::new(sys::dup_above_tool_fds(epoll::create(CreateFlags::CLOEXEC)?)?);
                 let (watched, events) = (epoll.clone(), self.events.clone());
                 let thread = thread::Builder::new().stack_size(64 << 10);
                 thread.spawn(move || report(&watched, &events)).map_err(|_| Errno::NOMEM)?;

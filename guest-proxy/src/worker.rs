@@ -1,4 +1,4 @@
-//! A process that stands in for one host process: it holds that tool's descriptors, under the same
+//! A process that stands in for one host process: it owns that tool's descriptors, under the same
 //! numbers, and runs its calls one at a time.
 
 use std::fs;
@@ -22,17 +22,17 @@ use yagura_wire::tables::{bpf, paths};
 use crate::frames::QueuePages;
 use crate::mapping::Mappings;
 use crate::options::Options;
-use crate::transport::{GuestBell, Stream};
+use crate::transport::{GuestDoorbell, Stream};
 use crate::watch::Watcher;
 use crate::{execute, park, sys};
 
 /// How long a worker without a supervisor keeps its shared pages after hanging up, at least.
-const GRACE: Duration = Duration::from_secs(30);
+const ORPHAN_GRACE_PERIOD: Duration = Duration::from_secs(30);
 
 /// The two streams, for the signal handler.
 static STREAMS: [AtomicI32; 2] = [const { AtomicI32::new(-1) }; 2];
 
-/// Tells the host that the session is over. It lets go of our pages and has us released.
+/// Tells the host that the session is over. The host then unmaps our pages and releases this worker.
 extern "C" fn hang_up(_signal: i32) {
     for stream in &STREAMS {
         let args = [stream.load(Ordering::Relaxed) as u64, libc::SHUT_RDWR as u64, 0, 0, 0, 0];
@@ -54,7 +54,8 @@ pub fn spawn(calls: Stream, events: Stream, options: &Options) -> io::Result<Pid
 }
 
 fn run(calls: &Stream, events: &Stream, options: &Options) -> io::Result<()> {
-    let (calls, events) = (Stream(sys::set_aside(calls)?), Stream(sys::set_aside(events)?));
+    let (calls, events) =
+        (Stream(sys::dup_above_tool_fds(calls)?), Stream(sys::dup_above_tool_fds(events)?));
     let supervisor = getppid();
     sys::close_tool_fds();
     STREAMS[0].store(calls.0.as_raw_fd(), Ordering::Relaxed);
@@ -72,20 +73,20 @@ fn run(calls: &Stream, events: &Stream, options: &Options) -> io::Result<()> {
     let watcher = Watcher::new(events);
     let mut worker = Worker { options, watcher, mappings: Mappings::default(), queue: None };
     if let (Ok(spin), Some(pages)) = (worker.serve(&mut &calls, |_| Ok(())), &worker.queue) {
-        let bell = GuestBell { stream: &calls, spin };
+        let doorbell = GuestDoorbell { stream: &calls, spin };
         // SAFETY: `worker` keeps the pages until the process ends.
-        let mut queue = unsafe { GuestEnd::new(pages.region.start, pages.guard, bell) };
+        let mut queue = unsafe { GuestEnd::new(pages.region.start, pages.guard, doorbell) };
         let _ = worker.serve(&mut queue, GuestEnd::next_request);
     }
 
     hang_up(0);
     sys::close_tool_fds();
     if worker.queue.is_some() || worker.mappings.any_shared() {
-        // Without the supervisor no release can arrive, and time is all there is to go by.
+        // Without the supervisor no release can arrive, so fall back on a timeout.
         while getppid() == supervisor {
-            thread::sleep(GRACE);
+            thread::sleep(ORPHAN_GRACE_PERIOD);
         }
-        thread::sleep(GRACE);
+        thread::sleep(ORPHAN_GRACE_PERIOD);
     }
     Ok(())
 }
@@ -108,7 +109,7 @@ struct Worker<'a> {
 }
 
 impl Worker<'_> {
-    /// Answers requests until the host moves to the queue; returns how long to poll there.
+    /// Answers requests until the host switches to the queue; returns how long to poll there.
     fn serve<P: Read + Write>(
         &mut self,
         pipe: &mut P,

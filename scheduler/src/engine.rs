@@ -1,38 +1,38 @@
-//! One quantum after another.
+//! The scheduling loop: each quantum, accounts for CPU time, runs the policy and updates the holds.
 
 use std::collections::{BTreeMap, BTreeSet};
 use std::time::{Duration, Instant};
 
 use yagura_qemu::files::FileError;
 
-use crate::books::{Account, Books};
-use crate::desk::{Desk, Sets};
+use crate::accounting::{CpuAccounting, ProcessAccount};
+use crate::context::{PolicyContext, SetMask};
 use crate::selector::Pattern;
 use crate::{ByHand, Guest, Id, News, Policy, Profile, Role};
 
-/// How often a guest is reminded of what it holds.
-const REMINDER: Duration = Duration::from_millis(400);
-/// In each of these, the autonomous mode has its share.
-const CYCLE: Duration = Duration::from_millis(500);
+/// How often the list of held processes is sent to a guest again, to renew the lease.
+const RENEWAL_INTERVAL: Duration = Duration::from_millis(400);
+/// The policy holds nothing for the `autonomous` fraction of each such cycle.
+const AUTONOMOUS_CYCLE: Duration = Duration::from_millis(500);
 /// How long a process runs after `max_hold`, at least: enough to give up a lock.
-const RESPITE: Duration = Duration::from_millis(20);
+const MIN_RUN_AFTER_MAX_HOLD: Duration = Duration::from_millis(20);
 
-struct Member {
+struct ScheduledVm {
     guest: Box<dyn Guest>,
-    books: Books,
-    by_hand: BTreeSet<Id>,
-    /// Whether the books have every process, so that one which they lack has ended.
+    accounting: CpuAccounting,
+    manual_holds: BTreeSet<Id>,
+    /// Whether the accounting has every process, so that a process missing from it has exited.
     is_complete: bool,
     /// What is held, or in a dry run would be.
     held: Vec<Id>,
-    /// What the guest was last told.
-    told: Vec<Id>,
+    /// The processes that the guest was last asked to hold.
+    requested: Vec<Id>,
     /// When that last changed.
-    changed: Option<Instant>,
-    /// When `held` must be worked out again even if nothing changes.
-    review: Option<Instant>,
-    /// The sets that it was worked out for, unless something has changed since.
-    reviewed: Option<Sets>,
+    changed_at: Option<Instant>,
+    /// When `held` must be recomputed even if nothing changes.
+    next_update: Option<Instant>,
+    /// The sets that `held` was computed for, unless something has changed since.
+    computed_for: Option<SetMask>,
 }
 
 /// What `hold` and `release` name.
@@ -54,25 +54,25 @@ impl Target {
     }
 }
 
-/// Why a hold or a release by hand is not made.
+/// Why a manual hold or release failed.
 #[derive(Debug, PartialEq, Eq, thiserror::Error)]
 pub enum Refusal {
-    #[error("it is not being scheduled")]
-    Unscheduled,
-    /// It may succeed in a moment.
-    #[error("its processes could not be read in time")]
+    #[error("the scheduler is not tracking this VM")]
+    NotScheduled,
+    /// A retry may succeed.
+    #[error("timed out reading the VM's process list")]
     Late,
-    #[error("it has no such process")]
-    Missing,
+    #[error("the VM has no such process")]
+    NoSuchProcess,
     #[error("init, kernel threads, qemu-ga and Yagura's own processes are never held")]
-    Spared,
-    #[error("no such process is held by hand")]
+    Exempt,
+    #[error("no matching process is held by `yagura hold`")]
     NotHeld,
 }
 
 pub struct Row<'a> {
     pub vm: &'a str,
-    /// `None` stands for all that have ended.
+    /// `None` stands for all of the VM's processes that have exited.
     pub process: Option<&'a Profile>,
     pub used_ns: u64,
     /// Whether it is held, or in a dry run would be.
@@ -82,38 +82,37 @@ pub struct Row<'a> {
 
 #[derive(Default)]
 pub struct Engine {
-    members: BTreeMap<String, Member>,
+    vms: BTreeMap<String, ScheduledVm>,
     policy: Policy,
     has_policy: bool,
     dry_run: bool,
-    /// How many sets the books know.
+    /// How many sets there were when processes were last assigned to sets.
     known_sets: usize,
     first_tick: Option<Instant>,
     last_tick: Option<Instant>,
-    news: Vec<News>,
+    events: Vec<News>,
 }
 
 impl Engine {
-    /// Holds by hand stay.
+    /// Replaces the policy. Manual holds stay.
     pub fn apply(&mut self, policy: Option<Policy>, dry_run: bool) {
         (self.has_policy, self.dry_run) = (policy.is_some(), dry_run);
         self.policy = policy.unwrap_or_default();
-        self.regroup();
+        self.assign_sets();
     }
 
-    /// Drops the policy and the holds by hand, and lets everything go at once.
+    /// Drops the policy and the manual holds, and releases every process at once.
     pub fn clear(&mut self) {
-        self.members.values_mut().for_each(Member::let_go);
+        self.vms.values_mut().for_each(ScheduledVm::release_all);
         *self = Self::default();
     }
 
     /// Whether there is any reason for another quantum.
     pub fn is_active(&self) -> bool {
         self.has_policy
-            || self
-                .members
-                .values()
-                .any(|member| !(member.by_hand.is_empty() && member.told.is_empty()))
+            || self.vms.values().any(|scheduled| {
+                !(scheduled.manual_holds.is_empty() && scheduled.requested.is_empty())
+            })
     }
 
     pub fn quantum(&self) -> Duration {
@@ -121,48 +120,48 @@ impl Engine {
     }
 
     pub fn has(&self, vm: &str) -> bool {
-        self.members.contains_key(vm)
+        self.vms.contains_key(vm)
     }
 
     pub fn add(&mut self, vm: &str, guest: Box<dyn Guest>) {
         self.remove(vm);
-        let ((books, held, told), by_hand) =
+        let ((accounting, held, requested), manual_holds) =
             (Default::default(), guest.held_by_hand().into_iter().collect());
-        self.members.insert(
+        self.vms.insert(
             vm.into(),
-            Member {
+            ScheduledVm {
                 guest,
-                books,
-                by_hand,
+                accounting,
+                manual_holds,
                 is_complete: false,
                 held,
-                told,
-                changed: None,
-                review: None,
-                reviewed: None,
+                requested,
+                changed_at: None,
+                next_update: None,
+                computed_for: None,
             },
         );
-        self.regroup();
+        self.assign_sets();
     }
 
     pub fn remove(&mut self, vm: &str) {
-        if let Some(mut member) = self.members.remove(vm) {
-            member.let_go();
-            member.books.close_all(&mut self.policy.desk());
+        if let Some(mut scheduled) = self.vms.remove(vm) {
+            scheduled.release_all();
+            scheduled.accounting.remove_all(&mut self.policy.context());
         }
     }
 
-    fn regroup(&mut self) {
-        let mut desk = self.policy.desk();
-        desk.sets.iter_mut().for_each(|set| set.runnable = 0);
-        for (vm, member) in &mut self.members {
-            member.books.regroup(vm, &mut desk);
-            member.reviewed = None;
+    fn assign_sets(&mut self) {
+        let mut context = self.policy.context();
+        context.sets.iter_mut().for_each(|set| set.runnable = 0);
+        for (vm, scheduled) in &mut self.vms {
+            scheduled.accounting.assign_sets(vm, &mut context);
+            scheduled.computed_for = None;
         }
-        self.known_sets = desk.sets.len();
+        self.known_sets = context.sets.len();
     }
 
-    /// Holds or releases by hand those that match now, from the next quantum on. Returns them.
+    /// Manually holds or releases the processes that match now, from the next quantum on. Returns them.
     pub fn by_hand(
         &mut self,
         vm: &str,
@@ -170,11 +169,12 @@ impl Engine {
         hold: bool,
         now: Instant,
     ) -> Result<Vec<Profile>, Refusal> {
-        let member = self.members.get_mut(vm).ok_or(Refusal::Unscheduled)?;
-        let is_current = member.read(now, true, &mut self.news, &mut self.policy.desk());
-        member.reviewed = None;
-        let matching = member
-            .books
+        let scheduled = self.vms.get_mut(vm).ok_or(Refusal::NotScheduled)?;
+        let is_current =
+            scheduled.read_events(now, true, &mut self.events, &mut self.policy.context());
+        scheduled.computed_for = None;
+        let matching = scheduled
+            .accounting
             .accounts
             .values()
             .map(|account| &account.profile)
@@ -182,19 +182,23 @@ impl Engine {
         let (eligible, others): (Vec<_>, Vec<_>) =
             matching.cloned().partition(|profile| match hold {
                 true => profile.role == Role::Ordinary,
-                false => member.by_hand.contains(&profile.id),
+                false => scheduled.manual_holds.contains(&profile.id),
             });
         match (eligible.is_empty(), others.is_empty(), hold) {
             (true, _, true) if !is_current => return Err(Refusal::Late),
-            (true, true, _) => return Err(Refusal::Missing),
-            (true, false, true) => return Err(Refusal::Spared),
+            (true, true, _) => return Err(Refusal::NoSuchProcess),
+            (true, false, true) => return Err(Refusal::Exempt),
             (true, false, false) => return Err(Refusal::NotHeld),
             (false, ..) => {}
         }
         for Profile { id, .. } in &eligible {
-            let _ = if hold { member.by_hand.insert(*id) } else { member.by_hand.remove(id) };
+            let _ = if hold {
+                scheduled.manual_holds.insert(*id)
+            } else {
+                scheduled.manual_holds.remove(id)
+            };
         }
-        member.guest.note_by_hand(if hold {
+        scheduled.guest.note_by_hand(if hold {
             ByHand::Held(&eligible)
         } else {
             ByHand::Released(&eligible)
@@ -202,35 +206,41 @@ impl Engine {
         Ok(eligible)
     }
 
-    /// A policy that fails is dropped, with all that it held.
+    /// A policy that fails is dropped, and its holds are released.
     pub fn tick(&mut self, now: Instant) -> Result<(), FileError> {
         let elapsed = self.last_tick.replace(now).map_or(Duration::ZERO, |last| now - last);
-        let (mut desk, fading) = (self.policy.desk(), Books::fading(elapsed));
-        desk.start_quantum();
-        for member in self.members.values_mut() {
-            // The news of one that has not run can wait.
-            let has_run = member.books.note_host(member.guest.host_time(), fading, &mut desk);
-            let needs_all = !member.is_complete && !member.by_hand.is_empty();
-            if has_run || needs_all || member.reviewed.is_none() {
-                member.read(now, needs_all, &mut self.news, &mut desk);
+        let (mut context, decay) = (self.policy.context(), CpuAccounting::decay(elapsed));
+        context.start_quantum();
+        for scheduled in self.vms.values_mut() {
+            // The events of a VM that has not run can wait.
+            let has_run = scheduled.accounting.record_host_time(
+                scheduled.guest.host_time(),
+                decay,
+                &mut context,
+            );
+            let needs_all = !scheduled.is_complete && !scheduled.manual_holds.is_empty();
+            if has_run || needs_all || scheduled.computed_for.is_none() {
+                scheduled.read_events(now, needs_all, &mut self.events, &mut context);
             }
         }
-        drop(desk);
+        drop(context);
 
         let decided = self.policy.decide(elapsed).inspect_err(|_| self.apply(None, false));
-        if self.policy.desk().sets.len() != self.known_sets {
-            self.regroup();
+        if self.policy.context().sets.len() != self.known_sets {
+            self.assign_sets();
         }
-        let desk = self.policy.desk();
-        let cycle = CYCLE.max(10 * desk.quantum).as_nanos();
+        let context = self.policy.context();
+        let cycle = AUTONOMOUS_CYCLE.max(10 * context.quantum).as_nanos();
         let phase =
             ((now - *self.first_tick.get_or_insert(now)).as_nanos() % cycle) as f64 / cycle as f64;
-        let sets = if phase < desk.autonomous { 0 } else { desk.held };
+        let sets = if phase < context.autonomous { 0 } else { context.held };
         let limits = (self.has_policy && !self.dry_run)
-            .then(|| (desk.max_hold, RESPITE.max(2 * desk.quantum)));
-        for member in self.members.values_mut() {
-            if member.reviewed != Some(sets) || member.review.is_some_and(|review| review <= now) {
-                member.review(sets, limits, self.dry_run, now);
+            .then(|| (context.max_hold, MIN_RUN_AFTER_MAX_HOLD.max(2 * context.quantum)));
+        for scheduled in self.vms.values_mut() {
+            if scheduled.computed_for != Some(sets)
+                || scheduled.next_update.is_some_and(|at| at <= now)
+            {
+                scheduled.update_holds(sets, limits, self.dry_run, now);
             }
         }
         decided
@@ -238,12 +248,12 @@ impl Engine {
 
     /// The processes that are in a set or held, or with `all` every one, and the ended ones of each VM.
     pub fn rows(&self, all: bool) -> impl Iterator<Item = Row<'_>> {
-        self.members.iter().flat_map(move |(vm, member)| {
-            let row = move |account: &'_ Account| {
+        self.vms.iter().flat_map(move |(vm, scheduled)| {
+            let row = move |account: &'_ ProcessAccount| {
                 let id = account.profile.id;
-                (member.held.binary_search(&id).is_ok(), member.by_hand.contains(&id))
+                (scheduled.held.binary_search(&id).is_ok(), scheduled.manual_holds.contains(&id))
             };
-            let living = member.books.accounts.values().filter_map(move |account| {
+            let running = scheduled.accounting.accounts.values().filter_map(move |account| {
                 let ((held, by_hand), process) = (row(account), Some(&account.profile));
                 (all || held || by_hand || account.sets != 0).then_some(Row {
                     vm,
@@ -253,10 +263,10 @@ impl Engine {
                     by_hand,
                 })
             });
-            living.chain([Row {
+            running.chain([Row {
                 vm,
                 process: None,
-                used_ns: member.books.exited_ns,
+                used_ns: scheduled.accounting.exited_ns,
                 held: false,
                 by_hand: false,
             }])
@@ -265,81 +275,90 @@ impl Engine {
 
     /// The start of the last quantum in which any process was to be held or released.
     pub fn last_change(&self) -> Option<Instant> {
-        self.members.values().filter_map(|member| member.changed).max()
+        self.vms.values().filter_map(|scheduled| scheduled.changed_at).max()
     }
 
     /// What a VM has been told to hold.
     pub fn held(&self, vm: &str) -> &[Id] {
-        self.members.get(vm).map_or(&[], |member| &member.told)
+        self.vms.get(vm).map_or(&[], |scheduled| &scheduled.requested)
     }
 }
 
-impl Member {
-    /// Enters the guest's news in the books. Returns whether that was all.
-    fn read(&mut self, now: Instant, fresh: bool, news: &mut Vec<News>, desk: &mut Desk) -> bool {
-        let (is_current, was_complete) = (self.guest.news(now, fresh, news), self.is_complete);
-        let has_restarted = news.iter().any(|news| matches!(news, News::Restart));
+impl ScheduledVm {
+    /// Applies the guest's events to the accounting. Returns whether that is now up to date.
+    fn read_events(
+        &mut self,
+        now: Instant,
+        fresh: bool,
+        events: &mut Vec<News>,
+        context: &mut PolicyContext,
+    ) -> bool {
+        let (is_current, was_complete) = (self.guest.news(now, fresh, events), self.is_complete);
+        let has_restarted = events.iter().any(|event| matches!(event, News::Restart));
         self.is_complete = fresh && is_current || was_complete && !has_restarted;
-        if self.books.enter(news, desk) || self.is_complete != was_complete {
-            self.reviewed = None;
+        if self.accounting.apply_events(events, context) || self.is_complete != was_complete {
+            self.computed_for = None;
         }
         is_current
     }
 
-    /// `limits` are a policy's longest hold, and the respite after it.
-    fn review(
+    /// Recomputes which processes to hold, and tells the guest. `limits` are the policy's longest hold,
+    /// and how long a process may run after it.
+    fn update_holds(
         &mut self,
-        sets: Sets,
+        sets: SetMask,
         limits: Option<(Duration, Duration)>,
         dry_run: bool,
         now: Instant,
     ) {
-        let accounts = &mut self.books.accounts;
+        let accounts = &mut self.accounting.accounts;
         let is_gone = |id: &Id| {
             self.is_complete
                 && accounts.get(&id.pid).is_none_or(|account| account.profile.id != *id)
         };
-        self.by_hand
+        self.manual_holds
             .extract_if(.., is_gone)
             .for_each(|id| self.guest.note_by_hand(ByHand::Gone(id)));
-        let was_due = self.review.is_some_and(|review| review <= now);
+        let was_due = self.next_update.is_some_and(|at| at <= now);
         let mut next = None::<Instant>;
         self.held.clear();
         for account in accounts.values_mut() {
             let id = account.profile.id;
-            let is_by_hand = self.by_hand.contains(&id);
+            let is_manual = self.manual_holds.contains(&id);
             let wanted =
-                account.profile.role == Role::Ordinary && (account.sets & sets != 0 || is_by_hand);
-            let limits = limits.filter(|_| !is_by_hand);
-            if let Some((_, respite)) = limits
-                .filter(|(most, _)| account.held_since.is_some_and(|since| now - since >= *most))
+                account.profile.role == Role::Ordinary && (account.sets & sets != 0 || is_manual);
+            let limits = limits.filter(|_| !is_manual);
+            if let Some((_, run_time)) = limits
+                .filter(|(max, _)| account.held_since.is_some_and(|since| now - since >= *max))
             {
-                account.respite_until = Some(now + respite);
+                account.may_run_until = Some(now + run_time);
             }
-            account.respite_until.take_if(|until| *until <= now || is_by_hand);
-            account.held_since = (wanted && account.respite_until.is_none())
+            account.may_run_until.take_if(|until| *until <= now || is_manual);
+            account.held_since = (wanted && account.may_run_until.is_none())
                 .then(|| account.held_since.unwrap_or(now));
             self.held.extend(account.held_since.map(|_| id));
-            let end = account
-                .held_since
-                .zip(limits)
-                .and_then(|(since, (most, _))| since.checked_add(most));
-            next = [next, end, account.respite_until].into_iter().flatten().min();
+            let end =
+                account.held_since.zip(limits).and_then(|(since, (max, _))| since.checked_add(max));
+            next = [next, end, account.may_run_until].into_iter().flatten().min();
         }
 
-        let told: Vec<_> =
-            self.held.iter().copied().filter(|id| !dry_run || self.by_hand.contains(id)).collect();
-        if told != self.told || was_due && !told.is_empty() {
-            self.guest.hold(&told);
-            self.changed = if told == self.told { self.changed } else { Some(now) };
-            (self.told, self.review) = (told, Some(now + REMINDER));
+        let requested: Vec<_> = self
+            .held
+            .iter()
+            .copied()
+            .filter(|id| !dry_run || self.manual_holds.contains(id))
+            .collect();
+        if requested != self.requested || was_due && !requested.is_empty() {
+            self.guest.hold(&requested);
+            self.changed_at = if requested == self.requested { self.changed_at } else { Some(now) };
+            (self.requested, self.next_update) = (requested, Some(now + RENEWAL_INTERVAL));
         }
-        let reminder = self.review.filter(|_| !self.told.is_empty());
-        (self.review, self.reviewed) = (next.into_iter().chain(reminder).min(), Some(sets));
+        let renewal = self.next_update.filter(|_| !self.requested.is_empty());
+        (self.next_update, self.computed_for) = (next.into_iter().chain(renewal).min(), Some(sets));
     }
 
-    fn let_go(&mut self) {
-        if !std::mem::take(&mut self.told).is_empty() {
+    fn release_all(&mut self) {
+        if !std::mem::take(&mut self.requested).is_empty() {
             self.guest.hold(&[]);
         }
     }

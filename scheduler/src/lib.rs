@@ -1,15 +1,16 @@
 //! Schedules processes across VMs, by holding some while others run.
 //!
 //! ```text
-//! each quantum:  Guest -> Books (true CPU time) -> Desk (by set) -> policy -> sets to hold -> Guest
+//! each quantum:  Guest -> CpuAccounting (true CPU time) -> PolicyContext (by set) -> policy
+//!                      -> sets to hold -> Guest
 //! ```
 //!
 //! It does no I/O and reads no clock for its decisions, and knows nothing of any guest system: all
 //! of that is behind [`Guest`].
 #![forbid(unsafe_code)]
 
-mod books;
-mod desk;
+mod accounting;
+mod context;
 mod engine;
 mod lua;
 mod policy;
@@ -24,7 +25,7 @@ pub use engine::{Engine, Refusal, Row, Target};
 pub use policy::Policy;
 pub use selector::Pattern;
 
-/// Names a process for good, since a pid alone is used again.
+/// Identifies a process uniquely, which a pid alone does not, since pids are reused.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
 pub struct Id {
     pub pid: u32,
@@ -44,19 +45,20 @@ pub struct Profile {
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Role {
     Ordinary,
-    /// It counts like any other, but is never held.
+    /// Accounted for like any other process, but never held.
     Vital,
-    /// The kernel's, or Yagura's own. It is in no set, or its work for others would hold them.
+    /// A kernel thread or one of Yagura's own processes. It is in no set, since the work that it does
+    /// on behalf of other processes would otherwise cause them to be held.
     Service,
 }
 
 #[derive(Clone, Debug)]
 pub enum News {
-    /// All that was known is void, as after a reboot.
+    /// All known processes are gone, as after a reboot.
     Restart,
-    /// It is new, or has changed. Parents come before their children.
+    /// A process is new, or has changed. Parents come before their children.
     Seen(Profile),
-    /// By the guest's own clock, which runs on while the host has the CPU.
+    /// A process ran for `ns` by the guest's clock, which includes time stolen by the host.
     Ran {
         pid: u32,
         ns: u64,
@@ -71,31 +73,32 @@ pub enum News {
 #[derive(Clone, Copy, Debug, Default)]
 pub struct HostTime {
     pub running_ns: u64,
-    /// For a CPU of the host's.
+    /// Time spent waiting for a host CPU.
     pub waiting_ns: u64,
 }
 
-/// A change in what is held by hand.
+/// A change to the manual holds, which are those from `yagura hold`.
 #[derive(Clone, Copy, Debug)]
 pub enum ByHand<'a> {
     Held(&'a [Profile]),
     Released(&'a [Profile]),
-    /// It no longer exists.
+    /// The process no longer exists.
     Gone(Id),
 }
 
 pub trait Guest: Send {
     fn host_time(&mut self) -> HostTime;
 
-    /// Adds what has happened since the last call. It must not block for long.
-    /// With `fresh`, it must not put off looking for new processes. Returns whether that is all.
-    fn news(&mut self, now: Instant, fresh: bool, news: &mut Vec<News>) -> bool;
+    /// Appends the events since the last call. It must not block for long.
+    /// With `fresh`, it must not put off looking for new processes. Returns whether the events
+    /// are complete.
+    fn news(&mut self, now: Instant, fresh: bool, events: &mut Vec<News>) -> bool;
 
-    /// Asks for just these to be held. It is repeated every 400 ms while there are any, and the
-    /// guest must let them go when that stops.
+    /// Asks for exactly these processes to be held. The call is repeated every 400 ms while there are
+    /// any, and the guest must release them when the calls stop.
     fn hold(&mut self, processes: &[Id]);
 
-    /// Those that were held by hand before it was added.
+    /// The processes that were held manually before this guest was added to the engine.
     fn held_by_hand(&self) -> Vec<Id>;
 
     fn note_by_hand(&mut self, change: ByHand);

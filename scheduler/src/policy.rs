@@ -10,25 +10,25 @@ use serde::de::{self, Deserializer};
 use toml::Spanned;
 use yagura_qemu::files::{self, FileError, Span};
 
-use crate::desk::{Desk, LONGEST_PERIOD, Sets};
+use crate::context::{MAX_PERIOD, PolicyContext, SetMask};
 use crate::lua::Script;
 use crate::rules::{Group, Rule, Threshold, share_window};
 use crate::selector::{Pattern, Selector};
 
-const THRESHOLD: f64 = 0.05;
-const DELAY: Duration = Duration::from_millis(100);
+const DEFAULT_THRESHOLD: f64 = 0.05;
+const DEFAULT_DELAY: Duration = Duration::from_millis(100);
 
-/// The default one holds nothing.
+/// The default policy holds nothing.
 #[derive(Default)]
 pub struct Policy {
     /// Shared with the script's functions.
-    desk: Arc<Mutex<Desk>>,
+    context: Arc<Mutex<PolicyContext>>,
     rules: Vec<Rule>,
     script: Option<Script>,
 }
 
-pub(crate) fn lock(desk: &Mutex<Desk>) -> MutexGuard<'_, Desk> {
-    desk.lock().unwrap_or_else(PoisonError::into_inner)
+pub(crate) fn lock(context: &Mutex<PolicyContext>) -> MutexGuard<'_, PolicyContext> {
+    context.lock().unwrap_or_else(PoisonError::into_inner)
 }
 
 impl Policy {
@@ -36,9 +36,9 @@ impl Policy {
     pub fn parse(path: &Path, bytes: &[u8]) -> Result<Self, FileError> {
         let (file, mut policy) = (path.display().to_string(), Self::default());
         if path.extension().is_some_and(|ending| ending.eq_ignore_ascii_case("lua")) {
-            policy.script = Some(Script::load(&file, bytes, &policy.desk)?);
+            policy.script = Some(Script::load(&file, bytes, &policy.context)?);
         } else {
-            let rules = files::parse::<File>(&file, bytes)?.resolve(&mut policy.desk());
+            let rules = files::parse::<File>(&file, bytes)?.resolve(&mut policy.context());
             policy.rules = rules
                 .map_err(|(span, problem)| FileError::at(&file, bytes, span.start, problem))?;
         }
@@ -46,20 +46,21 @@ impl Policy {
     }
 
     pub fn quantum(&self) -> Duration {
-        self.desk().quantum
+        self.context().quantum
     }
 
-    pub(crate) fn desk(&self) -> MutexGuard<'_, Desk> {
-        lock(&self.desk)
+    pub(crate) fn context(&self) -> MutexGuard<'_, PolicyContext> {
+        lock(&self.context)
     }
 
-    /// Sets the desk's `held`.
+    /// Runs the policy for one quantum, which updates the context's `held`.
     pub(crate) fn decide(&mut self, elapsed: Duration) -> Result<(), FileError> {
         if let Some(script) = &self.script {
             return script.decide();
         }
-        let mut desk = lock(&self.desk);
-        desk.held = self.rules.iter_mut().fold(0, |held, rule| held | rule.decide(&desk, elapsed));
+        let mut context = lock(&self.context);
+        context.held =
+            self.rules.iter_mut().fold(0, |held, rule| held | rule.decide(&context, elapsed));
         Ok(())
     }
 }
@@ -87,7 +88,7 @@ impl<'de> Deserialize<'de> for Pattern {
 }
 
 /// A table with a selector's keys and some more. Flattening would lose unknown keys and their lines.
-macro_rules! selecting {
+macro_rules! selector_table {
     ($name:ident { $($field:ident: $type:ty),* }) => {
         #[derive(Deserialize)]
         #[serde(deny_unknown_fields)]
@@ -104,18 +105,18 @@ macro_rules! selecting {
             fn selector(&self) -> Result<Selector, String> {
                 let Self { vm, process, user, ancestor, cgroup, .. } = self;
                 let selector = Selector { vm: vm.clone(), process: process.clone(), user: *user, ancestor: ancestor.clone(), cgroup: cgroup.clone() };
-                // Everything, everywhere, must be asked for.
-                (selector != Selector::default()).then_some(selector).ok_or("it needs one of vm, process, user, ancestor and cgroup".into())
+                // Selecting every process in every VM must be explicit.
+                (selector != Selector::default()).then_some(selector).ok_or("a set of processes needs at least one of the keys vm, process, user, ancestor and cgroup".into())
             }
         }
     };
 }
 
-selecting!(Idle { threshold: Option<Percent>, delay: Option<Span> });
-selecting!(Level {});
-selecting!(Weighted { weight: f64 });
-selecting!(Cap { limit: Percent });
-selecting!(Yield { to: Pattern, threshold: Option<Percent>, delay: Option<Span> });
+selector_table!(Idle { threshold: Option<Percent>, delay: Option<Span> });
+selector_table!(Level {});
+selector_table!(Weighted { weight: f64 });
+selector_table!(Cap { limit: Percent });
+selector_table!(Yield { to: Pattern, threshold: Option<Percent>, delay: Option<Span> });
 
 #[derive(Deserialize)]
 #[serde(deny_unknown_fields)]
@@ -144,81 +145,88 @@ struct File {
     r#yield: Vec<Spanned<Yield>>,
 }
 
-type Mistake = (Range<usize>, String);
+type SpannedError = (Range<usize>, String);
 
-fn each_of<'a, T: 'a, U>(
+fn resolve_each<'a, T: 'a, U>(
     items: impl IntoIterator<Item = &'a Spanned<T>>,
     mut resolve: impl FnMut(&T) -> Result<U, String>,
-) -> Result<Vec<U>, Mistake> {
+) -> Result<Vec<U>, SpannedError> {
     items
         .into_iter()
         .map(|item| resolve(item.get_ref()).map_err(|problem| (item.span(), problem)))
         .collect()
 }
 
-fn require(holds: bool, problem: &str) -> Result<(), String> {
-    holds.then_some(()).ok_or(problem.into())
+fn require(condition: bool, problem: &str) -> Result<(), String> {
+    condition.then_some(()).ok_or(problem.into())
 }
 
 fn threshold(
-    desk: &mut Desk,
+    context: &mut PolicyContext,
     share: Option<Percent>,
     delay: Option<Span>,
 ) -> Result<Threshold, String> {
-    let quanta =
-        delay.map_or(DELAY, |delay| delay.0).div_duration_f64(desk.quantum).ceil().max(1.0);
+    let quanta = delay
+        .map_or(DEFAULT_DELAY, |delay| delay.0)
+        .div_duration_f64(context.quantum)
+        .ceil()
+        .max(1.0);
     require(
-        quanta <= LONGEST_PERIOD as f64,
-        &format!("the delay must be at most {LONGEST_PERIOD} quanta"),
+        quanta <= MAX_PERIOD as f64,
+        &format!("the delay must be at most {MAX_PERIOD} quanta"),
     )?;
-    desk.period = desk.period.max(quanta as usize);
-    let ns = share.map_or(THRESHOLD, |share| share.0) * quanta * desk.quantum.as_nanos() as f64;
+    context.period = context.period.max(quanta as usize);
+    let ns = share.map_or(DEFAULT_THRESHOLD, |share| share.0)
+        * quanta
+        * context.quantum.as_nanos() as f64;
     Ok(Threshold { quanta: quanta as usize, ns: ns as u64 })
 }
 
 /// Adds sets such that a process is only in the first that it matches.
 fn disjoint(
-    desk: &mut Desk,
+    context: &mut PolicyContext,
     selectors: impl Iterator<Item = Result<Selector, String>>,
 ) -> Result<Vec<usize>, String> {
-    let mut earlier: Sets = 0;
-    let sets =
-        selectors.map(|selector| desk.add(selector?, earlier).inspect(|set| earlier |= 1 << set));
-    sets.collect::<Result<Vec<_>, _>>()
-        .and_then(|sets| require(sets.len() >= 2, "it needs at least two sets").map(|()| sets))
+    let mut earlier: SetMask = 0;
+    let sets = selectors
+        .map(|selector| context.add(selector?, earlier).inspect(|set| earlier |= 1 << set));
+    sets.collect::<Result<Vec<_>, _>>().and_then(|sets| {
+        require(sets.len() >= 2, "this rule needs at least two sets of processes").map(|()| sets)
+    })
 }
 
 impl File {
-    fn resolve(self, desk: &mut Desk) -> Result<Vec<Rule>, Mistake> {
-        each_of(&self.quantum, |quantum| desk.set_quantum(quantum.0))?;
-        each_of(&self.autonomous, |share| {
+    fn resolve(self, context: &mut PolicyContext) -> Result<Vec<Rule>, SpannedError> {
+        resolve_each(&self.quantum, |quantum| context.set_quantum(quantum.0))?;
+        resolve_each(&self.autonomous, |share| {
             require(share.0 <= 1.0, "autonomous must be at most 100%")
-                .map(|()| desk.autonomous = share.0)
+                .map(|()| context.autonomous = share.0)
         })?;
-        each_of(&self.max_hold, |most| {
-            require(most.0 >= desk.quantum, "max_hold must be at least a quantum")
-                .map(|()| desk.max_hold = most.0)
+        resolve_each(&self.max_hold, |max| {
+            require(max.0 >= context.quantum, "max_hold must be at least one quantum")
+                .map(|()| context.max_hold = max.0)
         })?;
 
         // One idle set's work does not keep another from running.
-        let idle = each_of(&self.idle, |idle| desk.add(idle.selector()?, 0))?
+        let idle = resolve_each(&self.idle, |idle| context.add(idle.selector()?, 0))?
             .into_iter()
             .fold(0, |all, set| all | 1 << set);
-        let mut rules = each_of(&self.idle, |rule| {
-            let order = vec![desk.add(Selector::default(), idle)?, desk.add(rule.selector()?, 0)?];
-            Ok(Rule::Priority { order, busy: threshold(desk, rule.threshold, rule.delay)? })
+        let mut rules = resolve_each(&self.idle, |rule| {
+            let order =
+                vec![context.add(Selector::default(), idle)?, context.add(rule.selector()?, 0)?];
+            Ok(Rule::Priority { order, busy: threshold(context, rule.threshold, rule.delay)? })
         })?;
-        rules.extend(each_of(&self.priority, |rule| {
-            let order = disjoint(desk, rule.order.iter().map(Level::selector))?;
-            Ok(Rule::Priority { order, busy: threshold(desk, rule.threshold, rule.delay)? })
+        rules.extend(resolve_each(&self.priority, |rule| {
+            let order = disjoint(context, rule.order.iter().map(Level::selector))?;
+            Ok(Rule::Priority { order, busy: threshold(context, rule.threshold, rule.delay)? })
         })?);
-        rules.extend(each_of(&self.share, |Share { groups }| {
+        rules.extend(resolve_each(&self.share, |Share { groups }| {
             require(
                 groups.iter().all(|group| (1e-6..1e9).contains(&group.weight)),
                 "a weight must be above zero",
             )?;
-            desk.period = desk.period.max(share_window(desk));
-            let sets = disjoint(desk, groups.iter().map(Weighted::selector))?;
+            context.period = context.period.max(share_window(context));
+            let sets = disjoint(context, groups.iter().map(Weighted::selector))?;
             let group = |(set, group): (usize, &Weighted)| Group {
                 set,
                 weight: group.weight,
@@ -227,14 +235,19 @@ impl File {
             };
             Ok(Rule::Share(sets.into_iter().zip(groups).map(group).collect()))
         })?);
-        rules.extend(each_of(&self.cap, |cap| {
-            Ok(Rule::Cap { set: desk.add(cap.selector()?, 0)?, limit: cap.limit.0, credit_ns: 0.0 })
+        rules.extend(resolve_each(&self.cap, |cap| {
+            Ok(Rule::Cap {
+                set: context.add(cap.selector()?, 0)?,
+                limit: cap.limit.0,
+                credit_ns: 0.0,
+            })
         })?);
-        rules.extend(each_of(&self.r#yield, |rule| {
-            let to = desk.add(Selector { vm: Some(rule.to.clone()), ..Selector::default() }, 0)?;
-            // They do not yield to themselves.
-            let set = desk.add(rule.selector()?, 1 << to)?;
-            Ok(Rule::Yield { set, to, waiting: threshold(desk, rule.threshold, rule.delay)? })
+        rules.extend(resolve_each(&self.r#yield, |rule| {
+            let to =
+                context.add(Selector { vm: Some(rule.to.clone()), ..Selector::default() }, 0)?;
+            // The VMs in `to` do not yield to themselves.
+            let set = context.add(rule.selector()?, 1 << to)?;
+            Ok(Rule::Yield { set, to, waiting: threshold(context, rule.threshold, rule.delay)? })
         })?);
         Ok(rules)
     }

@@ -1,16 +1,16 @@
-//! The policies that need no script. Each looks at the desk once a quantum, and names sets to hold.
+//! The policies that need no script. Each reads the context once a quantum, and returns the sets to hold.
 
 use std::time::Duration;
 
-use crate::desk::{Desk, Sets};
+use crate::context::{PolicyContext, SetMask};
 
-/// How much of its limit a capped set can save up, and of its share a sleeping one.
-const SAVINGS: Duration = Duration::from_millis(100);
+/// For how long a capped set can save up its unused limit, and a sleeping group its unused share.
+const MAX_CREDIT: Duration = Duration::from_millis(100);
 
 /// By how many quanta a group must be ahead to be held. Each hold costs its guest some time.
-const SLICE: f64 = 5.0;
+const HOLD_LEAD_QUANTA: f64 = 5.0;
 
-/// More than so much in so many quanta.
+/// Exceeded by more than `ns` within the last `quanta` quanta.
 #[derive(Clone, Copy)]
 pub struct Threshold {
     pub quanta: usize,
@@ -46,53 +46,54 @@ pub enum Rule {
 }
 
 /// For how many quanta a group that does not run still counts as wanting to.
-pub fn share_window(desk: &Desk) -> usize {
-    (2 * SAVINGS).div_duration_f64(desk.quantum).ceil().max(2.0) as usize
+pub fn share_window(context: &PolicyContext) -> usize {
+    (2 * MAX_CREDIT).div_duration_f64(context.quantum).ceil().max(2.0) as usize
 }
 
 impl Rule {
     /// `elapsed` is how long the last quantum really was.
-    pub fn decide(&mut self, desk: &Desk, elapsed: Duration) -> Sets {
-        let used = |set| desk.recent(set, 1).used_ns as f64;
+    pub fn decide(&mut self, context: &PolicyContext, elapsed: Duration) -> SetMask {
+        let used = |set| context.recent(set, 1).used_ns as f64;
         match self {
             Self::Priority { order, busy } => {
                 let mut above = 0;
                 order.iter().fold(0, |held, &set| {
                     let waits = above > busy.ns;
-                    above += desk.recent(set, busy.quanta).used_ns;
-                    held | Sets::from(waits) << set
+                    above += context.recent(set, busy.quanta).used_ns;
+                    held | SetMask::from(waits) << set
                 })
             }
             Self::Cap { set, limit, credit_ns } => {
-                let most = *limit * SAVINGS.max(desk.quantum).as_nanos() as f64;
+                let max = *limit * MAX_CREDIT.max(context.quantum).as_nanos() as f64;
                 // Debts from the autonomous mode, or from a guest that did not obey, are not kept for ever.
-                *credit_ns = (*credit_ns + *limit * elapsed.as_nanos() as f64 - used(*set))
-                    .clamp(-1e9, most);
-                Sets::from(*credit_ns < 0.0) << *set
+                *credit_ns =
+                    (*credit_ns + *limit * elapsed.as_nanos() as f64 - used(*set)).clamp(-1e9, max);
+                SetMask::from(*credit_ns < 0.0) << *set
             }
             Self::Yield { set, to, waiting } => {
-                Sets::from(desk.recent(*to, waiting.quanta).waited_ns > waiting.ns) << *set
+                SetMask::from(context.recent(*to, waiting.quanta).waited_ns > waiting.ns) << *set
             }
             Self::Share(groups) => {
                 groups
                     .iter_mut()
                     .for_each(|group| group.progress += used(group.set) / group.weight);
-                // One that sleeps holds up nobody, nor does one that something else keeps from running.
+                // A group that sleeps, or that something else keeps from running, delays no other.
                 let contenders = groups.iter().filter(|group| {
-                    let has_run = desk.recent(group.set, share_window(desk)).used_ns > 0;
-                    desk.sets[group.set].runnable > 0 && (group.is_ahead || has_run)
+                    let has_run = context.recent(group.set, share_window(context)).used_ns > 0;
+                    context.sets[group.set].runnable > 0 && (group.is_ahead || has_run)
                 });
                 let Some(least) = contenders.map(|group| group.progress).reduce(f64::min) else {
                     groups.iter_mut().for_each(|group| group.is_ahead = false);
                     return 0;
                 };
-                let (savings, quantum) =
-                    (SAVINGS.as_nanos() as f64, desk.quantum.as_nanos() as f64);
+                let (max_credit, quantum) =
+                    (MAX_CREDIT.as_nanos() as f64, context.quantum.as_nanos() as f64);
                 groups.iter_mut().fold(0, |held, group| {
-                    let lead_ns = ((group.progress - least) * group.weight).clamp(-savings, 1e9);
+                    let lead_ns = ((group.progress - least) * group.weight).clamp(-max_credit, 1e9);
                     group.progress = lead_ns / group.weight;
-                    group.is_ahead = lead_ns > if group.is_ahead { 0.0 } else { SLICE * quantum };
-                    held | Sets::from(group.is_ahead) << group.set
+                    group.is_ahead =
+                        lead_ns > if group.is_ahead { 0.0 } else { HOLD_LEAD_QUANTA * quantum };
+                    held | SetMask::from(group.is_ahead) << group.set
                 })
             }
         }

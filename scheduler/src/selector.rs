@@ -1,4 +1,4 @@
-//! Sets of processes, by what they are rather than by who is there now.
+//! Selects processes by their attributes, so that future processes match too.
 
 use regex::{Regex, RegexBuilder};
 
@@ -11,7 +11,7 @@ pub struct Pattern(Regex);
 impl Pattern {
     pub fn new(text: &str) -> Result<Self, String> {
         if text.len() > 1024 {
-            return Err("a regular expression can have 1,024 bytes at most".into());
+            return Err("a regular expression can be at most 1,024 bytes long".into());
         }
         let build = |text: &str| RegexBuilder::new(text).size_limit(1 << 20).build();
         // On its own first, so that it cannot close our bracket.
@@ -34,15 +34,15 @@ impl PartialEq for Pattern {
     }
 }
 
-/// All of its conditions must hold.
+/// A process must meet all of the conditions.
 #[derive(Clone, Debug, Default, PartialEq)]
 pub struct Selector {
     pub vm: Option<Pattern>,
     pub process: Option<Pattern>,
     pub user: Option<u32>,
-    /// The name of its parent, or of theirs.
+    /// The name of any ancestor of the process.
     pub ancestor: Option<Pattern>,
-    /// The path of its group, or of one above that.
+    /// The path of the process's cgroup, or of any cgroup above it.
     pub cgroup: Option<Pattern>,
 }
 
@@ -65,6 +65,6 @@ impl Selector {
             && self
                 .ancestor
                 .as_ref()
-                .is_none_or(|pattern| ancestors.any(|one| pattern.matches(&one.name)))
+                .is_none_or(|pattern| ancestors.any(|ancestor| pattern.matches(&ancestor.name)))
     }
 }

@@ -10,9 +10,9 @@ use super::*;
 const QUANTUM: u64 = 10_000_000;
 
 #[derive(Default)]
-struct Simulated {
+struct SimulatedGuest {
     time: HostTime,
-    news: Vec<News>,
+    events: Vec<News>,
     /// By pid: whether it wants to run, and how long it really has.
     processes: BTreeMap<u32, (bool, u64)>,
     held: Vec<Id>,
@@ -20,7 +20,7 @@ struct Simulated {
     is_slow: bool,
 }
 
-impl Guest for Arc<Mutex<Simulated>> {
+impl Guest for Arc<Mutex<SimulatedGuest>> {
     fn host_time(&mut self) -> HostTime {
         self.lock().unwrap().time
     }
@@ -31,10 +31,10 @@ impl Guest for Arc<Mutex<Simulated>> {
 
     fn note_by_hand(&mut self, _: crate::ByHand) {}
 
-    fn news(&mut self, _: Instant, _: bool, news: &mut Vec<News>) -> bool {
+    fn news(&mut self, _: Instant, _: bool, events: &mut Vec<News>) -> bool {
         let mut guest = self.lock().unwrap();
         if !guest.is_slow {
-            news.append(&mut guest.news);
+            events.append(&mut guest.events);
         }
         !guest.is_slow
     }
@@ -47,7 +47,7 @@ impl Guest for Arc<Mutex<Simulated>> {
 
 struct Host {
     engine: Engine,
-    vms: BTreeMap<&'static str, Arc<Mutex<Simulated>>>,
+    vms: BTreeMap<&'static str, Arc<Mutex<SimulatedGuest>>>,
     now: Instant,
 }
 
@@ -87,13 +87,13 @@ impl Host {
             self.engine.add(vm, Box::new(guest.clone()));
         }
         guest.lock().unwrap().processes.insert(profile.id.pid, (true, 0));
-        guest.lock().unwrap().news.push(News::Seen(profile));
+        guest.lock().unwrap().events.push(News::Seen(profile));
     }
 
-    fn rest(&self, vm: &str) {
+    fn make_idle(&self, vm: &str) {
         let mut guest = self.vms[vm].lock().unwrap();
         guest.processes.get_mut(&9).unwrap().0 = false;
-        guest.news.push(News::Ran { pid: 9, ns: 1, runnable: false });
+        guest.events.push(News::Ran { pid: 9, ns: 1, runnable: false });
         guest.time.running_ns += 1;
     }
 
@@ -101,7 +101,7 @@ impl Host {
     fn run(&mut self) -> Vec<u64> {
         for _ in 0..1000 {
             let mut guests: Vec<_> = self.vms.values().map(|guest| guest.lock().unwrap()).collect();
-            let running = |guest: &Simulated| -> Vec<u32> {
+            let running = |guest: &SimulatedGuest| -> Vec<u32> {
                 let wanting =
                     guest.processes.iter().filter(|(_, (wants, _))| *wants).map(|(pid, _)| *pid);
                 wanting.filter(|pid| !guest.held.iter().any(|id| id.pid == *pid)).collect()
@@ -114,14 +114,14 @@ impl Host {
                     guest.processes.get_mut(&pid).unwrap().1 += ns / busy;
                     guest.time.running_ns += ns / busy;
                     guest.time.waiting_ns += ns - ns / busy;
-                    guest.news.push(News::Ran { pid, ns, runnable: true });
+                    guest.events.push(News::Ran { pid, ns, runnable: true });
                 }
             }
             drop(guests);
             self.now += Duration::from_nanos(QUANTUM);
             self.engine.tick(self.now).unwrap();
         }
-        let take = |guest: &Arc<Mutex<Simulated>>| -> Vec<u64> {
+        let take = |guest: &Arc<Mutex<SimulatedGuest>>| -> Vec<u64> {
             let mut guest = guest.lock().unwrap();
             guest
                 .processes
@@ -134,7 +134,7 @@ impl Host {
 }
 
 #[test]
-fn time_that_the_host_took_is_not_charged() {
+fn steal_time_is_not_charged() {
     let mut host = Host::new(Policy::default(), &[("a", "x"), ("b", "y")]);
     host.start("b", profile(10, "z"));
     assert_eq!(host.run(), [50, 25, 25]);
@@ -145,7 +145,7 @@ fn time_that_the_host_took_is_not_charged() {
             .collect::<Vec<_>>()
     };
     assert_eq!(charged(&host), [50, 0, 25, 25, 0]);
-    host.vms["b"].lock().unwrap().news.push(News::Ended { pid: 10 });
+    host.vms["b"].lock().unwrap().events.push(News::Ended { pid: 10 });
     host.vms["b"].lock().unwrap().time.running_ns += 1;
     host.engine.tick(host.now).unwrap();
     assert_eq!(charged(&host), [50, 0, 25, 25]);
@@ -156,7 +156,7 @@ fn an_idle_process_runs_only_when_nothing_else_does() {
     for policy in ["idle.toml", "idle.lua"] {
         let mut host = Host::new(example(policy), &[("files", "indexer"), ("web", "lighttpd")]);
         assert_eq!(host.run(), [0, 100], "{policy}");
-        host.rest("web");
+        host.make_idle("web");
         assert_eq!(host.run(), [99, 0], "{policy}");
     }
 }
@@ -166,24 +166,24 @@ fn priorities_follow_users_and_ancestors() {
     let mut host = Host::new(example("priority.toml"), &[("web", "lighttpd")]);
     host.start("db", Profile { uid: 105, ..profile(9, "postgres") });
     host.start("jobs", profile(9, "cron"));
-    host.rest("jobs");
+    host.make_idle("jobs");
     host.start("jobs", Profile { ppid: 9, ..profile(10, "sh") });
     host.start("jobs", Profile { ppid: 10, ..profile(11, "gzip") });
     assert_eq!(host.run(), [0, 0, 0, 0, 100]);
-    host.rest("web");
+    host.make_idle("web");
     assert_eq!(host.run(), [99, 0, 0, 0, 0]);
-    host.rest("db");
+    host.make_idle("db");
     assert_eq!(host.run(), [0, 0, 50, 50, 0]);
 }
 
 #[test]
-fn shares_hold_while_both_want_to_run() {
+fn shares_apply_while_both_want_to_run() {
     let mut host = Host::new(example("share.toml"), &[("mail", "scanner"), ("media", "encoder")]);
     assert_eq!(host.run(), [11, 89]);
     host.engine.by_hand("media", &Target::Pid(9), true, host.now).unwrap();
-    assert!(host.run()[0] >= 97, "one that cannot run holds up nobody");
+    assert!(host.run()[0] >= 97, "a group that cannot run delays no other");
     host.engine.by_hand("media", &Target::Pid(9), false, host.now).unwrap();
-    host.rest("media");
+    host.make_idle("media");
     assert_eq!(host.run(), [100, 0]);
 }
 
@@ -200,13 +200,13 @@ fn a_cap_spans_vms_and_the_groups_below_its_own() {
 fn a_build_yields_only_to_a_vm_that_waits() {
     let mut host = Host::new(example("yield.toml"), &[("build-1", "rustc"), ("other", "x")]);
     assert_eq!(host.run(), [50, 50]);
-    host.rest("other");
+    host.make_idle("other");
     host.start("web-1", profile(9, "nginx"));
     assert!((5..15).contains(&host.run()[0]));
 }
 
 #[test]
-fn a_held_process_gets_its_autonomous_share_and_its_respite() {
+fn a_held_process_runs_for_its_autonomous_share_and_after_max_hold() {
     let share = |settings: &str| {
         let policy = parse("p", &format!("{settings}\n[[idle]]\nprocess = \"indexer\"")).unwrap();
         Host::new(policy, &[("a", "indexer"), ("b", "spinner")]).run()[0]
@@ -219,18 +219,18 @@ fn a_held_process_gets_its_autonomous_share_and_its_respite() {
 }
 
 #[test]
-fn vital_processes_a_reused_pid_and_a_dry_run_are_left_alone() {
+fn nothing_is_held_for_exempt_processes_reused_pids_or_dry_runs() {
     let all = || parse("p", "[[cap]]\nvm = \".*\"\nlimit = \"0%\"").unwrap();
     let mut host = Host::new(all(), &[("a", "x")]);
     host.start("a", Profile { role: Role::Vital, ..profile(1, "init") });
     assert_eq!(host.run(), [100, 0]);
-    assert!((20..35).contains(&host.vms["a"].lock().unwrap().orders), "it is reminded");
+    assert!((20..35).contains(&host.vms["a"].lock().unwrap().orders), "the hold is renewed");
     host.engine.apply(Some(all()), true);
     assert_eq!(host.run(), [50, 50]);
     assert_eq!(host.engine.rows(false).filter(|row| row.held).count(), 1);
 
     host.engine.apply(None, false);
-    assert_eq!(host.engine.by_hand("a", &Target::Pid(1), true, host.now), Err(Refusal::Spared));
+    assert_eq!(host.engine.by_hand("a", &Target::Pid(1), true, host.now), Err(Refusal::Exempt));
     host.engine.by_hand("a", &Target::parse("x|init").unwrap(), true, host.now).unwrap();
     assert_eq!(host.run(), [100, 0]);
     host.start("a", Profile { id: Id { pid: 9, start_ns: 7 }, ..profile(9, "x") });
@@ -239,7 +239,7 @@ fn vital_processes_a_reused_pid_and_a_dry_run_are_left_alone() {
 }
 
 #[test]
-fn a_slow_reading_is_not_taken_for_a_missing_process() {
+fn a_slow_scan_is_not_reported_as_a_missing_process() {
     let mut host = Host::new(example("idle.toml"), &[("a", "x")]);
     host.start("a", profile(20, "new"));
     for (is_slow, wanted) in [(true, Err(Refusal::Late)), (false, Ok(1))] {
@@ -250,7 +250,7 @@ fn a_slow_reading_is_not_taken_for_a_missing_process() {
 }
 
 #[test]
-fn a_script_that_fails_lets_everything_go() {
+fn a_failing_script_releases_its_holds() {
     let script = "local n = 0\nsuspend(get_task_by_name(get_domain_by_name('a'), 'x'))\nsched_loop(function()\nn = n + 1\nassert(n < 1002, 'tired')\nend)";
     let mut host = Host::new(parse("p.lua", script).unwrap(), &[("a", "x")]);
     assert_eq!(host.run(), [0]);
@@ -259,18 +259,22 @@ fn a_script_that_fails_lets_everything_go() {
 }
 
 #[test]
-fn mistakes_are_named_with_their_line() {
+fn policy_errors_include_the_line_number() {
     for (name, text, expected) in [
         ("p", "\nquantum = \"10us\"", "line 2: the quantum must be between"),
         ("p", "\nautonomous = 5", "line 2: 5 is not a percentage"),
         ("p", "\nautonomous = \"101%\"", "line 2: autonomous must be at most"),
         ("p", "[[idle]]\nproces = \"x\"", "line 2: unknown field `proces`"),
         ("p", "[[idle]]\nprocess = \"x)|(y\"", "line 2: \"x)|(y\" is not a regular expression"),
-        ("p", "\n[[idle]]\ndelay = \"1s\"", "line 2: it needs one of vm"),
+        (
+            "p",
+            "\n[[idle]]\ndelay = \"1s\"",
+            "line 2: a set of processes needs at least one of the keys vm",
+        ),
         (
             "p",
             "\n[[share]]\ngroups = [{ vm = \"a\", weight = 1 }]",
-            "line 2: it needs at least two",
+            "line 2: this rule needs at least two",
         ),
         (
             "p",
@@ -278,9 +282,9 @@ fn mistakes_are_named_with_their_line() {
             "line 2: a weight must be above",
         ),
         ("p.lua", "\nif then", "line 2: unexpected symbol"),
-        ("p.lua", "", "it never calls sched_loop"),
+        ("p.lua", "", "the script never calls sched_loop"),
         ("p.lua", "\nset_quantum(0)", "line 2: the quantum must be between"),
-        ("p.lua", "\nsched_loop(function() while true do end end)", "it ran for more than"),
+        ("p.lua", "\nsched_loop(function() while true do end end)", "the script ran for more than"),
         ("p.lua", "local s = 'x' while true do s = s .. s end", "more than 16 MiB"),
         ("p.lua", "\nio.open('/etc/passwd')", "line 2: attempt to index a nil value (global 'io')"),
         ("p.lua", "\nload('')", "line 2: attempt to call a nil value"),
@@ -289,7 +293,7 @@ fn mistakes_are_named_with_their_line() {
         (
             "p.lua",
             "for n = 1, 999 do get_domain_by_name('a' .. n) end",
-            "128 regular expressions at most",
+            "at most 128 regular expressions",
         ),
         ("p.lua", "\x1bLua", "attempt to load a binary chunk"),
     ] {

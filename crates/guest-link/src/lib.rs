@@ -3,7 +3,7 @@
 //! The link keeps a control stream open, and is up while that is. Each session gets streams of its
 //! own, which go to the tool's process, so no call passes through the daemon on vsock.
 
-mod dial;
+mod connect;
 
 use std::fs::File;
 use std::io;
@@ -21,17 +21,21 @@ use yagura_wire::link::{Hello, Order, Process, Processes, Program, Purpose, Welc
 use yagura_wire::text::printable;
 use yagura_wire::{VERSIONS, common_version};
 
-use dial::Dialer;
-pub use dial::Transport;
+use connect::Connector;
+pub use connect::Transport;
 
-const FIRST_RETRY: Duration = Duration::from_millis(25);
-const SLOWEST_RETRY: Duration = Duration::from_secs(2);
+const MIN_BACKOFF: Duration = Duration::from_millis(25);
+const MAX_BACKOFF: Duration = Duration::from_secs(2);
 
 #[derive(Clone, Debug, PartialEq, thiserror::Error)]
 pub enum LinkError {
     #[error("no proxy answers in the guest")]
     NoProxy,
-    #[error("the proxy speaks protocol versions {0} to {1}, and this daemon {VERSIONS:?}")]
+    #[error(
+        "the proxy supports protocol versions {0} to {1}, but this daemon supports {oldest} to {newest}",
+        oldest = VERSIONS.start(),
+        newest = VERSIONS.end()
+    )]
     Version(u32, u32),
     #[error("the link to the proxy failed: {0}")]
     Failed(String),
@@ -56,7 +60,7 @@ impl From<io::Error> for LinkError {
     }
 }
 
-/// What the proxy said of itself, with its text made printable.
+/// The proxy's latest status, with its text made printable, or why the link is down.
 pub type Status = Result<Arc<Welcome>, LinkError>;
 
 enum Command {
@@ -65,50 +69,55 @@ enum Command {
 }
 
 pub struct Link {
-    dialer: Arc<Dialer>,
+    connector: Arc<Connector>,
     status: watch::Sender<Status>,
     commands: mpsc::UnboundedSender<Command>,
-    hurry: Arc<Notify>,
-    keeper: JoinHandle<()>,
+    retry_now: Arc<Notify>,
+    task: JoinHandle<()>,
 }
 
 impl Link {
     /// Starts connecting. `vm` is for the log, and `program` for a guest that asks for the proxy.
     pub fn start(vm: &str, transport: Transport, program: &'static [u8]) -> Self {
-        let (dialer, hurry) = (Arc::new(Dialer::new(transport)), Arc::new(Notify::new()));
+        let (connector, retry_now) = (Arc::new(Connector::new(transport)), Arc::new(Notify::new()));
         let status = watch::Sender::new(Err(LinkError::NoProxy));
         let (commands, inbox) = mpsc::unbounded_channel();
-        let keeper =
-            keep_up(vm.into(), (dialer.clone(), program), status.clone(), inbox, hurry.clone());
-        Self { dialer, status, commands, hurry, keeper: tokio::spawn(keeper) }
+        let task = maintain_connection(
+            vm.into(),
+            (connector.clone(), program),
+            status.clone(),
+            inbox,
+            retry_now.clone(),
+        );
+        Self { connector, status, commands, retry_now, task: tokio::spawn(task) }
     }
 
     pub fn status(&self) -> watch::Receiver<Status> {
         self.status.subscribe()
     }
 
-    /// If the link is down, tries now, and soon again.
+    /// If the link is down, retries now and resets the back-off.
     pub fn hurry(&self) {
-        self.hurry.notify_one();
+        self.retry_now.notify_one();
     }
 
-    /// Waits for the link to be up, trying eagerly meanwhile.
+    /// Waits for the link to be up, retrying without back-off meanwhile.
     pub async fn up(&self, deadline: Instant) -> Status {
         let mut status = self.status();
-        let eagerly = async {
+        let retrying = async {
             while status.borrow_and_update().is_err() {
                 self.hurry();
-                let _ = tokio::time::timeout(FIRST_RETRY, status.changed()).await;
+                let _ = tokio::time::timeout(MIN_BACKOFF, status.changed()).await;
             }
         };
-        let _ = timeout_at(deadline, eagerly).await;
+        let _ = timeout_at(deadline, retrying).await;
         self.status.borrow().clone()
     }
 
     /// Starts a worker in the guest, and returns its CALLS and EVENTS streams.
     pub async fn open_session(&self, session: u64) -> Result<[OwnedFd; 2], LinkError> {
-        let dialer = self.dialer.clone();
-        let open = move |purpose| greet(&dialer, purpose, session).map(OwnedFd::from);
+        let connector = self.connector.clone();
+        let open = move |purpose| open_stream(&connector, purpose, session).map(OwnedFd::from);
         blocking(move || Ok([open(Purpose::Calls)?, open(Purpose::Events)?])).await
     }
 
@@ -118,12 +127,12 @@ impl Link {
         let _ = self.commands.send(Command::Order(order::Order::Release(session)));
     }
 
-    /// Has the proxy hold just these. It lets them go unless this is repeated within the lease.
+    /// Asks the proxy to hold exactly these processes. It releases them unless this is repeated within the lease.
     pub fn hold(&self, all: Vec<Process>) {
         let _ = self.commands.send(Command::Order(order::Order::Hold(Processes { all })));
     }
 
-    /// Waits until the proxy has carried out all that it was told so far.
+    /// Waits until the proxy has carried out every order sent so far.
     pub async fn confirm(&self) -> Arc<Welcome> {
         let number = SystemTime::UNIX_EPOCH.elapsed().unwrap_or_default().as_nanos() as u64;
         let mut status = self.status();
@@ -142,34 +151,34 @@ impl Link {
         }
     }
 
-    /// Ends a transient proxy.
+    /// Asks a transient proxy to exit.
     pub fn dismiss(&self) {
         let _ = self.commands.send(Command::Order(order::Order::Dismiss(true)));
     }
 
     /// Offers the proxy a program to replace itself with. Returns when it has hung up.
     pub async fn upgrade(&self, program: &'static [u8]) -> Result<(), LinkError> {
-        let dialer = self.dialer.clone();
-        blocking(move || send_program(greet(&dialer, Purpose::Upgrade, 0)?, program)).await
+        let connector = self.connector.clone();
+        blocking(move || send_program(open_stream(&connector, Purpose::Upgrade, 0)?, program)).await
     }
 
-    /// Starts over by another way.
+    /// Reconnects over another transport.
     pub fn switch_to(&self, transport: Transport) {
-        *self.dialer.transport.lock().unwrap_or_else(PoisonError::into_inner) = transport;
+        *self.connector.transport.lock().unwrap_or_else(PoisonError::into_inner) = transport;
         self.reset();
     }
 
-    /// Starts over, because the guest or its proxy did.
+    /// Reconnects, because the guest or its proxy has restarted.
     pub fn reset(&self) {
         self.status.send_modify(|status| *status = Err(LinkError::NoProxy));
-        self.dialer.reset();
+        self.connector.reset();
         let _ = self.commands.send(Command::Reset);
     }
 }
 
 impl Drop for Link {
     fn drop(&mut self) {
-        self.keeper.abort();
+        self.task.abort();
     }
 }
 
@@ -179,8 +188,8 @@ async fn blocking<T: Send + 'static>(
     spawn_blocking(work).await.map_err(|error| LinkError::Failed(error.to_string()))?
 }
 
-fn greet(dialer: &Dialer, purpose: Purpose, session: u64) -> Result<File, LinkError> {
-    let stream = File::from(dialer.dial()?);
+fn open_stream(connector: &Connector, purpose: Purpose, session: u64) -> Result<File, LinkError> {
+    let stream = File::from(connector.connect()?);
     frame::write(&stream, &Hello::new(purpose, session))?;
     Ok(stream)
 }
@@ -191,8 +200,8 @@ fn send_program(mut stream: File, program: &[u8]) -> Result<(), LinkError> {
     Ok(io::Read::read(&mut stream, &mut [0]).map(drop)?)
 }
 
-fn connect(dialer: &Dialer, program: &[u8]) -> Result<(File, Welcome), LinkError> {
-    let stream = greet(dialer, Purpose::Control, 0)?;
+fn connect(connector: &Connector, program: &[u8]) -> Result<(File, Welcome), LinkError> {
+    let stream = open_stream(connector, Purpose::Control, 0)?;
     match read_welcome(&stream)? {
         welcome if welcome.needs_program => {
             send_program(stream, program).and(Err(LinkError::NoProxy))
@@ -214,28 +223,28 @@ fn read_welcome(stream: &File) -> Result<Welcome, LinkError> {
     Ok(welcome)
 }
 
-async fn keep_up(
+async fn maintain_connection(
     vm: String,
-    (dialer, program): (Arc<Dialer>, &'static [u8]),
+    (connector, program): (Arc<Connector>, &'static [u8]),
     status: watch::Sender<Status>,
     mut commands: mpsc::UnboundedReceiver<Command>,
-    hurry: Arc<Notify>,
+    retry_now: Arc<Notify>,
 ) {
-    let mut retry = FIRST_RETRY;
+    let mut backoff = MIN_BACKOFF;
     loop {
-        // Whatever was asked before now is settled by connecting afresh.
+        // A new connection supersedes any commands still queued.
         while commands.try_recv().is_ok() {}
-        let dialer = dialer.clone();
-        let error = match blocking(move || connect(&dialer, program)).await {
+        let connector = connector.clone();
+        let error = match blocking(move || connect(&connector, program)).await {
             Ok((stream, welcome)) => {
-                tracing::info!(vm, kernel = welcome.kernel, "the proxy is connected");
+                tracing::info!(vm, kernel = welcome.kernel, "connected to the guest proxy");
                 let since = Instant::now();
                 status.send_modify(|status| *status = Ok(Arc::new(welcome)));
                 let _ = serve(stream, &mut commands, &status).await;
-                tracing::info!(vm, "the proxy is gone");
-                // A proxy that keeps hanging up gets no faster service for it.
-                if since.elapsed() > SLOWEST_RETRY {
-                    retry = FIRST_RETRY;
+                tracing::info!(vm, "disconnected from the guest proxy");
+                // Keep backing off from a proxy that disconnects right after connecting.
+                if since.elapsed() > MAX_BACKOFF {
+                    backoff = MIN_BACKOFF;
                 }
                 LinkError::NoProxy
             }
@@ -243,13 +252,13 @@ async fn keep_up(
         };
         status.send_modify(|status| *status = Err(error));
         tokio::select! {
-            () = sleep(retry) => retry = SLOWEST_RETRY.min(2 * retry),
-            () = hurry.notified() => retry = FIRST_RETRY,
+            () = sleep(backoff) => backoff = MAX_BACKOFF.min(2 * backoff),
+            () = retry_now.notified() => backoff = MIN_BACKOFF,
         }
     }
 }
 
-/// Passes on orders, and takes in news, until the control stream ends.
+/// Sends orders and receives status updates until the control stream ends.
 async fn serve(
     stream: File,
     commands: &mut mpsc::UnboundedReceiver<Command>,
@@ -267,8 +276,8 @@ async fn serve(
                     let stream = stream.get_ref().try_clone()?;
                     let welcome = Arc::new(blocking(move || read_welcome(&stream)).await?);
                     status.send_modify(|status| status.iter_mut().for_each(|old| *old = welcome.clone()));
-                    // A proxy that floods us gets no more of our time for it.
-                    listen_from = Instant::now() + FIRST_RETRY; } continue;
+                    // Rate-limit status updates, in case the proxy floods us.
+                    listen_from = Instant::now() + MIN_BACKOFF; } continue;
             }
         };
         let Some(Command::Order(order)) = command else { return Ok(()) };
@@ -314,12 +323,12 @@ mod tests {
     }
 
     #[tokio::test]
-    async fn a_proxy_of_another_version_is_named() {
+    async fn an_incompatible_proxy_is_reported_with_its_versions() {
         assert_eq!(status_against(welcome(99, "")).await, Err(LinkError::Version(99, 99)));
     }
 
     #[tokio::test]
-    async fn a_hostile_proxy_gets_neither_memory_nor_the_terminal() {
+    async fn oversized_frames_are_rejected_and_proxy_text_is_escaped() {
         let huge = status_against(vec![0xff; 4]).await.unwrap_err();
         assert!(huge.to_string().contains("exceeds the limit"), "{huge}");
         assert_eq!(status_against(welcome(1, "\x1b[2J")).await.unwrap().kernel, "\\u{1b}[2J");

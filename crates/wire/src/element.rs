@@ -1,14 +1,14 @@
 //! A fixed-layout frame for the bpf() commands that touch one map element.
 //!
 //! Tools issue these by the thousand, and decoding protobuf in the guest would cost as much as the
-//! call itself. The request is [`Element`], the key, and the value if it goes in. The reply is the
-//! result as an `i32`, then the value if it comes out and the call succeeded.
+//! call itself. The request is [`Element`], the key, and the value if it is an input. The reply is the
+//! result as an `i32`, then the value if it is an output and the call succeeded.
 
-/// Stands where a frame's length would, and is longer than any.
+/// Takes the place of a frame's length prefix, and exceeds every valid length.
 pub const MARK: [u8; 4] = *b"elm\xff";
 /// The encoded size of [`Element`], after the mark.
 pub const SIZE: usize = 24;
-/// The most key and value bytes together; larger elements travel as ordinary calls.
+/// The maximum size of key and value together; larger elements travel as ordinary calls.
 pub const MAX_DATA: usize = 4096;
 
 /// One call. A length of zero stands for a null pointer.
@@ -70,7 +70,7 @@ mod tests {
     use super::*;
 
     #[test]
-    fn an_element_survives_encoding() {
+    fn an_element_round_trips() {
         let element = Element {
             flags: 1 << 63 | 4,
             fd: u32::MAX,

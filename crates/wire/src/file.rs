@@ -1,15 +1,15 @@
-//! Reading the files that users give us, up to a limit.
+//! Reads user-supplied files, up to a size limit.
 
 use std::fs::File;
 use std::io::{self, Read};
 use std::path::Path;
 
 /// For VM files, configs, policies, certificates and keys. Real ones have a few KiB.
-pub const MOST_BYTES: u64 = 1 << 20;
+pub const MAX_BYTES: u64 = 1 << 20;
 
-/// Reads a file of up to [`MOST_BYTES`].
+/// Reads a file of up to [`MAX_BYTES`].
 pub fn read(path: &Path) -> io::Result<Vec<u8>> {
-    read_up_to(path, MOST_BYTES)
+    read_up_to(path, MAX_BYTES)
 }
 
 /// `limit` is a whole number of MiB. A pipe or a device, which has no length, is read only that far.
@@ -20,8 +20,9 @@ pub fn read_up_to(path: &Path, limit: u64) -> io::Result<Vec<u8>> {
     {
         return Ok(bytes);
     }
-    let why = format!("it is larger than {} MiB, the limit for such a file", limit >> 20);
-    Err(io::Error::new(io::ErrorKind::FileTooLarge, why))
+    let message =
+        format!("the file is larger than {} MiB, the limit for this kind of file", limit >> 20);
+    Err(io::Error::new(io::ErrorKind::FileTooLarge, message))
 }
 
 #[cfg(test)]
@@ -29,7 +30,7 @@ mod tests {
     use super::*;
 
     #[test]
-    fn a_file_without_an_end_is_refused() {
+    fn an_endless_file_is_rejected() {
         assert_eq!(read("/dev/zero".as_ref()).unwrap_err().kind(), io::ErrorKind::FileTooLarge);
         assert_eq!(read("/dev/null".as_ref()).unwrap(), b"");
     }

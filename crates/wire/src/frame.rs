@@ -24,8 +24,8 @@ pub enum FrameError {
     TooLong { len: usize, limit: usize },
     #[error("malformed frame: {0}")]
     Malformed(#[from] prost::DecodeError),
-    #[error("a frame is malformed, or has absurdly many parts")]
-    Absurd,
+    #[error("a frame is malformed or has too many fields")]
+    TooManyFields,
     #[error(transparent)]
     Io(io::Error),
 }
@@ -85,18 +85,19 @@ fn body(mut stream: impl Read, header: [u8; HEADER], limit: usize) -> Result<Vec
 }
 
 impl Response {
-    /// Like [`read`], but first counts the parts: two bytes of an empty one decode to a hundred.
+    /// Like [`read`], but counts the fields first, because an empty submessage takes two bytes
+    /// on the wire and about a hundred once decoded.
     pub fn read_untrusted(mut stream: impl Read, limit: usize) -> Result<Self, FrameError> {
         const PULLED: u64 = 7;
         let mut header = [0; HEADER];
         stream.read_exact(&mut header)?;
         let (body, mut budget) = (body(stream, header, limit)?, 250_000);
-        count_fields(&body, Some(PULLED), &mut budget).ok_or(FrameError::Absurd)?;
+        count_fields(&body, Some(PULLED), &mut budget).ok_or(FrameError::TooManyFields)?;
         Ok(Self::decode(body.as_slice())?)
     }
 }
 
-/// Takes each field of a message, and of its field `nested`, off `budget`.
+/// Subtracts one from `budget` for each field of a message, and of its submessage number `nested`.
 fn count_fields(mut bytes: &[u8], nested: Option<u64>, budget: &mut u32) -> Option<()> {
     let varint = |bytes: &mut &[u8]| prost::decode_length_delimiter(bytes).ok();
     while !bytes.is_empty() {
@@ -123,7 +124,7 @@ mod tests {
     use crate::session::{Changes, Ready, Span};
 
     #[test]
-    fn frames_come_back_one_at_a_time() {
+    fn frames_are_read_one_at_a_time() {
         let (a, b) = (Ready { tokens: vec![1, 2] }, Ready::default());
         let bytes = [encode(&a), encode(&b)].concat();
         let mut stream = bytes.as_slice();
@@ -133,14 +134,14 @@ mod tests {
     }
 
     #[test]
-    fn a_response_of_countless_empty_parts_is_refused() {
+    fn a_response_with_too_many_fields_is_rejected() {
         let with_spans = |count| {
             let changes = Changes { spans: vec![Span::default(); count], ..Changes::to(1) };
             encode(&Response { result: -2, pulled: vec![changes], ..Response::default() })
         };
         assert_eq!(Response::read_untrusted(&*with_spans(9), MAX_FRAME).unwrap().result, -2);
         let refused = Response::read_untrusted(&*with_spans(300_000), MAX_FRAME);
-        assert!(matches!(refused, Err(FrameError::Absurd)));
+        assert!(matches!(refused, Err(FrameError::TooManyFields)));
     }
 
     #[test]

@@ -1,4 +1,4 @@
-//! What the shim, the daemon and the guest proxy say to each other, and how.
+//! The protocols between the shim, the daemon and the guest proxy.
 
 pub mod element;
 pub mod file;
@@ -53,7 +53,7 @@ pub fn common_version(oldest: u32, newest: u32) -> Option<u32> {
 }
 
 impl link::Hello {
-    /// The greeting of this build.
+    /// A `Hello` with the protocol versions of this build.
     pub fn new(purpose: link::Purpose, session: u64) -> Self {
         Self {
             oldest_version: *VERSIONS.start(),
@@ -76,7 +76,7 @@ mod tests {
     use super::*;
 
     #[test]
-    fn peers_meet_on_the_newest_shared_version() {
+    fn peers_agree_on_the_newest_common_version() {
         assert_eq!(common_version(1, 7), Some(*VERSIONS.end()));
         assert_eq!(common_version(VERSIONS.end() + 1, 99), None);
         assert_eq!(common_version(0, 0), None);

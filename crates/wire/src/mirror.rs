@@ -1,4 +1,4 @@
-//! Keeping two copies of a mapping alike, where the pages themselves cannot be shared.
+//! Keeping two copies of a mapping in sync, where the pages themselves cannot be shared.
 
 use std::ptr::{self, NonNull};
 use std::sync::atomic::{AtomicU64, Ordering};
@@ -17,7 +17,7 @@ pub const PERF_CONTROL: usize = 1088;
 #[error("a change lies outside its mapping")]
 pub struct OutOfBounds;
 
-/// Memory that someone else reads and writes at the same time.
+/// Memory that another process or the kernel reads and writes concurrently.
 pub struct Shared {
     start: NonNull<u8>,
     len: usize,
@@ -63,8 +63,8 @@ impl Shared {
         Ok(())
     }
 
-    /// Visits the index and the value of each of the first words that differs from `known`, which it may
-    /// update, for as long as `visit` says to go on. Returns whether it has got to the end.
+    /// Compares the start of the memory with `known`. For each word that differs, calls `visit` with
+    /// its index, its value and its entry in `known`. Stops and returns false if `visit` does.
     fn compare(
         &self,
         known: &mut [u64],
@@ -101,9 +101,9 @@ impl Shared {
     }
 }
 
-/// One side's copy, with what the other side is known to hold of its first words.
+/// One side's copy of a mapping, with a shadow: the peer's last known values of the tracked words.
 ///
-/// What differs from that shadow travels, and the difference is added to the other side's word. So each
+/// Words that differ from the shadow are sent, and the difference is added to the peer's word. So each
 /// side may write its own variables, even within one word, and a counter that one side resets loses
 /// nothing that the other has counted meanwhile.
 pub struct Mirror {
@@ -112,7 +112,7 @@ pub struct Mirror {
 }
 
 impl Mirror {
-    /// The other side takes the memory to be zero at first. Of a ring, only the positions are
+    /// The peer's copy is assumed to start as zeros. Of a ring, only the positions are
     /// tracked; its data travels in spans.
     pub fn new(memory: Shared, shape: Shape) -> Self {
         let tracked = match shape {
@@ -123,12 +123,12 @@ impl Mirror {
         Self { memory, shadow: vec![0; tracked / 8] }
     }
 
-    /// What the other side holds of a tracked word.
+    /// The peer's last known value of a tracked word.
     pub fn known(&self, offset: usize) -> u64 {
         self.shadow[offset / 8]
     }
 
-    /// Records that a tracked word is `value`, if that is news.
+    /// Records that a tracked word is `value`, if that differs from the shadow.
     pub fn report(&mut self, offset: usize, value: u64, changes: &mut Changes) {
         let differing = std::mem::replace(&mut self.shadow[offset / 8], value) ^ value;
         if differing != 0 {
@@ -139,12 +139,12 @@ impl Mirror {
         }
     }
 
-    /// Records up to `most` changed words. Returns whether there may be more.
-    pub fn collect(&mut self, most: usize, changes: &mut Changes) -> bool {
+    /// Records up to `limit` changed words. Returns whether there may be more.
+    pub fn collect(&mut self, limit: usize, changes: &mut Changes) -> bool {
         for offset in (0..self.shadow.len() * 8).step_by(8) {
             let value = self.memory.load(offset);
             if value != self.known(offset) {
-                if changes.index.len() >= most {
+                if changes.index.len() >= limit {
                     return true;
                 }
                 self.report(offset, value, changes);
@@ -163,9 +163,9 @@ impl Mirror {
     }
 
     /// Like [`Self::collect`], for a side that keeps no shadow.
-    pub fn collect_additions(&mut self, most: usize, changes: &mut Changes) -> bool {
+    pub fn collect_additions(&mut self, limit: usize, changes: &mut Changes) -> bool {
         !self.memory.compare(&mut self.shadow, |index, value, known| {
-            if changes.index.len() >= most {
+            if changes.index.len() >= limit {
                 return false;
             }
             changes.index.push(index as u32);
@@ -174,8 +174,8 @@ impl Mirror {
         })
     }
 
-    /// Takes over the other side's changes from its own memory, which must have had all of ours. Returns
-    /// whether there were any.
+    /// Applies the peer's changes by reading its memory directly. All of our changes must already
+    /// have been applied there. Returns whether there were any.
     pub fn follow(&mut self, other: &Shared) -> bool {
         let mut has_changed = false;
         other.compare(&mut self.shadow, |index, value, known| {
@@ -185,7 +185,7 @@ impl Mirror {
         has_changed
     }
 
-    /// Of a ring buffer whose consumer the other side has, records about `budget` bytes from `sent` on.
+    /// For a ring buffer that the peer consumes, records about `budget` bytes from `sent` on.
     /// The producer's position stops before a record that is still being written. Returns whether more is waiting.
     pub fn collect_ring(&mut self, sent: &mut u64, budget: u64, changes: &mut Changes) -> bool {
         const BUSY: u32 = 1 << 31;
@@ -215,7 +215,7 @@ impl Mirror {
         self.memory.load(PAGE + (position % self.ring_size()) as usize / 8 * 8)
     }
 
-    /// Copies the data between two ring positions, at most once round.
+    /// Copies the data between two ring positions, at most one full ring.
     pub fn copy(&self, from: u64, to: u64, changes: &mut Changes) {
         let size = self.ring_size();
         let mut left = to.wrapping_sub(from).min(size);
@@ -227,7 +227,7 @@ impl Mirror {
         }
     }
 
-    /// Takes over the other side's changes.
+    /// Applies the peer's changes.
     pub fn apply(&mut self, changes: &Changes) -> Result<(), OutOfBounds> {
         for Span { offset, data } in &changes.spans {
             let end = offset.checked_add(data.len() as u64).ok_or(OutOfBounds)?;
@@ -252,7 +252,7 @@ impl Mirror {
 }
 
 impl Changes {
-    /// No changes yet to mapping `id`.
+    /// An empty set of changes for mapping `id`.
     pub fn to(id: u64) -> Self {
         Self { id, ..Self::default() }
     }
@@ -280,7 +280,7 @@ mod tests {
     }
 
     #[test]
-    fn neighbours_in_one_word_do_not_undo_each_other() {
+    fn writes_to_different_bytes_of_one_word_are_both_kept() {
         let (mut host, mut guest) = (mirror(), mirror());
         host.memory.word(8).store(0x0000_0000_0000_0007, Ordering::Relaxed);
         guest.memory.word(8).store(0x0000_0009_0000_0000, Ordering::Relaxed);

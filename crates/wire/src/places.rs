@@ -1,4 +1,4 @@
-//! Where the parts find each other.
+//! Well-known ports, socket names and folders.
 
 use std::env;
 use std::path::{Path, PathBuf};

@@ -3,15 +3,15 @@
 //! ```text
 //! page 0:  the host's status word | the guest's
 //! then:    RING bytes of requests, RING bytes of replies
-//! status:  bytes written (32 bits), bytes read (upper 24 of 32), count of naps (8; odd while asleep)
+//! status:  bytes written (32 bits), bytes read (upper 24 of 32), sleep count (8; odd while asleep)
 //! ```
 //!
-//! A side that has nothing to do polls for a while, then says that it sleeps and blocks on its
-//! [`Bell`]. Whoever moves a counter rings the bell of a sleeping peer. Each side keeps its own
-//! counters in private and only publishes them, so a hostile peer can garble bytes but cannot steer
+//! A side that has nothing to do polls for a while, then marks itself asleep and blocks on its
+//! doorbell. A side that advances a counter rings the doorbell of a sleeping peer. Each side keeps its
+//! counters privately and only publishes them, so a hostile peer can corrupt bytes but cannot cause
 //! an access outside the rings.
 //!
-//! These pages are all that a tool ever writes of guest memory, and the guest can take them back
+//! These pages are the only guest memory that a tool ever writes, and the guest can reclaim them
 //! without notice: by SIGKILL, kexec or a reset. So the host writes each word by compare-and-swap,
 //! against a random *guard*. The guest keeps the free part of the request ring filled with the guard,
 //! and the host's status is XORed with it. Once the guest has put anything else there, the swap fails and
@@ -30,9 +30,9 @@ use crate::PAGE;
 const RING: usize = 128 << 10;
 /// The size of the shared area.
 pub const QUEUE_BYTES: usize = PAGE + 2 * RING;
-/// A writer only waits on a full ring, so room is announced in such steps.
+/// A writer only waits on a full ring, so free space is published in steps of this size.
 const STEP: u32 = RING as u32 / 4;
-/// The status words lie this far apart, so that they share no cache line or its prefetched twin.
+/// The status words lie this far apart, so that they share no cache line or prefetched pair of lines.
 const LINE: usize = 128;
 const WORD: usize = 8;
 
@@ -82,7 +82,7 @@ impl Area {
     }
 }
 
-/// Readies zeroed pages in the guest, before the host learns where they are.
+/// Initialises zeroed pages in the guest, before the host learns where they are.
 ///
 /// # Safety
 ///
@@ -100,14 +100,14 @@ pub type GuestEnd<B> = Queue<B, false>;
 pub struct Queue<B, const IS_HOST: bool> {
     area: Area,
     guard: u64,
-    bell: B,
+    doorbell: B,
     written: u32,
     read: u32,
-    naps: u8,
-    /// Our status as the peer has it.
+    sleep_count: u8,
+    /// The status that we last published.
     published: u64,
-    /// The peer's nap that we have last rung for.
-    rung: u8,
+    /// The peer's sleep count when we last checked it, so that we ring only once for each sleep.
+    last_peer_sleep_count: u8,
     /// What the peer's counters last allowed; refreshed only when used up.
     writable: usize,
     readable: usize,
@@ -121,24 +121,24 @@ impl<B: Bell, const IS_HOST: bool> Queue<B, IS_HOST> {
     ///
     /// `area` must be page-aligned, and stay readable and writable for [`QUEUE_BYTES`] as long as the
     /// queue lives. No Rust reference may point into it.
-    pub unsafe fn new(area: NonNull<u8>, guard: NonZeroU64, bell: B) -> Self {
+    pub unsafe fn new(area: NonNull<u8>, guard: NonZeroU64, doorbell: B) -> Self {
         let (area, guard) = (Area(area), guard.get());
         Self {
             area,
             guard,
-            bell,
+            doorbell,
             written: 0,
             read: 0,
-            naps: 0,
+            sleep_count: 0,
             published: 0,
-            rung: 0,
+            last_peer_sleep_count: 0,
             writable: RING,
             readable: 0,
         }
     }
 
     pub fn bell(&mut self) -> &mut B {
-        &mut self.bell
+        &mut self.doorbell
     }
 
     #[inline(always)]
@@ -146,15 +146,15 @@ impl<B: Bell, const IS_HOST: bool> Queue<B, IS_HOST> {
         area.status(!IS_HOST).load(Ordering::Acquire) ^ if IS_HOST { 0 } else { guard }
     }
 
-    /// Later loads are not moved before it.
+    /// Publishes our status. Later loads are not reordered before it.
     #[inline(always)]
     fn publish(&mut self) -> io::Result<()> {
-        let status = u64::from(self.read & !(STEP - 1) | u32::from(self.naps)) << 32
+        let status = u64::from(self.read & !(STEP - 1) | u32::from(self.sleep_count)) << 32
             | u64::from(self.written);
         let (word, before) =
             (self.area.status(IS_HOST), std::mem::replace(&mut self.published, status));
         if IS_HOST {
-            return swap(word, before ^ self.guard, status ^ self.guard);
+            return compare_and_swap(word, before ^ self.guard, status ^ self.guard);
         }
         word.store(status, Ordering::Release);
         barrier();
@@ -172,29 +172,31 @@ impl<B: Bell, const IS_HOST: bool> Queue<B, IS_HOST> {
                 bytes @ ..=RING => return Ok(bytes),
                 _ => return Err(corrupt()),
             }
-            if !self.bell.spin(|| amount() != 0) {
-                self.naps = self.naps.wrapping_add(1);
+            if !self.doorbell.spin(|| amount() != 0) {
+                self.sleep_count = self.sleep_count.wrapping_add(1);
                 self.publish()?;
                 if amount() == 0 {
-                    self.bell.sleep()?;
+                    self.doorbell.sleep()?;
                 }
-                self.naps = self.naps.wrapping_add(1);
+                self.sleep_count = self.sleep_count.wrapping_add(1);
                 self.publish()?;
             }
         }
     }
 
     #[inline(always)]
-    fn tell_peer(&mut self) -> io::Result<()> {
+    fn notify_peer(&mut self) -> io::Result<()> {
         self.publish()?;
-        let naps = (Self::peer(self.area, self.guard) >> 32) as u8;
-        if std::mem::replace(&mut self.rung, naps) == naps || naps & 1 == 0 {
+        let sleep_count = (Self::peer(self.area, self.guard) >> 32) as u8;
+        if std::mem::replace(&mut self.last_peer_sleep_count, sleep_count) == sleep_count
+            || sleep_count & 1 == 0
+        {
             return Ok(());
         }
-        self.bell.ring()
+        self.doorbell.ring()
     }
 
-    /// Moves past bytes that are readable, and lie side by side.
+    /// Advances past `len` bytes, which must be readable and contiguous.
     #[inline(always)]
     fn consume(&mut self, len: usize) -> io::Result<()> {
         let (first, read) = (self.read & !(STEP - 1), self.read.wrapping_add(len as u32));
@@ -206,17 +208,17 @@ impl<B: Bell, const IS_HOST: bool> Queue<B, IS_HOST> {
         if !IS_HOST {
             self.area.free_requests(first, freed, self.guard);
         }
-        self.tell_peer()
+        self.notify_peer()
     }
 }
 
 impl<B: Bell> HostEnd<B> {
-    /// Fails if the guest has put the queue's first page to another use.
+    /// Fails if the guest has reused the queue's first page.
     #[inline(always)]
     pub fn check(&self) -> io::Result<()> {
         std::sync::atomic::fence(Ordering::Acquire);
         let is_ours = self.area.status(true).load(Ordering::Relaxed) == self.published ^ self.guard;
-        if is_ours { Ok(()) } else { Err(taken_back()) }
+        if is_ours { Ok(()) } else { Err(pages_reclaimed()) }
     }
 }
 
@@ -228,12 +230,12 @@ impl<B: Bell> GuestEnd<B> {
     }
 }
 
-/// The host's only way to write.
+/// Every write by the host goes through this.
 #[inline(always)]
-fn swap(word: &AtomicU64, expected: u64, new: u64) -> io::Result<()> {
+fn compare_and_swap(word: &AtomicU64, expected: u64, new: u64) -> io::Result<()> {
     word.compare_exchange(expected, new, Ordering::SeqCst, Ordering::Relaxed)
         .map(drop)
-        .map_err(|_| taken_back())
+        .map_err(|_| pages_reclaimed())
 }
 
 /// Keeps a store ahead of a later load. The compiler's own fence is a locked instruction, which QEMU
@@ -268,8 +270,11 @@ fn corrupt() -> io::Error {
 }
 
 #[cold]
-fn taken_back() -> io::Error {
-    io::Error::new(io::ErrorKind::InvalidData, "the guest has taken the shared queue's pages back")
+fn pages_reclaimed() -> io::Error {
+    io::Error::new(
+        io::ErrorKind::InvalidData,
+        "the guest has reclaimed the pages of the shared queue",
+    )
 }
 
 // The `_exact` and `_all` methods are spelled out so that they inline: under emulation, each call
@@ -331,7 +336,7 @@ impl<B: Bell, const IS_HOST: bool> Write for Queue<B, IS_HOST> {
                 let mut word = [0; WORD];
                 word[..part.len()].copy_from_slice(part);
                 let place = self.area.request(written.wrapping_add(index * WORD as u32));
-                swap(place, self.guard, u64::from_ne_bytes(word))?;
+                compare_and_swap(place, self.guard, u64::from_ne_bytes(word))?;
             }
             len.next_multiple_of(WORD)
         } else {
@@ -341,7 +346,7 @@ impl<B: Bell, const IS_HOST: bool> Write for Queue<B, IS_HOST> {
         };
         self.writable -= taken;
         self.written = written.wrapping_add(taken as u32);
-        self.tell_peer().map(|()| len)
+        self.notify_peer().map(|()| len)
     }
 
     fn flush(&mut self) -> io::Result<()> {
@@ -360,9 +365,9 @@ mod tests {
     use super::*;
 
     /// Never polls, so that every wait depends on a wake-up.
-    struct Sleeper(UnixStream);
+    struct BlockingDoorbell(UnixStream);
 
-    impl Bell for Sleeper {
+    impl Bell for BlockingDoorbell {
         fn spin(&mut self, _: impl Fn() -> bool) -> bool {
             false
         }
@@ -377,7 +382,7 @@ mod tests {
 
     const GUARD: NonZeroU64 = NonZeroU64::new(0x9e37_79b9_7f4a_7c15).unwrap();
 
-    fn pair() -> (HostEnd<Sleeper>, GuestEnd<Sleeper>) {
+    fn pair() -> (HostEnd<BlockingDoorbell>, GuestEnd<BlockingDoorbell>) {
         #[repr(align(4096))]
         struct Pages(#[expect(dead_code)] [u8; QUEUE_BYTES]);
         let area = NonNull::from(Box::leak(Box::new(Pages([0; QUEUE_BYTES])))).cast();
@@ -385,7 +390,10 @@ mod tests {
         // SAFETY: the area is aligned, zeroed and leaked.
         unsafe {
             prepare(area, GUARD);
-            (Queue::new(area, GUARD, Sleeper(a)), Queue::new(area, GUARD, Sleeper(b)))
+            (
+                Queue::new(area, GUARD, BlockingDoorbell(a)),
+                Queue::new(area, GUARD, BlockingDoorbell(b)),
+            )
         }
     }
 
@@ -417,7 +425,7 @@ mod tests {
     }
 
     #[test]
-    fn a_wild_counter_is_an_error() {
+    fn an_out_of_range_counter_is_an_error() {
         let (mut host, guest) = pair();
         guest.area.status(false).store(RING as u64 + 1, Ordering::Release);
         assert_eq!(host.read(&mut [0; 8]).unwrap_err().kind(), io::ErrorKind::InvalidData);

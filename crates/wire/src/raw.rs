@@ -8,7 +8,7 @@
 #[inline(always)]
 pub unsafe fn syscall(number: i64, args: [u64; 6]) -> i64 {
     let result;
-    // SAFETY: the caller vouches for the arguments; the clobbers are the kernel's.
+    // SAFETY: the caller guarantees that the arguments are valid; the clobbers are the kernel's.
     unsafe {
         std::arch::asm!(
             "syscall",

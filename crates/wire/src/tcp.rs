@@ -1,5 +1,5 @@
 //! The link over TCP. Each end proves to the other that it has a shared key, and all that follows is
-//! encrypted and authenticated with ChaCha20-Poly1305, under keys of that connection's own.
+//! encrypted and authenticated with ChaCha20-Poly1305, under keys derived for that connection.
 //!
 //! ```text
 //! guest -> its challenge
@@ -22,12 +22,16 @@ use rustix::rand::{GetRandomFlags, getrandom};
 
 const LENGTH: usize = 2;
 const TAG: usize = 16;
-const MOST_PLAIN: usize = u16::MAX as usize;
+const MAX_PLAINTEXT: usize = u16::MAX as usize;
 
 /// The key in a file, without the white space around it.
 pub fn read_key(path: &std::path::Path) -> io::Result<Vec<u8>> {
     let key = crate::file::read(path)?.trim_ascii().to_vec();
-    if key.len() < 16 { Err(io::Error::other("a key needs 16 bytes at least")) } else { Ok(key) }
+    if key.len() < 16 {
+        Err(io::Error::other("the key must be at least 16 bytes long"))
+    } else {
+        Ok(key)
+    }
 }
 
 fn challenge() -> io::Result<[u8; 32]> {
@@ -45,36 +49,37 @@ fn derive(key: &[u8], purpose: &[u8], challenges: [[u8; 32]; 2]) -> [u8; 32] {
     HMAC::mac([purpose, challenges.as_flattened()].concat(), key)
 }
 
-/// No proof is ever checked twice, so the time that this takes gives nothing away.
-fn check(stream: &mut impl Read, expected: [u8; 32]) -> io::Result<()> {
+/// No proof is ever checked twice, so the comparison need not take constant time.
+fn verify_proof(stream: &mut impl Read, expected: [u8; 32]) -> io::Result<()> {
     let refusal = || {
         io::Error::new(
             io::ErrorKind::PermissionDenied,
-            "the other end has another key, or is too old to encrypt",
+            "authentication failed: the peer has a different key, or is too old to support encryption",
         )
     };
     if receive(stream).is_ok_and(|proof| proof == expected) { Ok(()) } else { Err(refusal()) }
 }
 
-/// Returns the stream's plain end.
+/// Runs the host's side of the handshake. Returns a socket that carries the plaintext.
 pub fn as_host(mut stream: TcpStream, key: &[u8]) -> io::Result<UnixStream> {
-    let both = [receive(&mut stream)?, challenge()?];
-    stream.write_all([both[1], derive(key, b"host proof", both)].as_flattened())?;
-    check(&mut stream, derive(key, b"guest proof", both))?;
-    encrypt(stream, derive(key, b"host key", both), derive(key, b"guest key", both))
+    let challenges = [receive(&mut stream)?, challenge()?];
+    stream.write_all([challenges[1], derive(key, b"host proof", challenges)].as_flattened())?;
+    verify_proof(&mut stream, derive(key, b"guest proof", challenges))?;
+    encrypt(stream, derive(key, b"host key", challenges), derive(key, b"guest key", challenges))
 }
 
-/// The guest's first half, which returns its challenge for the second.
+/// The guest's first step of the handshake. Returns the challenge, which the second step needs.
 pub fn greet(mut stream: impl Write) -> io::Result<[u8; 32]> {
     let ours = challenge()?;
     stream.write_all(&ours).map(|()| ours)
 }
 
+/// The guest's second step of the handshake. Returns a socket that carries the plaintext.
 pub fn as_guest(mut stream: TcpStream, key: &[u8], ours: [u8; 32]) -> io::Result<UnixStream> {
-    let both = [ours, receive(&mut stream)?];
-    check(&mut stream, derive(key, b"host proof", both))?;
-    stream.write_all(&derive(key, b"guest proof", both))?;
-    encrypt(stream, derive(key, b"guest key", both), derive(key, b"host key", both))
+    let challenges = [ours, receive(&mut stream)?];
+    verify_proof(&mut stream, derive(key, b"host proof", challenges))?;
+    stream.write_all(&derive(key, b"guest proof", challenges))?;
+    encrypt(stream, derive(key, b"guest key", challenges), derive(key, b"host key", challenges))
 }
 
 fn nonce(count: u64) -> Nonce {
@@ -84,10 +89,10 @@ fn nonce(count: u64) -> Nonce {
 }
 
 fn send_all(plain: &UnixStream, mut stream: &TcpStream, cipher: &ChaCha20Poly1305) -> Option<()> {
-    let mut record = vec![0; LENGTH + MOST_PLAIN + TAG];
+    let mut record = vec![0; LENGTH + MAX_PLAINTEXT + TAG];
     (0..).try_for_each(|count| {
         let read = rustix::io::retry_on_intr(|| {
-            rustix::io::read(plain, &mut record[LENGTH..][..MOST_PLAIN])
+            rustix::io::read(plain, &mut record[LENGTH..][..MAX_PLAINTEXT])
         });
         let len = read.ok().filter(|&len| len > 0)?;
         let tag = cipher
@@ -104,7 +109,7 @@ fn receive_all(
     mut stream: &TcpStream,
     cipher: &ChaCha20Poly1305,
 ) -> Option<()> {
-    let mut record = vec![0; MOST_PLAIN + TAG];
+    let mut record = vec![0; MAX_PLAINTEXT + TAG];
     (0..).try_for_each(|count| {
         let mut len = [0; LENGTH];
         stream.read_exact(&mut len).ok()?;
@@ -118,7 +123,7 @@ fn receive_all(
     })
 }
 
-/// Starts a thread for each direction. The end of either, or a record that was changed, ends both.
+/// Starts a thread for each direction. EOF in either, or a record that was tampered with, ends both.
 fn encrypt(stream: TcpStream, ours: [u8; 32], theirs: [u8; 32]) -> io::Result<UnixStream> {
     type Direction = fn(&UnixStream, &TcpStream, &ChaCha20Poly1305) -> Option<()>;
     stream
@@ -151,7 +156,7 @@ mod tests {
         (TcpStream::connect(listener.local_addr().unwrap()).unwrap(), listener.accept().unwrap().0)
     }
 
-    fn meet(host: TcpStream, guest: TcpStream, key: &[u8]) -> [io::Result<UnixStream>; 2] {
+    fn handshake(host: TcpStream, guest: TcpStream, key: &[u8]) -> [io::Result<UnixStream>; 2] {
         let guest = thread::spawn(move || {
             let challenge = greet(&guest)?;
             as_guest(guest, b"ours", challenge)
@@ -160,15 +165,15 @@ mod tests {
     }
 
     #[test]
-    fn only_ends_with_one_key_meet() {
-        for (key, is_met) in [(b"ours", true), (b"else", false)] {
+    fn the_handshake_succeeds_only_with_the_same_key() {
+        for (key, succeeds) in [(b"ours", true), (b"else", false)] {
             let (host, guest) = connected();
-            assert_eq!(meet(host, guest, key).map(|end| end.is_ok()), [is_met; 2]);
+            assert_eq!(handshake(host, guest, key).map(|end| end.is_ok()), [succeeds; 2]);
         }
     }
 
     #[test]
-    fn the_network_can_neither_read_nor_change_what_passes() {
+    fn traffic_is_encrypted_and_tampering_closes_the_stream() {
         const SECRET: &[u8; 6] = b"secret";
         let ((host, mut near), (mut far, guest)) = (connected(), connected());
         let (mut answers, mut back) = (far.try_clone().unwrap(), near.try_clone().unwrap());
@@ -183,12 +188,12 @@ mod tests {
                 record
             })
         });
-        let [mut host, mut guest] = meet(host, guest, b"ours").map(Result::unwrap);
-        let mut heard = [0; SECRET.len()];
-        host.write_all(SECRET).and(guest.read_exact(&mut heard)).unwrap();
-        assert_eq!(&heard, SECRET);
+        let [mut host, mut guest] = handshake(host, guest, b"ours").map(Result::unwrap);
+        let mut received = [0; SECRET.len()];
+        host.write_all(SECRET).and(guest.read_exact(&mut received)).unwrap();
+        assert_eq!(&received, SECRET);
         host.write_all(SECRET).unwrap();
-        assert_eq!(guest.read(&mut heard).unwrap(), 0);
+        assert_eq!(guest.read(&mut received).unwrap(), 0);
         assert!(!path.join().unwrap().as_flattened().windows(5).any(|part| part == &SECRET[1..]));
     }
 }

@@ -5,7 +5,7 @@ pub fn is_unsafe(c: char) -> bool {
     c.is_control() || matches!(c, '\u{2028}'..='\u{202e}' | '\u{2066}'..='\u{2069}')
 }
 
-/// One line, with unsafe characters spelled out.
+/// One line, with unsafe characters escaped.
 pub fn escaped(text: &str) -> String {
     let mut line = String::new();
     for c in text.chars() {
@@ -20,8 +20,8 @@ pub fn escaped(text: &str) -> String {
 
 /// Like [`escaped`], and cut to a bounded length.
 pub fn printable(text: &str) -> String {
-    const LONGEST: usize = 400;
-    escaped(&text[..text.floor_char_boundary(LONGEST)])
+    const MAX_LEN: usize = 400;
+    escaped(&text[..text.floor_char_boundary(MAX_LEN)])
 }
 
 #[cfg(test)]
@@ -29,7 +29,7 @@ mod tests {
     use super::*;
 
     #[test]
-    fn escapes_and_line_breaks_are_spelled_out() {
+    fn control_characters_are_escaped_and_long_text_is_truncated() {
         assert_eq!(printable("櫓\x1b[2J\n\u{202e}"), "櫓\\u{1b}[2J\\n\\u{202e}");
         assert_eq!(printable(&"x".repeat(9000)).len(), 400);
     }

@@ -1,11 +1,12 @@
 //! Holds processes for as long as the host keeps asking.
 //!
-//! A child of the proxy does that by ptrace. So no cgroup changes, no signal is sent, SIGKILL works as
-//! ever, and the kernel releases everything if that child dies. It keeps the lease if the proxy is stuck.
+//! A child of the proxy, the tracer, does that by ptrace. So no cgroup changes, no signal is sent,
+//! SIGKILL works as usual, and the kernel releases everything if the tracer dies. The tracer enforces
+//! the lease even if the proxy is stuck.
 
-mod holder;
 mod process;
 mod thread;
+mod tracer;
 
 use std::io;
 use std::os::fd::AsRawFd;
@@ -16,11 +17,11 @@ use rustix::process::{Pid, Signal, kill_process};
 use yagura_wire::frame::{self, FrameError, MAX_SMALL_FRAME};
 use yagura_wire::link::{Processes, Welcome};
 
-/// How long the holder stays after the last hold, since starting it takes longer than one.
-const LINGER: Duration = Duration::from_secs(5);
+/// How long the tracer keeps running after the last hold, since starting it takes longer than a hold.
+const IDLE_TIMEOUT: Duration = Duration::from_secs(5);
 const TIMEOUT: Duration = Duration::from_secs(5);
 
-struct Holder {
+struct Tracer {
     pid: Pid,
     socket: UnixStream,
     last_used: Instant,
@@ -30,29 +31,33 @@ struct Holder {
 
 #[derive(Default)]
 pub struct Holds {
-    holder: Option<Holder>,
-    /// The fields that are about holds.
+    tracer: Option<Tracer>,
+    /// Only the fields about holds are set.
     pub report: Welcome,
 }
 
-impl Holder {
-    /// Also has both processes run ahead of those that they are to hold.
+impl Tracer {
+    /// Also gives the proxy and the tracer real-time priority, above the processes that they hold.
     fn start() -> io::Result<Self> {
         let (socket, theirs) = UnixStream::pair()?;
         socket.set_read_timeout(Some(TIMEOUT)).and(socket.set_write_timeout(Some(TIMEOUT)))?;
         // SAFETY: the other threads take no lock but the allocator's, which fork() handles. The child
         // uses none of the descriptors that it closes.
         let pid = unsafe {
-            let (pid, first) = (libc::fork(), libc::sched_param { sched_priority: 1 });
+            let (pid, priority) = (libc::fork(), libc::sched_param { sched_priority: 1 });
             if pid >= 0 {
-                libc::sched_setscheduler(0, libc::SCHED_FIFO | libc::SCHED_RESET_ON_FORK, &first);
+                libc::sched_setscheduler(
+                    0,
+                    libc::SCHED_FIFO | libc::SCHED_RESET_ON_FORK,
+                    &priority,
+                );
             }
             if pid == 0 {
                 let kept = theirs.as_raw_fd() as u32;
                 libc::close_range(0, kept - 1, 0);
                 libc::close_range(kept + 1, u32::MAX, 0);
                 libc::setsid();
-                let _ = holder::run(&theirs);
+                let _ = tracer::run(&theirs);
                 libc::_exit(0);
             }
             pid
@@ -64,27 +69,28 @@ impl Holder {
 
 impl Holds {
     pub fn is_idle(&self) -> bool {
-        self.holder.is_none()
+        self.tracer.is_none()
     }
 
-    fn order(&mut self, wanted: &Processes) -> Result<Welcome, FrameError> {
-        let holder = self.holder.take().map_or_else(Holder::start, Ok)?;
-        let holder = self.holder.insert(holder);
-        (holder.last_used, holder.is_idle) = (Instant::now(), wanted.all.is_empty());
-        frame::write(&holder.socket, wanted)?;
-        frame::read(&holder.socket, MAX_SMALL_FRAME)
+    fn send_order(&mut self, wanted: &Processes) -> Result<Welcome, FrameError> {
+        let tracer = self.tracer.take().map_or_else(Tracer::start, Ok)?;
+        let tracer = self.tracer.insert(tracer);
+        (tracer.last_used, tracer.is_idle) = (Instant::now(), wanted.all.is_empty());
+        frame::write(&tracer.socket, wanted)?;
+        frame::read(&tracer.socket, MAX_SMALL_FRAME)
     }
 
-    /// Holds just these. Returns whether the report has changed.
+    /// Holds exactly these processes. Returns whether the report has changed.
     pub fn set(&mut self, wanted: &Processes) -> bool {
         if wanted.all.is_empty() && self.is_idle() {
             return false;
         }
-        let mut report = self.order(wanted).unwrap_or_else(|error| {
-            self.holder.take().map(|stuck| kill_process(stuck.pid, Signal::KILL));
-            let unheld = wanted.all.iter().map(|one| one.pid).take(holder::MOST).collect();
+        let mut report = self.send_order(wanted).unwrap_or_else(|error| {
+            self.tracer.take().map(|stuck| kill_process(stuck.pid, Signal::KILL));
+            let unheld =
+                wanted.all.iter().map(|process| process.pid).take(tracer::MAX_HELD).collect();
             Welcome {
-                hold_problem: format!("the holding process has failed: {error}"),
+                hold_problem: format!("the proxy's tracer process failed: {error}"),
                 unheld,
                 ..Welcome::default()
             }
@@ -93,18 +99,19 @@ impl Holds {
         std::mem::replace(&mut self.report, report) != self.report
     }
 
-    /// A child has been reaped, so its pid may pass to another process.
-    pub fn note_exit(&mut self, pid: Pid) {
+    /// Called when a child has been reaped, after which its pid may be reused.
+    pub fn handle_exit(&mut self, pid: Pid) {
         self.report.hold_lapses +=
-            u64::from(self.holder.take_if(|holder| holder.pid == pid).is_some());
+            u64::from(self.tracer.take_if(|tracer| tracer.pid == pid).is_some());
     }
 
-    /// Ends the holder when it is no longer needed. Returns how long it is until then.
-    pub fn tend(&mut self) -> Option<Duration> {
-        let linger = if self.report.ending.is_empty() { LINGER } else { process::GRACE };
-        self.holder.take_if(|holder| holder.last_used.elapsed() >= linger && holder.is_idle);
+    /// Stops the tracer if it has been idle long enough. If it is idle but stays, returns the time left.
+    pub fn stop_idle_tracer(&mut self) -> Option<Duration> {
+        let linger =
+            if self.report.ending.is_empty() { IDLE_TIMEOUT } else { process::EXIT_GRACE_PERIOD };
+        self.tracer.take_if(|tracer| tracer.last_used.elapsed() >= linger && tracer.is_idle);
         Some(linger.saturating_sub(
-            self.holder.as_ref().filter(|holder| holder.is_idle)?.last_used.elapsed(),
+            self.tracer.as_ref().filter(|tracer| tracer.is_idle)?.last_used.elapsed(),
         ))
     }
 }

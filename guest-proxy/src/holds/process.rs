@@ -1,4 +1,4 @@
-//! Holding all threads of one process, and letting it run when it is asked to end.
+//! Holding all threads of one process, and letting it run when a signal asks it to exit.
 
 use std::collections::BTreeMap;
 use std::fs;
@@ -7,11 +7,11 @@ use std::time::{Duration, Instant};
 use rustix::io::Errno;
 use yagura_wire::hold::{is_same_start, is_spared};
 
-use super::thread::{self, Event, Waits};
+use super::thread::{self, Event, InterruptedWaits};
 use crate::stat;
 
-/// How long a process that was asked to end may run: as long as systemd gives it.
-pub const GRACE: Duration = Duration::from_secs(90);
+/// How long a process that was asked to exit may run: as long as systemd gives it.
+pub const EXIT_GRACE_PERIOD: Duration = Duration::from_secs(90);
 
 const fn bits<const N: usize>(signals: [i32; N]) -> u64 {
     let (mut all, mut index) = (0, 0);
@@ -21,25 +21,26 @@ const fn bits<const N: usize>(signals: [i32; N]) -> u64 {
     all
 }
 
-/// What asks a process to end even if it has a handler. The last two halt and power off a container's systemd.
-const REQUESTS: u64 = bits([libc::SIGTERM, libc::SIGINT, libc::SIGQUIT, libc::SIGPWR, 37, 38]);
+/// Signals that ask a process to exit even if it has a handler.
+/// The last two halt and power off a container's systemd.
+const EXIT_REQUESTS: u64 = bits([libc::SIGTERM, libc::SIGINT, libc::SIGQUIT, libc::SIGPWR, 37, 38]);
 const CONTINUE: u64 = bits([libc::SIGCONT]);
 const STOPS: u64 = bits([libc::SIGSTOP, libc::SIGTSTP, libc::SIGTTIN, libc::SIGTTOU]);
-/// Those that do not end a process that has no handler.
-const HARMLESS: u64 = CONTINUE | STOPS | bits([libc::SIGCHLD, libc::SIGURG, libc::SIGWINCH]);
+/// Signals whose default action does not terminate the process.
+const NON_FATAL: u64 = CONTINUE | STOPS | bits([libc::SIGCHLD, libc::SIGURG, libc::SIGWINCH]);
 
-pub struct Held {
+pub struct HeldProcess {
     pid: u32,
     pub start_ticks: u64,
-    /// Those that we trace, and whether each has stopped.
+    /// The threads that we trace, and whether each has stopped.
     threads: BTreeMap<u32, bool>,
     is_wanted: bool,
-    /// The signals that were pending at the last look.
+    /// The signals that were pending at the last check.
     pending: u64,
-    ending_since: Option<Instant>,
+    exiting_since: Option<Instant>,
 }
 
-impl Held {
+impl HeldProcess {
     pub fn new(pid: u32, start_ticks: u64) -> Self {
         Self {
             pid,
@@ -47,7 +48,7 @@ impl Held {
             threads: BTreeMap::new(),
             is_wanted: false,
             pending: 0,
-            ending_since: None,
+            exiting_since: None,
         }
     }
 
@@ -59,29 +60,33 @@ impl Held {
         stat::read(self.pid).filter(|stat| is_same_start(stat.start_ticks, self.start_ticks))
     }
 
-    pub fn is_ending(&self) -> bool {
-        self.ending_since.is_some_and(|since| since.elapsed() < GRACE) && self.stat().is_some()
+    pub fn is_exiting(&self) -> bool {
+        self.exiting_since.is_some_and(|since| since.elapsed() < EXIT_GRACE_PERIOD)
+            && self.stat().is_some()
     }
 
     pub fn is_needed(&self) -> bool {
-        !self.threads.is_empty() || self.is_ending()
+        !self.threads.is_empty() || self.is_exiting()
     }
 
-    /// One that has ended, or has passed its pid on, needs no hold.
+    /// Succeeds without holding anything if the process has exited or its pid has been reused.
     pub fn hold(&mut self, start_ticks: u64) -> Result<(), String> {
         if start_ticks != self.start_ticks
             || self.is_wanted && !self.threads.is_empty()
-            || self.is_ending()
+            || self.is_exiting()
         {
             return Ok(());
         }
         let Some(stat) = self.stat() else { return Ok(()) };
         if stat.in_kernel || is_spared(self.pid, &stat.name) {
-            return Err("it is never held".into());
+            return Err(
+                "init, kernel threads, qemu-ga and Yagura's own processes are never held".into()
+            );
         }
-        (self.is_wanted, self.pending, self.ending_since) = (true, 0, None);
+        (self.is_wanted, self.pending, self.exiting_since) = (true, 0, None);
         let seized = self.seize_all();
-        // Those that were seized are released as they stop. Its pid may have passed on in that very moment.
+        // The pid may have been reused just now. Then, or after an error, the seized threads are
+        // released as they stop.
         self.is_wanted = seized.is_ok() && self.stat().is_some();
         seized
     }
@@ -101,9 +106,9 @@ impl Held {
                         _ = self.threads.insert(tid, false)
                     }
                     [Some(tracer @ 1..), _] => {
-                        return Err(format!("process {tracer} is tracing it"));
+                        return Err(format!("already traced by process {tracer}"));
                     }
-                    // It has no memory, and so is ending.
+                    // The thread has no address space, so it is exiting.
                     [_, None] => {}
                     _ => return Err(format!("the guest forbids ptrace: {errno}")),
                 },
@@ -112,22 +117,22 @@ impl Held {
         Ok(())
     }
 
-    pub fn release(&mut self, waits: &mut Waits) {
+    pub fn release(&mut self, waits: &mut InterruptedWaits) {
         self.is_wanted = false;
         self.threads
             .extract_if(.., |_, is_stopped| *is_stopped)
             .for_each(|(tid, _)| thread::detach(tid, waits));
     }
 
-    pub fn note(&mut self, tid: u32, event: Event, waits: &mut Waits) {
+    pub fn handle_event(&mut self, tid: u32, event: Event, waits: &mut InterruptedWaits) {
         match event {
             Event::Ended => _ = self.threads.remove(&tid),
             Event::Signalled(signal) => {
                 thread::deliver(tid, signal);
-                self.judge(bits([signal]), waits);
+                self.release_if_terminating(bits([signal]), waits);
             }
             Event::Stopped => {
-                waits.note_stop(tid);
+                waits.handle_stop(tid);
                 self.threads.insert(tid, true);
             }
         }
@@ -139,8 +144,8 @@ impl Held {
         }
     }
 
-    pub fn check_signals(&mut self, waits: &mut Waits) {
-        // One that took over its process's pid by an exec has left its own without an event.
+    pub fn check_signals(&mut self, waits: &mut InterruptedWaits) {
+        // A thread that calls exec takes over its process's pid, and its own tid vanishes without an event.
         self.threads.retain(|&tid, is_stopped| {
             *is_stopped || fs::exists(format!("/proc/{tid}")).unwrap_or(true)
         });
@@ -149,21 +154,21 @@ impl Held {
         };
         let pending = thread::pending_signals(tid);
         if std::mem::replace(&mut self.pending, pending) != pending {
-            self.judge(pending, waits);
+            self.release_if_terminating(pending, waits);
         }
     }
 
-    /// Releases it for a while, if these signals are to end it.
-    fn judge(&mut self, signals: u64, waits: &mut Waits) {
+    /// Releases the process for the grace period if these signals are meant to terminate it.
+    fn release_if_terminating(&mut self, signals: u64, waits: &mut InterruptedWaits) {
         let [ignored, caught, blocked] = stat::status(self.pid, ["SigIgn", "SigCgt", "SigBlk"], 16)
             .map(Option::unwrap_or_default);
         let effective = signals & !ignored;
-        let is_fatal = effective & !(caught | blocked | HARMLESS) != 0;
+        let is_fatal = effective & !(caught | blocked | NON_FATAL) != 0;
         // systemd follows whichever signal a unit is stopped with by SIGCONT.
         let is_stop_of_unit = signals & CONTINUE != 0
             && effective & bits([libc::SIGWINCH, libc::SIGHUP, libc::SIGUSR1, libc::SIGUSR2]) != 0;
-        if self.is_wanted && (effective & REQUESTS != 0 || is_fatal || is_stop_of_unit) {
-            self.ending_since = Some(Instant::now());
+        if self.is_wanted && (effective & EXIT_REQUESTS != 0 || is_fatal || is_stop_of_unit) {
+            self.exiting_since = Some(Instant::now());
             self.release(waits);
         }
     }

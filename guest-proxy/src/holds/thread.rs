@@ -35,27 +35,32 @@ unsafe fn ptrace(request: u32, tid: u32, address: u64, data: u64) -> Result<i64,
 }
 
 /// For the requests that take no pointer.
-fn tell(request: u32, tid: u32, data: u64) -> Result<(), Errno> {
+fn ptrace_value(request: u32, tid: u32, data: u64) -> Result<(), Errno> {
     // SAFETY: no pointers.
     unsafe { ptrace(request, tid, 0, data) }.map(drop)
 }
 
-/// From here on it runs none of its own code. It reports its stop once it gets a CPU.
+/// After this the thread runs no user code. It reports its stop once it gets a CPU.
 pub fn seize(tid: u32) -> Result<(), Errno> {
-    tell(libc::PTRACE_SEIZE, tid, 0).map(|()| _ = tell(libc::PTRACE_INTERRUPT, tid, 0))
+    ptrace_value(libc::PTRACE_SEIZE, tid, 0)
+        .map(|()| _ = ptrace_value(libc::PTRACE_INTERRUPT, tid, 0))
 }
 
-/// It takes the signal, and stops again before the handler's first instruction.
+/// The thread takes the signal, and stops again before the handler's first instruction.
 pub fn deliver(tid: u32, signal: i32) {
-    let _ = tell(libc::PTRACE_INTERRUPT, tid, 0).and(tell(libc::PTRACE_CONT, tid, signal as u64));
+    let _ = ptrace_value(libc::PTRACE_INTERRUPT, tid, 0).and(ptrace_value(
+        libc::PTRACE_CONT,
+        tid,
+        signal as u64,
+    ));
 }
 
-pub fn detach(tid: u32, waits: &mut Waits) {
-    waits.note_release(tid);
-    let _ = tell(libc::PTRACE_DETACH, tid, 0);
+pub fn detach(tid: u32, waits: &mut InterruptedWaits) {
+    waits.handle_release(tid);
+    let _ = ptrace_value(libc::PTRACE_DETACH, tid, 0);
 }
 
-/// The parent of a process that has ended hears of that only after this.
+/// The next ptrace event. The parent of a traced process learns of its exit only after this call.
 pub fn next_event() -> Option<(u32, Event)> {
     let mut status = 0;
     // SAFETY: it writes only the status.
@@ -68,15 +73,15 @@ pub fn next_event() -> Option<(u32, Event)> {
     (tid > 0).then_some((tid as u32, event))
 }
 
-/// Those of a stopped thread's process, a bit for each.
+/// The signals pending for a stopped thread's process, as a bit mask.
 pub fn pending_signals(tid: u32) -> u64 {
-    const MOST: usize = 32;
+    const MAX_SIGNALS: usize = 32;
     let arguments = libc::ptrace_peeksiginfo_args {
         off: 0,
         flags: libc::PTRACE_PEEKSIGINFO_SHARED,
-        nr: MOST as i32,
+        nr: MAX_SIGNALS as i32,
     };
-    let mut infos = [[0u32; size_of::<libc::siginfo_t>() / 4]; MOST];
+    let mut infos = [[0u32; size_of::<libc::siginfo_t>() / 4]; MAX_SIGNALS];
     // SAFETY: there is room for as many as are asked for.
     let count = unsafe {
         ptrace(libc::PTRACE_PEEKSIGINFO, tid, &raw const arguments as u64, &raw mut infos as u64)
@@ -101,11 +106,11 @@ fn set_result(tid: u32, result: u64) {
     let _ = unsafe { ptrace(libc::PTRACE_POKEUSER, tid, 8 * libc::RAX as u64, result) };
 }
 
-/// An epoll_wait() with a timeout that we have had restarted.
-struct Wait {
+/// An epoll_wait() with a timeout that we made the kernel restart.
+struct InterruptedWait {
     epoll: i32,
     timeout: Duration,
-    /// A time by which it had begun.
+    /// The call began at or before this time.
     since: Instant,
     /// How often its thread had slept at the last stop.
     sleeps: u64,
@@ -113,13 +118,13 @@ struct Wait {
     is_stopped: bool,
 }
 
-/// A few calls fail with EINTR after any stop, and are restarted instead. That starts their timeout
-/// anew, so frequent holds would keep it from ever ending unless we did that.
+/// A few calls fail with EINTR after any stop, and are restarted instead. A restart resets their
+/// timeout, so under frequent holds it would never expire. We therefore track and expire it ourselves.
 #[derive(Default)]
-pub struct Waits(BTreeMap<u32, Wait>);
+pub struct InterruptedWaits(BTreeMap<u32, InterruptedWait>);
 
-impl Waits {
-    pub fn note_stop(&mut self, tid: u32) {
+impl InterruptedWaits {
+    pub fn handle_stop(&mut self, tid: u32) {
         let earlier = self.0.remove(&tid);
         let Some(call) = registers(tid).filter(|call| [INTERRUPTED, RESTART].contains(&call.rax))
         else {
@@ -139,23 +144,30 @@ impl Waits {
         let same = earlier.filter(|wait| wait.timeout == timeout && sleeps <= wait.sleeps + 2);
         let (since, is_restarted) =
             same.map_or((Instant::now(), false), |wait| (wait.since, wait.is_restarted));
-        // Threads that end while they are not held leave theirs behind.
+        // Threads that exit while they are not held leave stale entries.
         if self.0.len() > 1 << 16 {
             self.0.retain(|tid, _| std::fs::exists(format!("/proc/{tid}")).unwrap_or(true));
         }
         self.0.insert(
             tid,
-            Wait { epoll: call.rdi as i32, timeout, since, sleeps, is_restarted, is_stopped: true },
+            InterruptedWait {
+                epoll: call.rdi as i32,
+                timeout,
+                since,
+                sleeps,
+                is_restarted,
+                is_stopped: true,
+            },
         );
     }
 
-    fn note_release(&mut self, tid: u32) {
+    fn handle_release(&mut self, tid: u32) {
         let Some(wait) = self.0.get_mut(&tid).filter(|wait| wait.is_stopped) else { return };
         if wait.since.elapsed() >= wait.timeout && has_events(tid, wait.epoll) == Some(false) {
             self.0.remove(&tid);
             return set_result(tid, 0);
         }
-        // It may return at once, and another call that is taken for it begin.
+        // The call may return at once, and a new call may then be mistaken for it.
         if !std::mem::replace(&mut wait.is_restarted, true) {
             wait.since = Instant::now();
         }

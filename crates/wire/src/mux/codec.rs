@@ -11,7 +11,7 @@ const SYNC: [u8; 8] = *b"yagura\x00\x01";
 pub enum Kind {
     Open = 1,
     Data = 2,
-    /// The receiver has passed on another half of the window.
+    /// The receiver has consumed another half of the window.
     Credit = 3,
     Close = 4,
 }
@@ -21,7 +21,7 @@ pub enum Item {
     Packet(Kind, u32, Vec<u8>),
     /// A sync mark with its nonce. Packets follow only once [`Decoder::lock`] is called.
     Sync(u64),
-    /// The packets stopped making sense.
+    /// An invalid packet was read, so the packet boundaries are lost.
     Lost,
 }
 
@@ -33,7 +33,7 @@ pub fn put_packet(out: &mut Vec<u8>, kind: Kind, channel: u32, data: &[u8]) {
     out.push(END);
 }
 
-/// Enough zeros to spoil whatever packet the peer is in the middle of, or expects next.
+/// Appends a break: enough zeros to invalidate the packet that the peer is reading or expects next.
 pub fn put_break(out: &mut Vec<u8>) {
     out.resize(out.len() + HEADER + MAX_DATA + 1, 0);
 }
@@ -106,7 +106,7 @@ mod tests {
 
     proptest! {
         #[test]
-        fn a_cut_packet_is_never_delivered_and_the_next_sync_is_found(
+        fn a_truncated_packet_is_never_delivered_and_the_next_sync_is_found(
             len in 0..=MAX_DATA, cut: prop::sample::Index, chunk in 1..5000usize,
         ) {
             let mut bytes = Vec::new();

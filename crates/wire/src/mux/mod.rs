@@ -1,11 +1,11 @@
 //! Many streams over one virtio-serial port.
 //!
 //! Each stream ends in a Unix socket on both sides, so the code above cannot tell it from a vsock
-//! connection. Only the host opens streams. Each has its own window, so a stalled one holds up no
+//! connection. Only the host opens streams. Each has its own window, so a stalled one blocks no
 //! other.
 //!
 //! A port has no connections, so the ends synchronise: the host sends a break and a nonce, and the
-//! guest echoes the nonce. Whichever end starts afresh or sees nonsense sends a break, which closes
+//! guest echoes the nonce. Whichever end restarts or reads invalid data sends a break, which closes
 //! every stream and makes the host synchronise again.
 
 mod codec;
@@ -25,12 +25,12 @@ use rustix::net::{RecvFlags, SendFlags};
 use self::codec::{Decoder, Item, Kind, MAX_DATA};
 pub use self::port::serve_port;
 
-/// How many bytes of one stream may be under way.
+/// How many bytes of one stream may be in flight.
 const WINDOW: usize = 256 << 10;
 /// No stream is read while this much waits for the port.
 const BACKLOG: usize = 64 << 10;
 /// How long the host waits for an echo before it asks again.
-const RESYNC: Duration = Duration::from_secs(3);
+const RESYNC_TIMEOUT: Duration = Duration::from_secs(3);
 
 enum Command {
     Open(UnixStream),
@@ -38,7 +38,7 @@ enum Command {
     Stop,
 }
 
-/// Steers a [`HostEnd`] from other threads, and stops it when dropped.
+/// Controls a [`HostEnd`] from other threads, and stops it when dropped.
 pub struct Handle {
     commands: mpsc::Sender<Command>,
     wake: Arc<OwnedFd>,
@@ -50,7 +50,7 @@ impl Handle {
         let _ = rustix::io::write(&self.wake, &1u64.to_ne_bytes());
     }
 
-    /// Joins `stream` to a new stream in the guest, or closes it if nothing answers there.
+    /// Connects `stream` to a new stream in the guest, or closes it if nothing answers there.
     pub fn open(&self, stream: UnixStream) {
         self.send(Command::Open(stream));
     }
@@ -81,30 +81,30 @@ impl HostEnd {
     }
 
     /// Runs until the last port closes or the handle is dropped. Each port must lead to the same
-    /// guest as the one before, whose streams it carries on.
+    /// guest as the one before, and continues its streams.
     pub fn run(self, ports: impl IntoIterator<Item = OwnedFd>) -> io::Result<()> {
         let mut ports = ports.into_iter();
         let Some(first) = ports.next() else { return Ok(()) };
         let mut mux = Mux::new(first)?;
         // An echo meant for an earlier daemon must not match.
         let mut nonce = SystemTime::UNIX_EPOCH.elapsed().unwrap_or_default().as_nanos() as u64;
-        let mut asked = None::<Instant>;
+        let mut sync_sent_at = None::<Instant>;
         let mut next_channel = 0u32;
         loop {
-            let overdue = asked.is_none_or(|at| at.elapsed() >= RESYNC);
+            let overdue = sync_sent_at.is_none_or(|at| at.elapsed() >= RESYNC_TIMEOUT);
             if !mux.decoder.is_locked() && overdue && mux.out.len() < BACKLOG {
                 nonce += 1;
                 codec::put_break(&mut mux.out);
                 codec::put_sync(&mut mux.out, nonce);
-                asked = Some(Instant::now());
+                sync_sent_at = Some(Instant::now());
             }
-            let timeout = (!mux.decoder.is_locked()).then_some(RESYNC);
-            if !mux.turn(Some(self.wake.as_fd()), timeout).unwrap_or(false) {
+            let timeout = (!mux.decoder.is_locked()).then_some(RESYNC_TIMEOUT);
+            if !mux.poll_once(Some(self.wake.as_fd()), timeout).unwrap_or(false) {
                 let Some(next) = ports.next() else { return Ok(()) };
                 mux.port = Mux::new(next)?.port;
             }
             while let Some(item) = mux.decoder.next() {
-                let in_step = match item {
+                let in_sync = match item {
                     Item::Sync(echo) => {
                         mux.decoder.lock(echo == nonce);
                         true
@@ -112,9 +112,9 @@ impl HostEnd {
                     Item::Packet(kind, channel, data) => mux.deliver(kind, channel, &data),
                     Item::Lost => false,
                 };
-                if !in_step {
+                if !in_sync {
                     mux.reset();
-                    asked = None;
+                    sync_sent_at = None;
                 }
             }
             for command in self.commands.try_iter() {
@@ -127,7 +127,7 @@ impl HostEnd {
                     Command::Open(_) => {}
                     Command::Reset => {
                         mux.reset();
-                        asked = None;
+                        sync_sent_at = None;
                     }
                     Command::Stop => return Ok(()),
                 }
@@ -140,9 +140,9 @@ impl HostEnd {
 pub fn run_guest(port: BorrowedFd, mut accept: impl FnMut(UnixStream)) -> io::Result<()> {
     let mut mux = Mux::new(port)?;
     codec::put_break(&mut mux.out);
-    while mux.turn(None, None)? {
+    while mux.poll_once(None, None)? {
         while let Some(item) = mux.decoder.next() {
-            let in_step = match item {
+            let in_sync = match item {
                 Item::Sync(nonce) => {
                     codec::put_sync(&mut mux.out, nonce);
                     mux.decoder.lock(true);
@@ -157,7 +157,7 @@ pub fn run_guest(port: BorrowedFd, mut accept: impl FnMut(UnixStream)) -> io::Re
                 Item::Packet(kind, channel, data) => mux.deliver(kind, channel, &data),
                 Item::Lost => false,
             };
-            if !in_step {
+            if !in_sync {
                 mux.reset();
                 codec::put_break(&mut mux.out);
             }
@@ -171,7 +171,7 @@ struct Channel {
     /// Received, and not yet taken by the stream.
     inbox: Vec<u8>,
     /// Taken by the stream, and not yet credited to the peer.
-    owed: usize,
+    uncredited: usize,
     /// How much the peer will still accept.
     credit: usize,
     peer_closed: bool,
@@ -179,28 +179,28 @@ struct Channel {
 
 impl Channel {
     fn new(stream: UnixStream) -> Self {
-        Self { stream, inbox: Vec::new(), owed: 0, credit: WINDOW, peer_closed: false }
+        Self { stream, inbox: Vec::new(), uncredited: 0, credit: WINDOW, peer_closed: false }
     }
 
     fn may_send(&self, out: &[u8]) -> bool {
         self.credit > 0 && !self.peer_closed && out.len() < BACKLOG
     }
 
-    /// Moves what can move without blocking. Returns whether the channel lives on.
+    /// Transfers as much data as possible without blocking. Returns whether the channel stays open.
     fn pump(&mut self, id: u32, readable: bool, out: &mut Vec<u8>, scratch: &mut [u8]) -> bool {
         if !self.inbox.is_empty() {
             let flags = SendFlags::DONTWAIT | SendFlags::NOSIGNAL;
             let taken = match rustix::net::send(&self.stream, &self.inbox, flags) {
                 Ok(taken) => taken,
                 Err(Errno::AGAIN | Errno::INTR) => 0,
-                // Nobody reads any more, but what they wrote last must still go out.
+                // The local end has stopped reading, but what it wrote last must still be sent.
                 Err(_) => self.inbox.len(),
             };
             self.inbox.drain(..taken);
-            self.owed += taken;
+            self.uncredited += taken;
         }
-        while self.owed >= WINDOW / 2 && out.len() < 2 * BACKLOG {
-            self.owed -= WINDOW / 2;
+        while self.uncredited >= WINDOW / 2 && out.len() < 2 * BACKLOG {
+            self.uncredited -= WINDOW / 2;
             codec::put_packet(out, Kind::Credit, id, &[]);
         }
         if readable && self.may_send(out) {
@@ -242,7 +242,7 @@ impl<P: AsFd> Mux<P> {
         self.decoder.lock(false);
     }
 
-    /// Takes a packet for a channel. Returns whether the peer kept to the protocol.
+    /// Handles a packet for a channel. Returns whether the peer followed the protocol.
     fn deliver(&mut self, kind: Kind, id: u32, data: &[u8]) -> bool {
         // Packets may cross a Close on their way.
         let Some(channel) = self.channels.get_mut(&id) else { return true };
@@ -252,17 +252,17 @@ impl<P: AsFd> Mux<P> {
             Kind::Credit => channel.credit += WINDOW / 2,
             Kind::Close => channel.peer_closed = true,
         }
-        channel.inbox.len() + channel.owed <= WINDOW && channel.credit <= WINDOW
+        channel.inbox.len() + channel.uncredited <= WINDOW && channel.credit <= WINDOW
     }
 
-    /// Passes on what it can of the `readable` channels' bytes and of all that is buffered.
+    /// Forwards buffered data, and new data from the `readable` channels, without blocking.
     fn flush(&mut self, readable: &[u32]) -> io::Result<()> {
         let Self { channels, out, scratch, .. } = self;
         channels.retain(|id, channel| channel.pump(*id, readable.contains(id), out, scratch));
         if !out.is_empty() {
             match rustix::io::write(&self.port, out) {
                 Ok(len) => drop(out.drain(..len)),
-                // What a closed port still holds is read before its end is.
+                // On EPIPE, carry on: the port's remaining data must be read before its EOF.
                 Err(Errno::AGAIN | Errno::INTR | Errno::PIPE) => {}
                 Err(errno) => return Err(errno.into()),
             }
@@ -270,8 +270,12 @@ impl<P: AsFd> Mux<P> {
         Ok(())
     }
 
-    /// Waits for something to do, and does it. Returns whether the port is still open.
-    fn turn(&mut self, wake: Option<BorrowedFd>, timeout: Option<Duration>) -> io::Result<bool> {
+    /// Waits for I/O once, and handles it. Returns whether the port is still open.
+    fn poll_once(
+        &mut self,
+        wake: Option<BorrowedFd>,
+        timeout: Option<Duration>,
+    ) -> io::Result<bool> {
         self.flush(&[])?;
         let wanted = |read: bool, write: bool| {
             let mut flags = PollFlags::empty();
@@ -319,7 +323,7 @@ mod tests {
     use super::*;
 
     /// A host end whose guest echoes every stream.
-    fn echoing() -> Handle {
+    fn echo_host() -> Handle {
         let (near, far) = UnixStream::pair().unwrap();
         let (host, handle) = HostEnd::new().unwrap();
         thread::spawn(move || host.run([near.into()]));
@@ -346,7 +350,7 @@ mod tests {
 
     #[test]
     fn ten_mebibytes_pass_each_way_beside_a_stalled_stream() {
-        let handle = echoing();
+        let handle = echo_host();
         let mut stalled = open(&handle);
         thread::spawn(move || stalled.write_all(&vec![0; 8 << 20]));
 
@@ -361,8 +365,8 @@ mod tests {
     }
 
     #[test]
-    fn a_reset_closes_old_streams_and_admits_new_ones() {
-        let handle = echoing();
+    fn a_reset_closes_old_streams_and_accepts_new_ones() {
+        let handle = echo_host();
         let mut old = open(&handle);
         handle.reset();
         assert_eq!(old.read(&mut [0]).unwrap(), 0);

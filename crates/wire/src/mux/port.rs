@@ -9,7 +9,7 @@ use std::time::Duration;
 
 /// Serves the port called `name` for ever, through hot-plugs and host restarts.
 pub fn serve_port(name: &str, mut accept: impl FnMut(UnixStream)) -> ! {
-    let mut pause = Duration::from_millis(50);
+    let mut backoff = Duration::from_millis(50);
     loop {
         if let Some(port) = open(name) {
             // The port reads as closed while no host is connected, and cannot be waited on.
@@ -17,8 +17,8 @@ pub fn serve_port(name: &str, mut accept: impl FnMut(UnixStream)) -> ! {
                 thread::sleep(Duration::from_millis(100));
             }
         }
-        thread::sleep(pause);
-        pause = Duration::from_secs(3).min(2 * pause);
+        thread::sleep(backoff);
+        backoff = Duration::from_secs(3).min(2 * backoff);
     }
 }
 

@@ -68,7 +68,7 @@ pub struct Pointer {
     pub flow: Flow,
 }
 
-/// The pointers of a structure, and how many of its bytes that knowledge covers.
+/// The pointers of a structure, and how many of its leading bytes this layout describes.
 #[derive(Clone, Copy, Debug)]
 pub struct Layout {
     pub known: usize,
@@ -285,7 +285,7 @@ mod tests {
     use super::*;
 
     #[test]
-    fn named_commands_stand_at_their_numbers() {
+    fn command_constants_match_the_table() {
         for (number, name) in [
             (MAP_GET_NEXT_KEY, "MAP_GET_NEXT_KEY"),
             (OBJ_GET, "OBJ_GET"),

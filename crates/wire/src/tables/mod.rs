@@ -31,7 +31,7 @@ mod tests {
     use super::*;
 
     #[test]
-    fn a_field_cut_short_continues_with_zeros() {
+    fn a_truncated_field_is_padded_with_zeros() {
         assert_eq!((u32_at(&[9, 1, 2], 1), u64_at(&[9], 8)), (0x0201, 0));
     }
 }

@@ -20,8 +20,8 @@ pub const KERNEL_PATHS: &[&str] = &[
     "/sys/kernel/tracing",
 ];
 
-/// What else describes the system.
-const FACTS: &[&str] = &[
+/// Other files that describe the system. These are only read.
+const SYSTEM_INFO_PATHS: &[&str] = &[
     "/boot/config-*",
     "/etc/group",
     "/etc/hostname",
@@ -69,9 +69,11 @@ pub fn is_kernels(path: &[u8]) -> bool {
     KERNEL_PATHS.iter().any(|entry| covers(entry, path))
 }
 
-/// Whether it is the guest's, whatever program asks.
+/// Whether the path is redirected to the guest for every program.
 pub fn is_special(path: &[u8]) -> bool {
-    path == b"/proc" || is_kernels(path) || FACTS.iter().any(|entry| covers(entry, path))
+    path == b"/proc"
+        || is_kernels(path)
+        || SYSTEM_INFO_PATHS.iter().any(|entry| covers(entry, path))
 }
 
 /// Splits a path in a process's folder under /proc into the process and the rest.
@@ -121,14 +123,14 @@ mod tests {
     use super::*;
 
     #[test]
-    fn entries_cover_whole_names() {
+    fn entries_match_whole_path_components() {
         assert!(covers("/sys/fs/bpf", b"/sys/fs/bpf") && covers("/sys/fs/bpf/", b"/sys/fs/bpf/a"));
         assert!(!covers("/sys/fs/bpf", b"/sys/fs/bpfx"));
         assert!(covers("/boot/config-*", b"/boot/config-6.1"));
     }
 
     #[test]
-    fn dots_cannot_hide_where_a_path_leads() {
+    fn normalising_resolves_dots_and_slashes() {
         assert_eq!(normalise(b"//sys/./fs/bpf/../../../../etc/shadow/"), b"/etc/shadow");
         assert_eq!(normalise(b"/.."), b"/");
     }

@@ -1,4 +1,4 @@
-//! The sockets that are the guest's, and the ioctls that ask about its interfaces.
+//! The sockets that are created in the guest, and the ioctls that query its network interfaces.
 
 pub const IFREQ_BYTES: u64 = 40;
 
@@ -11,7 +11,7 @@ pub fn is_guests(family: i32, protocol: i32) -> bool {
             )
 }
 
-/// Whether an ioctl only reads about an interface, into a `struct ifreq` that holds no pointer.
+/// Whether an ioctl only queries an interface, into a `struct ifreq` that holds no pointer.
 pub fn is_about_interface(request: u32) -> bool {
     matches!(
         request.into(),

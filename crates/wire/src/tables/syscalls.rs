@@ -104,11 +104,11 @@ pub fn find(number: i64) -> Option<&'static Syscall> {
 impl Syscall {
     /// Whether a call on paths may change anything.
     pub fn writes(&self, args: &[u64]) -> bool {
-        let changing = libc::O_ACCMODE | libc::O_CREAT | libc::O_TRUNC;
-        let looks =
+        let write_flags = libc::O_ACCMODE | libc::O_CREAT | libc::O_TRUNC;
+        let only_reads =
             matches!(self.number, libc::SYS_access | libc::SYS_faccessat | libc::SYS_faccessat2)
                 || self.args.iter().any(|arg| matches!(arg, Out(_) | Counted));
-        self.open_flags().map_or(!looks, |at| args[at] as i32 & changing != 0)
+        self.open_flags().map_or(!only_reads, |at| args[at] as i32 & write_flags != 0)
     }
 
     /// For a call that opens a path, the index of its flags.

@@ -7,22 +7,23 @@ use std::time::Duration;
 use crate::selector::Selector;
 
 /// A bit for each set.
-pub type Sets = u64;
+pub type SetMask = u64;
 
-pub const QUANTA: RangeInclusive<Duration> = Duration::from_millis(1)..=Duration::from_secs(1);
-pub const LONGEST_PERIOD: usize = 60_000;
+pub const QUANTUM_RANGE: RangeInclusive<Duration> =
+    Duration::from_millis(1)..=Duration::from_secs(1);
+pub const MAX_PERIOD: usize = 60_000;
 
 #[derive(Clone, Copy, Default)]
 pub struct Totals {
     pub used_ns: u64,
-    /// By the vCPUs of the VMs that the set covers.
+    /// How long the vCPUs of the VMs that the set covers waited for a host CPU.
     pub waited_ns: u64,
 }
 
-pub struct Set {
+pub struct ProcessSet {
     pub selector: Selector,
-    /// Unless a process is in none of these sets, it is not in this one.
-    pub except: Sets,
+    /// A process in any of these sets is excluded from this one.
+    pub except: SetMask,
     pub totals: Totals,
     /// The totals at the start of each recent quantum, the latest first.
     history: VecDeque<Totals>,
@@ -30,9 +31,9 @@ pub struct Set {
     pub runnable: usize,
 }
 
-pub struct Desk {
-    pub sets: Vec<Set>,
-    pub held: Sets,
+pub struct PolicyContext {
+    pub sets: Vec<ProcessSet>,
+    pub held: SetMask,
     pub quantum: Duration,
     /// How many quanta are remembered.
     pub period: usize,
@@ -41,14 +42,14 @@ pub struct Desk {
     pub autonomous: f64,
 }
 
-impl Default for Desk {
+impl Default for PolicyContext {
     fn default() -> Self {
         let (quantum, max_hold) = (Duration::from_millis(10), Duration::from_secs(10));
         Self { sets: Vec::new(), held: 0, quantum, period: 1, max_hold, autonomous: 0.0 }
     }
 }
 
-pub fn each(mut sets: Sets) -> impl Iterator<Item = usize> {
+pub fn set_indices(mut sets: SetMask) -> impl Iterator<Item = usize> {
     std::iter::from_fn(move || {
         let set = (sets != 0).then(|| sets.trailing_zeros() as usize)?;
         sets &= sets - 1;
@@ -56,18 +57,18 @@ pub fn each(mut sets: Sets) -> impl Iterator<Item = usize> {
     })
 }
 
-impl Desk {
-    /// Returns its number. The sets in `except` must be there already.
-    pub fn add(&mut self, selector: Selector, except: Sets) -> Result<usize, String> {
+impl PolicyContext {
+    /// Adds a set, or finds an equal one, and returns its index. The sets in `except` must already exist.
+    pub fn add(&mut self, selector: Selector, except: SetMask) -> Result<usize, String> {
         if let Some(known) =
             self.sets.iter().position(|set| set.selector == selector && set.except == except)
         {
             return Ok(known);
         }
-        if self.sets.len() == Sets::BITS as usize {
-            return Err(format!("a policy can have {} sets of processes at most", Sets::BITS));
+        if self.sets.len() == SetMask::BITS as usize {
+            return Err(format!("a policy can have at most {} sets of processes", SetMask::BITS));
         }
-        self.sets.push(Set {
+        self.sets.push(ProcessSet {
             selector,
             except,
             totals: Totals::default(),
@@ -78,7 +79,7 @@ impl Desk {
     }
 
     pub fn set_quantum(&mut self, quantum: Duration) -> Result<(), String> {
-        QUANTA
+        QUANTUM_RANGE
             .contains(&quantum)
             .then(|| self.quantum = quantum)
             .ok_or("the quantum must be between 1ms and 1s".into())
@@ -93,7 +94,7 @@ impl Desk {
 
     /// What a set has used in the last quanta, of which there must be at least one.
     pub fn recent(&self, set: usize, quanta: usize) -> Totals {
-        let Set { totals, history, .. } = &self.sets[set];
+        let ProcessSet { totals, history, .. } = &self.sets[set];
         let then = history.get(quanta - 1).or(history.back()).unwrap_or(totals);
         Totals {
             used_ns: totals.used_ns - then.used_ns,

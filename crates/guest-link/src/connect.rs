@@ -19,7 +19,7 @@ use yagura_wire::places::{LAST_PRIVILEGED_PORT, VSOCK_PORT};
 use yagura_wire::tcp;
 
 /// How long any one step of a handshake may take.
-const PATIENCE: Duration = Duration::from_secs(10);
+const HANDSHAKE_TIMEOUT: Duration = Duration::from_secs(10);
 
 #[derive(Clone, Debug)]
 pub enum Transport {
@@ -33,18 +33,18 @@ pub enum Transport {
     Tcp(SocketAddr, PathBuf),
 }
 
-pub struct Dialer {
+pub struct Connector {
     pub transport: Mutex<Transport>,
     mux: Mutex<Option<(Handle, JoinHandle<()>)>>,
 }
 
-impl Dialer {
+impl Connector {
     pub fn new(transport: Transport) -> Self {
         Self { transport: transport.into(), mux: Mutex::new(None) }
     }
 
     /// Blocks for a bounded time. Reads and writes on the stream time out as well.
-    pub fn dial(&self) -> io::Result<OwnedFd> {
+    pub fn connect(&self) -> io::Result<OwnedFd> {
         let transport = self.transport.lock().map_err(|_| io::ErrorKind::Other)?.clone();
         match &transport {
             Transport::Vsock(cid) => vsock(*cid),
@@ -54,7 +54,7 @@ impl Dialer {
         }
     }
 
-    /// Closes whatever streams the transport itself would not notice to be dead.
+    /// Closes the streams of the serial port, which cannot itself detect that the guest's end is gone.
     pub fn reset(&self) {
         if let Ok(Some((handle, _))) = self.mux.lock().as_deref() {
             handle.reset();
@@ -78,8 +78,8 @@ impl Dialer {
 }
 
 fn with_timeouts(socket: OwnedFd) -> io::Result<OwnedFd> {
-    set_socket_timeout(&socket, Timeout::Recv, Some(PATIENCE))?;
-    set_socket_timeout(&socket, Timeout::Send, Some(PATIENCE))?;
+    set_socket_timeout(&socket, Timeout::Recv, Some(HANDSHAKE_TIMEOUT))?;
+    set_socket_timeout(&socket, Timeout::Send, Some(HANDSHAKE_TIMEOUT))?;
     Ok(socket)
 }
 
@@ -112,8 +112,9 @@ fn vhost_user(path: &Path) -> io::Result<OwnedFd> {
 fn tcp(address: &SocketAddr, key: &Path) -> io::Result<OwnedFd> {
     let key = tcp::read_key(key)
         .map_err(|error| io::Error::other(format!("{}: {error}", key.display())))?;
-    let stream =
-        TcpStream::from(with_timeouts(TcpStream::connect_timeout(address, PATIENCE)?.into())?);
+    let stream = TcpStream::from(with_timeouts(
+        TcpStream::connect_timeout(address, HANDSHAKE_TIMEOUT)?.into(),
+    )?);
     stream.set_nodelay(true)?;
     with_timeouts(tcp::as_host(stream, &key)?.into())
 }
@@ -136,7 +137,7 @@ fn vsock(cid: u32) -> io::Result<OwnedFd> {
     for port in (1..=LAST_PRIVILEGED_PORT).rev() {
         match net::bind(&socket, &Address(VsockAddr::new(VMADDR_CID_ANY, port))) {
             Err(Errno::ADDRINUSE) => {}
-            // Unprivileged, we get through only to a proxy with --any-host-port.
+            // Without privileges, only a proxy with --any-host-port accepts the connection.
             Ok(()) | Err(Errno::ACCESS) => break,
             Err(errno) => return Err(errno.into()),
         }

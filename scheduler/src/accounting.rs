@@ -1,0 +1,162 @@
+//! One VM's processes, and the CPU time that each has really had.
+//!
+//! A guest counts the time that the host took from a vCPU as its process's. So its counts are scaled
+//! by the ratio of the time that the vCPUs really ran recently to the time that the guest reports.
+
+use std::collections::BTreeMap;
+use std::time::{Duration, Instant};
+
+use crate::context::{PolicyContext, SetMask, set_indices};
+use crate::{HostTime, News, Profile};
+
+/// The two clocks are compared over about this long, since each is brought up to date only now and then.
+const DECAY_TIME: Duration = Duration::from_millis(200);
+/// Bounds the walk up the process tree, since the parents that a guest reports can form a cycle.
+const MAX_ANCESTORS: usize = 64;
+
+pub struct ProcessAccount {
+    pub profile: Profile,
+    pub sets: SetMask,
+    pub used_ns: u64,
+    runnable: bool,
+    /// When the current hold began.
+    pub held_since: Option<Instant>,
+    /// Until when the process may run after a hold that reached `max_hold`.
+    pub may_run_until: Option<Instant>,
+}
+
+#[derive(Default)]
+pub struct CpuAccounting {
+    pub accounts: BTreeMap<u32, ProcessAccount>,
+    /// The time of the processes that have ended.
+    pub exited_ns: u64,
+    /// The sets that cover this VM.
+    covered: SetMask,
+    host: Option<HostTime>,
+    /// Exponentially decaying sums of the time that the vCPUs ran, and of the time that the guest reports.
+    real_ns: f64,
+    reported_ns: f64,
+}
+
+impl CpuAccounting {
+    fn sets_of(&self, profile: &Profile, context: &PolicyContext) -> SetMask {
+        let parent = |of: &Profile| self.accounts.get(&of.ppid).map(|account| &account.profile);
+        let ancestors =
+            || std::iter::successors(parent(profile), |of| parent(of)).take(MAX_ANCESTORS);
+        set_indices(self.covered).fold(0, |sets, index| {
+            let set = &context.sets[index];
+            sets | SetMask::from(
+                sets & set.except == 0 && set.selector.matches(profile, ancestors()),
+            ) << index
+        })
+    }
+
+    /// Reassigns processes to sets after the policy's sets have changed. The sets' counts of runnable
+    /// processes must have been cleared.
+    pub fn assign_sets(&mut self, vm: &str, context: &mut PolicyContext) {
+        let covering = context.sets.iter().enumerate().filter(|(_, set)| set.selector.covers(vm));
+        self.covered = covering.fold(0, |sets, (index, _)| sets | 1 << index);
+        let sets: Vec<_> =
+            self.accounts.values().map(|account| self.sets_of(&account.profile, context)).collect();
+        for (account, sets) in self.accounts.values_mut().zip(sets) {
+            account.sets = sets;
+            set_indices(sets)
+                .for_each(|set| context.sets[set].runnable += usize::from(account.runnable));
+        }
+    }
+
+    /// The factor by which the decaying sums shrink in `elapsed`.
+    pub fn decay(elapsed: Duration) -> f64 {
+        (-elapsed.div_duration_f64(DECAY_TIME)).exp()
+    }
+
+    /// Records the host's vCPU times. Returns whether the VM has run since the last call.
+    pub fn record_host_time(
+        &mut self,
+        now: HostTime,
+        decay: f64,
+        context: &mut PolicyContext,
+    ) -> bool {
+        let Some(then) = self.host.replace(now) else { return true };
+        let ran = now.running_ns.saturating_sub(then.running_ns);
+        (self.real_ns, self.reported_ns) =
+            (self.real_ns * decay + ran as f64, self.reported_ns * decay);
+        let waited = now.waiting_ns.saturating_sub(then.waiting_ns);
+        set_indices(self.covered).for_each(|set| context.sets[set].totals.waited_ns += waited);
+        ran > 0
+    }
+
+    /// Applies and drains the events. Returns whether any process has started, exited or changed.
+    pub fn apply_events(&mut self, events: &mut Vec<News>, context: &mut PolicyContext) -> bool {
+        let reported =
+            |event: &News| if let News::Ran { ns, .. } = event { *ns as f64 } else { 0.0 };
+        self.reported_ns += events.iter().map(reported).sum::<f64>();
+        let (scale, mut changed) = ((self.real_ns / self.reported_ns).min(1.0), false);
+        for event in events.drain(..) {
+            changed |= !matches!(event, News::Ran { .. });
+            match event {
+                News::Restart => self.remove_all(context),
+                News::Ended { pid } => self.remove(pid, context),
+                News::Seen(profile) => self.add_or_update(profile, context),
+                News::Ran { pid, ns, runnable } => {
+                    let Some(account) = self.accounts.get_mut(&pid) else { continue };
+                    let charge = (ns as f64 * scale) as u64;
+                    account.used_ns += charge;
+                    set_indices(account.sets)
+                        .for_each(|set| context.sets[set].totals.used_ns += charge);
+                    account.set_runnable(runnable, context);
+                }
+            }
+        }
+        changed
+    }
+
+    fn add_or_update(&mut self, profile: Profile, context: &mut PolicyContext) {
+        let (pid, sets) = (profile.id.pid, self.sets_of(&profile, context));
+        match self.accounts.get_mut(&pid).filter(|account| account.profile.id == profile.id) {
+            Some(account) => {
+                let runnable = account.runnable;
+                account.set_runnable(false, context);
+                (account.profile, account.sets) = (profile, sets);
+                account.set_runnable(runnable, context);
+            }
+            None => {
+                self.remove(pid, context);
+                self.accounts.insert(
+                    pid,
+                    ProcessAccount {
+                        profile,
+                        sets,
+                        used_ns: 0,
+                        runnable: false,
+                        held_since: None,
+                        may_run_until: None,
+                    },
+                );
+            }
+        }
+    }
+
+    fn remove(&mut self, pid: u32, context: &mut PolicyContext) {
+        if let Some(mut account) = self.accounts.remove(&pid) {
+            account.set_runnable(false, context);
+            self.exited_ns += account.used_ns;
+        }
+    }
+
+    pub fn remove_all(&mut self, context: &mut PolicyContext) {
+        while let Some(&pid) = self.accounts.keys().next() {
+            self.remove(pid, context);
+        }
+    }
+}
+
+impl ProcessAccount {
+    fn set_runnable(&mut self, runnable: bool, context: &mut PolicyContext) {
+        let was = std::mem::replace(&mut self.runnable, runnable);
+        for set in set_indices(self.sets) {
+            let count = &mut context.sets[set].runnable;
+            *count = *count + usize::from(runnable) - usize::from(was);
+        }
+    }
+}
