@@ -6,14 +6,13 @@ use rustix::io::Errno;
 use yagura_wire::tables::syscalls::{self, Arg};
 
 use crate::calls::{
-    bpf, descriptors, files, mapping, paths, perf, privilege, sockets, tickets, waits,
+    bpf, descriptors, files, mapping, paths, perf, privilege, signals, sockets, tickets, waits,
 };
 use crate::owners::is_guest;
 use crate::reentrancy::run_as_shim;
-use crate::report::{explain, fail};
-use crate::session::{self, Session};
+use crate::report::{explain, fail, syscall_name};
 use crate::settings::settings;
-use crate::{Args, Result, pids};
+use crate::{Args, Result, current};
 
 /// When a system call needs [`dispatch`].
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -153,10 +152,6 @@ fn is_obviously_host(number: i64, args: &Args) -> bool {
     }
 }
 
-pub fn syscall_name(number: i64) -> &'static str {
-    ::syscalls::Sysno::new(number as usize).map_or("?", |call| call.name())
-}
-
 fn explain_outcome(number: i64, args: &Args, outcome: &Result<i64>) {
     if settings().explain {
         let command = yagura_wire::tables::bpf::COMMANDS.get(args[0] as usize);
@@ -190,9 +185,9 @@ fn route(number: i64, args: &Args) -> Option<Result<i64>> {
         | libc::SYS_recvmsg
         | libc::SYS_sendmsg => sockets::route(number, args),
         libc::SYS_chdir | libc::SYS_fchdir | libc::SYS_getcwd => paths::route_cwd(number, args),
-        libc::SYS_kill | libc::SYS_rt_sigqueueinfo => pids::route(args, Some(1)),
-        libc::SYS_tgkill | libc::SYS_rt_tgsigqueueinfo => pids::route(args, Some(2)),
-        libc::SYS_pidfd_open => pids::route(args, None),
+        libc::SYS_kill | libc::SYS_rt_sigqueueinfo => signals::route(args, Some(1)),
+        libc::SYS_tgkill | libc::SYS_rt_tgsigqueueinfo => signals::route(args, Some(2)),
+        libc::SYS_pidfd_open => signals::route(args, None),
         libc::SYS_capget | libc::SYS_setrlimit | libc::SYS_prlimit64 => {
             privilege::route(number, args)
         }
@@ -240,10 +235,10 @@ fn handle_reentrant_call(number: i64, args: &Args) -> Option<Result<i64>> {
 pub fn boot_clock_shift() -> Option<i64> {
     // Reading a clock must stay cheap where the guest cannot be reached.
     static TRIED: AtomicBool = AtomicBool::new(false);
-    let attach = || (!TRIED.swap(true, Ordering::Relaxed)).then(Session::get)?.ok();
+    let attach = || (!TRIED.swap(true, Ordering::Relaxed)).then(current::session)?.ok();
     // Another library's constructor may ask before ours has run.
-    if !session::is_initialised() || settings().is_sandboxed {
+    if !current::is_initialised() || settings().is_sandboxed {
         return None;
     }
-    run_as_shim(|| Some(Session::existing().or_else(attach)?.boot_clock_shift))?
+    run_as_shim(|| Some(current::existing_session().or_else(attach)?.boot_clock_shift))?
 }

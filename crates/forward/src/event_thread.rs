@@ -10,11 +10,12 @@ use rustix::event::{PollFd, PollFlags, Timespec, poll};
 use yagura_wire::frame::{self, MAX_SMALL_FRAME};
 use yagura_wire::session::Ready;
 
+use crate::Result;
 use crate::channel::Socket;
 use crate::copies::Scope;
+use crate::reentrancy::ShimGuard;
 use crate::session::Session;
 use crate::settings::settings;
-use crate::{Result, ShimGuard};
 
 /// Copies are refreshed this soon after activity, and at growing intervals while nothing changes.
 /// That covers changes that raise no wake-up: arrays, and rings that the tool polls.

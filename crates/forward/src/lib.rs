@@ -16,11 +16,25 @@
 //!
 //! This code runs wherever the program makes a system call, also inside malloc() and in signal
 //! handlers. The hook's crate must therefore give it an allocator of its own.
+//!
+//! # Layers
+//!
+//! Each module imports only from the layers below its own, and from the helpers in this file:
+//!
+//! 1. `dispatch`, `process`: the entry points for hooks
+//! 2. `calls`: the handlers for each family of system calls, which have an order of their own
+//! 3. `current`: this process's session, attached on first use
+//! 4. `event_thread`
+//! 5. `session`
+//! 6. `lease`, `marshal`, `path_routing`
+//! 7. `channel`, `memory`, `pids`, `table`
+//! 8. `backstop`, `copies`, `owners`, `reentrancy`, `report`, `settings`
 
 pub mod backstop;
 mod calls;
 mod channel;
 mod copies;
+mod current;
 mod dispatch;
 mod event_thread;
 mod lease;
@@ -38,6 +52,7 @@ mod table;
 
 pub use calls::paths::guest_cwd;
 pub use calls::tickets::{ForkState, InheritedFds};
+pub use current::is_vfork_child;
 pub use dispatch::{
     INTEREST, Interest, RESTART_CALL, boot_clock_shift, dispatch, dispatch_with_signals_blocked,
 };
@@ -45,7 +60,6 @@ pub use owners::{OWNERS, has_guest_descriptors};
 pub use process::{after_failed_exec, after_fork, before_exec, before_fork, init, record_library};
 pub use reentrancy::{ShimGuard, run_as_shim, selector};
 pub use report::print_message;
-pub use session::is_vfork_child;
 pub use settings::{CARRIER, names};
 
 type Result<T, E = rustix::io::Errno> = std::result::Result<T, E>;

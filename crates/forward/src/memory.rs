@@ -10,6 +10,7 @@ use std::sync::atomic::{AtomicU64, Ordering};
 use rustix::io::Errno;
 use yagura_wire::PAGE;
 
+use crate::reentrancy::ShimGuard;
 use crate::{Result, host_syscall};
 
 /// Caches the pages that have passed a probe, since three probes would cost as much as the rest of
@@ -33,7 +34,7 @@ fn probe(address: u64, len: usize, advice: i32) -> Result<()> {
     }
     let start = address & !OFFSET;
     let args = [start, (last - start).saturating_add(1), advice as u64, 0, 0, 0];
-    let _guard = crate::ShimGuard::enter();
+    let _guard = ShimGuard::enter();
     // SAFETY: populating changes no contents.
     unsafe { host_syscall(libc::SYS_madvise, args) }.map_err(|_| Errno::FAULT)?;
     slot.store(start | needed & OFFSET, Ordering::Relaxed);

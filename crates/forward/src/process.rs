@@ -4,14 +4,14 @@ use std::os::unix::ffi::OsStringExt;
 
 use crate::calls::tickets::{self, ForkState, InheritedFds};
 use crate::calls::{mapping, paths};
+use crate::current;
 use crate::path_routing::{self, Stage};
 use crate::reentrancy::run_as_shim;
-use crate::session;
 use crate::settings::names;
 
 /// Must be called once, as the shim, before any hook is enabled.
 pub fn init() {
-    session::init_process();
+    current::init_process();
     tickets::redeem_inherited();
     paths::set_guest_cwd(std::env::var_os(names::FOLDER).unwrap_or_default().into_vec());
 }
@@ -32,7 +32,7 @@ pub fn before_fork() -> ForkState {
 /// Must be called in the child, as the shim. The child would otherwise keep its parent's session
 /// alive.
 pub fn after_fork(fork_state: ForkState) {
-    session::reset_after_fork();
+    current::reset_after_fork();
     fork_state.restore_in_child();
 }
 

@@ -32,3 +32,7 @@ pub fn explain(message: impl Display) {
         crate::host_syscall(libc::SYS_write, [2, line.as_ptr() as u64, line.len() as u64, 0, 0, 0])
     };
 }
+
+pub fn syscall_name(number: i64) -> &'static str {
+    syscalls::Sysno::new(number as usize).map_or("?", |call| call.name())
+}

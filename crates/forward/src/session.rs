@@ -1,18 +1,14 @@
-//! This process's session with its guest.
+//! A session with the guest: its channel, lease and table, and the calls that use them.
 //!
-//! ```text
-//! none --first call--> live --daemon, guest or link fails--> lost --tool closes all--> none
-//! ```
-//!
-//! A lost session maps no guest memory, and fails every call with ENOLINK. A forked child starts
-//! with no session, and redeems tickets for the descriptors that it has inherited.
+//! A session is live until the daemon, the guest or the link fails. It is then lost: it maps no
+//! guest memory, and fails every call with ENOLINK.
 
 use std::fmt::Display;
 use std::io;
 use std::num::NonZeroU64;
 use std::os::fd::{AsFd, OwnedFd};
-use std::ptr::{self, NonNull};
-use std::sync::atomic::{AtomicBool, AtomicI32, AtomicPtr, Ordering};
+use std::ptr::NonNull;
+use std::sync::atomic::{AtomicBool, Ordering};
 use std::sync::{Arc, Mutex, MutexGuard};
 use std::time::Duration;
 
@@ -31,11 +27,11 @@ use yagura_wire::text::printable;
 use crate::channel::{self, Channel, HostDoorbell, Socket};
 use crate::copies::{Copies, Scope};
 use crate::lease::{Lease, LeaseError};
-use crate::owners::{self, Owner, ShimFd};
+use crate::owners::ShimFd;
 use crate::report::{fail, print_message};
-use crate::settings::{Settings, names, settings};
+use crate::settings::{Settings, settings};
 use crate::table::Table;
-use crate::{Result, event_thread, lock, memory};
+use crate::{Result, lock};
 
 /// The errno of every call that cannot reach the guest.
 pub const UNREACHABLE: Errno = Errno::NOLINK;
@@ -43,53 +39,19 @@ const START_TIMEOUT: Duration = Duration::from_secs(20);
 /// The kernel's own limit on x86-64.
 const MAX_CPUS: u32 = 8192;
 
-#[derive(Default)]
-struct Process {
-    session: Mutex<Option<Arc<Session>>>,
-    /// Held while attaching, so that calls which stay on the host need not wait for that.
-    attaching: Mutex<()>,
-}
-
-/// Replaced in a forked child, whose copy may be locked by threads that it does not have.
-static PROCESS: AtomicPtr<Process> = AtomicPtr::new(ptr::null_mut());
-static PID: AtomicI32 = AtomicI32::new(0);
-
-pub fn init_process() {
-    settings();
-    PID.store(rustix::process::getpid().as_raw_pid(), Ordering::Relaxed);
-    PROCESS.store(Box::leak(Box::default()), Ordering::Release);
-}
-
-pub fn reset_after_fork() {
-    for fd in owners::owned_by(Owner::Shim, 0, u32::MAX) {
-        owners::set_owner(fd, Owner::Tool);
-        // SAFETY: its owner is leaked below, and never used again.
-        unsafe { rustix::io::close(fd) };
-    }
-    init_process();
-}
-
-/// Whether this is a vfork() child, which has descriptors of its own but its parent's memory.
-pub fn is_vfork_child() -> bool {
-    let _guard = crate::ShimGuard::enter();
-    rustix::process::getpid().as_raw_pid() != PID.load(Ordering::Relaxed)
-}
-
-pub fn is_initialised() -> bool {
-    !PROCESS.load(Ordering::Acquire).is_null()
-}
-
-fn process() -> &'static Process {
-    // SAFETY: null before `init`, and leaked after.
-    unsafe { PROCESS.load(Ordering::Acquire).as_ref() }.expect("init() has been called")
-}
-
 /// The state that the channel's lock protects.
 pub struct Connection {
     pub channel: Channel,
     pub copies: Copies,
     /// The guest has more data for the copies than fitted in the last response.
     pub has_backlog: bool,
+}
+
+/// The shared queue that the worker has offered to a new session.
+pub struct QueueOffer {
+    frames: Frames,
+    guard: NonZeroU64,
+    spin_us: u32,
 }
 
 pub struct Session {
@@ -112,48 +74,10 @@ pub struct Session {
 }
 
 impl Session {
-    pub fn existing() -> Option<Arc<Self>> {
-        lock(&process().session).clone()
-    }
-
-    /// Calls `f` on the table, unless that would block.
-    pub fn try_with_table<T>(f: impl FnOnce(&Table) -> T) -> Option<T> {
-        let session = process().session.try_lock().ok()?;
-        let table = session.as_ref()?.table.try_lock().ok()?;
-        Some(f(&table))
-    }
-
-    /// Returns the session. Attaches if there is none, or only a lost one that the tool no longer
-    /// uses.
-    pub fn get() -> Result<Arc<Self>> {
-        let usable = || Self::existing().filter(|s| !s.is_lost() || !s.table().is_empty());
-        if let Some(session) = usable() {
-            return Ok(session);
-        }
-        let _attaching = lock(&process().attaching);
-        if let Some(session) = usable() {
-            return Ok(session);
-        }
-        let session = Self::attach().map_err(|why| fail(UNREACHABLE, why))?;
-        *lock(&process().session) = Some(session.clone());
-        Ok(session)
-    }
-
-    fn attach() -> Result<Arc<Self>, String> {
+    /// Starts a session that makes its calls over the stream. The caller must start the event
+    /// thread before anything maps guest memory, as [`Self::use_queue`] does.
+    pub fn connect() -> Result<(Arc<Self>, Option<QueueOffer>), String> {
         let Settings { vm, .. } = settings();
-        if vm.is_empty() {
-            return Err(format!("{} is not set. Set it to the name of the VM.", names::VM));
-        }
-        if !memory::is_supported() {
-            return Err(
-                "cannot forward calls to a guest: the host needs Linux 5.14 or later".into()
-            );
-        }
-        if is_vfork_child() {
-            return Err(
-                "cannot reach the guest before exec in a child not created by fork()".into()
-            );
-        }
         let with_vm_name = |why: &dyn Display| format!("{vm}: {why}");
         let (lease, grant) = Lease::attach(settings()).map_err(|error| match error {
             LeaseError::Ended(why) => why,
@@ -197,15 +121,14 @@ impl Session {
             lost: AtomicBool::new(false),
         });
         session.table().ram = grant.ram;
-        event_thread::start(session.clone()).map_err(|error| with_vm_name(&error))?;
-        if let Some((frames, guard)) = started.frames.zip(guard) {
-            // If the queue cannot be set up, calls use the stream.
-            let _ = session.use_queue(frames, guard, grant.spin_us);
-        }
-        Ok(session)
+        let spin_us = grant.spin_us;
+        let offer =
+            started.frames.zip(guard).map(|(frames, guard)| QueueOffer { frames, guard, spin_us });
+        Ok((session, offer))
     }
 
-    fn use_queue(&self, frames: Frames, guard: NonZeroU64, spin_us: u32) -> Result<()> {
+    /// Switches calls from the stream to the shared queue.
+    pub fn use_queue(&self, QueueOffer { frames, guard, spin_us }: QueueOffer) -> Result<()> {
         let mut connection = self.lock_connection()?;
         let extents = self.pin(0, frames, true)?;
         let start = {
@@ -241,6 +164,11 @@ impl Session {
 
     pub fn table(&self) -> MutexGuard<'_, Table> {
         lock(&self.table)
+    }
+
+    /// Locks the table, unless that would block.
+    pub fn try_table(&self) -> Option<MutexGuard<'_, Table>> {
+        self.table.try_lock().ok()
     }
 
     /// Locks the channel, for one call or a few that belong together.

@@ -19,11 +19,11 @@ use crate::path_routing::{self, Stage};
 use crate::report::fail;
 use crate::session::Session;
 use crate::table::Description;
-use crate::{Args, Result, check_errno, memory};
+use crate::{Args, Result, check_errno, current, memory};
 
 pub fn bpf(args: &Args) -> Result<i64> {
     let (number, address, size) = (args[0] as u32, args[1], args[2] as u32 as usize);
-    let session = Session::get()?;
+    let session = current::session()?;
     path_routing::advance_stage(Stage::Tool);
     let traces_stacks =
         number == bpf::MAP_CREATE && memory::read_u32(address) == Ok(bpf::map_type::STACK_TRACE);

@@ -9,7 +9,7 @@ use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
 use rustix::fs::{Mode, OFlags, SealFlags, fcntl_add_seals, fcntl_get_seals};
 use rustix::io::Errno;
 
-use super::files;
+use super::guest_files;
 use crate::Result;
 use crate::session::Session;
 
@@ -37,11 +37,11 @@ pub fn open(session: &Session, path: &[u8], flags: i32) -> Option<Result<i64>> {
         return None;
     }
     // The guest's owner may have denied access since the file was cached.
-    files::exists(path.into()).ok()?;
+    guest_files::exists(path.into()).ok()?;
     let mut version = DefaultHasher::new();
     version.write(session.facts.boot_id.as_bytes());
     if has_modules {
-        let modules = files::read_all(b"/proc/modules", MAX_FILE_BYTES).ok()?;
+        let modules = guest_files::read_all(b"/proc/modules", MAX_FILE_BYTES).ok()?;
         for line in modules.split(|&byte| byte == b'\n') {
             // Name, size and address, but not the reference count.
             let words = line.split(|&byte| byte == b' ').enumerate();
@@ -52,7 +52,7 @@ pub fn open(session: &Session, path: &[u8], flags: i32) -> Option<Result<i64>> {
     }
     let mut file = File::from(session.lease.cached_file(path, version.finish()).ok()?);
     if !fcntl_get_seals(&file).ok()?.contains(SealFlags::WRITE) {
-        let mut contents = files::read_all(path, MAX_FILE_BYTES).ok()?;
+        let mut contents = guest_files::read_all(path, MAX_FILE_BYTES).ok()?;
         if path == SYMBOLS {
             let lines = contents.split_inclusive(|&byte| byte == b'\n');
             contents =

@@ -5,9 +5,9 @@ use yagura_wire::session::Dup;
 use yagura_wire::session::request::Op;
 
 use super::{with_description, within_limit};
+use crate::current::{self, is_vfork_child};
 use crate::owners::{Owner, is_guest, owned_by, owner, set_owner};
 use crate::report::fail;
-use crate::session::{Session, is_vfork_child};
 use crate::{Args, Result, check_errno, host_syscall};
 
 pub fn route(number: i64, args: &Args) -> Option<Result<i64>> {
@@ -47,7 +47,7 @@ pub fn close(fd: i32) {
 
 /// Closes a descriptor in the guest, and forgets it. The caller must close its placeholder.
 fn release(fd: i32) {
-    match Session::existing() {
+    match current::existing_session() {
         Some(session) => {
             let connection = session.lock_connection();
             if let (true, Ok(mut connection)) = ({ session.table().remove(fd) }, connection) {
@@ -60,7 +60,7 @@ fn release(fd: i32) {
 
 /// Duplicates a guest descriptor.
 fn duplicate(number: i64, args: &Args, target: Option<i32>) -> Result<i64> {
-    let (session, from) = (Session::get()?, args[0] as i32);
+    let (session, from) = (current::session()?, args[0] as i32);
     with_description(&session, from, |_| ())?;
     target.map(within_limit).transpose()?;
     let mut connection = session.lock_connection()?;
@@ -92,7 +92,7 @@ fn overwrite(number: i64, args: &Args) -> Result<i64> {
 /// F_GETFL and F_SETFL. The worker's descriptors never block, so O_NONBLOCK is tracked on the host.
 fn status_flags(fd: i32, command: i32, flags: i32) -> Option<Result<i64>> {
     matches!(command, libc::F_GETFL | libc::F_SETFL).then(|| {
-        with_description(&*Session::get()?, fd, |description| {
+        with_description(&*current::session()?, fd, |description| {
             if command == libc::F_GETFL {
                 return description.flags.into();
             }

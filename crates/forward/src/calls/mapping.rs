@@ -18,10 +18,11 @@ use yagura_wire::tables::bpf::map_type;
 
 use super::{files, waits, with_description};
 use crate::copies::{Content, Scope};
+use crate::current::{self, is_vfork_child};
 use crate::owners::is_guest;
 use crate::path_routing::{self, Stage};
 use crate::report::fail;
-use crate::session::{Connection, Session, UNREACHABLE, is_vfork_child};
+use crate::session::{Connection, Session, UNREACHABLE};
 use crate::table::{Mapping, Table};
 use crate::{Args, Result, check_errno, host_syscall, memory};
 
@@ -40,7 +41,7 @@ pub fn route(number: i64, args: &Args) -> Option<Result<i64>> {
     if only_adds || number == libc::SYS_mprotect && args[2] as i32 & libc::PROT_WRITE == 0 {
         return None;
     }
-    let (session, range) = (Session::existing()?, pages(args[0], args[1]).ok()?);
+    let (session, range) = (current::existing_session()?, pages(args[0], args[1]).ok()?);
     let mut table = session.table();
     if !table.overlaps(range) {
         return None;
@@ -70,7 +71,7 @@ pub fn route(number: i64, args: &Args) -> Option<Result<i64>> {
 pub fn flush() {
     let has_copies =
         |session: &Arc<Session>| session.has_copies.load(Ordering::Relaxed) && !is_vfork_child();
-    let Some(session) = Session::existing().filter(has_copies) else { return };
+    let Some(session) = current::existing_session().filter(has_copies) else { return };
     // Another thread's slow call must not delay this for long.
     let deadline = Instant::now() + Duration::from_secs(2);
     while !session.is_lost() && Instant::now() < deadline {
@@ -88,7 +89,7 @@ pub fn flush() {
 /// Whether a range is known to map guest memory. Never blocks.
 pub fn is_known_guest_range(start: u64, len: u64) -> bool {
     pages(start, len)
-        .is_ok_and(|range| Session::try_with_table(|table| table.overlaps(range)) == Some(true))
+        .is_ok_and(|range| current::try_with_table(|table| table.overlaps(range)) == Some(true))
 }
 
 fn pages(start: u64, len: u64) -> Result<Window> {
@@ -141,7 +142,7 @@ struct MmapRequest {
 }
 
 fn map(args: &Args) -> Result<i64> {
-    let (session, fd, flags) = (Session::get()?, args[4] as i32, args[3] as i32);
+    let (session, fd, flags) = (current::session()?, args[4] as i32, args[3] as i32);
     let object = with_description(&session, fd, |description| description.object)?;
     let shape = match (object.kind(), object.subtype, args[5] as usize) {
         (Kind::Perf, _, 0) => Shape::PerfRing,

@@ -1,15 +1,26 @@
 //! The handlers for each family of system calls.
 //!
 //! A `route` function returns `None` to leave the call to the host.
+//!
+//! Each module imports only from the lines below its own, and from the helpers in this file:
+//!
+//! 1. `bpf`, `perf`, `tickets`
+//! 2. `mapping`, `sockets`
+//! 3. `files`
+//! 4. `cached_files`, `paths`, `signals`
+//! 5. `guest_files`
+//! 6. `descriptors`, `privilege`, `waits`
 
 pub mod bpf;
 pub mod cached_files;
 pub mod descriptors;
 pub mod files;
+pub mod guest_files;
 pub mod mapping;
 pub mod paths;
 pub mod perf;
 pub mod privilege;
+pub mod signals;
 pub mod sockets;
 pub mod tickets;
 pub mod waits;

@@ -7,12 +7,11 @@ use rustix::io::Errno;
 use yagura_wire::tables::paths;
 use yagura_wire::text::printable;
 
-use super::files;
+use super::guest_files;
 use crate::owners::is_guest;
 use crate::report::explain;
-use crate::session::Session;
 use crate::settings::{Side, settings};
-use crate::{Args, Result, host_syscall, lock, memory, path_routing};
+use crate::{Args, Result, current, host_syscall, lock, memory, path_routing};
 
 /// The working directory, while that is in the guest.
 static GUEST_CWD: Mutex<Vec<u8>> = Mutex::new(Vec::new());
@@ -40,7 +39,7 @@ pub fn absolute(dir: i32, path: &[u8]) -> Option<Vec<u8>> {
     let base = match dir {
         _ if path.starts_with(b"/") => return Some(paths::normalise(path)),
         libc::AT_FDCWD => HAS_GUEST_CWD.load(Relaxed).then(|| lock(&GUEST_CWD).clone())?,
-        _ => is_guest(dir).then(Session::existing)??.table().get(dir)?.path.clone(),
+        _ => is_guest(dir).then(current::existing_session)??.table().get(dir)?.path.clone(),
     };
     Some(paths::normalise(&[&base, &b"/"[..], path].concat()))
 }
@@ -124,7 +123,7 @@ pub fn route_cwd(number: i64, args: &Args) -> Option<Result<i64>> {
         _ => absolute(args[0] as i32, b".").map_or(Location::Host, Location::Guest),
     };
     match location {
-        Location::Guest(path) => Some(files::exists(path.clone()).map(|()| {
+        Location::Guest(path) => Some(guest_files::exists(path.clone()).map(|()| {
             set_guest_cwd(path);
             0
         })),

@@ -12,10 +12,10 @@ use crate::owners::is_guest;
 use crate::path_routing::{self, Stage};
 use crate::session::Session;
 use crate::table::Description;
-use crate::{Args, Result, memory};
+use crate::{Args, Result, current, memory};
 
 pub fn open(args: &Args) -> Result<i64> {
-    let session = Session::get()?;
+    let session = current::session()?;
     let mut marshal = Marshal::new(libc::SYS_perf_event_open, &args[..5]);
     path_routing::advance_stage(Stage::Tool);
     if args[4] & perf::FLAG_PID_CGROUP == 0 && args[1] as u32 == std::process::id() {
@@ -52,7 +52,7 @@ pub fn ioctl(args: &Args) -> Option<Result<i64>> {
     }
     let for_placeholder = matches!(request.into(), libc::FIOCLEX | libc::FIONCLEX);
     (is_guest(fd) && !for_placeholder).then(|| {
-        let session = Session::get()?;
+        let session = current::session()?;
         let kind = with_description(&session, fd, |description| description.object.kind())?;
         let argument = perf::ioctl(request).filter(|_| kind == Kind::Perf).ok_or(Errno::NOTTY)?;
         let (mut marshal, slot) = (Marshal::new(libc::SYS_ioctl, &args[..3]), Slot::Argument(2));

@@ -4,13 +4,13 @@ use rustix::io::Errno;
 use yagura_wire::session::{Flow, Kind, Object};
 use yagura_wire::tables::{sockets, u32_at, u64_at};
 
+use super::guest_files::MAX_IO_BYTES;
 use super::{descriptors, files, forward, forward_open, waits, with_description};
 use crate::marshal::{Marshal, Slot};
 use crate::owners::is_guest;
 use crate::report::fail;
-use crate::session::Session;
 use crate::table::Description;
-use crate::{Args, Result, memory};
+use crate::{Args, Result, current, memory};
 
 /// An address and a length.
 type IoVec = (u64, usize);
@@ -46,7 +46,7 @@ pub fn route(number: i64, args: &Args) -> Option<Result<i64>> {
 }
 
 fn open(args: &Args) -> Result<i64> {
-    let (kind, session) = (args[1] as i32, Session::get()?);
+    let (kind, session) = (args[1] as i32, current::session()?);
     let marshal =
         Marshal::new(libc::SYS_socket, &[args[0], (kind | libc::SOCK_NONBLOCK) as u64, args[2]]);
     let object = Object { kind: Kind::File.into(), ..Object::default() };
@@ -63,8 +63,10 @@ fn set_timeout(args: &Args) -> Result<i64> {
     let timeout =
         rustix::time::Timespec { tv_sec: tv_sec.max(0), tv_nsec: micros.wrapping_mul(1000) };
     let timeout = (tv_sec != 0 || micros != 0).then_some(timeout);
-    with_description(&*Session::get()?, args[0] as i32, |description| description.timeout = timeout)
-        .map(|()| 0)
+    with_description(&*current::session()?, args[0] as i32, |description| {
+        description.timeout = timeout
+    })
+    .map(|()| 0)
 }
 
 /// An ioctl about an interface, whichever socket it is made on.
@@ -73,7 +75,7 @@ pub fn interface_ioctl(args: &Args) -> Result<i64> {
         open(&[libc::AF_NETLINK as u64, (libc::SOCK_RAW | libc::SOCK_CLOEXEC) as u64, 0, 0, 0, 0])?;
     let mut marshal = Marshal::new(libc::SYS_ioctl, &[fd as u64, args[1], args[2]]);
     let asked = (marshal.buffer(Slot::Argument(2), sockets::IFREQ_BYTES, Flow::InOut))
-        .and_then(|_| forward(&*Session::get()?, &marshal));
+        .and_then(|_| forward(&*current::session()?, &marshal));
     descriptors::close(fd as i32);
     asked
 }
@@ -84,7 +86,7 @@ fn attach_filter(args: &Args) -> Result<i64> {
         let len = u64::from(u32_at(marshal.data(program), 0) as u16);
         marshal.buffer(Slot::Field(program, 8), 8 * len, Flow::In)?;
     }
-    forward(&*Session::get()?, &marshal)
+    forward(&*current::session()?, &marshal)
 }
 
 /// Adds the buffer at `index`, whose size the next argument points to.
@@ -102,14 +104,14 @@ fn add_sized(marshal: &mut Marshal, index: usize) -> Result<()> {
 fn fetch(number: i64, args: &Args, index: usize) -> Result<i64> {
     let mut marshal = Marshal::new(number, &args[..index + 2]);
     add_sized(&mut marshal, index)?;
-    forward(&*Session::get()?, &marshal)
+    forward(&*current::session()?, &marshal)
 }
 
 fn receive(args: &Args) -> Result<i64> {
-    let (session, fd, flags) = (Session::get()?, args[0] as i32, args[3] as i32);
+    let (session, fd, flags) = (current::session()?, args[0] as i32, args[3] as i32);
     loop {
         let mut marshal = Marshal::new(libc::SYS_recvfrom, args);
-        marshal.call.args[2] = args[2].min(files::MAX_IO_BYTES);
+        marshal.call.args[2] = args[2].min(MAX_IO_BYTES);
         marshal.may_truncate = flags & libc::MSG_TRUNC != 0;
         marshal.buffer(Slot::Argument(1), marshal.call.args[2], Flow::Counted)?;
         add_sized(&mut marshal, 4)?;
@@ -129,8 +131,7 @@ fn message(address: u64) -> Result<(Vec<u8>, Vec<IoVec>)> {
     let header = memory::read(address, size_of::<libc::msghdr>())?;
     let count = usize::try_from(u64_at(&header, 24)).ok().filter(|&count| count <= 1024);
     let vectors = memory::read(u64_at(&header, 16), 16 * count.ok_or(Errno::MSGSIZE)?)?;
-    let vector =
-        |bytes: &[u8]| (u64_at(bytes, 0), u64_at(bytes, 8).min(files::MAX_IO_BYTES) as usize);
+    let vector = |bytes: &[u8]| (u64_at(bytes, 0), u64_at(bytes, 8).min(MAX_IO_BYTES) as usize);
     Ok((header, vectors.chunks(16).map(vector).collect()))
 }
 
@@ -147,7 +148,7 @@ fn send_message(args: &Args) -> Result<i64> {
 /// recvmsg(), without support for control messages.
 fn receive_message(args: &Args) -> Result<i64> {
     let (header, vectors) = message(args[1])?;
-    let room = vectors.iter().map(|(_, len)| len).sum::<usize>().min(files::MAX_IO_BYTES as usize);
+    let room = vectors.iter().map(|(_, len)| len).sum::<usize>().min(MAX_IO_BYTES as usize);
     let (mut data, flags) = (vec![0u8; room], args[2] | libc::MSG_TRUNC as u64);
     let from = u64_at(&header, 0);
     let from_len = if from == 0 { 0 } else { args[1] + 8 };

@@ -17,17 +17,18 @@ use yagura_wire::session::{Borrow, Park, Ticket};
 use yagura_wire::tables::{u32_at, u64_at};
 
 use super::{mapping, waits, with_description, within_limit};
+use crate::current::{self, is_vfork_child};
 use crate::owners::{Owner, is_guest, owned_by, set_owner};
 use crate::reentrancy::run_as_tool;
 use crate::report::fail;
-use crate::session::{self, Session, is_vfork_child};
+use crate::session;
 use crate::table::Description;
 use crate::{Args, Result, check_errno, host_syscall, memory};
 
 const NAME: &str = "yagura-ticket";
 
 fn issue(fds: &[i32]) -> Result<Vec<Ticket>> {
-    let session = Session::get()?;
+    let session = current::session()?;
     let ticket = |&fd: &i32| {
         with_description(&session, fd, |Description { object, path, flags, .. }| Ticket {
             boot_id: session.facts.boot_id.clone(),
@@ -47,7 +48,7 @@ fn issue(fds: &[i32]) -> Result<Vec<Ticket>> {
 
 /// Fetches the guest descriptor that a ticket names. `fd` must be a placeholder.
 fn redeem(fd: i32, ticket: Ticket) -> Result<()> {
-    let session = Session::get()?;
+    let session = current::session()?;
     let borrow = Borrow { holder: ticket.holder, from: ticket.fd, to: within_limit(fd)? };
     if ticket.boot_id != session.facts.boot_id
         || session.call(&mut *session.lock_connection()?, Op::Borrow(borrow))?.result < 1
@@ -117,7 +118,7 @@ pub struct ForkState {
 
 impl ForkState {
     pub(crate) fn prepare() -> Self {
-        let Some(session) = Session::existing().filter(|session| !session.is_lost()) else {
+        let Some(session) = current::existing_session().filter(|session| !session.is_lost()) else {
             return Self::default();
         };
         let (fds, mappings) = {

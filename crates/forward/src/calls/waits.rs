@@ -12,13 +12,13 @@ use rustix::thread::futex;
 use yagura_wire::session::request::Op;
 
 use super::with_description;
-use crate::Result;
 use crate::copies::Scope;
 use crate::owners::is_guest;
 use crate::reentrancy::run_as_tool;
 use crate::session::Session;
 use crate::settings::settings;
 use crate::table::FILE_WAKES;
+use crate::{Result, current};
 
 const SHORT_WAIT: Timespec = Timespec { tv_sec: 0, tv_nsec: 30_000_000 };
 
@@ -28,7 +28,7 @@ thread_local! {
 }
 
 pub fn before_wait() -> Option<Result<i64>> {
-    let session = Session::existing()?;
+    let session = current::existing_session()?;
     {
         let mut table = session.table();
         table.tool_waits = true;
@@ -42,7 +42,7 @@ pub fn before_wait() -> Option<Result<i64>> {
 
 /// Before epoll_ctl(): another thread may be in epoll_wait() already.
 pub fn before_add(fd: i32) -> Option<Result<i64>> {
-    let session = is_guest(fd).then(Session::existing)??;
+    let session = is_guest(fd).then(current::existing_session)??;
     session.table().tool_waits = true;
     watch(&session, Some(fd)).err().map(Err)
 }
@@ -79,7 +79,7 @@ pub fn watch(session: &Session, only: Option<i32>) -> Result<()> {
 
 /// Blocks as a read of a guest file would. A futex, unlike poll(), obeys SA_RESTART.
 pub fn until_readable(fd: i32) -> Result<()> {
-    let session = Session::get()?;
+    let session = current::session()?;
     watch(&session, Some(fd))?;
     let seen = FILE_WAKES.load(Ordering::SeqCst);
     let (is_readable, timeout) = with_description(&session, fd, |description| {
