@@ -234,7 +234,7 @@ impl Mirror {
             if end > self.memory.len as u64 {
                 return Err(OutOfBounds);
             }
-            // SAFETY: in bounds, as just checked, and writable by the contract of `Shared::new`.
+            // SAFETY: in bounds, as just checked, and writable by the contract of `SharedMemory::new`.
             unsafe {
                 let to = self.memory.start.as_ptr().add(*offset as usize);
                 ptr::copy_nonoverlapping(data.as_ptr(), to, data.len());
