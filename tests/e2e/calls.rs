@@ -5,28 +5,28 @@ use std::os::unix::process::ExitStatusExt;
 use rustix::process::Signal;
 use yagura_testkit::{Mode, Run};
 
-use crate::{CLIENT, assert_contains, client, equipped, new_lab};
+use crate::{CLIENT, assert_contains, client, new_lab, with_test_tools};
 
 #[test]
-fn over_vsock() {
+fn forwarded_calls_match_the_guest_over_vsock() {
     check_calls("--kernel 6.1");
 }
 
 #[test]
-fn over_virtio_serial() {
+fn forwarded_calls_match_the_guest_over_virtio_serial() {
     check_calls("--kernel 6.12 --link serial --cpus 2");
 }
 
 #[test]
 #[ignore = "the rest of a matrix; run by `cargo xtask test --all`"]
-fn in_ram_beyond_the_pci_hole() {
+fn forwarded_calls_match_the_guest_in_ram_above_the_pci_hole() {
     // Linux hands out its highest memory first.
     check_calls("--kernel 6.12 --machine q35 --memory 3GiB");
 }
 
 fn check_calls(options: &str) {
     let lab = new_lab();
-    let vm = lab.up("web", &equipped(options));
+    let vm = lab.up("web", &with_test_tools(options));
     for scenario in ["descriptors", "errors", "family", "maps", "signals", "unseen", "waits"] {
         let expected = vm.sh(&format!("client {scenario}")).ok();
         for mode in Mode::BOTH {
@@ -36,13 +36,13 @@ fn check_calls(options: &str) {
 }
 
 #[test]
-fn no_call_is_lost_as_the_proxy_falls_asleep() {
+fn no_call_is_lost_when_the_proxy_stops_polling() {
     let lab = new_lab();
     assert_eq!(lab.up("web", "").bpf(Mode::Mapped, &client("dozing 20000")).ok(), "");
 }
 
 #[test]
-fn the_tool_is_the_process_in_either_form() {
+fn tool_keeps_its_stdio_exit_status_and_signals_with_and_without_the_sandbox() {
     let lab = new_lab();
     let vm = lab.up("web", "");
     for options in ["", "--no-sandbox"] {
@@ -63,7 +63,8 @@ fn the_tool_is_the_process_in_either_form() {
     drop_in.args(["btf", "list"]).env("LD_PRELOAD", shim.trim()).env("YAGURA_VM", "web");
     assert_contains(drop_in.ok(), "virtio_console");
 
-    // A program cannot shed the shim by chance. One that it never gets into runs into the backstop.
+    // Clearing the environment does not remove the shim. A program that the shim is never loaded
+    // into is killed with SIGSYS.
     assert_contains(
         vm.bpf(Mode::Mapped, "env -i /usr/sbin/bpftool btf list").ok(),
         "virtio_console",
@@ -71,8 +72,8 @@ fn the_tool_is_the_process_in_either_form() {
     let script = lab.scratch().join("script");
     std::fs::write(&script, format!("#!{} errors\n", CLIENT.static_program)).unwrap();
     std::fs::set_permissions(&script, std::os::unix::fs::PermissionsExt::from_mode(0o755)).unwrap();
-    let shed = vm.yagura("bpf web --no-sandbox --").arg(script).start().finish();
-    assert_eq!(shed.0.signal(), Some(Signal::SYS.as_raw()), "{shed:?}");
+    let without_shim = vm.yagura("bpf web --no-sandbox --").arg(script).start().finish();
+    assert_eq!(without_shim.0.signal(), Some(Signal::SYS.as_raw()), "{without_shim:?}");
 
     let link = vm.bpf(Mode::Mapped, "ln -s x /sys/kernel/btf/y").fails();
     assert_contains(link, "/sys/kernel/btf/y is the guest's");
@@ -86,7 +87,7 @@ fn the_tool_is_the_process_in_either_form() {
 }
 
 #[test]
-fn without_a_guest_calls_fail_and_say_why() {
+fn calls_fail_with_a_reason_when_there_is_no_guest() {
     let lab = new_lab();
     let shim = lab.yagura("shim-path").ok();
     for (vm, why) in [("web", "web: cannot reach the daemon"), ("", "YAGURA_VM is not set")] {

@@ -14,7 +14,7 @@ use std::time::Duration;
 use rustix::process::Signal;
 use yagura_testkit::{Guest, Lab, Mode, Run, Running, is_alive, signal};
 
-use crate::{YAGURA, equipped, new_lab};
+use crate::{YAGURA, new_lab, with_test_tools};
 
 const ACTIVITY: &str = r#"
     cd /tmp; cp /bin/busybox yg-actor; ln -sf yg-actor ash
@@ -26,7 +26,7 @@ const ACTIVITY: &str = r#"
     sleep 9 & kill -USR1 $!; client poke; client emit 1; echo 'echo yg-typed' | bash --norc -i
 "#;
 /// Each stands for something that the activity did, as a report would show it.
-const TRACES: &[&str] = &[
+const ACTIVITY_MARKERS: &[&str] = &[
     "/etc/yg-missing",
     "yg-file",
     "yg-mount",
@@ -39,7 +39,7 @@ const TRACES: &[&str] = &[
     "|*",
 ];
 
-/// Those that need arguments.
+/// The libbpf tools that need arguments.
 const LIBBPF_ARGUMENTS: &[(&str, &str)] = &[
     ("biotop", "-C"),
     ("execsnoop", "-U -u 4242"),
@@ -80,25 +80,25 @@ const SCRIPTS: &str = "bashreadline biolatency bitesize capable cpuwalk dcsnoop 
 #[derive(Debug, PartialEq)]
 struct Report {
     succeeded: bool,
-    /// Its first line, without numbers.
+    /// The first line of output, without numbers.
     heading: String,
-    traces: BTreeSet<&'static str>,
+    markers: BTreeSet<&'static str>,
 }
 
-struct Bench<'a> {
+struct Comparison<'a> {
     vm: Guest<'a>,
     page: String,
     differences: Vec<String>,
 }
 
-impl<'a> Bench<'a> {
+impl<'a> Comparison<'a> {
     fn new(lab: &'a Lab, options: &str) -> Self {
         let disk = lab.scratch().join("disk");
         fs::write(&disk, vec![0; 1 << 20]).unwrap();
         let disk = format!("-drive file={},format=raw,if=virtio", disk.display());
         let vm = lab.up(
             "web",
-            &equipped(&format!("--kernel 6.1 --file /usr/bin/bash {options} -- {disk}")),
+            &with_test_tools(&format!("--kernel 6.1 --file /usr/bin/bash {options} -- {disk}")),
         );
         vm.sh("echo carol:x:4242:0::/:/bin/sh >>/etc/passwd; ln -s /usr/bin/bash /bin/bash").ok();
         Self { vm, page: String::new(), differences: Vec::new() }
@@ -114,25 +114,30 @@ impl<'a> Bench<'a> {
         mut tool: Running,
         interrupt: impl Fn(&Running),
     ) -> (Report, String) {
-        // This one searches the kernel's symbols between two attachments, which is slow in the guest.
+        // biolatency-bpfcc searches the kernel's symbols between two attachments, which is slow in
+        // the guest.
         let enough = if name.starts_with("biolatency-bpfcc") { 3000 } else { 30 };
-        let (mut last, mut still) = (String::new(), 0);
-        while is_alive(tool.pid()) && still < enough {
+        let (mut last, mut stable_for) = (String::new(), 0);
+        while is_alive(tool.pid()) && stable_for < enough {
             sleep(Duration::from_millis(300));
             let now = self.attachments();
-            // One that finds nothing to attach to still has its maps.
+            // A tool that finds nothing to attach to still creates its maps.
             let step = if now.contains("link_id") || now.contains("pid ") {
                 10
             } else {
                 u32::from(now.contains("map_id"))
             };
-            still = if std::mem::replace(&mut last, now.clone()) == now { still + step } else { 0 };
+            stable_for = if std::mem::replace(&mut last, now.clone()) == now {
+                stable_for + step
+            } else {
+                0
+            };
         }
         if is_alive(tool.pid()) {
             self.vm
                 .sh(&format!("for round in 1 2; do ({ACTIVITY}) >/dev/null 2>&1; sleep 0.6; done"))
                 .ok();
-            // bpftrace misses one that comes while it is busy with events.
+            // bpftrace misses a SIGINT that arrives while it is busy with events.
             for tick in (0..600).take_while(|_| is_alive(tool.pid())) {
                 if tick % 100 == 0 {
                     interrupt(&tool);
@@ -141,8 +146,11 @@ impl<'a> Bench<'a> {
             }
         }
         let (status, output, errors) = tool.finish();
-        yagura_testkit::eventually("it has detached", || !self.attachments().contains("link_id"));
-        // It has no heading, and its first stack may be any, or one that the kernel had no room for.
+        yagura_testkit::eventually("the tool has detached", || {
+            !self.attachments().contains("link_id")
+        });
+        // offcputime has no heading. Its first stack is arbitrary, or one that the kernel had no
+        // room for.
         let is_heading = |line: &&str| match name {
             "offcputime" => line.trim() == "__schedule",
             _ => !line.trim().is_empty(),
@@ -153,18 +161,18 @@ impl<'a> Bench<'a> {
             .filter(|word| !word.is_empty())
             .collect::<Vec<_>>()
             .join(" ");
-        let is_trace = |trace: &&str| match trace.parse::<u16>() {
+        let is_shown = |marker: &&str| match marker.parse::<u16>() {
             Ok(_) => output.lines().any(|line| {
-                line.contains(trace) && (line.contains("127.0.0.1") || line.contains("::"))
+                line.contains(marker) && (line.contains("127.0.0.1") || line.contains("::"))
             }),
-            Err(_) => output.contains(trace),
+            Err(_) => output.contains(marker),
         };
-        let traces = TRACES.iter().copied().filter(is_trace).collect();
+        let markers = ACTIVITY_MARKERS.iter().copied().filter(is_shown).collect();
         let succeeded = status.success() || matches!(status.code(), None | Some(130));
-        (Report { succeeded, heading, traces }, errors)
+        (Report { succeeded, heading, markers }, errors)
     }
 
-    fn note(&mut self, name: &str, works: bool, same: Result<String, String>) {
+    fn record_result(&mut self, name: &str, works: bool, same: Result<String, String>) {
         let (guest, verdict) = (
             if works { "works" } else { "fails" },
             same.as_ref().map_or("**differs**", |_| "the same"),
@@ -184,7 +192,9 @@ impl<'a> Bench<'a> {
     }
 
     fn compare_as(&mut self, name: &str, in_guest: &str, mut on_host: Command) {
-        if only().is_some_and(|names| !names.split(',').any(|wanted| name.starts_with(wanted))) {
+        if selected_tools()
+            .is_some_and(|names| !names.split(',').any(|wanted| name.starts_with(wanted)))
+        {
             return;
         }
         let tool = self
@@ -193,28 +203,28 @@ impl<'a> Bench<'a> {
                 "echo $$ >/tmp/tool; PYTHONUNBUFFERED=1 PATH=/usr/sbin:$PATH exec {in_guest}"
             ))
             .start();
-        let (theirs, complaint) =
+        let (guest_result, stderr) =
             self.observe(name, tool, |_| drop(self.vm.sh("kill -INT $(cat /tmp/tool); true").ok()));
-        let (ours, errors) =
+        let (host_result, errors) =
             self.observe(name, on_host.env("PYTHONUNBUFFERED", "1").start(), |tool| {
                 signal(tool.pid(), Signal::INT)
             });
-        let shown = |trace: &&str| {
-            if trace.starts_with('|') { "a histogram".into() } else { format!("`{trace}`") }
+        let shown = |marker: &&str| {
+            if marker.starts_with('|') { "a histogram".into() } else { format!("`{marker}`") }
         };
-        let both = match theirs.succeeded {
-            true => theirs.traces.iter().map(shown).collect::<Vec<_>>().join(", "),
-            false => complaint.lines().last().unwrap_or_default().chars().take(90).collect(),
+        let both = match guest_result.succeeded {
+            true => guest_result.markers.iter().map(shown).collect::<Vec<_>>().join(", "),
+            false => stderr.lines().last().unwrap_or_default().chars().take(90).collect(),
         };
-        let same = if ours == theirs {
+        let same = if host_result == guest_result {
             Ok(both)
         } else {
-            Err(format!("{ours:?}\n{errors:.900}\nagainst {theirs:?}\n{complaint:.900}"))
+            Err(format!("{host_result:?}\n{errors:.900}\nagainst {guest_result:?}\n{stderr:.900}"))
         };
-        self.note(name, theirs.succeeded, same);
+        self.record_result(name, guest_result.succeeded, same);
     }
 
-    /// These must agree to the letter.
+    /// bpftool's output must be identical on both sides.
     fn bpftool(&mut self) {
         self.section("bpftool");
         let set_up =
@@ -234,15 +244,19 @@ impl<'a> Bench<'a> {
                         .join("\n"),
                 )
             };
-            let (theirs, ours) =
+            let (guest_result, host_result) =
                 (outcome(self.vm.sh(&line)), outcome(self.vm.bpf(Mode::Mapped, &line)));
-            let first = ours.1.lines().zip(theirs.1.lines()).find(|(ours, theirs)| ours != theirs);
-            let same = if ours == theirs {
+            let first = host_result
+                .1
+                .lines()
+                .zip(guest_result.1.lines())
+                .find(|(host_result, guest_result)| host_result != guest_result);
+            let same = if host_result == guest_result {
                 Ok("every letter".into())
             } else {
-                Err(format!("{first:?}, {} against {}", ours.0, theirs.0))
+                Err(format!("{first:?}, {} against {}", host_result.0, guest_result.0))
             };
-            self.note(&line, theirs.0, same);
+            self.record_result(&line, guest_result.0, same);
         }
         self.vm.sh("rm -r /sys/fs/bpf/m /sys/fs/bpf/compared").ok();
     }
@@ -253,7 +267,7 @@ impl<'a> Bench<'a> {
             .find(|(tool, _)| *tool == name)
             .map_or("", |(_, arguments)| arguments);
         let line = format!("{name} {arguments}");
-        // It has a shell look for the program.
+        // funclatency runs a shell to locate the program.
         let option = if name == "funclatency" { "--guest-path /usr/bin/client" } else { "" };
         self.compare_as(line.trim(), &line, self.vm.yagura(&format!("bpf web {option} -- {line}")));
     }
@@ -270,33 +284,33 @@ impl<'a> Bench<'a> {
     }
 }
 
-/// For a quick look at some tools, with commas between. Only their rows of the page are then rewritten.
-fn only() -> Option<String> {
+/// A comma-separated list of tools, for a quick run. Only their rows of the page are rewritten.
+fn selected_tools() -> Option<String> {
     std::env::var("YAGURA_TEST_TOOLS").ok()
 }
 
-fn files(paths: impl IntoIterator<Item = impl AsRef<str>>) -> String {
+fn file_options(paths: impl IntoIterator<Item = impl AsRef<str>>) -> String {
     paths.into_iter().map(|path| format!("--file {} ", path.as_ref())).collect()
 }
 
 #[test]
-fn a_sample_of_tools_reports_the_same() {
+fn sample_of_tools_reports_the_same_from_host_and_guest() {
     let (lab, tools) = (new_lab(), ["bashreadline", "opensnoop", "tcpconnect"]);
     let options =
-        "--memory 1GiB ".to_owned() + &files(tools.map(|tool| format!("/usr/sbin/{tool}")));
-    let mut bench = Bench::new(&lab, &options);
-    bench.bpftool();
-    tools.into_iter().for_each(|tool| bench.libbpf_tool(tool));
+        "--memory 1GiB ".to_owned() + &file_options(tools.map(|tool| format!("/usr/sbin/{tool}")));
+    let mut comparison = Comparison::new(&lab, &options);
+    comparison.bpftool();
+    tools.into_iter().for_each(|tool| comparison.libbpf_tool(tool));
 
-    // From a PID namespace of its own, `pid` is the guest's all the same.
+    // `pid` is the guest's, even though the tool runs in its own PID namespace.
     let program = "BEGIN { printf(\"begun\\n\"); } t:syscalls:sys_enter_getpriority { printf(\"by %d\\n\", pid); exit(); } END { printf(\"ended\\n\"); }";
-    let mut tool = bench.vm.bpf(Mode::Mapped, "bpftrace -B none -e").arg(program).start();
+    let mut tool = comparison.vm.bpf(Mode::Mapped, "bpftrace -B none -e").arg(program).start();
     tool.expect("begun");
-    let pid = bench.vm.sh("sleep 1; echo $$; exec client emit 1").ok();
+    let pid = comparison.vm.sh("sleep 1; echo $$; exec client emit 1").ok();
     assert!(tool.succeeds().contains(&format!("by {pid}ended\n")));
-    let page = bench.finish();
+    let page = comparison.finish();
     assert!(
-        ["`yg-typed`", "`4711`", "`/etc/yg-missing`"].iter().all(|trace| page.contains(trace)),
+        ["`yg-typed`", "`4711`", "`/etc/yg-missing`"].iter().all(|marker| page.contains(marker)),
         "{page}"
     );
 }
@@ -322,7 +336,7 @@ fn headers(release: &str, into: &Path) -> String {
 
 #[test]
 #[ignore = "takes most of an hour, and writes docs/compatibility.md; run by `cargo xtask test --all`"]
-fn every_tool_reports_the_same() {
+fn every_tool_reports_the_same_from_host_and_guest() {
     let lab = new_lab();
     let listed = Command::new("dpkg").args(["-L", "libbpf-tools"]).ok();
     let tools: Vec<_> = listed.lines().filter_map(|path| path.strip_prefix("/usr/sbin/")).collect();
@@ -344,40 +358,40 @@ fn every_tool_reports_the_same() {
         .into_iter()
         .chain(["x86_64-linux-gnu/gnu", "x86_64-linux-gnu/sys", "endian.h", "stdc-predef.h"])
         .chain(["features.h", "features-time64.h"]);
-    let more = files(libc.map(|name| format!("/usr/include/{name}")))
-        + &files(programs.map(|name| format!("/usr/sbin/{name}")))
-        + &files(python)
-        + &files([unpacked.join("usr/src").to_str().unwrap()]);
-    let scripts = files(SCRIPTS.split(' ').map(|name| format!("/usr/sbin/{name}.bt")));
-    let mut bench = Bench::new(
+    let more = file_options(libc.map(|name| format!("/usr/include/{name}")))
+        + &file_options(programs.map(|name| format!("/usr/sbin/{name}")))
+        + &file_options(python)
+        + &file_options([unpacked.join("usr/src").to_str().unwrap()]);
+    let scripts = file_options(SCRIPTS.split(' ').map(|name| format!("/usr/sbin/{name}.bt")));
+    let mut comparison = Comparison::new(
         &lab,
         &format!("--memory 3GiB --file /usr/bin/bpftrace {scripts} {more} --with {YAGURA}"),
     );
-    bench.vm.sh(&place_headers).ok();
+    comparison.vm.sh(&place_headers).ok();
     // As in any Debian.
-    bench.vm.sh("ln -s /lib/x86_64-linux-gnu/libc.so.6 /usr/lib/x86_64-linux-gnu").ok();
+    comparison.vm.sh("ln -s /lib/x86_64-linux-gnu/libc.so.6 /usr/lib/x86_64-linux-gnu").ok();
 
-    bench.bpftool();
-    bench.section("BCC");
-    BCC.iter().for_each(|line| bench.compare(line));
-    bench.section("aya");
+    comparison.bpftool();
+    comparison.section("BCC");
+    BCC.iter().for_each(|line| comparison.compare(line));
+    comparison.section("aya");
     for topic in ["exec", "open", "net"] {
         let line = format!("trace web {topic}");
-        bench.compare_as(
+        comparison.compare_as(
             &format!("yagura trace VM {topic}"),
             &format!("yagura probe {topic}"),
-            bench.vm.yagura(&line),
+            comparison.vm.yagura(&line),
         );
     }
-    bench.section("libbpf-tools");
-    tools.iter().for_each(|tool| bench.libbpf_tool(tool));
-    bench.section("bpftrace");
-    SCRIPTS.split(' ').for_each(|name| bench.script(name));
+    comparison.section("libbpf-tools");
+    tools.iter().for_each(|tool| comparison.libbpf_tool(tool));
+    comparison.section("bpftrace");
+    SCRIPTS.split(' ').for_each(|name| comparison.script(name));
 
     let file = Path::new(env!("CARGO_MANIFEST_DIR")).join("../../docs/compatibility.md");
-    let mut page =
-        include_str!("../compatibility-head.md").replace("RELEASE", release.trim()) + &bench.page;
-    if only().is_some() {
+    let mut page = include_str!("../compatibility-head.md").replace("RELEASE", release.trim())
+        + &comparison.page;
+    if selected_tools().is_some() {
         let tool = |row: &str| {
             Some(row.strip_prefix("| `")?.split([' ', '`']).next()?.to_owned())
                 .filter(|name| !["bpftool", "yagura"].contains(&&**name))
@@ -389,5 +403,5 @@ fn every_tool_reports_the_same() {
         page = before.lines().map(|old| format!("{}\n", renewed(old))).collect();
     }
     fs::write(file, page).unwrap();
-    bench.finish();
+    comparison.finish();
 }

@@ -1,4 +1,4 @@
-//! VMs from files, their life cycle, and the daemon's own.
+//! The life cycle of the daemon, and of VMs started from files.
 
 use std::fs;
 use std::os::unix::fs::{MetadataExt, PermissionsExt};
@@ -9,12 +9,13 @@ use std::process::Command;
 use rustix::process::{Signal, geteuid};
 use yagura_testkit::{Lab, Mode, Run, Running, eventually, is_alive, signal};
 
-use crate::lifetimes::{assert_cut_off, holder, only_the_supervisor_is_left};
-use crate::{YAGURA, assert_contains, equipped, new_lab};
+use crate::lifetimes::{assert_disconnected, start_map_holder, wait_until_workers_exit};
+use crate::{YAGURA, assert_contains, new_lab, with_test_tools};
 
 const NOBODY: u32 = 65534;
 
-/// A daemon of a user's own making, in the lab's scratch folder, started through `wrapper`.
+/// A daemon outside the lab, with its config in the lab's scratch folder, started through
+/// `wrapper`.
 struct Daemon<'a> {
     lab: &'a Lab,
     _process: Running,
@@ -37,8 +38,8 @@ impl<'a> Daemon<'a> {
         command
     }
 
-    /// The error for a VM file, after which nothing may be left.
-    fn refusal(&self, file: &str) -> String {
+    /// Returns the error from starting this VM file, and checks that nothing is left behind.
+    fn start_error(&self, file: &str) -> String {
         fs::write(self.lab.scratch().join("web.toml"), file).unwrap();
         let error = self.yagura("vm start web.toml").fails();
         assert_eq!(self.yagura("vm list --json").ok().trim(), "[]");
@@ -50,24 +51,24 @@ impl<'a> Daemon<'a> {
 }
 
 #[test]
-fn mistakes_give_clear_errors_and_leave_nothing_behind() {
+fn invalid_input_gives_clear_errors_and_leaves_no_files() {
     let lab = new_lab();
     assert_contains(lab.yagura("vm list").fails(), "no daemon is running");
     let daemon = Daemon::start(&lab, "", &[]);
     for line in ["vm show db", "vm stop db", "vm console db", "bpf db -- true"] {
         assert_contains(daemon.yagura(line).fails(), "db: no such VM");
     }
-    let typo = daemon.refusal("memory = '64M'\n\nkernal = 'x'\n");
+    let typo = daemon.start_error("memory = '64M'\n\nkernal = 'x'\n");
     assert_contains(typo, "web.toml, line 3: unknown field `kernal`");
     for (args, stderr) in
         [("'-device', 'no-such-thing'", "not a valid device model"), ("'-oops'", "invalid option")]
     {
         let failed =
-            daemon.refusal(&format!("memory = '64M'\naccel = 'tcg'\nqemu_args = [{args}]"));
+            daemon.start_error(&format!("memory = '64M'\naccel = 'tcg'\nqemu_args = [{args}]"));
         assert_contains(&failed, "web: QEMU failed to start");
         assert_contains(&failed, stderr);
     }
-    let spaced = daemon.refusal("memory\u{a0}= '64M'\n");
+    let spaced = daemon.start_error("memory\u{a0}= '64M'\n");
     assert_contains(spaced, "U+00A0");
     fs::File::create(lab.scratch().join("disk.img")).unwrap().set_len(1500 << 20).unwrap();
     for line in ["vm start", "daemon --config", "sched apply", "migrate web --to b --policy"] {
@@ -81,22 +82,22 @@ fn mistakes_give_clear_errors_and_leave_nothing_behind() {
 }
 
 #[test]
-fn a_full_tmpfs_is_named() {
+fn full_tmpfs_is_reported_with_the_space_needed() {
     let lab = new_lab();
     let script = "mkdir ram; mount -t tmpfs -o size=80m,mode=700 ram ram; head -c 30M /dev/zero >ram/x; exec \"$@\"";
     let daemon = Daemon::start(&lab, "", &["unshare", "-rm", "sh", "-ec", script, "sh"]);
-    let error = daemon.refusal("memory = '64M'\nkernel = 'daemon.toml'");
+    let error = daemon.start_error("memory = '64M'\nkernel = 'daemon.toml'");
     assert_contains(&error, "web: its memory needs 64 MiB");
     assert_contains(&error, "ram has room for 50 MiB");
 }
 
 #[test]
 fn only_the_owner_and_the_group_can_use_the_sockets() {
-    for (config, mode, outsider_gets_in) in [("", 0o600, false), ("group = 'nogroup'", 0o660, true)]
+    for (config, mode, group_has_access) in [("", 0o600, false), ("group = 'nogroup'", 0o660, true)]
     {
         let lab = new_lab();
-        if !geteuid().is_root() && outsider_gets_in {
-            // Written past the test runner's capture.
+        if !geteuid().is_root() && group_has_access {
+            // Bypasses the test runner's output capture.
             return fs::write("/dev/stderr", "\nNOT CHECKED: access by group needs root\n")
                 .unwrap();
         }
@@ -112,14 +113,14 @@ fn only_the_owner_and_the_group_can_use_the_sockets() {
                 list.args(["--host", "./run", "vm", "list"]).current_dir(lab.scratch());
                 list.uid(NOBODY).gid(gid).start().finish()
             };
-            assert_eq!(list(NOBODY).0.success(), outsider_gets_in);
+            assert_eq!(list(NOBODY).0.success(), group_has_access);
             assert_contains(list(NOBODY - 1).2, "may only be used by the daemon's owner");
         }
     }
 }
 
 #[test]
-fn a_vm_with_a_disk_and_a_network_runs_unprivileged_until_it_is_stopped() {
+fn vm_with_disk_and_network_runs_unprivileged_until_stopped() {
     let lab = new_lab();
     let template = lab.up("template", "");
     let (kernel, _) = template.boot_files();
@@ -159,33 +160,33 @@ fn a_vm_with_a_disk_and_a_network_runs_unprivileged_until_it_is_stopped() {
     assert_eq!(lab.yagura("vm stop web --timeout 200 --json").json()["forced"], false);
     assert!(!is_alive(qemu) && !ram_file.exists() && !lab.dir().join("a/vms/web").exists());
 
-    // One that dies stays listed, without its memory.
+    // A VM whose QEMU dies stays listed, but its RAM file is removed.
     let ram_file = template.show()["ram_file"].take();
     signal(template.qemu_pid(), Signal::KILL);
-    eventually("it is seen to have stopped", || template.show()["state"] == "stopped");
+    eventually("the VM is reported as stopped", || template.show()["state"] == "stopped");
     assert!(!Path::new(ram_file.as_str().unwrap()).exists());
     assert_contains(template.bpf(Mode::Mapped, "true").fails(), "stopped (QEMU was killed)");
 }
 
 #[test]
-fn vms_outlive_the_daemon_and_are_found_again() {
+fn vms_survive_a_daemon_restart() {
     for (link, how, why) in [
         ("vsock", Signal::KILL, "the daemon went away"),
         ("serial", Signal::TERM, "the daemon stopped"),
     ] {
         let lab = new_lab();
-        let vm = lab.up("web", &equipped(&format!("--link {link}")));
-        let (qemu, tool) = (vm.qemu_pid(), holder(&vm, Mode::Mapped, "orphan"));
+        let vm = lab.up("web", &with_test_tools(&format!("--link {link}")));
+        let (qemu, tool) = (vm.qemu_pid(), start_map_holder(&vm, Mode::Mapped, "orphan"));
 
         signal(lab.daemon("a").unwrap(), how);
         eventually("the daemon is dead", || lab.daemon("a").is_none());
-        assert_cut_off(tool, why);
+        assert_disconnected(tool, why);
         assert_eq!(vm.sh("echo alive").ok(), "alive\n");
 
         lab.yagura("lab start a").ok();
         assert_eq!(vm.qemu_pid(), qemu);
-        holder(&vm, Mode::Mapped, "adopted");
-        only_the_supervisor_is_left(&vm);
+        start_map_holder(&vm, Mode::Mapped, "adopted");
+        wait_until_workers_exit(&vm);
         eventually("the old tool's map is gone", || {
             !vm.sh("bpftool map list").ok().contains("orphan")
         });
@@ -193,22 +194,22 @@ fn vms_outlive_the_daemon_and_are_found_again() {
 }
 
 #[test]
-fn a_reboot_that_was_held_when_the_daemon_died_is_carried_out_all_the_same() {
+fn deferred_reboot_completes_after_the_daemon_dies() {
     let lab = new_lab();
-    let vm = lab.up("web", &equipped(""));
+    let vm = lab.up("web", &with_test_tools(""));
     for new_daemon in [true, false] {
         let boot_id = vm.sh("cat /proc/sys/kernel/random/boot_id").ok();
-        let tool = holder(&vm, Mode::Mapped, "stuck");
+        let tool = start_map_holder(&vm, Mode::Mapped, "stuck");
         signal(tool.tool_pid(), Signal::STOP);
         let _rebooting = vm.sh("reboot -f").start();
-        eventually("the reboot waits", || vm.show()["state"] == "rebooting");
+        eventually("the reboot is deferred", || vm.show()["state"] == "rebooting");
         signal(lab.daemon("a").unwrap(), Signal::KILL);
         eventually("the daemon is dead", || lab.daemon("a").is_none());
 
         if new_daemon {
-            // It has never heard of the tool, and still knows that it maps the guest.
+            // The new daemon has never seen the tool, but still knows that it has guest RAM mapped.
             lab.yagura("lab start a").ok();
-            eventually("the reboot still waits", || vm.show()["state"] == "rebooting");
+            eventually("the reboot is still deferred", || vm.show()["state"] == "rebooting");
         }
         drop(tool);
         eventually("the guest is back", || {
@@ -219,7 +220,7 @@ fn a_reboot_that_was_held_when_the_daemon_died_is_carried_out_all_the_same() {
 }
 
 #[test]
-fn a_silent_qemu_is_listed_until_it_can_be_taken_over() {
+fn unresponsive_qemu_is_listed_as_unknown_until_it_responds() {
     let lab = new_lab();
     let vm = lab.up("web", "");
     let qemu = vm.qemu_pid();
@@ -229,5 +230,5 @@ fn a_silent_qemu_is_listed_until_it_can_be_taken_over() {
     lab.yagura("lab start a").ok();
     assert_eq!((vm.show()["state"].as_str(), vm.qemu_pid()), (Some("unknown"), qemu));
     signal(qemu, Signal::CONT);
-    eventually("it is taken over", || vm.show()["proxy"]["connected"] == true);
+    eventually("the daemon has reconnected to the VM", || vm.show()["proxy"]["connected"] == true);
 }

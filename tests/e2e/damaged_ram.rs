@@ -1,4 +1,4 @@
-//! Copies of a real guest's RAM, damaged in one way each, give named errors.
+//! Corrupts a copy of a real guest's RAM in one way at a time, and checks the errors.
 
 use std::fs::{self, File};
 use std::os::unix::fs::FileExt;
@@ -7,13 +7,13 @@ use std::process::Command;
 use rustix::process::Signal;
 use yagura_testkit::{Run, eventually, signal};
 
-use crate::introspect::bare;
+use crate::introspect::boot_without_proxy;
 use crate::{assert_contains, new_lab};
 
 #[test]
-fn each_kind_of_damage_is_named() {
+fn each_kind_of_corruption_gives_a_specific_error() {
     let lab = new_lab();
-    let vm = bare(&lab, "--kernel 6.1 --memory 256MiB --with bpftool");
+    let vm = boot_without_proxy(&lab, "--kernel 6.1 --memory 256MiB --with bpftool");
     let symbols = vm.sh("grep -E ' (_stext|init_task|__start_BTF|__log_buf)$' /proc/kallsyms").ok();
     let hex = |text: &str| u64::from_str_radix(text.trim(), 16).unwrap();
     let symbol =
@@ -70,7 +70,8 @@ fn each_kind_of_damage_is_named() {
         }
     }
 
-    // The whole of this kernel, under the first megabyte of a later boot that lies elsewhere.
+    // An intact old kernel, with the first megabyte of a later boot whose kernel is at another
+    // address.
     eventually("the guest has rebooted to another address", || {
         vm.sh("reboot -f").start().finish();
         hex(&find_text().ok()) != text
@@ -83,7 +84,7 @@ fn each_kind_of_damage_is_named() {
     fs::write(lab.scratch().join("copy.ram.split"), "").unwrap();
     assert_contains(ps().fails(), "belongs to a split VM");
     fs::remove_file(lab.scratch().join("copy.ram.split")).unwrap();
-    // Cut short, empty, and a terabyte of zeros.
+    // Truncated, empty, and a terabyte of zeros.
     for len in [8 << 20, 0, 1 << 40] {
         file.set_len(len).unwrap();
         assert_contains(ps().fails(), "copy.ram: no running Linux kernel");

@@ -1,15 +1,15 @@
-//! No call is missed, whatever makes it.
+//! Every system call is intercepted, however the program makes it.
 
-use yagura_testkit::{Mode, Run, build_gopher};
+use yagura_testkit::{Mode, Run, build_go_client};
 
-use crate::{CLIENT, assert_contains, client, equipped, new_lab};
+use crate::{CLIENT, assert_contains, client, new_lab, with_test_tools};
 
 const SCENARIOS: [&str; 6] = ["descriptors", "errors", "family", "maps", "unseen", "waits"];
 
 #[test]
-fn by_traps_alone_and_in_a_static_program() {
+fn calls_are_intercepted_by_traps_alone_and_in_a_static_program() {
     let lab = new_lab();
-    let vm = lab.up("web", &equipped("--kernel 6.12 --cpus 2"));
+    let vm = lab.up("web", &with_test_tools("--kernel 6.12 --cpus 2"));
     for scenario in SCENARIOS {
         let expected = vm.sh(&format!("client {scenario}")).ok();
         assert_eq!(
@@ -21,14 +21,14 @@ fn by_traps_alone_and_in_a_static_program() {
             expected
         );
     }
-    // Without traps, only libc is heard.
+    // Without traps, only calls through libc are intercepted.
     assert_contains(
         vm.yagura(&format!("bpf web --hook preload -- {}", client("unseen"))).fails(),
         "magic",
     );
 
-    // A static shell, whose children wait for the guest and can be interrupted. The pipe takes one reader,
-    // and the guest closes the killed one's a moment after it has died.
+    // A static shell, whose children block on the guest and can be interrupted. trace_pipe allows
+    // one reader, and the guest closes a killed reader's descriptor shortly after it dies.
     let pipe = "/sys/kernel/tracing/trace_pipe";
     let script = format!(
         "busybox uname -n; timeout 0.3 cat {pipe}; \
@@ -39,16 +39,16 @@ fn by_traps_alone_and_in_a_static_program() {
 }
 
 #[test]
-fn in_a_static_go_program() {
+fn calls_are_intercepted_in_a_static_go_program() {
     let lab = new_lab();
-    let gopher = build_gopher(lab.scratch());
+    let gopher = build_go_client(lab.scratch());
     let vm = lab.up("web", &format!("--with {gopher}"));
     vm.sh("cp /bin/busybox /tmp/renice").ok();
     let runs = Mode::BOTH.map(|mode| vm.bpf(mode, &gopher));
     for mut command in runs.into_iter().chain([vm.sh("gopher")]) {
         let mut tool = command.start();
         tool.expect("ready");
-        // It stays, since it cannot write its complaint.
+        // renice stays alive, since it blocks writing its error message to a full pipe.
         vm.sh("mkfifo /tmp/$$; (exec 3<>/tmp/$$; head -c 65536 /dev/zero >&3; exec /tmp/renice -n 1 -p 99999 2>&3) >/dev/null &").ok();
         assert_eq!(tool.succeeds(), "ready with 1 loaded, on web\ncalled by renice\n");
         yagura_testkit::eventually("its program is gone", || {
@@ -57,13 +57,13 @@ fn in_a_static_go_program() {
     }
 }
 
-/// The shim is run by hand in a guest that plays the host. It has no guest of its own, which a call
-/// that is caught is told.
+/// Preloads the shim in a guest that acts as the host. There is no inner guest, so an intercepted
+/// call fails with an error that says so.
 #[test]
-fn by_way_of_page_zero() {
+fn calls_are_intercepted_by_zpoline() {
     let lab = new_lab();
     let shim = lab.yagura("shim-path").ok();
-    let vm = lab.up("host", &equipped(&format!("--with {}", shim.trim())));
+    let vm = lab.up("host", &with_test_tools(&format!("--with {}", shim.trim())));
     let hooked = "LD_PRELOAD=/usr/bin/libyagura_shim.so YAGURA_HOOK=zpoline YAGURA_VM=inner";
     let run = |line: &str| vm.sh(&format!("su nobody -c '{hooked} {line}'"));
     assert_contains(run("client calls stat").fails(), "needs page 0");

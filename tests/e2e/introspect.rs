@@ -14,31 +14,31 @@ use yagura_testkit::{Guest, Lab, PATIENCE, Run, eventually};
 use crate::{CLIENT, assert_contains, new_lab};
 
 #[test]
-fn on_6_1_with_four_levels_pti_and_the_hole_of_pc() {
+fn matches_the_guest_on_linux_6_1_with_4_level_paging_pti_and_the_pc_pci_hole() {
     check("--kernel 6.1 --memory 4GiB --append no5lvl --append pti=on");
 }
 
 #[test]
-fn on_6_12_without_kaslr_and_with_the_hole_of_q35() {
+fn matches_the_guest_on_linux_6_12_without_kaslr_and_with_the_q35_pci_hole() {
     check("--kernel 6.12 --machine q35 --memory 3GiB --append nokaslr");
 }
 
 /// A guest with no proxy, and no link to one.
-pub fn bare<'a>(lab: &'a Lab, options: &str) -> Guest<'a> {
+pub fn boot_without_proxy<'a>(lab: &'a Lab, options: &str) -> Guest<'a> {
     lab.up("web", &format!("--link none --no-proxy --with {} {options}", CLIENT.program))
 }
 
-fn soon() -> Instant {
+fn new_deadline() -> Instant {
     Instant::now() + PATIENCE
 }
 
 fn open(vm: &Guest) -> Arc<dyn GuestOs> {
-    yagura_introspect::open_file(&vm.ram_file(), soon()).unwrap()
+    yagura_introspect::open_file(&vm.ram_file(), new_deadline()).unwrap()
 }
 
 pub fn check(options: &str) {
     let lab = new_lab();
-    let vm = bare(&lab, &format!("--cpus 2 --append hugepages=2 {options}"));
+    let vm = boot_without_proxy(&lab, &format!("--cpus 2 --append hugepages=2 {options}"));
     let group = "/sys/fs/cgroup/a/b";
     let mut subject = vm
         .sh(&format!("mkdir -p {group}; echo $$ >{group}/cgroup.procs; exec client subject"))
@@ -69,16 +69,16 @@ pub fn check(options: &str) {
     // With a process spinning in user mode, a vCPU's page tables are mostly that one's.
     let mut spinner = vm.sh("echo spinning; taskset -c 0 sh -c 'while :; do :; done'").start();
     spinner.expect("spinning");
-    processes_agree(&lab, &vm, pids[0]);
+    check_process_list(&lab, &vm, pids[0]);
     drop(spinner);
-    pages_are_classified(&vm, &pages, pids[0] as u32, pids[1] as u32);
-    free_memory_agrees(&lab, &vm);
-    the_log_agrees(&lab, &vm);
-    a_storm_hides_no_process(&vm);
+    check_page_classes(&vm, &pages, pids[0] as u32, pids[1] as u32);
+    check_free_memory(&lab, &vm);
+    check_kernel_log(&lab, &vm);
+    check_process_list_during_fork_storm(&vm);
 }
 
 /// Each process's stat, status, cmdline and cgroup files.
-fn procs(vm: &Guest) -> BTreeMap<u64, Vec<String>> {
+fn read_proc_files(vm: &Guest) -> BTreeMap<u64, Vec<String>> {
     let unhex = |hex: &str| {
         let bytes =
             (0..hex.len()).step_by(2).map(|at| u8::from_str_radix(&hex[at..at + 2], 16).unwrap());
@@ -91,19 +91,19 @@ fn procs(vm: &Guest) -> BTreeMap<u64, Vec<String>> {
     vm.sh("exec client procs").ok().lines().map(parse).collect()
 }
 
-fn processes_agree(lab: &Lab, vm: &Guest, subject: u64) {
-    let before = procs(vm);
+fn check_process_list(lab: &Lab, vm: &Guest, subject: u64) {
+    let before = read_proc_files(vm);
     let listed = lab.yagura("ps --json").json();
-    let after = procs(vm);
-    let ours: BTreeMap<u64, &Value> =
+    let after = read_proc_files(vm);
+    let from_host: BTreeMap<u64, &Value> =
         listed.as_array().unwrap().iter().map(|p| (p["pid"].as_u64().unwrap(), p)).collect();
-    for pid in ours.keys().filter(|&pid| pid < before.keys().last().unwrap()) {
-        assert!(before.contains_key(pid), "{} is not in /proc", ours[pid]);
+    for pid in from_host.keys().filter(|&pid| pid < before.keys().last().unwrap()) {
+        assert!(before.contains_key(pid), "{} is not in /proc", from_host[pid]);
     }
 
     let mut compared = 0;
     for (pid, files) in after.iter().filter(|(pid, _)| before.contains_key(pid)) {
-        let ours = ours.get(pid).unwrap_or_else(|| panic!("{files:?} was missed"));
+        let from_host = from_host.get(pid).unwrap_or_else(|| panic!("{files:?} was missed"));
         let [stat, status, cmdline, cgroup] = &files[..] else { panic!("{files:?}") };
         let (name, rest) = stat.split_once('(').unwrap().1.rsplit_once(") ").unwrap();
         let stat: Vec<&str> = rest.split(' ').collect();
@@ -111,18 +111,21 @@ fn processes_agree(lab: &Lab, vm: &Guest, subject: u64) {
             let line = status.lines().find_map(|line| line.strip_prefix(key));
             line.map_or(0, |rest| rest.split_whitespace().next().unwrap().parse::<u64>().unwrap())
         };
-        let context = format!("{ours} against {files:?}");
+        let context = format!("{from_host} against {files:?}");
         assert!(
-            ours["vm"] == "web" && ours["ppid"] == field("PPid:") && ours["uid"] == field("Uid:"),
+            from_host["vm"] == "web"
+                && from_host["ppid"] == field("PPid:")
+                && from_host["uid"] == field("Uid:"),
             "{context}"
         );
-        assert_eq!(ours["cgroup"], cgroup.trim().trim_start_matches("0::"), "{context}");
-        // The rest holds for a process that did not stir. The kernel's own always may.
+        assert_eq!(from_host["cgroup"], cgroup.trim().trim_start_matches("0::"), "{context}");
+        // The remaining checks need a process that did not run meanwhile. Kernel threads may run at
+        // any time.
         if before[pid][0] == files[0] && field("Pid:") != 2 && field("PPid:") != 2 && stat[0] != "R"
         {
-            assert_eq!(ours["name"], name, "{context}");
+            assert_eq!(from_host["name"], name, "{context}");
             assert_eq!(
-                ours["cmdline"],
+                from_host["cmdline"],
                 cmdline.trim_end_matches('\0').replace('\0', " "),
                 "{context}"
             );
@@ -130,33 +133,36 @@ fn processes_agree(lab: &Lab, vm: &Guest, subject: u64) {
             if name.starts_with("yagura-lab") {
                 continue;
             }
-            assert_eq!(ours["state"], stat[0], "{context}");
+            assert_eq!(from_host["state"], stat[0], "{context}");
             assert_eq!(
-                ours["threads"].as_array().unwrap().len() as u64,
+                from_host["threads"].as_array().unwrap().len() as u64,
                 field("Threads:"),
                 "{context}"
             );
             // /proc gives ticks of 10 ms, and in some kernels leaves out per-CPU shares of the RSS.
             let ticks: u64 = stat[11..13].iter().map(|ticks| ticks.parse::<u64>().unwrap()).sum();
             assert!(
-                (ours["cpu_ns"].as_u64().unwrap() / 10_000_000).abs_diff(ticks) <= 2,
+                (from_host["cpu_ns"].as_u64().unwrap() / 10_000_000).abs_diff(ticks) <= 2,
                 "{context}"
             );
             assert!(
-                (ours["rss_bytes"].as_u64().unwrap() / 1024).abs_diff(field("VmRSS:")) <= 768,
+                (from_host["rss_bytes"].as_u64().unwrap() / 1024).abs_diff(field("VmRSS:")) <= 768,
                 "{context}"
             );
             compared += 1;
         }
     }
     assert!(compared >= 5, "only {compared} were compared in full");
-    assert!(ours.values().any(|process| process["state"] == "Z") && ours[&2]["name"] == "kthreadd");
-    let threads = ours[&subject]["threads"].as_array().unwrap();
+    assert!(
+        from_host.values().any(|process| process["state"] == "Z")
+            && from_host[&2]["name"] == "kthreadd"
+    );
+    let threads = from_host[&subject]["threads"].as_array().unwrap();
     assert!(
         threads.iter().all(|thread| thread["cpu"] == 1) && threads[1]["name"] == "helper",
         "{threads:?}"
     );
-    assert_eq!(ours[&subject]["cgroup"], "/a/b");
+    assert_eq!(from_host[&subject]["cgroup"], "/a/b");
 
     for line in [
         "ps web --threads".into(),
@@ -168,9 +174,9 @@ fn processes_agree(lab: &Lab, vm: &Guest, subject: u64) {
     }
 }
 
-fn pages_are_classified(vm: &Guest, pages: &[(String, Vec<u64>)], pid: u32, child: u32) {
+fn check_page_classes(vm: &Guest, pages: &[(String, Vec<u64>)], pid: u32, child: u32) {
     let (os, mut runs) = (open(vm), BTreeMap::new());
-    os.classify(soon(), &mut |run| _ = runs.insert(run.start.0, run.class)).unwrap();
+    os.classify(new_deadline(), &mut |run| _ = runs.insert(run.start.0, run.class)).unwrap();
     for (label, numbers) in pages {
         let (address, frame) = (numbers[0], numbers[1]);
         let (class, pids) = match &**label {
@@ -183,14 +189,14 @@ fn pages_are_classified(vm: &Guest, pages: &[(String, Vec<u64>)], pid: u32, chil
         if label == "used" {
             continue;
         }
-        let users = os.page_users(GuestAddress(frame), soon()).unwrap();
+        let users = os.page_users(GuestAddress(frame), new_deadline()).unwrap();
         let expected: Vec<_> = pids.into_iter().map(|pid| PageUser { pid, address }).collect();
         if label == "code" {
             assert!(users.contains(&expected[0]), "{users:?}");
         } else {
             assert_eq!(users, expected, "{label}");
             let mut text = [0; 10];
-            os.read_process(pid, address, &mut text, soon()).unwrap();
+            os.read_process(pid, address, &mut text, new_deadline()).unwrap();
             assert_eq!(&text, b"known text");
         }
     }
@@ -198,13 +204,13 @@ fn pages_are_classified(vm: &Guest, pages: &[(String, Vec<u64>)], pid: u32, chil
     let text = u64::from_str_radix(text.trim(), 16).unwrap() + (1 << 20);
     assert_eq!(runs.range(..=text).next_back().unwrap().1, &PageClass::KernelCode);
     assert_contains(
-        os.read_process(pid, 8, &mut [0], soon()).unwrap_err().to_string(),
+        os.read_process(pid, 8, &mut [0], new_deadline()).unwrap_err().to_string(),
         "nothing is mapped",
     );
     assert_contains(os.processes(Instant::now()).unwrap_err().to_string(), "ran out of time");
 }
 
-fn free_memory_agrees(lab: &Lab, vm: &Guest) {
+fn check_free_memory(lab: &Lab, vm: &Guest) {
     let sum = "awk '{n = 1; for (i = 5; i <= NF; i++) {sum += $i * n; n *= 2}} END {printf \"%d\", sum}' /proc/buddyinfo";
     let resident = || vm.show()["paging"]["resident_bytes"].as_u64().unwrap();
     for line in ["mem web --json".into(), format!("mem --json --ram {}", vm.ram_file().display())] {
@@ -222,15 +228,15 @@ fn free_memory_agrees(lab: &Lab, vm: &Guest) {
     assert_contains(lab.yagura("mem web").ok(), "................");
 }
 
-fn the_log_agrees(lab: &Lab, vm: &Guest) {
+fn check_kernel_log(lab: &Lab, vm: &Guest) {
     // More than the ring holds, so that it wraps.
     vm.sh("echo on >/proc/sys/kernel/printk_devkmsg; for i in $(seq 400); do printf '<6>%d %0800d\n' $i 0 >/dev/kmsg; done").ok();
-    let theirs = vm.sh(r"printf '<5>last \033[2J\n' >/dev/kmsg; dmesg").ok();
-    let ours = lab.yagura("dmesg web").ok();
-    let ours: BTreeSet<_> = ours.lines().collect();
-    assert!(theirs.lines().count() > 100);
-    for line in theirs.replace('\x1b', "\\u{1b}").lines().skip(5) {
-        assert!(ours.contains(line), "{line}");
+    let from_guest = vm.sh(r"printf '<5>last \033[2J\n' >/dev/kmsg; dmesg").ok();
+    let from_host = lab.yagura("dmesg web").ok();
+    let from_host: BTreeSet<_> = from_host.lines().collect();
+    assert!(from_guest.lines().count() > 100);
+    for line in from_guest.replace('\x1b', "\\u{1b}").lines().skip(5) {
+        assert!(from_host.contains(line), "{line}");
     }
     let records = lab.yagura("dmesg web --json").json();
     assert!(
@@ -238,7 +244,7 @@ fn the_log_agrees(lab: &Lab, vm: &Guest) {
     );
 }
 
-fn a_storm_hides_no_process(vm: &Guest) {
+fn check_process_list_during_fork_storm(vm: &Guest) {
     let loops = ["apples", "pears"].map(|tag| {
         let mut running = vm.sh(&format!("echo $$; exec client exec-loop {tag}")).start();
         (running.expect("").parse::<u32>().unwrap(), tag, running)
@@ -246,19 +252,19 @@ fn a_storm_hides_no_process(vm: &Guest) {
     let mut threaded = vm.sh("echo $$; exec client exec-loop plums threaded").start();
     let threaded_pid = threaded.expect("").parse().unwrap();
     let _storm = vm.sh("client storm").start();
-    let (os, mut lasting, mut passing) =
+    let (os, mut long_lived, mut short_lived) =
         (open(vm), BTreeSet::from([1, 2, threaded_pid]), BTreeSet::new());
-    let (mut walks, mut texts_seen, deadline) = (0, 0, soon());
-    // However slow the guest, it goes on until there has been a real storm.
-    while walks < 10_000 || passing.len() < 500 || lasting.len() < 12 || texts_seen < 1000 {
+    let (mut walks, mut texts_seen, deadline) = (0, 0, new_deadline());
+    // Keep going until enough processes have come and gone, however slow the guest is.
+    while walks < 10_000 || short_lived.len() < 500 || long_lived.len() < 12 || texts_seen < 1000 {
         let processes = os.processes(deadline).unwrap();
         let pids: BTreeSet<u32> = processes.iter().map(|process| process.pid).collect();
-        let missed: Vec<_> = lasting.difference(&pids).collect();
+        let missed: Vec<_> = long_lived.difference(&pids).collect();
         assert!(missed.is_empty(), "walk {walks} missed {missed:?}");
         for process in &processes {
             match &process.name[..] {
-                b"lasting" => _ = lasting.insert(process.pid),
-                b"passing" => _ = passing.insert(process.pid),
+                b"lasting" => _ = long_lived.insert(process.pid),
+                b"passing" => _ = short_lived.insert(process.pid),
                 _ => {}
             }
         }
@@ -273,12 +279,12 @@ fn a_storm_hides_no_process(vm: &Guest) {
 }
 
 #[test]
-fn it_follows_reboots_and_reads_a_panicked_guest() {
+fn introspection_follows_reboots_and_reads_a_panicked_guest() {
     let lab = new_lab();
     let next = lab.up("next", "--kernel 6.12 --link none --no-proxy");
     let (kernel, initramfs) = next.boot_files();
     let hmp = format!("-monitor unix:{}/hmp,server=on,wait=off", lab.scratch().display());
-    let vm = bare(
+    let vm = boot_without_proxy(
         &lab,
         &format!("--kernel 6.1 --memory 1GiB --with {kernel} --with {initramfs} -- {hmp}"),
     );
@@ -316,7 +322,7 @@ fn it_follows_reboots_and_reads_a_panicked_guest() {
     };
     monitor("stop");
     monitor("system_reset");
-    eventually("the old kernel is disowned", || {
+    eventually("the old kernel is no longer recognised", || {
         lab.yagura("ps").start().finish().2.contains("web: no running Linux kernel")
     });
     assert_eq!(vm.show()["state"], "paused");

@@ -10,7 +10,7 @@ use yagura_testkit::{Lab, Mode, Run, eventually, is_alive, signal};
 
 use crate::{assert_contains, new_lab};
 
-/// Whether any process names a folder on its command line, as each of a lab's does.
+/// Whether any process has `dir` on its command line, as all of a lab's processes do.
 fn anything_runs_in(dir: &Path) -> bool {
     fs::read_dir("/proc").unwrap().flatten().any(|process| {
         let line = fs::read(process.path().join("cmdline")).unwrap_or_default();
@@ -23,7 +23,7 @@ fn assert_all_gone(lab: &Lab) {
 }
 
 #[test]
-fn its_shell_needs_no_proxy_and_it_goes_when_its_owner_does() {
+fn lab_shell_needs_no_proxy_and_the_lab_is_removed_when_its_owner_exits() {
     let lab = new_lab();
     let owner = Command::new("sleep").arg("1000").start();
     lab.yagura(&format!(
@@ -34,7 +34,7 @@ fn its_shell_needs_no_proxy_and_it_goes_when_its_owner_does() {
     let vm = lab.guest("web");
     assert_contains(vm.sh("cat /proc/cmdline").ok(), "lab.test=1");
     assert_contains(vm.bpf(Mode::Mapped, "true").fails(), "web: it has no link to a proxy");
-    assert_contains(lab.booting("web", "").fails(), "already has a guest");
+    assert_contains(lab.up_command("web", "").fails(), "already has a guest");
     assert_contains(lab.guest("db").sh("true").fails(), "db: the lab has no running guest");
     assert_eq!(lab.yagura("--host b vm list --json").ok().trim(), "[]");
 
@@ -55,7 +55,7 @@ fn its_shell_needs_no_proxy_and_it_goes_when_its_owner_does() {
 }
 
 #[test]
-fn a_failed_or_interrupted_boot_is_undone() {
+fn failed_or_interrupted_boot_is_cleaned_up() {
     let lab = new_lab();
     for (options, why) in [
         ("--kernel 4.4", "give 6.1, 6.12 or a .deb file"),
@@ -64,16 +64,16 @@ fn a_failed_or_interrupted_boot_is_undone() {
         ("-- -device no-such-thing", "not a valid device model"),
         ("--append rdinit=/missing", "Kernel panic"),
     ] {
-        assert_contains(lab.booting("web", options).fails(), why);
+        assert_contains(lab.up_command("web", options).fails(), why);
         assert_all_gone(&lab);
     }
 
     fs::create_dir(lab.dir()).unwrap();
     fs::set_permissions(lab.dir(), Permissions::from_mode(0o777)).unwrap();
-    assert_contains(lab.booting("web", "").fails(), "others can write to it");
+    assert_contains(lab.up_command("web", "").fails(), "others can write to it");
     fs::remove_dir(lab.dir()).unwrap();
 
-    let mut booting = lab.booting("web", "--append rdinit=/bin/busybox -- -S").start();
+    let mut booting = lab.up_command("web", "--append rdinit=/bin/busybox -- -S").start();
     eventually("QEMU runs", || lab.dir().join("a/vms/web/qmp.sock").exists());
     signal(booting.pid(), Signal::INT);
     assert_contains(booting.fails(), "interrupted");
@@ -81,7 +81,7 @@ fn a_failed_or_interrupted_boot_is_undone() {
 }
 
 #[test]
-fn the_demo_traces_a_guest_that_has_no_tools_and_moves_it() {
+fn demo_traces_and_migrates_a_guest_that_has_no_tools() {
     let lab = new_lab();
     check_demo(&lab);
 

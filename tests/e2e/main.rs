@@ -1,38 +1,38 @@
-//! The product as users meet it: the real binary, QEMU, Debian's kernels and Debian's tools.
+//! End-to-end tests with the real binary, QEMU, Debian's kernels and Debian's tools.
 //!
 //! Tests that take minutes are ignored here, and run by `cargo xtask test --all`.
 
 mod adoption;
+mod agentless_hold;
 mod calls;
 mod chaos;
 mod compatibility;
 mod daemon;
 mod damaged_ram;
-mod delivery;
 mod domains;
+mod encryption;
 mod hooks;
-mod hostile;
 mod introspect;
 mod kvm;
 mod lab;
 mod lifetimes;
+mod malicious_proxy;
 mod migration;
 mod namespaces;
 mod package;
 mod proxy;
+mod proxy_install;
 mod reused_pages;
 mod rings;
+mod sandbox;
 mod sched;
-mod sealing;
 mod service;
-mod signals;
 mod slow;
 mod stores;
 mod switchover;
 mod tamper;
 mod tools;
 mod valkey;
-mod view;
 mod watch;
 mod watch_exceptions;
 mod workload;
@@ -48,7 +48,7 @@ static CLIENT: LazyLock<Client> =
     LazyLock::new(|| build_client(&Path::new(env!("CARGO_TARGET_TMPDIR")).join("client")));
 
 /// A path in the source tree.
-fn checkout(path: &str) -> std::path::PathBuf {
+fn source_path(path: &str) -> std::path::PathBuf {
     Path::new(env!("CARGO_MANIFEST_DIR")).join("../..").join(path).canonicalize().unwrap()
 }
 
@@ -56,8 +56,8 @@ fn new_lab() -> Lab {
     Lab::new(YAGURA)
 }
 
-/// Options for a guest that has the test client and bpftool.
-fn equipped(more: &str) -> String {
+/// Returns `lab up` options that install the test client and bpftool, followed by `more`.
+fn with_test_tools(more: &str) -> String {
     format!("--with {} --with {} --with bpftool {more}", CLIENT.program, CLIENT.object)
 }
 

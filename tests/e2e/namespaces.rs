@@ -6,8 +6,8 @@ use std::process::Command;
 
 use yagura_testkit::{Lab, Run, Running};
 
-use crate::workload::{audit, number};
-use crate::{YAGURA, assert_contains, equipped, new_lab};
+use crate::workload::{as_u64, verify_workload};
+use crate::{YAGURA, assert_contains, new_lab, with_test_tools};
 
 /// A network namespace, which lasts as long as the process that made it.
 pub struct Network(Running);
@@ -25,7 +25,7 @@ impl Network {
         self.0.pid()
     }
 
-    /// Runs `work` in a thread inside it. Threads that it starts stay there.
+    /// Runs `work` in a thread inside the namespace. Threads that `work` starts stay there.
     pub fn enter<T: Send>(&self, work: impl FnOnce() -> T + Send) -> T {
         let namespace = fs::File::open(format!("/proc/{}/ns/net", self.pid())).unwrap();
         let inside = || {
@@ -44,7 +44,7 @@ impl Network {
 
 #[test]
 #[ignore = "takes a minute; run by `cargo xtask test --all`"]
-fn a_tcp_connection_outlives_moves_between_network_namespaces() {
+fn tcp_connection_survives_migration_between_network_namespaces() {
     let (lab, [hub, a, b]) = (new_lab(), [(); 3].map(|()| Network::new()));
     let bridge = |n| {
         format!(
@@ -53,17 +53,18 @@ fn a_tcp_connection_outlives_moves_between_network_namespaces() {
     };
     hub.sh(&lab, &bridge(3)).ok();
     for (n, host) in [(1, &a), (2, &b)] {
-        let cable = format!(
+        let add_veth = format!(
             "ip link add host{n} up master br0 type veth peer name eth0 netns {}",
             host.0.pid()
         );
-        hub.sh(&lab, &cable).ok();
+        hub.sh(&lab, &add_veth).ok();
         let ports = "ip tuntap add tap0 mode tap; for port in eth0 tap0; do ip link set $port up master br0; done";
         host.sh(&lab, &format!("{}; {ports}", bridge(n))).ok();
     }
 
-    let card = "-netdev tap,id=n,ifname=tap0,script=no,downscript=no -device virtio-net-pci,netdev=n,romfile=";
-    let options = equipped(&format!("--link serial --owner {} -- {card}", std::process::id()));
+    let nic = "-netdev tap,id=n,ifname=tap0,script=no,downscript=no -device virtio-net-pci,netdev=n,romfile=";
+    let options =
+        with_test_tools(&format!("--link serial --owner {} -- {nic}", std::process::id()));
     a.sh(&lab, &format!("{YAGURA} lab up web {options}")).ok();
     let vm = lab.guest("web");
     for (n, name, host) in [(1, "a", &a), (2, "b", &b)] {
@@ -91,28 +92,30 @@ fn a_tcp_connection_outlives_moves_between_network_namespaces() {
     vm.sh("ip addr add 10.9.0.10/24 dev eth0; ip link set eth0 up; client churn 128 2000").ok();
     vm.sh("nc -l -p 7 -e cat & until netstat -ltn | grep -q ':7 '; do sleep 0.1; done").ok();
     let mut connection = hub.sh(&lab, "exec busybox nc 10.9.0.10 7").start();
-    let mut echoes = |word: &str| {
+    let mut assert_echoes = |word: &str| {
         connection.send(word);
         connection.expect(word);
     };
-    echoes("before");
-    let report = vm.migrate_by("10.9.0.2:7471", "--keep 25% --replicas 1 --store 10.9.0.3:7472");
-    assert!(number(&report["store_bytes"]) > 0);
-    echoes("split");
-    audit(&vm);
+    assert_echoes("before");
+    let report = vm.migrate_via("10.9.0.2:7471", "--keep 25% --replicas 1 --store 10.9.0.3:7472");
+    assert!(as_u64(&report["store_bytes"]) > 0);
+    assert_echoes("split");
+    verify_workload(&vm);
 
-    // A cable that is pulled says nothing, unlike a connection that is closed.
-    let mut job = vm.migrating("10.9.0.1:7471", "--bandwidth 50M").start();
-    yagura_testkit::eventually("it copies", || vm.yagura("job list").ok().contains("copying"));
+    // Unlike a closed connection, a link that goes down gives the peer no notice.
+    let mut job = vm.migrate_command("10.9.0.1:7471", "--bandwidth 50M").start();
+    yagura_testkit::eventually("the migration is copying", || {
+        vm.yagura("job list").ok().contains("copying")
+    });
     hub.sh(&lab, "ip link set host1 down").ok();
     assert_contains(job.fails(), "it does not answer");
-    echoes("cut");
+    assert_echoes("cut");
     hub.sh(&lab, "ip link set host1 up").ok();
     yagura_testkit::eventually("the other copy is dropped", || {
         lab.yagura("vm list --json").ok() == "[]\n"
     });
 
-    vm.migrate_by("10.9.0.1:7471", "");
-    echoes("whole");
-    audit(&vm);
+    vm.migrate_via("10.9.0.1:7471", "");
+    assert_echoes("whole");
+    verify_workload(&vm);
 }

@@ -7,18 +7,18 @@ use std::time::Duration;
 
 use yagura_testkit::{Lab, Run, debian_mirror, eventually};
 
-use crate::{YAGURA, assert_contains, checkout, new_lab};
+use crate::{YAGURA, assert_contains, new_lab, source_path};
 
-const LONG: Duration = Duration::from_secs(1800);
+const LONG_TIMEOUT: Duration = Duration::from_secs(1800);
 
-const AGENT: &str = "[Unit]\nDefaultDependencies=no\n[Service]\nExecStart=/sbin/yagura-lab-agent\nRestart=always\nKillMode=process\n";
+const AGENT_UNIT: &str = "[Unit]\nDefaultDependencies=no\n[Service]\nExecStart=/sbin/yagura-lab-agent\nRestart=always\nKillMode=process\n";
 
 const SWITCH_ROOT: &str = "
     mkdir /new && mount /dev/vda /new && cp /sbin/yagura-lab-agent /new/usr/sbin || exit
     echo ::restart:/sbin/switch_root /new /lib/systemd/systemd >>/etc/inittab
     (sleep 1; kill -HUP 1; sleep 1; kill -QUIT 1) >/dev/null 2>&1 &";
 
-const INNER: &str = r#"
+const INNER_VM: &str = r#"
 memory = "256MiB"
 accel = "tcg"
 cpu = "qemu64"
@@ -34,8 +34,8 @@ name = "maps"
 command = ["sh", "-c", "logger -t probe $(bpftool map list); sleep 9999"]
 "#;
 
-/// Another host on the same machine, from which the service is given a split VM.
-const SOURCE: &str = r#"
+/// A second daemon on the same machine, which migrates a split VM to the service.
+const SOURCE_CONFIG: &str = r#"
 run_dir = "/run/source"
 state_dir = "source"
 ram_dir = "/dev/shm/source"
@@ -46,9 +46,9 @@ fn make_disk(lab: &Lab, disk: &Path) {
     let root = lab.scratch().join("root");
     let mut debian = Command::new("mmdebstrap");
     debian.args(["--variant=essential", "--include=systemd,qemu-system-x86,bpftool", "bookworm"]);
-    debian.arg(&root).arg(debian_mirror()).ok_within(LONG);
+    debian.arg(&root).arg(debian_mirror()).ok_within(LONG_TIMEOUT);
     for version in ["1", "2"] {
-        let mut build = Command::new(checkout("packaging/build-deb"));
+        let mut build = Command::new(source_path("packaging/build-deb"));
         build.args([YAGURA, version]).arg(root.join(format!("srv/{version}.deb")));
         build.env("DPKG_DEB_COMPRESSOR_TYPE", "none").ok();
     }
@@ -58,24 +58,24 @@ fn make_disk(lab: &Lab, disk: &Path) {
         .unwrap();
     lab.yagura("vm stop inner --force").ok();
     for (file, text) in [
-        ("srv/web.toml", INNER),
+        ("srv/web.toml", INNER_VM),
         ("srv/more.toml", CONFIG),
-        ("srv/source.toml", SOURCE),
-        ("etc/systemd/system/agent.service", AGENT),
+        ("srv/source.toml", SOURCE_CONFIG),
+        ("etc/systemd/system/agent.service", AGENT_UNIT),
     ] {
         fs::write(root.join(file), text).unwrap();
     }
     let systemctl =
         |line: &str| Command::new("chroot").arg(&root).arg("systemctl").args(line.split(' ')).ok();
     systemctl("add-wants multi-user.target agent.service");
-    // There is no udev to tell of its device.
+    // There is no udev to announce the serial device.
     systemctl("mask serial-getty@ttyS0.service");
     Command::new("mke2fs").args(["-t", "ext4", "-d"]).arg(root).arg(disk).arg("2G").ok();
 }
 
 #[test]
 #[ignore = "installs Debian, and boots a guest inside it; run by `cargo xtask test --all`"]
-fn the_package_starts_restarts_and_upgrades_under_systemd() {
+fn package_starts_restarts_and_upgrades_under_systemd() {
     let lab = new_lab();
     let disk = lab.scratch().join("disk");
     make_disk(&lab, &disk);
@@ -91,7 +91,7 @@ fn the_package_starts_restarts_and_upgrades_under_systemd() {
     let sh = |script: &str| {
         let logged =
             "trap '[ $? = 0 ] || journalctl -n 60 >&2' EXIT; set -e; export HOME=/root; cd /srv";
-        host.sh(&format!("{logged}\n{script}")).ok_within(LONG)
+        host.sh(&format!("{logged}\n{script}")).ok_within(LONG_TIMEOUT)
     };
     assert_eq!(sh("cat /proc/1/comm"), "systemd\n");
 
@@ -137,17 +137,21 @@ fn the_package_starts_restarts_and_upgrades_under_systemd() {
         );
         assert_eq!(show()["qemu_pid"], before["qemu_pid"]);
     }
-    // Each page is checked as it comes home.
+    // Each page is verified as it is fetched.
     sh("yagura unsplit web; until yagura vm list | grep vsock; do sleep 5; done");
     assert_contains(sh("yagura bpf web -- bpftool map list"), "name nested");
     assert_contains(sh("journalctl -t yagura-audit YAGURA_UID=0"), "what=\"unsplit\"");
 
-    // Both have fed the watchdog for longer than its period.
-    let fed = sh("sleep 65; systemctl show -p NRestarts -p WatchdogUSec yagura yagura-store");
+    // Both services have kept systemd's watchdog satisfied for longer than its period.
+    let properties =
+        sh("sleep 65; systemctl show -p NRestarts -p WatchdogUSec yagura yagura-store");
     assert_eq!(
-        (fed.matches("NRestarts=0").count(), fed.matches("WatchdogUSec=1min").count()),
+        (
+            properties.matches("NRestarts=0").count(),
+            properties.matches("WatchdogUSec=1min").count()
+        ),
         (2, 2),
-        "{fed}"
+        "{properties}"
     );
     sh(&format!(
         "dpkg --purge yagura; kill -0 {}; ls /etc/yagura/host.pem /var/lib/yagura/vms/web",

@@ -1,20 +1,20 @@
-//! The proxy is small, admits only the host, and is found again.
+//! The proxy is small and accepts only the host, and the daemon reconnects to it.
 
 use std::fs;
 
 use yagura_testkit::{Mode, Run, eventually};
 use yagura_wire::places::VSOCK_PORT;
 
-use crate::lifetimes::holder;
-use crate::{assert_contains, equipped, new_lab};
+use crate::lifetimes::start_map_holder;
+use crate::{assert_contains, new_lab, with_test_tools};
 
 #[test]
-fn it_is_small_and_turns_the_guest_away() {
+fn proxy_is_small_and_rejects_connections_from_the_guest() {
     let lab = new_lab();
     let size = fs::metadata(lab.yagura("proxy-path").ok().trim()).unwrap().len();
     assert!(size < 1 << 20, "{size} bytes");
 
-    let vm = lab.up("web", &equipped(""));
+    let vm = lab.up("web", &with_test_tools(""));
     let mut snoop = vm.bpf(Mode::Mapped, "stdbuf -oL /usr/sbin/execsnoop").start();
     snoop.expect("PID");
     let resident = vm
@@ -27,24 +27,24 @@ fn it_is_small_and_turns_the_guest_away() {
     for cid in [1, 3] {
         assert_eq!(vm.sh(&format!("client knock {cid} {VSOCK_PORT}")).ok(), "turned away\n");
     }
-    holder(&vm, Mode::Mapped, "still_served");
+    start_map_holder(&vm, Mode::Mapped, "still_served");
 }
 
 #[test]
-fn the_link_comes_back_by_itself() {
+fn link_reconnects_after_the_proxy_restarts() {
     for link in ["vsock", "serial"] {
         let lab = new_lab();
-        let vm = lab.up("web", &equipped(&format!("--link {link} --no-proxy")));
+        let vm = lab.up("web", &with_test_tools(&format!("--link {link} --no-proxy")));
         let connected = || vm.show()["proxy"]["connected"] == true;
         assert_contains(vm.bpf(Mode::Mapped, "bpftool prog").fails(), "web: no proxy answers");
         for _ in 0..2 {
             vm.sh("yagura-proxy --vsock --serial --allow /sys/fs/bpf >/dev/null 2>&1 &").ok();
             eventually("the proxy is found", connected);
-            holder(&vm, Mode::Mapped, "served");
+            start_map_holder(&vm, Mode::Mapped, "served");
             let refused = vm.bpf(Mode::Mapped, "cat /proc/kallsyms").fails();
             assert_contains(refused, "proxy does not allow /proc/kallsyms");
             vm.sh("killall -9 yagura-proxy").ok();
-            eventually("the proxy is missed", || !connected());
+            eventually("the proxy is reported as disconnected", || !connected());
         }
     }
 }

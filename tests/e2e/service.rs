@@ -11,9 +11,9 @@ use rustix::process::Signal;
 use serde_json::Value;
 use yagura_testkit::{Guest, Lab, Run, eventually, is_alive, signal, unpack_package};
 
-use crate::{YAGURA, assert_contains, checkout, new_lab};
+use crate::{YAGURA, assert_contains, new_lab, source_path};
 
-const SNOOP: &str = r#"
+const TOOLS_CONFIG: &str = r#"
 [[tool]]
 name = "snoop"
 vm = "we."
@@ -24,23 +24,23 @@ name = "broken"
 command = ["sh", "-c", "echo no luck >&2; exit 7"]
 "#;
 
-fn coverage(vm: &Guest, tool: &str) -> Value {
+fn tool_status(vm: &Guest, tool: &str) -> Value {
     let all = vm.yagura("tool status --json").json();
     all.as_array().unwrap().iter().find(|one| one["tool"] == tool).cloned().unwrap_or_default()
 }
 
-fn sees(lab: &Lab, vm: &Guest, word: &str) {
+fn assert_tool_sees(lab: &Lab, vm: &Guest, word: &str) {
     eventually("the tool has seen the guest", || {
         let _ = vm.sh(&format!("/bin/echo {word}")).start().finish();
         lab.log(vm.host())
             .lines()
             .any(|line| line.contains("[web snoop] echo") && line.contains(word))
     });
-    assert_eq!(coverage(vm, "snoop")["covered"], true);
+    assert_eq!(tool_status(vm, "snoop")["covered"], true);
 }
 
-fn last_cause(vm: &Guest) -> String {
-    let gap = coverage(vm, "snoop")["gaps"].as_array().unwrap().last().unwrap().clone();
+fn last_gap_cause(vm: &Guest) -> String {
+    let gap = tool_status(vm, "snoop")["gaps"].as_array().unwrap().last().unwrap().clone();
     assert!(gap["end_ms"].as_u64() > gap["start_ms"].as_u64(), "{gap}");
     gap["why"].as_str().unwrap().into()
 }
@@ -60,7 +60,7 @@ fn check_metrics(lab: &Lab, address: &str) {
     }
     assert!(!page.contains("yagura_page_in_seconds_count{vm=\"web\"} 0\n"), "{page}");
 
-    let rules = checkout("packaging/root/usr/share/doc/yagura/examples/alerts.yml");
+    let rules = source_path("packaging/root/usr/share/doc/yagura/examples/alerts.yml");
     let text = fs::read_to_string(&rules).unwrap();
     let words = text.split(|c: char| !c.is_ascii_alphanumeric() && c != '_');
     words
@@ -76,25 +76,25 @@ fn check_metrics(lab: &Lab, address: &str) {
 }
 
 #[test]
-fn a_standing_tool_comes_back_and_its_gaps_are_reported() {
+fn standing_tool_is_restarted_and_its_gaps_are_reported() {
     let lab = new_lab();
     let vm = lab.up("web", "--link serial");
     assert_contains(lab.yagura("tool status").ok(), "NOT COVERED: no [[tool]] is for it");
     let metrics = TcpListener::bind("127.0.0.1:0").unwrap().local_addr().unwrap().to_string();
-    lab.configure("a", SNOOP);
-    lab.configure("b", &format!("metrics = '{metrics}'\n{SNOOP}"));
+    lab.configure("a", TOOLS_CONFIG);
+    lab.configure("b", &format!("metrics = '{metrics}'\n{TOOLS_CONFIG}"));
     assert_contains(lab.log("b"), "some changes take a restart keys=\"metrics\"");
 
-    sees(&lab, &vm, "at-first");
+    assert_tool_sees(&lab, &vm, "at-first");
     assert!(
         lab.log("a")
             .lines()
             .any(|line| line.contains("[web snoop] <13>") && line.contains("probe: by syslog"))
     );
-    assert_eq!(coverage(&vm, "snoop")["lost_events"], 3);
-    sees_no_forgery(&lab, &vm);
-    eventually("the broken one is tried again", || {
-        coverage(&vm, "broken")["starts"].as_u64() > Some(2)
+    assert_eq!(tool_status(&vm, "snoop")["lost_events"], 3);
+    assert_guest_cannot_forge_log_lines(&lab, &vm);
+    eventually("the broken tool is restarted", || {
+        tool_status(&vm, "broken")["starts"].as_u64() > Some(2)
     });
     assert_contains(
         lab.yagura("tool status").ok(),
@@ -102,58 +102,59 @@ fn a_standing_tool_comes_back_and_its_gaps_are_reported() {
     );
 
     // A bad config changes nothing.
-    let pid = coverage(&vm, "snoop")["pid"].clone();
+    let pid = tool_status(&vm, "snoop")["pid"].clone();
     lab.configure("a", "[[tool]]\nname = 'x'\ncomand = []");
     assert_contains(lab.log("a"), "The nearest is `command`");
-    lab.configure("a", SNOOP);
-    assert_eq!(coverage(&vm, "snoop")["pid"], pid);
+    lab.configure("a", TOOLS_CONFIG);
+    assert_eq!(tool_status(&vm, "snoop")["pid"], pid);
 
     signal(pid.as_u64().unwrap() as u32, Signal::KILL);
-    sees(&lab, &vm, "after-its-crash");
-    assert_contains(last_cause(&vm), "SIGKILL");
+    assert_tool_sees(&lab, &vm, "after-its-crash");
+    assert_contains(last_gap_cause(&vm), "SIGKILL");
 
     vm.sh("(sleep 0.2; reboot -f) >/dev/null 2>&1 &").ok();
-    eventually("a gap begins", || coverage(&vm, "snoop")["covered"] == false);
-    sees(&lab, &vm, "after-a-reboot");
-    let cause = last_cause(&vm);
+    eventually("a gap begins", || tool_status(&vm, "snoop")["covered"] == false);
+    assert_tool_sees(&lab, &vm, "after-a-reboot");
+    let cause = last_gap_cause(&vm);
     assert!(["the guest rebooted", "the proxy went away"].contains(&&*cause), "{cause}");
     assert_contains(lab.yagura("tool status").ok(), &cause);
 
     vm.migrate("--keep 25%");
-    sees(&lab, &vm, "after-a-move");
+    assert_tool_sees(&lab, &vm, "after-a-move");
     assert_contains(lab.log("b"), "audit vm=\"web\" peer=127.0.0.1:");
     assert_eq!(lab.yagura("tool status --json").ok().trim(), "[]");
 
-    let pid = coverage(&vm, "snoop")["pid"].as_u64().unwrap() as u32;
-    let book = lab.dir().join("b/tools.json");
-    eventually("it is on disk", || {
-        fs::read_to_string(&book)
-            .is_ok_and(|book| book.matches("\"end_ms\"").count() > book.matches("null").count())
+    let pid = tool_status(&vm, "snoop")["pid"].as_u64().unwrap() as u32;
+    let state_file = lab.dir().join("b/tools.json");
+    eventually("the gaps are saved to disk", || {
+        fs::read_to_string(&state_file).is_ok_and(|state_file| {
+            state_file.matches("\"end_ms\"").count() > state_file.matches("null").count()
+        })
     });
     lab.kill("b");
-    eventually("the tool goes with its daemon", || !is_alive(pid));
+    eventually("the tool exits with its daemon", || !is_alive(pid));
     lab.yagura("lab start b").ok();
-    sees(&lab, &vm, "after-the-daemons-crash");
-    assert_eq!(last_cause(&vm), "the daemon was not running");
+    assert_tool_sees(&lab, &vm, "after-the-daemons-crash");
+    assert_eq!(last_gap_cause(&vm), "the daemon was not running");
 
     vm.yagura("watch start web").ok();
     check_metrics(&lab, &metrics);
 }
 
-fn sees_no_forgery(lab: &Lab, vm: &Guest) {
+fn assert_guest_cannot_forge_log_lines(lab: &Lab, vm: &Guest) {
     // execsnoop prints a process's name as it is.
     vm.sh(
         r#"name=$(printf '/tmp/\n[db x] \033[2J'); cp /bin/busybox "$name"; "$name" forged; true"#,
     )
     .ok();
-    eventually("it is logged", || lab.log("a").contains("forged"));
+    eventually("the event is logged", || lab.log("a").contains("forged"));
     let log = lab.log("a");
     assert_contains(&log, "[web snoop] [db x]");
     assert!(!log.contains("\n[db x]") && !log.contains("\x1b[2J"), "{log}");
 }
 
 #[test]
-fn grants_decide_who_may_do_what_and_all_of_it_is_audited() {
+fn grants_control_access_and_every_request_is_audited() {
     const READERS: u32 = 61001;
     const OWNERS: u32 = 61002;
     const OTHERS: u32 = 61003;
@@ -163,29 +164,29 @@ fn grants_decide_who_may_do_what_and_all_of_it_is_audited() {
     let grant = |group, vm, access| {
         format!("[[grant]]\ngroup = '{group}'\nvm = '{vm}'\naccess = '{access}'\n")
     };
-    let lesser = grant(READERS, "web", "read-only") + &grant(OTHERS, "we", "full");
-    lab.configure("a", &(grant(OWNERS, "w.*", "full") + &lesser));
+    let other_grants = grant(READERS, "web", "read-only") + &grant(OTHERS, "we", "full");
+    lab.configure("a", &(grant(OWNERS, "w.*", "full") + &other_grants));
 
     let run_dir = yagura_wire::places::lab_run_dir(&lab.dir(), "a");
     for dir in run_dir.ancestors().take_while(|dir| dir.starts_with(lab.scratch())) {
         fs::set_permissions(dir, PermissionsExt::from_mode(0o755)).unwrap();
     }
     Command::new("cp").arg(YAGURA).arg(lab.scratch()).ok();
-    let by = |id: u32, line: &str| {
+    let as_user = |id: u32, line: &str| {
         let mut command = Command::new(lab.scratch().join("yagura"));
         command.arg("--host").arg(&run_dir).args(line.split(' ')).current_dir("/").uid(id).gid(id);
         command
     };
-    assert_contains(by(61004, "vm list").fails(), "may only be used by the daemon's owner");
+    assert_contains(as_user(61004, "vm list").fails(), "may only be used by the daemon's owner");
 
-    assert_eq!(by(OTHERS, "vm list --json").ok().trim(), "[]");
-    assert_eq!(by(OTHERS, "ps --json").ok().trim(), "[]");
+    assert_eq!(as_user(OTHERS, "vm list --json").ok().trim(), "[]");
+    assert_eq!(as_user(OTHERS, "ps --json").ok().trim(), "[]");
     for line in ["vm show web", "ps web", "dmesg web", "vm stop web", "trace web exec"] {
-        assert_contains(by(OTHERS, line).fails(), "web: you have no grant");
+        assert_contains(as_user(OTHERS, line).fails(), "web: you have no grant");
     }
 
-    assert_contains(by(READERS, "vm list").ok(), "web");
-    assert_contains(by(READERS, "ps").ok(), "sleep");
+    assert_contains(as_user(READERS, "vm list").ok(), "web");
+    assert_contains(as_user(READERS, "ps").ok(), "sleep");
     for line in [
         "trace web exec",
         "bpf web -- true",
@@ -195,9 +196,9 @@ fn grants_decide_who_may_do_what_and_all_of_it_is_audited() {
         "vm console web --log",
         "vm stop web",
     ] {
-        assert_contains(by(READERS, line).fails(), "web: your grant for this VM is read-only");
+        assert_contains(as_user(READERS, line).fails(), "web: your grant for this VM is read-only");
     }
-    // The tools' socket does not count on the command to have asked.
+    // The tool socket checks grants itself, even if the tool bypasses the `yagura` command.
     let shim = lab.scratch().join("shim.so");
     fs::write(&shim, fs::read(lab.yagura("shim-path").ok().trim()).unwrap()).unwrap();
     let mut drop_in = Command::new("/usr/sbin/bpftool");
@@ -208,9 +209,9 @@ fn grants_decide_who_may_do_what_and_all_of_it_is_audited() {
         .env("YAGURA_RUN_DIR", &run_dir);
     assert_contains(drop_in.uid(READERS).gid(READERS).fails(), "read-only");
 
-    by(OWNERS, "hold web sleep").ok();
-    by(OWNERS, "release web sleep").ok();
-    by(OWNERS, "migrate web --to b --dry-run").ok();
+    as_user(OWNERS, "hold web sleep").ok();
+    as_user(OWNERS, "release web sleep").ok();
+    as_user(OWNERS, "migrate web --to b --dry-run").ok();
     for line in [
         "sched clear",
         "store list",
@@ -219,17 +220,17 @@ fn grants_decide_who_may_do_what_and_all_of_it_is_audited() {
         "migrate web --to b --protect none",
         &format!("migrate web --to {}", lab.address("b")),
     ] {
-        assert_contains(by(OWNERS, line).fails(), "no grant allows this");
+        assert_contains(as_user(OWNERS, line).fails(), "no grant allows this");
     }
-    let mut tool = by(OWNERS, "trace web exec").start();
+    let mut tool = as_user(OWNERS, "trace web exec").start();
     tool.expect("COMMAND");
     assert_eq!(vm.show()["proxy"]["pinned_bytes"], 0);
     let script = "echo waiting; read go; /usr/sbin/bpftool map list";
-    let mut late = by(OWNERS, "bpf web -- sh -c").arg(script).start();
+    let mut late = as_user(OWNERS, "bpf web -- sh -c").arg(script).start();
     late.expect("waiting");
-    let mut console = by(OWNERS, "vm console web").start();
-    eventually("it has the console", || lab.log("a").contains("\"vm console\" allowed=true"));
-    lab.configure("a", &lesser);
+    let mut console = as_user(OWNERS, "vm console web").start();
+    eventually("the console is attached", || lab.log("a").contains("\"vm console\" allowed=true"));
+    lab.configure("a", &other_grants);
     assert_contains(tool.fails(), "your grant was withdrawn");
     assert_contains(console.fails(), "your grant was withdrawn");
     late.send("go");
@@ -254,18 +255,18 @@ fn grants_decide_who_may_do_what_and_all_of_it_is_audited() {
 }
 
 #[test]
-fn the_packaged_config_and_the_reference_are_true() {
+fn packaged_config_is_valid_and_the_command_reference_is_current() {
     let lab = new_lab();
     lab.yagura("manual").arg(lab.scratch()).ok();
     let written = fs::read_to_string(lab.scratch().join("doc/yagura/commands.md")).unwrap();
-    let kept = fs::read_to_string(checkout("docs/commands.md")).unwrap();
+    let committed = fs::read_to_string(source_path("docs/commands.md")).unwrap();
     assert!(
-        written == kept,
+        written == committed,
         "run `yagura manual DIR`, and copy DIR/doc/yagura/commands.md to docs"
     );
 
-    // With every example in force, and as Notepad saves it.
-    let config = fs::read_to_string(checkout("packaging/root/etc/yagura/daemon.toml")).unwrap();
+    // With every example uncommented, and with a BOM and CRLF line ends as Notepad saves it.
+    let config = fs::read_to_string(source_path("packaging/root/etc/yagura/daemon.toml")).unwrap();
     let config = config.replace("\n#", "\r\n").replace("/etc/yagura/", "");
     let file = lab.scratch().join("daemon.toml");
     fs::write(&file, format!("\u{feff}{config}")).unwrap();

@@ -9,12 +9,12 @@ use yagura_testkit::{Lab, Mode, Run, download_kernel};
 use crate::lab::check_demo;
 use crate::{YAGURA, assert_contains, new_lab};
 
-const LONG: Duration = Duration::from_secs(1800);
+const LONG_TIMEOUT: Duration = Duration::from_secs(1800);
 
 #[test]
 #[ignore = "builds everything afresh; run by `cargo xtask test --all`"]
 fn cargo_install_gives_one_binary_that_runs_the_demo() {
-    let checkout = crate::checkout("");
+    let checkout = crate::source_path("");
     let root = tempfile::tempdir().unwrap();
     let mut install = Command::new(env!("CARGO"));
     install.args([
@@ -24,46 +24,47 @@ fn cargo_install_gives_one_binary_that_runs_the_demo() {
         "yagura",
         "--root",
     ]);
-    let (status, _, errors) = install.arg(root.path()).current_dir("/").start().finish_within(LONG);
+    let (status, _, errors) =
+        install.arg(root.path()).current_dir("/").start().finish_within(LONG_TIMEOUT);
     assert!(status.success(), "{errors}");
     assert_eq!(root.path().join("bin").read_dir().unwrap().count(), 1);
     check_demo(&Lab::new(root.path().join("bin/yagura")));
 }
 
-/// Boots a kernel from its package files, and reads it both ways.
+/// Boots a kernel from its packages, and tests introspection, the watch and tools on it.
 fn check_kernel(suite: &str, metapackage: &str, release: &str) {
     let lab = new_lab();
     let kernel =
         format!("--kernel {}", download_kernel(suite, metapackage, &lab.scratch().join("apt")));
     crate::introspect::check(&format!("{kernel} --memory 1GiB"));
     crate::watch::check(kernel.trim_start_matches("--kernel "));
-    let vm = lab.up("web", &crate::equipped(&kernel));
+    let vm = lab.up("web", &crate::with_test_tools(&kernel));
     assert_contains(vm.bpf(Mode::Mapped, "uname -r").ok(), release);
     vm.bpf(Mode::Mapped, &crate::client("waits")).ok();
 }
 
 #[test]
 #[ignore = "downloads a kernel; run by `cargo xtask test --all`"]
-fn kernel_5_10() {
+fn introspection_watch_and_tools_work_on_linux_5_10() {
     check_kernel("bullseye", "linux-image-cloud-amd64", "5.10.");
 }
 
 #[test]
 #[ignore = "downloads a kernel; run by `cargo xtask test --all`"]
-fn kernel_with_preempt_rt() {
+fn introspection_watch_and_tools_work_with_preempt_rt() {
     check_kernel("bookworm", "linux-image-rt-amd64", "-rt-amd64");
 }
 
 #[test]
 #[ignore = "downloads a kernel; run by `cargo xtask test --all`"]
-fn kernel_7() {
+fn introspection_watch_and_tools_work_on_linux_7() {
     check_kernel("trixie-backports", "linux-image-cloud-amd64", "7.");
 }
 
 /// A lab guest plays the host, since not every machine has /dev/vhost-vsock.
 #[test]
 #[ignore = "boots a guest inside a guest; run by `cargo xtask test --all`"]
-fn the_link_runs_over_kernel_vhost_vsock() {
+fn link_works_over_kernel_vhost_vsock() {
     let lab = new_lab();
     let inner = lab.up("inner", "");
     let (kernel, initramfs) = inner.boot_files();
@@ -106,7 +107,7 @@ END
         yagura bpf web --copy -- bpftool map list
         test ! -e /sys/fs/bpf/m
     "#;
-    let (status, output, errors) = host.sh(script).start().finish_within(LONG);
+    let (status, output, errors) = host.sh(script).start().finish_within(LONG_TIMEOUT);
     assert!(status.success(), "{output}\n{errors}");
     assert_contains(output, "name nested");
 }
@@ -115,26 +116,28 @@ END
 #[ignore = "takes minutes; run by `cargo xtask test --all`"]
 fn ten_thousand_holds_leave_both_kernels_unharmed() {
     for kernel in ["6.1", "6.12"] {
-        crate::sched::holds_go_unnoticed(&format!("--kernel {kernel}"), 10_000);
-        crate::signals::holds_do_no_harm(kernel, 10_000);
+        crate::sched::check_holds_are_transparent(&format!("--kernel {kernel}"), 10_000);
+        crate::agentless_hold::check_agentless_holds(kernel, 10_000);
     }
 }
 
 #[test]
 #[ignore = "needs a host that lets QEMU map 256 GiB; run by `cargo xtask test --all`"]
-fn a_sparse_guest_of_256_gib_moves_splits_and_recovers() {
+fn sparse_256_gib_guest_migrates_splits_and_survives_daemon_restarts() {
     let lab = new_lab();
-    // Told of all of it, the kernel would write 4 GiB of records.
-    let vm = lab
-        .up("web", &crate::equipped("--link serial --memory 256GiB --overcommit --append mem=1G"));
+    // Without `mem=1G`, the kernel would write 4 GiB of `struct page`.
+    let vm = lab.up(
+        "web",
+        &crate::with_test_tools("--link serial --memory 256GiB --overcommit --append mem=1G"),
+    );
     vm.sh("client churn 128 3000").ok();
     for options in ["", "--keep 128M", "--keep 128M"] {
         let report = vm.migrate(options);
         eprintln!("{options:?}: {} ms, down {} ms", report["total_ms"], report["downtime_ms"]);
-        assert!(crate::workload::number(&report["bytes_sent"]) < 2 << 30, "{report}");
+        assert!(crate::workload::as_u64(&report["bytes_sent"]) < 2 << 30, "{report}");
         lab.kill(vm.host());
         lab.yagura(&format!("lab start {}", vm.host())).ok();
-        crate::workload::audit(&vm);
+        crate::workload::verify_workload(&vm);
     }
     let table = yagura_guest_ram::split_marker(&vm.ram_file());
     assert!(yagura_guest_ram::allocated_bytes(&table) < 16 << 20);

@@ -9,14 +9,14 @@ use yagura_introspect::{Btf, Description};
 use yagura_testkit::{Guest, PATIENCE, Run, signal};
 use yagura_walk::{Fault, Kernel, Memory};
 
-/// Bytes for virtual addresses.
+/// The bytes to write at each virtual address.
 pub type Change = Vec<(u64, Vec<u8>)>;
 
 pub fn words(pairs: &[(u64, u64)]) -> Change {
     pairs.iter().map(|&(address, word)| (address, word.to_le_bytes().into())).collect()
 }
 
-/// Of a guest too small to have a PCI hole.
+/// The RAM file of a guest too small to have a PCI hole.
 struct Ram(File);
 
 impl Memory for Ram {
@@ -35,14 +35,14 @@ pub struct Tamper<'a> {
 }
 
 impl<'a> Tamper<'a> {
-    /// It holds for one boot, on any host.
+    /// Valid for one boot of the guest, on any host.
     pub fn new(vm: &'a Guest) -> Self {
         let deadline = Instant::now() + PATIENCE;
         let os = yagura_introspect::open_file(&vm.ram_file(), deadline).unwrap();
         Self { vm, kernel: os.describe(deadline).unwrap() }
     }
 
-    fn with<T>(&self, work: impl FnOnce(Kernel<Ram>) -> T) -> T {
+    fn with_kernel<T>(&self, work: impl FnOnce(Kernel<Ram>) -> T) -> T {
         let ram = Ram(File::options().read(true).write(true).open(self.vm.ram_file()).unwrap());
         work(Kernel { memory: &ram, map: self.kernel.map })
     }
@@ -59,20 +59,20 @@ impl<'a> Tamper<'a> {
     }
 
     pub fn word(&self, address: u64) -> u64 {
-        self.with(|kernel| kernel.u64(address, 0).unwrap())
+        self.with_kernel(|kernel| kernel.u64(address, 0).unwrap())
     }
 
-    /// The place of a function's call to ftrace. Its own code follows.
-    pub fn entry(&self, function: &str) -> u64 {
+    /// The address of a function's ftrace call site. The function's own code follows it.
+    pub fn ftrace_site(&self, function: &str) -> u64 {
         const NOPS: [u64; 2] = [0x44_1f0f, 0x6666_6666];
         let start = self.symbol(function);
         start + if NOPS.contains(&(self.word(start) & 0xffff_ffff)) { 0 } else { 4 }
     }
 
-    /// The first jump label in a function, with its other form.
-    pub fn flipped_label(&self, function: &str) -> Change {
+    /// A change that flips the first jump label in a function between a NOP and a jump.
+    pub fn flipped_jump_label(&self, function: &str) -> Change {
         let (start, table) = (self.symbol(function), self.symbol("__start___jump_table"));
-        self.with(|kernel| {
+        self.with_kernel(|kernel| {
             let follow = |place: u64| {
                 place.wrapping_add_signed((kernel.u32(place, 0).unwrap() as i32).into())
             };
@@ -98,7 +98,7 @@ impl<'a> Tamper<'a> {
             self.offset("task_struct.tasks"),
             self.offset("task_struct.pid"),
         );
-        self.with(|kernel| {
+        self.with_kernel(|kernel| {
             let mut all = std::iter::successors(Some(first), |&task| {
                 Some(kernel.u64(task, link).unwrap() - link)
             });
@@ -111,19 +111,19 @@ impl<'a> Tamper<'a> {
         words(&[(previous, next), (next + 8, previous)])
     }
 
-    /// What is now where a change would go.
-    pub fn present(&self, change: &Change) -> Change {
-        let mut present = change.clone();
-        self.with(|kernel| {
-            present.iter_mut().for_each(|(address, bytes)| kernel.read(*address, bytes).unwrap())
+    /// Reads the bytes that are currently at the addresses of `change`.
+    pub fn read_current(&self, change: &Change) -> Change {
+        let mut current = change.clone();
+        self.with_kernel(|kernel| {
+            current.iter_mut().for_each(|(address, bytes)| kernel.read(*address, bytes).unwrap())
         });
-        present
+        current
     }
 
-    /// All at once, as the guest sees it. Returns what undoes it.
+    /// Applies a change atomically, as the guest sees it. Returns the change that undoes it.
     pub fn apply(&self, change: &Change) -> Change {
-        let (before, qemu) = (self.present(change), self.vm.qemu_pid());
-        self.with(|kernel| {
+        let (before, qemu) = (self.read_current(change), self.vm.qemu_pid());
+        self.with_kernel(|kernel| {
             signal(qemu, Signal::STOP);
             for (address, bytes) in change {
                 kernel.memory.0.write_all_at(bytes, kernel.physical(*address).unwrap()).unwrap();

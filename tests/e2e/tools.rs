@@ -4,49 +4,49 @@ use rustix::process::Signal;
 use serde_json::Value;
 use yagura_testkit::{Guest, Mode, Run, eventually, signal};
 
-use crate::{CLIENT, assert_contains, equipped, new_lab};
+use crate::{CLIENT, assert_contains, new_lab, with_test_tools};
 
 #[test]
-fn on_6_1_with_one_cpu() {
+fn tools_match_the_guest_on_linux_6_1_with_one_cpu() {
     check_tools("--kernel 6.1 --cpus 1", Mode::Mapped);
 }
 
 #[test]
 #[ignore = "the rest of a matrix; run by `cargo xtask test --all`"]
-fn on_6_1_with_two_cpus() {
+fn tools_match_the_guest_on_linux_6_1_with_two_cpus() {
     check_tools("--kernel 6.1 --cpus 2", Mode::Mapped);
 }
 
 #[test]
 #[ignore = "the rest of a matrix; run by `cargo xtask test --all`"]
-fn on_6_12_with_one_cpu() {
+fn tools_match_the_guest_on_linux_6_12_with_one_cpu() {
     check_tools("--kernel 6.12 --cpus 1", Mode::Mapped);
 }
 
 #[test]
-fn on_6_12_with_two_cpus() {
+fn tools_match_the_guest_on_linux_6_12_with_two_cpus() {
     check_tools("--kernel 6.12 --cpus 2", Mode::Mapped);
 }
 
 #[test]
 #[ignore = "the rest of a matrix; run by `cargo xtask test --all`"]
-fn by_copy_over_virtio_serial() {
+fn tools_match_the_guest_in_copy_mode_over_virtio_serial() {
     check_tools("--kernel 6.12 --link serial --machine q35", Mode::Copied);
 }
 
 fn check_tools(options: &str, mode: Mode) {
     let lab = new_lab();
-    let vm = lab.up("web", &equipped(options));
-    bpftool_agrees(&vm, mode);
-    special_files_are_the_guests(&vm, mode);
-    snoop_sees_only_the_guest(&vm, mode, "execsnoop");
-    snoop_sees_only_the_guest(&vm, mode, "opensnoop");
+    let vm = lab.up("web", &with_test_tools(options));
+    check_bpftool(&vm, mode);
+    check_special_files(&vm, mode);
+    check_snoop_sees_only_the_guest(&vm, mode, "execsnoop");
+    check_snoop_sees_only_the_guest(&vm, mode, "opensnoop");
 }
 
-fn bpftool_agrees(vm: &Guest, mode: Mode) {
+fn check_bpftool(vm: &Guest, mode: Mode) {
     let host = |line: &str| vm.bpf(mode, &format!("bpftool {line}")).ok();
     let guest = |line: &str| vm.sh(&format!("bpftool {line}")).ok();
-    let agreed = |line: &str| {
+    let same_output = |line: &str| {
         let seen = host(line);
         assert_eq!(seen, guest(line), "bpftool {line}");
         seen
@@ -63,28 +63,29 @@ fn bpftool_agrees(vm: &Guest, mode: Mode) {
     guest("prog loadall /usr/bin/client.bpf.o /sys/fs/bpf/guest");
     host("prog pin pinned /sys/fs/bpf/guest/on_run /sys/fs/bpf/run2");
 
-    assert_contains(agreed("map dump name from_host"), "Found 2 elements");
-    assert_contains(agreed("map dump pinned /sys/fs/bpf/g2"), "2a 00 00 00");
+    assert_contains(same_output("map dump name from_host"), "Found 2 elements");
+    assert_contains(same_output("map dump pinned /sys/fs/bpf/g2"), "2a 00 00 00");
     assert_contains(
-        agreed("prog dump xlated pinned /sys/fs/bpf/host/on_run"),
+        same_output("prog dump xlated pinned /sys/fs/bpf/host/on_run"),
         "doubled = 2 * input",
     );
-    assert_contains(agreed("btf dump prog pinned /sys/fs/bpf/run2"), "'on_run'");
-    assert_contains(agreed("btf dump file /sys/kernel/btf/virtio_net"), "virtnet_info");
-    assert_contains(agreed("map show pinned /sys/fs/bpf/h"), "from_host");
+    assert_contains(same_output("btf dump prog pinned /sys/fs/bpf/run2"), "'on_run'");
+    assert_contains(same_output("btf dump file /sys/kernel/btf/virtio_net"), "virtnet_info");
+    assert_contains(same_output("map show pinned /sys/fs/bpf/h"), "from_host");
 
     for (kind, expected) in
         [("prog", "/sys/fs/bpf/run2"), ("map", "from_guest"), ("btf", "vmlinux")]
     {
         let line = format!("--json --bpffs {kind} list");
-        let (ours, theirs) = (lasting(&host(&line)), lasting(&guest(&line)));
-        assert_eq!(ours.len(), theirs.len(), "{ours:?}\n{theirs:?}");
-        for (mut ours, mut theirs) in ours.into_iter().zip(theirs) {
+        let (from_host, from_guest) =
+            (without_bpftool_objects(&host(&line)), without_bpftool_objects(&guest(&line)));
+        assert_eq!(from_host.len(), from_guest.len(), "{from_host:?}\n{from_guest:?}");
+        for (mut from_host, mut from_guest) in from_host.into_iter().zip(from_guest) {
             // Each side rounds two clocks to seconds, and their wall clocks differ a little.
-            let [a, b] =
-                [&mut ours, &mut theirs].map(|o| o["loaded_at"].take().as_i64().unwrap_or(0));
+            let [a, b] = [&mut from_host, &mut from_guest]
+                .map(|o| o["loaded_at"].take().as_i64().unwrap_or(0));
             assert!((a - b).abs() <= 5, "loaded at {a} or {b}");
-            assert_eq!(ours, theirs);
+            assert_eq!(from_host, from_guest);
         }
         assert_contains(host(&line), expected);
     }
@@ -94,14 +95,14 @@ fn bpftool_agrees(vm: &Guest, mode: Mode) {
 }
 
 /// A listing without what bpftool loads for its own use, which differs from run to run.
-fn lasting(json: &str) -> Vec<Value> {
+fn without_bpftool_objects(json: &str) -> Vec<Value> {
     let own = |object: &Value| {
         let name = object["name"].as_str().unwrap_or("");
-        let passing_btf = name == "<anon>" && object["prog_ids"] == Value::Array(Vec::new());
+        let temporary_btf = name == "<anon>" && object["prog_ids"] == Value::Array(Vec::new());
         name.is_empty()
             || name.starts_with("libbpf_")
             || name.starts_with("pid_iter")
-            || passing_btf
+            || temporary_btf
     };
     serde_json::from_str::<Vec<Value>>(json)
         .unwrap()
@@ -110,7 +111,7 @@ fn lasting(json: &str) -> Vec<Value> {
         .collect()
 }
 
-fn special_files_are_the_guests(vm: &Guest, mode: Mode) {
+fn check_special_files(vm: &Guest, mode: Mode) {
     for line in [
         "uname -snrv",
         "sha256sum /sys/kernel/btf/vmlinux",
@@ -122,13 +123,13 @@ fn special_files_are_the_guests(vm: &Guest, mode: Mode) {
         assert_eq!(vm.bpf(mode, line).env("LC_ALL", "C").ok(), vm.sh(line).ok(), "{line}");
     }
 
-    // A read that blocks until the guest has something to say.
+    // A read that blocks until the guest has data.
     let mut reader = vm.bpf(mode, "head -n 1 /sys/kernel/tracing/trace_pipe").start();
     vm.bpf(mode, "sh -c").arg("echo from the host >/sys/kernel/tracing/trace_marker").ok();
     assert_contains(reader.succeeds(), "from the host");
 }
 
-fn snoop_sees_only_the_guest(vm: &Guest, mode: Mode, tool: &str) {
+fn check_snoop_sees_only_the_guest(vm: &Guest, mode: Mode, tool: &str) {
     let mut snoop = vm.bpf(mode, &format!("stdbuf -oL /usr/sbin/{tool}")).start();
     snoop.expect("PID");
     // Each of these is both an exec and an open. The header may come before the buffers are open.

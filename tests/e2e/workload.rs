@@ -1,4 +1,5 @@
-//! What the migration tests share: a workload that checks itself, its disk, and a store to look into.
+//! Shared by the migration tests: a self-checking workload, its disk, and a store that tests can
+//! inspect.
 
 use std::collections::HashMap;
 use std::net::TcpListener;
@@ -15,7 +16,7 @@ use yagura_testkit::{Guest, Lab, Run};
 pub const MIB: u64 = 1 << 20;
 
 #[track_caller]
-pub fn number(value: &Value) -> u64 {
+pub fn as_u64(value: &Value) -> u64 {
     value.as_u64().unwrap_or_else(|| panic!("{value} is not a number"))
 }
 
@@ -32,7 +33,7 @@ pub fn write_pattern_disk(path: &Path) {
 }
 
 /// Makes such a disk in the lab, and returns QEMU's arguments for it.
-pub fn direct_disk(lab: &Lab) -> String {
+pub fn direct_io_disk(lab: &Lab) -> String {
     let path = lab.scratch().join("disk");
     write_pattern_disk(&path);
     format!(
@@ -41,9 +42,9 @@ pub fn direct_disk(lab: &Lab) -> String {
     )
 }
 
-/// Checks every page of `client churn`. Returns its turns and its disk reads so far.
+/// Verifies every page of `client churn`. Returns its iterations and its disk reads so far.
 #[track_caller]
-pub fn audit(vm: &Guest) -> (u64, u64) {
+pub fn verify_workload(vm: &Guest) -> (u64, u64) {
     let report = vm.sh("client audit").ok();
     let numbers: Vec<u64> = report.split_whitespace().map(|word| word.parse().unwrap()).collect();
     assert_eq!(numbers[0], 0, "the workload found bad pages");
@@ -51,40 +52,40 @@ pub fn audit(vm: &Guest) -> (u64, u64) {
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub enum Lie {
+pub enum StoreFault {
     Flip,
     Swap,
     Replay,
     Withhold,
 }
 
-/// The real store, which can be told to lie.
-pub struct Witness {
+/// The real store, wrapped so that a test can make it return wrong pages.
+pub struct TestStore {
     pub pages: Folder,
-    pub lie: Mutex<Option<Lie>>,
-    /// The first version that it was given of each page.
+    pub fault: Mutex<Option<StoreFault>>,
+    /// The first version of each page that was stored.
     first: Mutex<HashMap<u64, Vec<u8>>>,
 }
 
-impl Witness {
-    /// Returns it with its address.
+impl TestStore {
+    /// Returns the store and its address.
     pub fn start(lab: &Lab, capacity: u64) -> (Arc<Self>, String) {
         let file = lab.scratch().join(format!("witness-{capacity}.pem"));
         lab.yagura(&format!("enrol witness --store --out {}", file.display())).ok();
         let (listener, identity) =
             (TcpListener::bind("127.0.0.1:0").unwrap(), Identity::load(&file).unwrap());
-        let witness = Arc::new(Self {
+        let store = Arc::new(Self {
             pages: Folder::open(&lab.store_dir(&format!("witness-{capacity}")), capacity).unwrap(),
-            lie: None.into(),
+            fault: None.into(),
             first: Mutex::default(),
         });
-        let (address, served) = (listener.local_addr().unwrap().to_string(), witness.clone());
+        let (address, served) = (listener.local_addr().unwrap().to_string(), store.clone());
         thread::spawn(move || yagura_page_store::serve(&listener, &identity, served));
-        (witness, address)
+        (store, address)
     }
 }
 
-impl Store for Witness {
+impl Store for TestStore {
     fn instance(&self) -> Result<Instance> {
         self.pages.instance()
     }
@@ -99,13 +100,13 @@ impl Store for Witness {
     fn get(&self, space: &str, keys: &[Key], data: &mut [u8]) -> Result<()> {
         self.pages.get(space, keys, data)?;
         let (first, page) = (self.first.lock().unwrap(), keys[0].page);
-        match *self.lie.lock().unwrap() {
+        match *self.fault.lock().unwrap() {
             None => {}
-            Some(Lie::Flip) => data[PAGE / 2] ^= 1,
-            Some(Lie::Swap) => data[..PAGE]
+            Some(StoreFault::Flip) => data[PAGE / 2] ^= 1,
+            Some(StoreFault::Swap) => data[..PAGE]
                 .copy_from_slice(first.iter().find(|(other, _)| **other != page).unwrap().1),
-            Some(Lie::Replay) => data[..PAGE].copy_from_slice(&first[&page]),
-            Some(Lie::Withhold) => return Err(Error::Missing(vec![page])),
+            Some(StoreFault::Replay) => data[..PAGE].copy_from_slice(&first[&page]),
+            Some(StoreFault::Withhold) => return Err(Error::Missing(vec![page])),
         }
         Ok(())
     }

@@ -154,22 +154,22 @@ int maps(char **args)
 	return 0;
 }
 
-static volatile int refused, ticks;
+static volatile int unexpected_errno, ticks;
 
 static void on_tick(int signal)
 {
 	int saved = errno, fd = open("/sys/kernel/btf/virtio_net", O_RDONLY);
 
-	// The guest's file or a refusal, but never the host's answer.
+	// The open gives the guest's file or EDEADLK, but never the host's result.
 	if (fd >= 0)
 		close(fd);
 	else if (errno != EDEADLK)
-		refused = errno;
+		unexpected_errno = errno;
 	ticks++;
 	errno = saved;
 }
 
-static void *mark_soon(void *unused)
+static void *write_marker_after_ticks(void *unused)
 {
 	int before = ticks;
 
@@ -179,7 +179,7 @@ static void *mark_soon(void *unused)
 	return NULL;
 }
 
-static void *wait_for_ever(void *fd)
+static void *read_forever(void *fd)
 {
 	for (char byte;;)
 		CHECK(read((long)fd, &byte, 1) == 1);
@@ -197,12 +197,12 @@ int signals(char **args)
 	CHECK(!sigaction(SIGALRM, &action, NULL) && !setitimer(ITIMER_REAL, &often, NULL));
 	while (ticks < 20)
 		CHECK(lookup(map) == 0);
-	CHECK(!pthread_create(&thread, NULL, mark_soon, NULL));
+	CHECK(!pthread_create(&thread, NULL, write_marker_after_ticks, NULL));
 	CHECK(read(pipe, text, sizeof(text)) > 0 && !pthread_join(thread, NULL));
 	alarm(0);
-	CHECK(!refused);
+	CHECK(!unexpected_errno);
 
-	CHECK(!pthread_create(&thread, NULL, wait_for_ever, (void *)pipe));
+	CHECK(!pthread_create(&thread, NULL, read_forever, (void *)pipe));
 	usleep(100000);
 	CHECK(!pthread_cancel(thread) && !pthread_join(thread, NULL) && lookup(map) == 0);
 	puts("signals behave");
@@ -237,7 +237,7 @@ int pin(char **args)
 	_exit(0);
 }
 
-// knock CID PORT: greets the proxy as the daemon would, from a privileged port of the guest itself.
+// knock CID PORT: sends the proxy the daemon's hello, from a privileged port of the guest itself.
 int knock(char **args)
 {
 	struct sockaddr_vm from = { .svm_family = AF_VSOCK, .svm_cid = VMADDR_CID_ANY, .svm_port = 600 + getpid() % 400 };

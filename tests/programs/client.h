@@ -9,7 +9,7 @@ struct record {
 
 #define KINDS 9
 
-struct sighting {
+struct process_event {
 	__u64 time_ns;
 	__u32 has_ended, pid, ppid, uid;
 };

@@ -24,7 +24,7 @@
 	} while (0)
 
 // Far longer than any wait should take, in milliseconds.
-#define PATIENCE 60000
+#define TIMEOUT_MS 60000
 
 struct client_bpf *load(int use_perf, unsigned ring_bytes);
 // Emits one record.

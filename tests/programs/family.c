@@ -8,7 +8,7 @@
 
 #define GUEST_FILE "/sys/kernel/btf/virtio_net"
 
-static void succeeds(pid_t child)
+static void wait_for_success(pid_t child)
 {
 	int status;
 
@@ -21,7 +21,7 @@ int inherited(char **args)
 	return lookup(atoi(args[0])) != 7;
 }
 
-static int pass(int socket, int fd)
+static int pass_fd(int socket, int fd)
 {
 	char byte = 0, space[CMSG_SPACE(sizeof(fd))] = { 0 };
 	struct iovec data = { &byte, 1 };
@@ -44,7 +44,7 @@ int family(char **args)
 	CHECK(value != MAP_FAILED && (*value = 6) && lookup(map) == 6);
 	if (!(child = fork()))
 		_exit(++*value != 7 || lookup(map) != 7 || close(map));
-	succeeds(child);
+	wait_for_success(child);
 	CHECK(lookup(map) == 7 && *value == 7);
 
 	// Through an exec that fails, and one that drops the environment.
@@ -54,7 +54,7 @@ int family(char **args)
 		execle("/proc/self/exe", "client", "inherited", "9", NULL, (char *[]){ NULL });
 		_exit(2);
 	}
-	succeeds(child);
+	wait_for_success(child);
 
 	// The sender is gone before the descriptor is received.
 	CHECK(!socketpair(AF_UNIX, SOCK_DGRAM, 0, pair));
@@ -62,24 +62,24 @@ int family(char **args)
 		int own = create(BPF_MAP_TYPE_ARRAY, "passed", 4, 8, 1);
 
 		CHECK(!bpf_map_update_elem(own, &(__u32){ 0 }, &(__u64){ 8 }, 0));
-		_exit(pass(pair[0], own) < 0);
+		_exit(pass_fd(pair[0], own) < 0);
 	}
-	succeeds(child);
-	CHECK(lookup(pass(pair[1], -1)) == 8);
+	wait_for_success(child);
+	CHECK(lookup(pass_fd(pair[1], -1)) == 8);
 	puts("the family behaves");
 	return 0;
 }
 
 // mov rax, rdi; mov rdi, rsi; mov rsi, rdx; mov rdx, rcx; syscall; ret
 static const char raw_call[] = "\x48\x89\xf8\x48\x89\xf7\x48\x89\xd6\x48\x89\xca\x0f\x05\xc3";
-static long (*late)(long number, long first, long second, long third);
+static long (*generated_syscall)(long number, long first, long second, long third);
 
 static void *read_magic(void *unused)
 {
 	unsigned short magic = 0;
-	long fd = late(SYS_open, (long)GUEST_FILE, O_RDONLY, 0);
+	long fd = generated_syscall(SYS_open, (long)GUEST_FILE, O_RDONLY, 0);
 
-	CHECK(late(SYS_read, fd, (long)&magic, 2) == 2 && magic == 0xeb9f && !late(SYS_close, fd, 0, 0));
+	CHECK(generated_syscall(SYS_read, fd, (long)&magic, 2) == 2 && magic == 0xeb9f && !generated_syscall(SYS_close, fd, 0, 0));
 	return NULL;
 }
 
@@ -91,16 +91,17 @@ static void on_signal(int signal)
 	handled++;
 }
 
-// Calls from code that is made later: with all signals blocked, in a thread, a child and a handler.
+// Makes system calls from generated code: with all signals blocked, in a thread, a child and a
+// handler.
 int unseen(char **args)
 {
 	struct sigaction action = { .sa_handler = on_signal };
 	pthread_t thread;
 	pid_t child;
 
-	late = mmap(NULL, 4096, PROT_READ | PROT_WRITE | PROT_EXEC, MAP_PRIVATE | MAP_ANONYMOUS, -1, 0);
-	memcpy(late, raw_call, sizeof(raw_call));
-	CHECK(late(SYS_getpid, 0, 0, 0) == getpid());
+	generated_syscall = mmap(NULL, 4096, PROT_READ | PROT_WRITE | PROT_EXEC, MAP_PRIVATE | MAP_ANONYMOUS, -1, 0);
+	memcpy(generated_syscall, raw_call, sizeof(raw_call));
+	CHECK(generated_syscall(SYS_getpid, 0, 0, 0) == getpid());
 	sigfillset(&action.sa_mask);
 	CHECK(!sigaction(SIGUSR1, &action, NULL) && !raise(SIGUSR1) && handled == 1);
 	CHECK(!sigaction(SIGSYS, &action, NULL) && !raise(SIGSYS) && handled == 2);
@@ -110,10 +111,10 @@ int unseen(char **args)
 	CHECK(!pthread_create(&thread, NULL, read_magic, NULL) && !pthread_join(thread, NULL));
 	if (!(child = fork()))
 		_exit(read_magic(NULL) != NULL);
-	succeeds(child);
-	if (!(child = late(SYS_fork, 0, 0, 0)))
+	wait_for_success(child);
+	if (!(child = generated_syscall(SYS_fork, 0, 0, 0)))
 		_exit(read_magic(NULL) != NULL);
-	succeeds(child);
+	wait_for_success(child);
 	puts("no call is missed");
 	return 0;
 }

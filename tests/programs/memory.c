@@ -13,9 +13,9 @@
 #define READ_POOL_PAGES 2048
 
 // Shared between `churn` and `audit`.
-static struct board {
+static struct shared {
 	atomic_ulong workers, asked, answered, bad, turns, reads;
-} *board;
+} *shared;
 
 static void *map(size_t bytes)
 {
@@ -25,16 +25,16 @@ static void *map(size_t bytes)
 	return area;
 }
 
-static void open_board(int flags)
+static void open_shared_state(int flags)
 {
 	int file = open("/tmp/churn", O_RDWR | flags, 0600);
 
-	CHECK(file >= 0 && !ftruncate(file, sizeof(*board)));
-	board = mmap(NULL, sizeof(*board), PROT_READ | PROT_WRITE, MAP_SHARED, file, 0);
-	CHECK(board != MAP_FAILED);
+	CHECK(file >= 0 && !ftruncate(file, sizeof(*shared)));
+	shared = mmap(NULL, sizeof(*shared), PROT_READ | PROT_WRITE, MAP_SHARED, file, 0);
+	CHECK(shared != MAP_FAILED);
 }
 
-static uint64_t step(uint64_t x)
+static uint64_t next_random(uint64_t x)
 {
 	return x * 6364136223846793005ul + 1442695040888963407ul;
 }
@@ -43,7 +43,7 @@ static uint64_t step(uint64_t x)
 static void fill(uint64_t *page, uint64_t seed)
 {
 	for (int i = 0; i < WORDS; i++)
-		page[i] = seed = step(seed);
+		page[i] = seed = next_random(seed);
 }
 
 static void check(const volatile uint64_t *page, uint64_t seed)
@@ -51,42 +51,42 @@ static void check(const volatile uint64_t *page, uint64_t seed)
 	uint64_t wrong = 0;
 
 	for (int i = 0; i < WORDS; i++)
-		wrong |= page[i] ^ (seed = step(seed));
-	board->bad += !!wrong;
+		wrong |= page[i] ^ (seed = next_random(seed));
+	shared->bad += !!wrong;
 }
 
 // Checks and replaces runs of pages at random: with new words, or with a direct read of the disk.
 static void work(size_t pages, int disk, unsigned pause_us)
 {
-	uint64_t (*area)[WORDS] = map(pages * PAGE), *seeds = map(pages * 8), dice = getpid();
+	uint64_t (*area)[WORDS] = map(pages * PAGE), *seeds = map(pages * 8), rng = getpid();
 	uint64_t disk_pages = disk < 0 ? 0 : lseek(disk, 0, SEEK_END) / PAGE, answered = 0;
 
 	for (size_t i = 0; i < pages; i++)
-		fill(area[i], seeds[i] = dice = step(dice) ^ i);
-	board->workers++;
+		fill(area[i], seeds[i] = rng = next_random(rng) ^ i);
+	shared->workers++;
 	for (;;) {
-		size_t first = ((dice = step(dice)) >> 24) % (pages - READ_PAGES);
+		size_t first = ((rng = next_random(rng)) >> 24) % (pages - READ_PAGES);
 
 		for (size_t i = first; i < first + READ_PAGES; i++)
 			check(area[i], seeds[i]);
 		if (disk >= 0) {
-			uint64_t from = (dice >> 40) % (disk_pages - READ_PAGES);
+			uint64_t from = (rng >> 40) % (disk_pages - READ_PAGES);
 
 			CHECK(pread(disk, area[first], READ_PAGES * PAGE, from * PAGE) == READ_PAGES * PAGE);
 			for (size_t i = 0; i < READ_PAGES; i++)
 				check(area[first + i], seeds[first + i] = from + i);
-			board->reads++;
+			shared->reads++;
 		} else {
 			// Half of them are only read, and so stay clean.
 			for (size_t i = first; i < first + READ_PAGES / 2; i++)
-				fill(area[i], seeds[i] = dice = step(dice) ^ i);
-			board->turns++;
+				fill(area[i], seeds[i] = rng = next_random(rng) ^ i);
+			shared->turns++;
 		}
-		if (board->asked > answered) {
-			answered = board->asked;
+		if (shared->asked > answered) {
+			answered = shared->asked;
 			for (size_t i = 0; i < pages; i++)
 				check(area[i], seeds[i]);
-			board->answered++;
+			shared->answered++;
 		}
 		if (pause_us)
 			usleep(pause_us);
@@ -98,7 +98,7 @@ int churn(char **args)
 {
 	unsigned long cpus = sysconf(_SC_NPROCESSORS_ONLN), workers = cpus + (args[2] ? READERS : 0);
 
-	open_board(O_CREAT | O_EXCL);
+	open_shared_state(O_CREAT | O_EXCL);
 	for (unsigned long i = 0; i < workers; i++) {
 		int disk = i < cpus ? -1 : open(args[2], O_RDONLY | O_DIRECT);
 
@@ -106,28 +106,29 @@ int churn(char **args)
 		if (!fork())
 			work(i < cpus ? atol(args[0]) * MIB / PAGE / cpus : READ_POOL_PAGES, disk, atoi(args[1]));
 	}
-	while (board->workers < workers)
+	while (shared->workers < workers)
 		usleep(10000);
 	return 0;
 }
 
-// Has every worker check all of its memory. Prints the bad pages, the turns and the reads so far.
+// Makes every worker check all of its memory. Prints the bad pages, the iterations and the reads so
+// far.
 int audit(char **args)
 {
-	open_board(0);
-	board->answered = 0;
-	board->asked++;
-	while (board->answered < board->workers)
+	open_shared_state(0);
+	shared->answered = 0;
+	shared->asked++;
+	while (shared->answered < shared->workers)
 		usleep(10000);
-	printf("%lu %lu %lu\n", board->bad, board->turns, board->reads);
+	printf("%lu %lu %lu\n", shared->bad, shared->turns, shared->reads);
 	return 0;
 }
 
-// For a policy to name.
+// Variables that an encryption policy can refer to.
 char *volatile planted;
 volatile size_t planted_len;
 #define PLANTED (2 * MIB)
-#define FIXED_PLACE ((void *)0x500000000000)
+#define FIXED_ADDRESS ((void *)0x500000000000)
 
 // Code that is easy to recognise.
 __asm__(".pushsection .text\n.balign 4096\nmarked_code:\n.rept 256\n.ascii \"[code..........]\"\n.endr\n.popsection");
@@ -144,8 +145,8 @@ static void mark(char *area, size_t bytes, const char *name, const char *part)
 		memcpy(area + at, marker, 16);
 }
 
-// plant NAME [HEIR]: leaves a process of that name with three marked areas, and prints its pid. With
-// HEIR, a child of that name shares them.
+// plant NAME [CHILD]: leaves a process called NAME with three marked areas, and prints its pid.
+// With CHILD, a child of that name shares them.
 int plant(char **args)
 {
 	int ready[2];
@@ -159,8 +160,8 @@ int plant(char **args)
 		return 0;
 	}
 	CHECK(marked_code[0] == '[');
-	CHECK(mmap(FIXED_PLACE, PLANTED, PROT_READ | PROT_WRITE, MAP_PRIVATE | MAP_ANONYMOUS | MAP_FIXED, -1, 0) != MAP_FAILED);
-	mark(FIXED_PLACE, PLANTED, args[0], "-fixed");
+	CHECK(mmap(FIXED_ADDRESS, PLANTED, PROT_READ | PROT_WRITE, MAP_PRIVATE | MAP_ANONYMOUS | MAP_FIXED, -1, 0) != MAP_FAILED);
+	mark(FIXED_ADDRESS, PLANTED, args[0], "-fixed");
 	mark(planted = map(PLANTED), planted_len = PLANTED, args[0], "-named");
 	mark(map(PLANTED), PLANTED, args[0], "-other");
 	if (args[1]) {
@@ -210,7 +211,7 @@ int keep(char **args)
 		double start = seconds(CLOCK_MONOTONIC);
 
 		for (size_t i = 0; i < pages; i++)
-			CHECK(area[i][0]++ == step(i) + sweeps);
+			CHECK(area[i][0]++ == next_random(i) + sweeps);
 		dprintf(reader, "%.9f\n", seconds(CLOCK_MONOTONIC) - start);
 		// A new one, which this reader does not have open.
 		CHECK(!unlink(args[1]) && !mkfifo(args[1], 0600) && !close(reader));
@@ -224,7 +225,7 @@ int strain(char **args)
 	size_t pages = atol(args[0]) * MIB / PAGE, reads = 1 << 21;
 	int kind = args[1] && *args[1] == 's' ? MAP_SHARED : MAP_PRIVATE;
 	volatile uint64_t (*area)[WORDS] = mmap(NULL, pages * PAGE, PROT_READ | PROT_WRITE, kind | MAP_ANONYMOUS, -1, 0);
-	uint64_t dice = 0;
+	uint64_t rng = 0;
 
 	CHECK(area != MAP_FAILED && (!args[1] || kind == MAP_SHARED || !madvise((void *)area, pages * PAGE, MADV_HUGEPAGE)));
 	puts("started");
@@ -240,7 +241,7 @@ int strain(char **args)
 
 	// Each place depends on the last read, and on the count, so that no cycle forms.
 	for (size_t i = 0; i < reads; i++)
-		dice = step(area[(dice >> 32) % pages][(dice >> 20) % WORDS] + i);
+		rng = next_random(area[(rng >> 32) % pages][(rng >> 20) % WORDS] + i);
 	printf("first touch %.12f\npass %.12f\nrandom read %.12f\n", (touched - start) / pages, (passed - touched) / pages,
 	       (seconds(CLOCK_MONOTONIC) - passed) / reads);
 	checkpoint("done");
@@ -259,5 +260,5 @@ int reread(char **args)
 	if (fork())
 		return 0;
 	for (size_t i = 0;; i = (i + 1) % pages)
-		CHECK(*(volatile uint64_t *)area[i] == step(i));
+		CHECK(*(volatile uint64_t *)area[i] == next_random(i));
 }

@@ -97,18 +97,18 @@ int busy(char **args)
 }
 
 enum { RING = 1, PIPE = 2 };
-enum way { EPOLL, POLL, SELECT };
+enum wait_method { EPOLL, POLL, SELECT };
 
 // Which of a ring and a pipe are readable.
-static int readable(enum way way, int ring, int pipe, int timeout)
+static int readable(enum wait_method method, int ring, int pipe, int timeout)
 {
-	if (way == POLL) {
+	if (method == POLL) {
 		struct pollfd fds[] = { { ring, POLLIN }, { pipe, POLLIN } };
 
 		CHECK(poll(fds, 2, timeout) >= 0);
 		return (fds[0].revents ? RING : 0) | (fds[1].revents ? PIPE : 0);
 	}
-	if (way == SELECT) {
+	if (method == SELECT) {
 		struct timeval time = { timeout / 1000, 0 };
 		fd_set fds;
 
@@ -145,16 +145,16 @@ int waits(char **args)
 	char byte = 0;
 
 	CHECK(ring && !pipe(pipes));
-	for (enum way way = EPOLL; way <= SELECT; way++) {
-		CHECK(readable(way, fd, pipes[0], 0) == 0);
-		CHECK(write(pipes[1], &byte, 1) == 1 && readable(way, fd, pipes[0], PATIENCE) == PIPE);
+	for (enum wait_method method = EPOLL; method <= SELECT; method++) {
+		CHECK(readable(method, fd, pipes[0], 0) == 0);
+		CHECK(write(pipes[1], &byte, 1) == 1 && readable(method, fd, pipes[0], TIMEOUT_MS) == PIPE);
 		run_once(skeleton);
-		CHECK(readable(way, fd, pipes[0], PATIENCE) == (RING | PIPE));
-		CHECK(read(pipes[0], &byte, 1) == 1 && readable(way, fd, pipes[0], PATIENCE) == RING);
-		CHECK(ring_buffer__consume(ring) == 1 && readable(way, fd, pipes[0], 0) == 0);
+		CHECK(readable(method, fd, pipes[0], TIMEOUT_MS) == (RING | PIPE));
+		CHECK(read(pipes[0], &byte, 1) == 1 && readable(method, fd, pipes[0], TIMEOUT_MS) == RING);
+		CHECK(ring_buffer__consume(ring) == 1 && readable(method, fd, pipes[0], 0) == 0);
 
 		CHECK(!pthread_create(&thread, NULL, emit_soon, skeleton));
-		CHECK(readable(way, fd, pipes[0], PATIENCE) == RING);
+		CHECK(readable(method, fd, pipes[0], TIMEOUT_MS) == RING);
 		CHECK(!pthread_join(thread, NULL) && ring_buffer__consume(ring) == 1);
 	}
 
@@ -166,7 +166,7 @@ int waits(char **args)
 	for (int i = 0; i < 500; i++) {
 		CHECK(!pthread_create(&thread, NULL, emit_soon, skeleton));
 		do
-			CHECK(epoll_wait(epoll, &event, 1, PATIENCE) == 1);
+			CHECK(epoll_wait(epoll, &event, 1, TIMEOUT_MS) == 1);
 		while (!ring_buffer__consume(ring));
 		CHECK(!pthread_join(thread, NULL));
 	}

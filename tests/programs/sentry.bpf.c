@@ -20,7 +20,7 @@ struct {
 	__uint(type, BPF_MAP_TYPE_PERF_EVENT_ARRAY);
 	__type(key, __u32);
 	__type(value, __u32);
-} sightings SEC(".maps");
+} process_events SEC(".maps");
 
 // Its own pid, whose events are dropped.
 struct {
@@ -28,36 +28,36 @@ struct {
 	__uint(max_entries, 1);
 	__type(key, __u32);
 	__type(value, __u32);
-} own SEC(".maps");
+} own_pid SEC(".maps");
 
 struct {
 	__uint(type, BPF_MAP_TYPE_USER_RINGBUF);
 	__uint(max_entries, 4096);
-} orders SEC(".maps");
+} numbers SEC(".maps");
 
 __u64 total, seen[KINDS];
 
-static __always_inline int sight(void *ctx, __u32 what)
+static __always_inline int report_event(void *ctx, __u32 what)
 {
 	struct task_struct *task = (void *)bpf_get_current_task();
-	struct sighting sighting = { bpf_ktime_get_ns(), what, BPF_CORE_READ(task, tgid), BPF_CORE_READ(task, real_parent, tgid), bpf_get_current_uid_gid() };
-	__u32 *pid = bpf_map_lookup_elem(&own, &(__u32){ 0 });
+	struct process_event process_event = { bpf_ktime_get_ns(), what, BPF_CORE_READ(task, tgid), BPF_CORE_READ(task, real_parent, tgid), bpf_get_current_uid_gid() };
+	__u32 *pid = bpf_map_lookup_elem(&own_pid, &(__u32){ 0 });
 
-	if (pid && *pid != sighting.pid)
-		bpf_perf_event_output(ctx, &sightings, BPF_F_CURRENT_CPU, &sighting, sizeof(sighting));
+	if (pid && *pid != process_event.pid)
+		bpf_perf_event_output(ctx, &process_events, BPF_F_CURRENT_CPU, &process_event, sizeof(process_event));
 	return 0;
 }
 
 SEC("raw_tp/sched_process_exec")
 int on_exec(void *ctx)
 {
-	return sight(ctx, 0);
+	return report_event(ctx, 0);
 }
 
 SEC("tp/sched/sched_process_exit")
 int on_exit(void *ctx)
 {
-	return sight(ctx, 1);
+	return report_event(ctx, 1);
 }
 
 // Lets UDP over IPv4 through.
@@ -70,18 +70,18 @@ int on_packet(struct __sk_buff *packet)
 	return protocol == 17 ? packet->len : 0;
 }
 
-static long add(struct bpf_dynptr *order, void *unused)
+static long add(struct bpf_dynptr *sample, void *unused)
 {
-	__u64 *number = bpf_dynptr_data(order, 0, sizeof(*number));
+	__u64 *number = bpf_dynptr_data(sample, 0, sizeof(*number));
 
 	total += number ? *number : 0;
 	return 0;
 }
 
 SEC("?raw_tp")
-int on_orders(void *ctx)
+int drain_numbers(void *ctx)
 {
-	return bpf_user_ringbuf_drain(&orders, add, 0, 0) < 0;
+	return bpf_user_ringbuf_drain(&numbers, add, 0, 0) < 0;
 }
 
 #define COUNTS(section, name, kind, verdict) \
@@ -109,7 +109,7 @@ struct {
 } next SEC(".maps");
 
 SEC("?raw_tp")
-int calls_on(void *ctx)
+int make_tail_call(void *ctx)
 {
 	bpf_tail_call(ctx, &next, 0);
 	return 0;

@@ -12,7 +12,7 @@
 
 #define PORT 4711
 
-// Sums up a file, through a mapping.
+// Computes a checksum of a file, through a mapping.
 static unsigned long digest(const char *path)
 {
 	int file = open(path, O_RDONLY);
@@ -26,10 +26,10 @@ static unsigned long digest(const char *path)
 	return sum;
 }
 
-static void on_sighting(void *context, int cpu, void *data, __u32 size)
+static void on_process_event(void *context, int cpu, void *data, __u32 size)
 {
 	char link[64], path[256] = { 0 }, machine[64] = { 0 };
-	struct sighting seen;
+	struct process_event seen;
 	struct passwd *user;
 
 	memcpy(&seen, data, sizeof(seen));
@@ -53,15 +53,15 @@ int sentry(char **args)
 	struct sentry_bpf *skeleton = sentry_bpf__open_and_load();
 	int packets = socket(AF_PACKET, SOCK_RAW | SOCK_NONBLOCK, htons(ETH_P_IP));
 
-	CHECK(skeleton && !bpf_map_update_elem(bpf_map__fd(skeleton->maps.own), &(__u32){ 0 }, &(__u32){ getpid() }, 0));
+	CHECK(skeleton && !bpf_map_update_elem(bpf_map__fd(skeleton->maps.own_pid), &(__u32){ 0 }, &(__u32){ getpid() }, 0));
 	CHECK(!setsockopt(packets, SOL_SOCKET, SO_ATTACH_BPF, &(int){ bpf_program__fd(skeleton->progs.on_packet) }, sizeof(int)));
-	struct perf_buffer *sightings = perf_buffer__new(bpf_map__fd(skeleton->maps.sightings), 16384, on_sighting, NULL, NULL, NULL);
+	struct perf_buffer *process_events = perf_buffer__new(bpf_map__fd(skeleton->maps.process_events), 16384, on_process_event, NULL, NULL, NULL);
 
-	CHECK(sightings && !sentry_bpf__attach(skeleton));
+	CHECK(process_events && !sentry_bpf__attach(skeleton));
 	if (args[0])
 		return report(seconds(CLOCK_MONOTONIC) - start);
 	printf("watching as %d\n", getpid());
-	for (unsigned char packet[128]; perf_buffer__poll(sightings, 100) >= 0;)
+	for (unsigned char packet[128]; perf_buffer__poll(process_events, 100) >= 0;)
 		while (recv(packets, packet, sizeof(packet), 0) > 38)
 			printf("udp to port %d\n", packet[36] << 8 | packet[37]);
 	return 0;
@@ -72,7 +72,7 @@ __attribute__((noinline)) void probed(void)
 	DTRACE_PROBE(client, poke);
 }
 
-// Sets off all that `kinds` watches.
+// Triggers every attach point that `kinds` uses.
 int poke(char **args)
 {
 	struct sockaddr_in to = { AF_INET, htons(PORT), { htonl(INADDR_LOOPBACK) } };
@@ -99,7 +99,7 @@ int kinds(char **args)
 	CHECK(!bpf_xdp_attach(hook.ifindex, bpf_program__fd(skeleton->progs.by_xdp), 0, NULL));
 	CHECK(bpf_program__attach_cgroup(skeleton->progs.by_cgroup, open("/sys/fs/cgroup", O_RDONLY)));
 	CHECK(!bpf_map_update_elem(bpf_map__fd(skeleton->maps.next), &key, &(int){ bpf_program__fd(skeleton->progs.by_tail_call) }, 0));
-	CHECK(!bpf_prog_test_run_opts(bpf_program__fd(skeleton->progs.calls_on), &run));
+	CHECK(!bpf_prog_test_run_opts(bpf_program__fd(skeleton->progs.make_tail_call), &run));
 
 	int inner = create(BPF_MAP_TYPE_ARRAY, "inner", 4, 8, 1);
 	LIBBPF_OPTS(bpf_map_create_opts, options, .inner_map_fd = inner);
@@ -109,14 +109,14 @@ int kinds(char **args)
 	CHECK(!bpf_map_lookup_elem(outer, &key, &id) && lookup(bpf_map_get_fd_by_id(id)) == 7);
 
 	// Several times round the ring.
-	struct user_ring_buffer *orders = user_ring_buffer__new(bpf_map__fd(skeleton->maps.orders), NULL);
+	struct user_ring_buffer *numbers = user_ring_buffer__new(bpf_map__fd(skeleton->maps.numbers), NULL);
 
-	CHECK(orders);
-	for (__u64 number = 1, *order; number <= 1000; number++) {
-		CHECK(order = user_ring_buffer__reserve(orders, sizeof(*order)));
-		*order = number;
-		user_ring_buffer__submit(orders, order);
-		CHECK(number % 100 || !bpf_prog_test_run_opts(bpf_program__fd(skeleton->progs.on_orders), &run));
+	CHECK(numbers);
+	for (__u64 number = 1, *sample; number <= 1000; number++) {
+		CHECK(sample = user_ring_buffer__reserve(numbers, sizeof(*sample)));
+		*sample = number;
+		user_ring_buffer__submit(numbers, sample);
+		CHECK(number % 100 || !bpf_prog_test_run_opts(bpf_program__fd(skeleton->progs.drain_numbers), &run));
 	}
 	checkpoint("ready");
 

@@ -6,32 +6,32 @@
 #include <sys/prctl.h>
 #include <sys/wait.h>
 
-static volatile struct tally {
+static volatile struct counters {
 	unsigned long turns[2], interruptions, signals;
-	// By which the host can find this page.
+	// A marker by which the host can find this page.
 	char mark[32];
-} *tally;
+} *counters;
 
-static void open_tally(const char *name, int flags)
+static void open_counters(const char *name, int flags)
 {
 	int folder = open("/tmp", O_PATH), file = openat(folder, name, O_RDWR | flags, 0600);
 
-	CHECK(file >= 0 && !ftruncate(file, sizeof(*tally)));
-	tally = mmap(NULL, sizeof(*tally), PROT_READ | PROT_WRITE, MAP_SHARED, file, 0);
-	CHECK(tally != MAP_FAILED);
+	CHECK(file >= 0 && !ftruncate(file, sizeof(*counters)));
+	counters = mmap(NULL, sizeof(*counters), PROT_READ | PROT_WRITE, MAP_SHARED, file, 0);
+	CHECK(counters != MAP_FAILED);
 }
 
-static void noticed(int signal)
+static void count_signal(int signal)
 {
-	tally->signals++;
+	counters->signals++;
 }
 
-static void *doze(void *unused)
+static void *wait_in_loop(void *unused)
 {
 	struct epoll_event event;
 
-	for (int epoll = epoll_create1(0);; tally->turns[1]++)
-		tally->interruptions += epoll_wait(epoll, &event, 1, 50) < 0;
+	for (int epoll = epoll_create1(0);; counters->turns[1]++)
+		counters->interruptions += epoll_wait(epoll, &event, 1, 50) < 0;
 }
 
 // spin NAME [forks|DISK]: leaves a process with one thread that spins, forks children that spin briefly, or
@@ -43,8 +43,8 @@ int spin(char **args)
 	int ready[2];
 	pid_t pid;
 
-	open_tally(args[0], O_CREAT | O_TRUNC);
-	snprintf((char *)tally->mark, sizeof(tally->mark), "tally of %s", args[0]);
+	open_counters(args[0], O_CREAT | O_TRUNC);
+	snprintf((char *)counters->mark, sizeof(counters->mark), "tally of %s", args[0]);
 	CHECK(!pipe(ready));
 	if (fork()) {
 		CHECK(read(ready[0], &pid, sizeof(pid)) == sizeof(pid));
@@ -52,17 +52,17 @@ int spin(char **args)
 		return 0;
 	}
 	if (fork()) {
-		signal(SIGCHLD, noticed);
+		signal(SIGCHLD, count_signal);
 		return wait(NULL) < 0;
 	}
 	pid = getpid();
-	signal(SIGCONT, noticed);
-	CHECK(!prctl(PR_SET_NAME, args[0]) && !pthread_create(&thread, NULL, doze, NULL));
+	signal(SIGCONT, count_signal);
+	CHECK(!prctl(PR_SET_NAME, args[0]) && !pthread_create(&thread, NULL, wait_in_loop, NULL));
 	CHECK(write(ready[1], &pid, sizeof(pid)) == sizeof(pid));
 	if (args[1] && *args[1] == '/')
-		for (int disk = open(args[1], O_WRONLY | O_DIRECT);; tally->turns[0]++)
+		for (int disk = open(args[1], O_WRONLY | O_DIRECT);; counters->turns[0]++)
 			CHECK(pwrite(disk, block, sizeof(block), 0) == sizeof(block));
-	for (;; tally->turns[0]++) {
+	for (;; counters->turns[0]++) {
 		if (args[1] && fork()) {
 			wait(NULL);
 			continue;
@@ -77,7 +77,7 @@ int spin(char **args)
 // turns NAME: prints each thread's turns, the waits that were interrupted, and the signals.
 int turns(char **args)
 {
-	open_tally(args[0], 0);
-	printf("%lu %lu %lu %lu\n", tally->turns[0], tally->turns[1], tally->interruptions, tally->signals);
+	open_counters(args[0], 0);
+	printf("%lu %lu %lu %lu\n", counters->turns[0], counters->turns[1], counters->interruptions, counters->signals);
 	return 0;
 }

@@ -32,7 +32,7 @@ static char *fill(size_t size, int flags, int fd)
 	return memory;
 }
 
-static void *rest(void *name)
+static void *sleep_forever(void *name)
 {
 	prctl(PR_SET_NAME, name);
 	for (;;)
@@ -50,13 +50,13 @@ int subject(char **args)
 	cpu_set_t cpus;
 
 	if (!child)
-		rest(setuid(65534) ? "failed" : "child");
+		sleep_forever(setuid(65534) ? "failed" : "child");
 	if (!fork())
 		_exit(0);
 	CPU_ZERO(&cpus);
 	CPU_SET(1, &cpus);
 	CHECK(!sched_setaffinity(0, sizeof(cpus), &cpus) && !ftruncate(file, 4096));
-	CHECK(!pthread_create(&thread, NULL, rest, "helper"));
+	CHECK(!pthread_create(&thread, NULL, sleep_forever, "helper"));
 	prctl(PR_SET_NAME, "\x1b[2J\n\"\xc2\x9b\xe6\xab\x93\xe6\xab");
 
 	show_page("shared", shared);
@@ -65,10 +65,10 @@ int subject(char **args)
 	show_page("hugetlb", fill(4 << 20, private | MAP_HUGETLB, -1) + (2 << 20) + 5 * 4096);
 	show_page("cache", fill(4096, MAP_SHARED, file));
 	show_page("copied", fill(4096, MAP_PRIVATE, file));
-	char *barred = fill(4096, private, -1);
+	char *inaccessible = fill(4096, private, -1);
 
-	show_page("barred", barred);
-	CHECK(!mprotect(barred, 4096, PROT_NONE));
+	show_page("barred", inaccessible);
+	CHECK(!mprotect(inaccessible, 4096, PROT_NONE));
 	show_page("code", subject);
 	char *plenty = fill(8 << 20, private, -1);
 
@@ -111,7 +111,8 @@ int procs(char **args)
 	return 0;
 }
 
-// Forks and kills for ever. Now and then a child stays, so that it has dying ones before it.
+// Forks and kills children forever. Occasionally a child stays alive, so that dying processes
+// precede it in the task list.
 int storm(char **args)
 {
 	pid_t pool[16] = { 0 };
@@ -121,7 +122,7 @@ int storm(char **args)
 		pid_t child = fork();
 
 		if (!child)
-			rest(lasting ? "lasting" : "passing");
+			sleep_forever(lasting ? "lasting" : "passing");
 		if (lasting)
 			continue;
 		if (pool[slot])
@@ -152,11 +153,11 @@ int crowd(char **args)
 {
 	for (int left = atoi(args[0]); left > 0; left--)
 		if (!fork())
-			rest("crowd");
+			sleep_forever("crowd");
 	if (atol(args[1]))
 		fill(atol(args[1]) << 20, MAP_PRIVATE | MAP_ANONYMOUS, -1);
 	if (!fork())
-		rest("filled");
+		sleep_forever("filled");
 	return 0;
 }
 
@@ -191,7 +192,7 @@ int retitle(char **args)
 
 	strcpy(args[-2], title);
 	if (!(pid = fork()))
-		rest("retitled");
+		sleep_forever("retitled");
 	printf("%d\n", pid);
 	return 0;
 }

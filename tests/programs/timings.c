@@ -111,13 +111,13 @@ int calls(char **args)
 {
 	int zeros = open("/dev/zero", O_RDONLY), count = 20000;
 	double best = 1;
-	struct stat facts;
+	struct stat info;
 
 	for (int burst = 0; burst < 15; burst++) {
 		double start = seconds(CLOCK_MONOTONIC);
 
 		for (int i = 0; i < count; i++)
-			CHECK((**args == 'g' ? getppid() : **args == 'r' ? read(zeros, &facts, 1) : stat("/etc/debian_version", &facts)) >= 0);
+			CHECK((**args == 'g' ? getppid() : **args == 'r' ? read(zeros, &info, 1) : stat("/etc/debian_version", &info)) >= 0);
 		start = (seconds(CLOCK_MONOTONIC) - start) / count;
 		best = start < best ? start : best;
 	}
@@ -166,14 +166,14 @@ int drain(char **args)
 	return report(best);
 }
 
-static int by_length(const void *a, const void *b)
+static int compare_doubles(const void *a, const void *b)
 {
 	return (*(double *)a > *(double *)b) - (*(double *)a < *(double *)b);
 }
 
 static double median(double *times, int count)
 {
-	qsort(times, count, sizeof(*times), by_length);
+	qsort(times, count, sizeof(*times), compare_doubles);
 	return times[count / 2];
 }
 
@@ -252,7 +252,7 @@ int events(char **args)
 	double start = seconds(CLOCK_MONOTONIC);
 
 	while (count < wanted)
-		CHECK(perf_buffer__poll(buffer, PATIENCE) > 0);
+		CHECK(perf_buffer__poll(buffer, TIMEOUT_MS) > 0);
 	return report((seconds(CLOCK_MONOTONIC) - start) / count);
 }
 

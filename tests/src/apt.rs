@@ -7,7 +7,7 @@ use std::process::Command;
 
 use crate::Run;
 
-/// The one that this machine uses.
+/// The Debian mirror that this machine uses.
 pub fn debian_mirror() -> String {
     let ours = ["indextargets", "--format", "$(REPO_URI)", "Label: Debian"];
     let mirrors = Command::new("apt-get").args(ours).ok();
@@ -21,7 +21,7 @@ pub fn unpack_package(name: &str, into: &Path) {
     unpack_all(into);
 }
 
-/// Returns what makes apt's commands for `suite`, which download into the folder.
+/// Returns a function that builds apt commands for `suite`, which download to the folder `into`.
 fn apt_for(suite: &str, into: &Path) -> impl Fn(&str) -> Command {
     let mirror = debian_mirror();
     fs::create_dir_all(into.join("lists/partial")).unwrap();
@@ -87,7 +87,8 @@ pub(crate) fn unpack_all(dir: &Path) {
 /// Unpacks a suite's QEMU, and returns the folder to put first on the PATH.
 pub fn unpack_qemu(suite: &str, into: &Path) -> PathBuf {
     let packages = ["qemu-system-x86", "qemu-system-data", "seabios"];
-    // libvirt has it load every module, and it aborts on one of the machine's own QEMU.
+    // libvirt makes QEMU load every module, and QEMU aborts on a module from the machine's own
+    // version.
     let modules = ["qemu-system-common", "qemu-system-modules-opengl", "qemu-system-modules-spice"];
     apt_for(suite, into)("apt-get").arg("download").args(packages).args(modules).ok();
     unpack_all(into);

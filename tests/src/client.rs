@@ -54,7 +54,7 @@ pub fn build_client(into: &Path) -> Client {
 }
 
 /// Builds the Go program, against Debian's copy of cilium/ebpf.
-pub fn build_gopher(into: &Path) -> String {
+pub fn build_go_client(into: &Path) -> String {
     let (program, mut go) = (into.join("gopher").display().to_string(), Command::new("go"));
     go.current_dir(Path::new(env!("CARGO_MANIFEST_DIR")).join("programs/gopher"));
     go.envs([

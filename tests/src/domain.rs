@@ -36,7 +36,7 @@ impl<'a> Domain<'a> {
         });
     }
 
-    /// The agent's answer, or virsh's complaint.
+    /// The agent's response, or virsh's error output.
     fn agent(&self, command: &str, arguments: Value) -> Result<Value, String> {
         let command = json!({ "execute": command, "arguments": arguments }).to_string();
         let (_, answer, errors) = self
@@ -77,7 +77,7 @@ impl<'a> Domain<'a> {
             process.unwrap_or_else(|why| panic!("the agent did not start {script}: {why}"));
         let start = Instant::now();
         eventually_within(SLOW_TIMEOUT, "the script ends", || {
-            // Each question takes CPU time from the script.
+            // Each poll takes CPU time from the script.
             std::thread::sleep(Duration::from_secs(3).min(start.elapsed() / 4));
             status = self.agent("guest-exec-status", process.clone()).unwrap_or_default();
             status["exited"] == true
@@ -89,7 +89,7 @@ impl<'a> Domain<'a> {
         output
     }
 
-    /// With its reason; empty if libvirt does not know the domain.
+    /// The domain's state and its reason. Empty if libvirt does not know the domain.
     pub fn state(&self) -> String {
         self.libvirt.virsh("domstate --reason").arg(self.name).start().finish().1.trim().into()
     }

@@ -1,4 +1,4 @@
-//! A lab of one's own, which is gone afterwards whatever happens.
+//! A private lab for one test, which is always removed afterwards.
 
 use std::cell::Cell;
 use std::path::{Path, PathBuf};
@@ -56,17 +56,17 @@ impl Lab {
     }
 
     /// The command that boots a guest.
-    pub fn booting(&self, name: &str, options: &str) -> Command {
+    pub fn up_command(&self, name: &str, options: &str) -> Command {
         self.yagura(&format!("lab up {name} --owner {} {options}", std::process::id()))
     }
 
     #[track_caller]
     pub fn up(&self, name: &str, options: &str) -> Guest<'_> {
-        self.booting(name, options).ok();
+        self.up_command(name, options).ok();
         self.guest(name)
     }
 
-    /// The same, with more for the kernel's command line.
+    /// Like [`Self::up`], with additions to the kernel's command line.
     #[track_caller]
     pub fn up_with_append(&self, name: &str, options: &str, append: &str) -> Guest<'_> {
         let mut command = self.yagura(&format!("lab up {name} --owner {}", std::process::id()));
@@ -85,7 +85,7 @@ impl Lab {
         nodes.find(|node| node["name"] == name).cloned().unwrap_or_default()
     }
 
-    /// The pid of a host's daemon or of a store, if it lives.
+    /// The pid of a host's daemon or of a store, if it is running.
     pub fn daemon(&self, node: &str) -> Option<u32> {
         Some(self.node(node)["pid"].as_u64()? as u32)
     }
@@ -94,7 +94,7 @@ impl Lab {
         self.node(node)["address"].as_str().expect("the lab has this node").into()
     }
 
-    /// Where a store of the lab keeps its pages, or one of a test's own may.
+    /// The folder in which a store keeps its pages. A test's own store may use one too.
     pub fn store_dir(&self, node: &str) -> PathBuf {
         let id = std::fs::read_to_string(self.dir().join("lab.id")).expect("the lab is up");
         format!("/dev/shm/yagura-lab-{id}/{node}").into()
@@ -105,7 +105,7 @@ impl Lab {
         std::fs::read_to_string(self.dir().join(host).join("daemon.log")).unwrap_or_default()
     }
 
-    /// Replaces what earlier calls have added to a host's config, and has it read.
+    /// Replaces what earlier calls added to a host's config, and makes the daemon reload it.
     pub fn configure(&self, host: &str, more: &str) {
         const MARK: &str = "# Added\n";
         let file = self.dir().join(host).join("daemon.toml");
@@ -122,7 +122,10 @@ impl Lab {
 
     /// Kills a node, and waits until it is dead.
     pub fn kill(&self, node: &str) {
-        crate::signal(self.daemon(node).expect("it lives"), rustix::process::Signal::KILL);
+        crate::signal(
+            self.daemon(node).expect("the node is running"),
+            rustix::process::Signal::KILL,
+        );
         crate::eventually("the node is dead", || self.daemon(node).is_none());
     }
 }
@@ -134,40 +137,41 @@ impl Drop for Lab {
     }
 }
 
-/// When dropped, checks that the guest's kernel came to no harm.
+/// When dropped, checks that nothing crashed in the guest.
 pub struct Guest<'a> {
     lab: &'a Lab,
     name: String,
-    /// Where it lives.
+    /// The host on which the guest runs.
     host: Cell<&'static str>,
 }
 
 impl Guest<'_> {
-    /// `yagura` on the host that has it.
+    /// `yagura` on the guest's current host.
     pub fn yagura(&self, line: &str) -> Command {
         self.lab.yagura(&format!("--host {} {line}", self.host.get()))
     }
 
-    /// The command that moves it. `to` is a host's name or address.
-    pub fn migrating(&self, to: &str, options: &str) -> Command {
+    /// The command that migrates the guest. `to` is a host's name or address.
+    pub fn migrate_command(&self, to: &str, options: &str) -> Command {
         self.yagura(&format!("migrate {} --json --to {to} {options}", self.name))
     }
 
-    /// Moves it to the other host, and returns the report.
+    /// Migrates the guest to the other host, and returns the report.
     #[track_caller]
     pub fn migrate(&self, options: &str) -> Value {
-        self.migrate_by(self.other_host(), options)
+        self.migrate_via(self.other_host(), options)
     }
 
-    /// The same, by some address that leads there.
+    /// Like [`Self::migrate`], through an address that leads to the other host.
     #[track_caller]
-    pub fn migrate_by(&self, address: &str, options: &str) -> Value {
-        let report = self.migrating(address, options).json();
-        self.has_moved();
+    pub fn migrate_via(&self, address: &str, options: &str) -> Value {
+        let report = self.migrate_command(address, options).json();
+        self.record_migration();
         report
     }
 
-    pub fn has_moved(&self) {
+    /// Records that the guest now runs on the other host.
+    pub fn record_migration(&self) {
         self.host.set(self.other_host());
     }
 
@@ -198,10 +202,10 @@ impl Guest<'_> {
     }
 
     pub fn ram_file(&self) -> PathBuf {
-        self.show()["ram_file"].as_str().expect("it has memory").into()
+        self.show()["ram_file"].as_str().expect("the VM has a RAM file").into()
     }
 
-    /// Its kernel and its initramfs, which is there until it stops.
+    /// The paths of the guest's kernel and initramfs. The initramfs exists until the guest stops.
     pub fn boot_files(&self) -> (String, String) {
         let file = self.lab.dir().join(format!("guests/{}/vm.toml", self.name));
         let file = std::fs::read_to_string(file).unwrap();
@@ -223,10 +227,10 @@ impl Drop for Guest<'_> {
             let [a, b] = ["a", "b"].map(|host| self.lab.log(host));
             eprintln!("console:\n{console}\ndaemon a:\n{a}\ndaemon b:\n{b}");
         } else {
-            let harmed = ["Kernel panic", "BUG:", "Oops", "segfault"]
+            let crashed = ["Kernel panic", "BUG:", "Oops", "segfault"]
                 .iter()
                 .any(|sign| console.contains(sign));
-            assert!(!harmed, "{console}");
+            assert!(!crashed, "{console}");
         }
     }
 }

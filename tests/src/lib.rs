@@ -1,4 +1,4 @@
-//! Drives the `yagura` command as a user would. Whatever goes wrong is a panic that says what ran.
+//! Drives the `yagura` command as a user would. Any failure panics with the command that ran.
 #![forbid(unsafe_code)]
 
 mod apt;
@@ -16,7 +16,7 @@ use std::thread::sleep;
 use std::time::{Duration, Instant};
 
 pub use apt::{build_module, debian_mirror, download_kernel, unpack_package, unpack_qemu};
-pub use client::{Client, build_client, build_gopher};
+pub use client::{Client, build_client, build_go_client};
 pub use domain::{Domain, Virsh};
 pub use kvm::{Host, KvmLab, Release};
 pub use lab::{Guest, Lab, Mode};
@@ -29,17 +29,17 @@ pub use relay::{Frame, Relay};
 /// Far longer than anything should take, on a slow and busy machine.
 pub const PATIENCE: Duration = Duration::from_secs(240);
 
-/// Waits for something that happens in its own time.
+/// Polls until `condition` is true, and panics after [`TIMEOUT`]. `what` describes the condition.
 #[track_caller]
-pub fn eventually(what: &str, holds: impl FnMut() -> bool) {
-    eventually_within(PATIENCE, what, holds);
+pub fn eventually(what: &str, condition: impl FnMut() -> bool) {
+    eventually_within(PATIENCE, what, condition);
 }
 
 #[track_caller]
-pub fn eventually_within(timeout: Duration, what: &str, mut holds: impl FnMut() -> bool) {
+pub fn eventually_within(timeout: Duration, what: &str, mut condition: impl FnMut() -> bool) {
     let deadline = Instant::now() + timeout;
-    while !holds() {
-        assert!(Instant::now() < deadline, "it never came true that {what}");
+    while !condition() {
+        assert!(Instant::now() < deadline, "timed out waiting until {what}");
         sleep(Duration::from_millis(50));
     }
 }

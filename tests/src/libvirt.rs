@@ -18,13 +18,14 @@ const AGENT: &str = "rm -f /sbin/yagura-proxy
 port=$(grep -l guest_agent /sys/class/virtio-ports/*/name | cut -d/ -f5)
 exec qemu-ga -p /dev/$port";
 
-fn nobodys_dir(within: &Path) -> TempDir {
+fn dir_owned_by_nobody(within: &Path) -> TempDir {
     let dir = tempfile::Builder::new().prefix("yagura-").tempdir_in(within).unwrap();
     chown(&dir, Some(NOBODY), Some(NOBODY)).expect("these tests run as root");
     dir
 }
 
-/// A lab guest's files, with qemu-guest-agent in place of all that is ours. Every libvirt can reach them.
+/// A lab guest's boot files, with qemu-guest-agent in place of Yagura's programs. Every libvirt
+/// daemon can read them.
 pub struct Image {
     dir: TempDir,
     /// More for the kernel's command line.
@@ -34,9 +35,9 @@ pub struct Image {
 impl Image {
     /// `options` are for `lab up`.
     pub fn new(lab: &Lab, options: &str) -> Self {
-        // Installed, it would run on this machine.
+        // Only unpack the agent, since installing it would start it on this machine.
         let (image, packages) = (
-            Self { dir: nobodys_dir(&std::env::temp_dir()), append: "" },
+            Self { dir: dir_owned_by_nobody(&std::env::temp_dir()), append: "" },
             lab.scratch().join("agent"),
         );
         fs::create_dir(&packages).unwrap();
@@ -65,12 +66,12 @@ impl Image {
         self.dir.path().join(file).display().to_string()
     }
 
-    /// Lets the domains at a file that was put there.
+    /// Gives domains access to a file in the image's folder.
     pub fn share(&self, file: &str) {
         fs::set_permissions(self.path(file), Permissions::from_mode(0o666)).unwrap();
     }
 
-    /// With what virt-install would give it. `more` goes at the top level.
+    /// Domain XML with what virt-install would give it. `more` goes at the top level.
     pub fn xml(&self, name: &str, more: &str, devices: &str) -> String {
         let qemu = Command::new("sh").args(["-c", "command -v qemu-system-x86_64"]).ok();
         format!(
@@ -132,9 +133,11 @@ fn spawn_daemon(home: &Path) -> Child {
 }
 
 impl Libvirt {
-    /// Starts one, and restarts a lab's host with that and the lines of `config`.
+    /// Starts a libvirt daemon, and restarts a lab's host to use it, with the extra lines in
+    /// `config`.
     pub fn for_host(lab: &Lab, host: &str, config: &str) -> Self {
-        let (home, ram) = (nobodys_dir(&std::env::temp_dir()), nobodys_dir("/dev/shm".as_ref()));
+        let (home, ram) =
+            (dir_owned_by_nobody(&std::env::temp_dir()), dir_owned_by_nobody("/dev/shm".as_ref()));
         let (dir, uuid) = (
             home.path().join("libvirt"),
             fs::read_to_string("/proc/sys/kernel/random/uuid").unwrap(),
@@ -167,8 +170,8 @@ impl Libvirt {
         self.daemon.id()
     }
 
-    /// Kills it, does something meanwhile, and starts it again.
-    pub fn while_dead(&mut self, meanwhile: impl FnOnce()) {
+    /// Kills the libvirt daemon, runs `meanwhile`, and starts the daemon again.
+    pub fn while_stopped(&mut self, meanwhile: impl FnOnce()) {
         self.daemon.kill().and_then(|()| self.daemon.wait()).unwrap();
         meanwhile();
         self.daemon = spawn_daemon(self.home.path());

@@ -1,4 +1,4 @@
-//! A QEMU monitor that is not the daemon's.
+//! A QMP connection to QEMU, separate from the daemon's.
 
 use std::io::{BufRead, BufReader, Write};
 use std::os::unix::net::UnixStream;

@@ -12,19 +12,19 @@ pub trait Run {
     /// Starts the command, with its standard streams piped.
     fn start(&mut self) -> Running;
 
-    /// Its output, which must come with success.
+    /// Runs the command, asserts that it succeeds, and returns its stdout.
     #[track_caller]
     fn ok(&mut self) -> String {
         self.start().succeeds()
     }
 
-    /// The same, for a command that takes long.
+    /// Like [`Self::ok`], with a custom timeout.
     #[track_caller]
     fn ok_within(&mut self, timeout: Duration) -> String {
         self.start().succeeds_within(timeout)
     }
 
-    /// Its error output, which must come with failure.
+    /// Runs the command, asserts that it fails, and returns its stderr.
     #[track_caller]
     fn fails(&mut self) -> String {
         self.start().fails()
@@ -109,7 +109,7 @@ impl Running {
         panic!("{} never printed {texts:?} ({status})\n{stdout}\n{stderr}", self.name)
     }
 
-    /// Returns its error output.
+    /// Kills the command, and returns its stderr.
     pub fn kill(&mut self) -> String {
         let _ = self.child.kill();
         self.finish().2
@@ -126,14 +126,16 @@ impl Running {
     }
 
     #[track_caller]
-    pub fn finish_within(&mut self, patience: Duration) -> (ExitStatus, String, String) {
+    pub fn finish_within(&mut self, timeout: Duration) -> (ExitStatus, String, String) {
         self.child.stdin = None;
-        let deadline = Instant::now() + patience;
+        let deadline = Instant::now() + timeout;
         while self.next_line(deadline).is_some() {}
         let status = loop {
             match self.child.try_wait().unwrap() {
                 Some(status) => break status,
-                None => assert!(Instant::now() < deadline, "{} hangs\n{}", self.name, self.seen),
+                None => {
+                    assert!(Instant::now() < deadline, "{} timed out\n{}", self.name, self.seen)
+                }
             }
             thread::sleep(Duration::from_millis(2));
         };
@@ -141,7 +143,7 @@ impl Running {
         (status, self.seen.clone(), stderr.unwrap_or_default())
     }
 
-    /// Whether it does. One that takes longer is killed.
+    /// Whether the command succeeds within `timeout`. It is killed if it takes longer.
     pub fn succeeds_before(mut self, timeout: Duration) -> bool {
         let deadline = Instant::now() + timeout;
         while self.child.try_wait().unwrap().is_none() && Instant::now() < deadline {

@@ -16,14 +16,15 @@ pub struct Redis {
 impl Redis {
     pub const PASSWORD: &str = PASSWORD;
 
-    /// On the lab's own loopback address.
+    /// Starts a server on the lab's own loopback address.
     pub fn start(lab: &Lab, port: u16, options: &str) -> Self {
         let (host, port) =
             (lab.address("a").split(':').next().unwrap().to_owned(), port.to_string());
         let line = format!(
             "--bind {host} --bind-source-addr {host} --port {port} --requirepass {PASSWORD} --cluster-config-file {port}.conf --save"
         );
-        // The same program. Debian's package that has its other name would also start a service.
+        // redis-check-rdb is the same binary as redis-server, whose Debian package would also start
+        // a service.
         let mut command = Command::new("redis-check-rdb");
         command.arg0("redis-server").current_dir(lab.scratch()).args(line.split(' ')).arg("");
         let mut process = command.args(options.split_whitespace()).start();
@@ -31,7 +32,8 @@ impl Redis {
         Self { host, port, _process: process }
     }
 
-    /// With TLS as well, on the next port, under a CA of its own. Returns it with the address there.
+    /// Starts a server that also accepts TLS on the next port, with its own CA. Returns the server
+    /// and its TLS URL.
     pub fn start_with_tls(lab: &Lab, port: u16, options: &str) -> (Self, String) {
         let [ca, certificate, key, password] = ["ca.pem", "tls.pem", "tls.key", "password"]
             .map(|name| lab.scratch().join(name).display().to_string());
@@ -57,7 +59,7 @@ impl Redis {
         )
     }
 
-    pub fn ask(&self, line: &str) -> String {
+    pub fn cli(&self, line: &str) -> String {
         let mut command = Command::new("redis-cli");
         command
             .env("REDISCLI_AUTH", PASSWORD)
@@ -66,11 +68,11 @@ impl Redis {
             .ok()
     }
 
-    pub fn place(&self) -> String {
+    pub fn host_and_port(&self) -> String {
         format!("{}:{}", self.host, self.port)
     }
 
     pub fn address(&self) -> String {
-        format!("redis://:{PASSWORD}@{}", self.place())
+        format!("redis://:{PASSWORD}@{}", self.host_and_port())
     }
 }

@@ -1,4 +1,4 @@
-//! A network path of the test's own between two nodes, which sees their frames and can be cut.
+//! A TCP relay between two nodes, with which a test can inspect their frames and cut their link.
 
 use std::io::{self, Read, Write};
 use std::net::{Shutdown, TcpListener, TcpStream};
@@ -7,9 +7,9 @@ use std::sync::{Arc, Mutex};
 use std::thread;
 
 pub struct Frame<'a> {
-    /// Counted from zero, since the relay was last mended.
+    /// The connection's index, counted from zero since the last [`Relay::reconnect`].
     pub connection: usize,
-    pub is_answer: bool,
+    pub is_response: bool,
     /// The TLS records, and the pages beside them.
     pub tls: &'a [u8],
     pub bulk: &'a mut [u8],
@@ -39,12 +39,12 @@ impl Link {
             .for_each(|socket| _ = socket.shutdown(Shutdown::Both));
     }
 
-    fn pass(
+    fn forward(
         &self,
         mut from: &TcpStream,
         mut to: &TcpStream,
         connection: usize,
-        is_answer: bool,
+        is_response: bool,
     ) -> io::Result<()> {
         let mut frame = Vec::new();
         loop {
@@ -57,10 +57,10 @@ impl Link {
             let frame = &mut frame[..tls_len + bulk_len];
             from.read_exact(frame)?;
             let (tls, bulk) = frame.split_at_mut(tls_len);
-            if !(self.hook.lock().unwrap())(Frame { connection, is_answer, tls, bulk }) {
+            if !(self.hook.lock().unwrap())(Frame { connection, is_response, tls, bulk }) {
                 self.cut();
             }
-            // What the far end said before it hung up must still get through.
+            // Ignore write errors, so that data the peer sent before it closed still gets through.
             let _ = to.write_all(header.as_flattened()).and_then(|()| to.write_all(frame));
         }
     }
@@ -78,19 +78,19 @@ impl Relay {
         let link = Arc::new(Link { hook: Mutex::new(Box::new(|_| true)), is_cut, sockets });
         let shared = link.clone();
         thread::spawn(move || {
-            for near in listener.incoming().flatten().filter(|_| !shared.is_cut.load(SeqCst)) {
-                let Ok(far) = TcpStream::connect(&target) else { continue };
-                let both = || [&near, &far].map(|socket| socket.try_clone().unwrap());
+            for client in listener.incoming().flatten().filter(|_| !shared.is_cut.load(SeqCst)) {
+                let Ok(server) = TcpStream::connect(&target) else { continue };
+                let both = || [&client, &server].map(|socket| socket.try_clone().unwrap());
                 let mut sockets = shared.sockets.lock().unwrap();
                 let connection = sockets.len() / 2;
                 sockets.extend(both());
-                for is_answer in [false, true] {
+                for is_response in [false, true] {
                     let (link, mut ends) = (shared.clone(), both());
-                    ends.rotate_left(is_answer.into());
+                    ends.rotate_left(is_response.into());
                     thread::spawn(move || {
-                        let _ = ends[1]
-                            .set_nodelay(true)
-                            .and_then(|()| link.pass(&ends[0], &ends[1], connection, is_answer));
+                        let _ = ends[1].set_nodelay(true).and_then(|()| {
+                            link.forward(&ends[0], &ends[1], connection, is_response)
+                        });
                         let _ = ends[1].shutdown(Shutdown::Write);
                     });
                 }
@@ -99,14 +99,14 @@ impl Relay {
         Self { address, link }
     }
 
-    /// Starts afresh, with a hook that is shown every frame.
-    pub fn mend(&self, hook: impl FnMut(Frame) -> bool + Send + 'static) {
+    /// Closes all connections and accepts new ones, with a hook that sees every frame.
+    pub fn reconnect(&self, hook: impl FnMut(Frame) -> bool + Send + 'static) {
         self.link.cut();
         self.set_hook(hook);
         self.link.is_cut.store(false, SeqCst);
     }
 
-    /// Leaves the connections as they are.
+    /// Replaces the hook, and keeps the connections open.
     pub fn set_hook(&self, hook: impl FnMut(Frame) -> bool + Send + 'static) {
         *self.link.hook.lock().unwrap() = Box::new(hook);
     }

@@ -1,4 +1,5 @@
-//! Getting the proxy into a guest, holds under systemd, tools on a host that restricts namespaces, and the host's shutdown.
+//! Proxy installation, holds under systemd, tools on a host that restricts namespaces, and host
+//! shutdown.
 
 use yagura_testkit::{Release, Run};
 
@@ -7,8 +8,7 @@ use crate::assert_contains;
 
 #[test]
 #[ignore = "run by `cargo xtask test --kvm`"]
-fn cloud_init_installs_the_proxy_over_either_link_and_tools_start_without_unprivileged_namespaces()
-{
+fn cloud_init_installs_the_proxy_and_tools_run_without_unprivileged_namespaces() {
     let host = kvm_lab().host(Release::Debian13);
     let options = format!("{SMALL} {SHARED_MEMFD} --vsock cid.auto=yes");
     let web = host.virt_install("web", LOCAL_DISK, &options);
@@ -54,7 +54,7 @@ fn cloud_init_installs_the_proxy_over_either_link_and_tools_start_without_unpriv
 
 #[test]
 #[ignore = "run by `cargo xtask test --kvm`"]
-fn systemd_controls_a_held_service_and_a_watch_repairs_without_libvirt_seeing_a_pause() {
+fn systemd_restarts_a_held_service_and_watch_repairs_without_a_libvirt_pause_event() {
     let host = kvm_lab().host(Release::Debian13);
     let web = host.virt_install("web", LOCAL_DISK, &format!("{SMALL} {SHARED_MEMFD}"));
     host.yagura("vm adopt web --proxy").ok();
@@ -64,7 +64,7 @@ fn systemd_controls_a_held_service_and_a_watch_repairs_without_libvirt_seeing_a_
         |pid: &str| web.sh(&format!("cat /proc/{}/status", pid.trim())).contains("(tracing stop)");
     let first = property("MainPID");
     host.yagura("hold web sshd").ok();
-    poll("it is held", || is_held(&first));
+    poll("the process is held", || is_held(&first));
     web.sh("systemctl daemon-reload");
     host.sh("virsh suspend web; sleep 3; virsh resume web; sleep 3").ok();
     assert!(is_held(&first));
@@ -85,7 +85,7 @@ fn systemd_controls_a_held_service_and_a_watch_repairs_without_libvirt_seeing_a_
     step("a repair");
     host.sh("virsh event web lifecycle --loop >/run/events 2>&1 &").ok();
     host.yagura("watch start web --period 2s --stall 120s --budget 30% --on-anomaly repair").ok();
-    poll("it is watched", || hotplug::watch(&host)["state"] == "watching");
+    poll("the watch is running", || hotplug::watch_status(&host)["state"] == "watching");
     // The banner is read-only data, and /proc/version shows it.
     let ram = host.show("web")["ram_file"].take();
     host.sh(&format!(
@@ -93,15 +93,15 @@ fn systemd_controls_a_held_service_and_a_watch_repairs_without_libvirt_seeing_a_
             printf V | dd of={ram} bs=1 seek=$((at + 3)) conv=notrunc status=none; done"
     ))
     .ok();
-    poll("it is found", || hotplug::watch(&host)["total_findings"] != 0);
-    assert_contains(hotplug::watch(&host).to_string(), "repaired");
+    poll("the change is found", || hotplug::watch_status(&host)["total_findings"] != 0);
+    assert_contains(hotplug::watch_status(&host).to_string(), "repaired");
     assert_contains(web.sh("cat /proc/version"), "Linux version");
     assert!(!host.sh("cat /run/events").ok().contains("Suspended"));
 }
 
 #[test]
 #[ignore = "run by `cargo xtask test --kvm`"]
-fn a_vm_from_a_file_outlives_the_daemon_and_is_shut_down_with_the_host() {
+fn vm_from_a_file_survives_a_daemon_restart_and_shuts_down_with_the_host() {
     let host = kvm_lab().host(Release::Debian13);
     host.sh(r#"cd /srv; qemu-img create -f qcow2 -F qcow2 -b /var/lib/libvirt/images/base.qcow2 own.qcow2
         printf 'memory = "512MiB"\n[[disk]]\npath = "own.qcow2"\nformat = "qcow2"\n' >own.toml; yagura vm start own.toml"#)

@@ -1,4 +1,4 @@
-//! Memory, vCPUs and devices come and go while a domain runs.
+//! Hot-plugging of memory, vCPUs and devices.
 
 use serde_json::Value;
 use yagura_testkit::{Domain, Host, Release, Run, Virsh};
@@ -14,11 +14,11 @@ pub const HOTPLUGGABLE: &str = "--memory 512,maxMemory=4096,maxMemory.slots=4 --
 const DIMM: &str =
     "<memory model='dimm'><target><size unit='MiB'>256</size><node>0</node></target></memory>";
 
-pub fn watch(host: &Host) -> Value {
+pub fn watch_status(host: &Host) -> Value {
     host.yagura("watch status web --json").json()
 }
 
-pub fn coverage(host: &Host) -> Value {
+pub fn tool_status(host: &Host) -> Value {
     let all = host.yagura("tool status --json").start().finish().1;
     let all: Vec<Value> = serde_json::from_str(&all).unwrap();
     all.into_iter().find(|one| one["vm"] == "web").unwrap()
@@ -28,7 +28,7 @@ pub fn add_standing_tool(host: &Host) {
     host.sh(r#"printf '[[tool]]\nname = "execs"\nvm = "web"\ncommand = ["%s"]\n' \
             $(ls /usr/sbin/execsnoop*) >>/etc/yagura/daemon.toml; systemctl reload yagura"#)
         .ok();
-    poll("the tool is attached", || coverage(host)["covered"] == true);
+    poll("the tool is attached", || tool_status(host)["covered"] == true);
 }
 
 /// Waits until the standing tool reports a program that runs on this vCPU.
@@ -43,9 +43,9 @@ fn assert_tool_sees(host: &Host, web: &Domain, cpu: u32) {
 
 /// Waits for some more passes, none of which may find anything.
 pub fn assert_no_findings(host: &Host) {
-    let enough = number(&watch(host)["passes"]) + 2;
-    poll("the watch makes its passes", || number(&watch(host)["passes"]) >= enough);
-    assert_eq!(watch(host)["total_findings"], 0, "{}", watch(host));
+    let enough = as_u64(&watch_status(host)["passes"]) + 2;
+    poll("the watch makes its passes", || as_u64(&watch_status(host)["passes"]) >= enough);
+    assert_eq!(watch_status(host)["total_findings"], 0, "{}", watch_status(host));
 }
 
 fn change_dimm(host: &Host, how: &str) {
@@ -54,7 +54,7 @@ fn change_dimm(host: &Host, how: &str) {
     host.virsh(&format!("{how}-device web --live")).arg(file).ok();
 }
 
-pub fn add_a_dimm(host: &Host, web: &Domain) {
+pub fn add_dimm(host: &Host, web: &Domain) {
     change_dimm(host, "attach");
     // The kernel prefers the new memory, as it lies in a higher zone.
     web.sh("until grep -q '^MemTotal: *[67]' /proc/meminfo; do sleep 1; done
@@ -64,21 +64,21 @@ pub fn add_a_dimm(host: &Host, web: &Domain) {
     assert_no_findings(host);
 }
 
-pub fn add_a_vcpu(host: &Host, web: &Domain) {
+pub fn add_vcpu(host: &Host, web: &Domain) {
     assert_tool_sees(host, web, 0);
-    let gaps = number(&coverage(host)["total_gaps"]);
+    let gaps = as_u64(&tool_status(host)["total_gaps"]);
     host.virsh("setvcpus web 2 --live").ok();
     web.sh("until echo 1 >/sys/devices/system/cpu/cpu1/online; do sleep 1; done");
     assert_tool_sees(host, web, 1);
-    let now = coverage(host);
-    assert_eq!((&now["covered"], number(&now["total_gaps"])), (&true.into(), gaps + 1), "{now}");
+    let now = tool_status(host);
+    assert_eq!((&now["covered"], as_u64(&now["total_gaps"])), (&true.into(), gaps + 1), "{now}");
     assert_eq!(now["gaps"].as_array().unwrap().last().unwrap()["why"], "a CPU came online");
     assert_eq!(host.show("web")["cpus"], 2);
 }
 
 #[test]
 #[ignore = "run by `cargo xtask test --kvm`"]
-fn a_watch_that_may_reboot_follows_dimms_in_and_out_and_status_follows_a_panic() {
+fn dimm_hotplug_causes_no_watch_reboot_and_status_reflects_a_panic() {
     let host = kvm_lab().host(Release::Debian13);
     let web = host.virt_install("web", LOCAL_DISK, &format!("{HOTPLUGGABLE} {SHARED_MEMFD}"));
     let boot = || web.sh("cat /proc/sys/kernel/random/boot_id");
@@ -88,10 +88,10 @@ fn a_watch_that_may_reboot_follows_dimms_in_and_out_and_status_follows_a_panic()
 
     step("a DIMM that can be unplugged");
     web.sh("echo online_movable >/sys/devices/system/memory/auto_online_blocks");
-    add_a_dimm(&host, &web);
+    add_dimm(&host, &web);
     let memory = host.yagura("mem web --json").json();
     assert!(
-        number(&memory["total_bytes"]) > 760 * MIB && number(&memory["free_bytes"]) > 450 * MIB,
+        as_u64(&memory["total_bytes"]) > 760 * MIB && as_u64(&memory["free_bytes"]) > 450 * MIB,
         "{memory}"
     );
     web.sh("pkill sleep");
@@ -101,7 +101,7 @@ fn a_watch_that_may_reboot_follows_dimms_in_and_out_and_status_follows_a_panic()
 
     step("a DIMM that the kernel keeps its own records in");
     web.sh("echo online_kernel >/sys/devices/system/memory/auto_online_blocks");
-    add_a_dimm(&host, &web);
+    add_dimm(&host, &web);
     host.sh("systemctl restart yagura").ok();
     assert_no_findings(&host);
     add_standing_tool(&host);
@@ -113,16 +113,16 @@ fn a_watch_that_may_reboot_follows_dimms_in_and_out_and_status_follows_a_panic()
     step("a panic");
     host.yagura("watch start web --period 2s --stall 120s --budget 30%").ok();
     web.spawn("sleep 2; echo c >/proc/sysrq-trigger");
-    poll("the panic is found", || watch(&host)["total_findings"] != 0);
+    poll("the panic is found", || watch_status(&host)["total_findings"] != 0);
     std::thread::sleep(std::time::Duration::from_secs(7));
-    assert_eq!(coverage(&host)["covered"], false);
+    assert_eq!(tool_status(&host)["covered"], false);
     assert_eq!(host.show("web")["proxy"]["connected"], false);
     assert_contains(doctor(&host, "web")("bpf"), "stopped answering");
 }
 
 #[test]
 #[ignore = "run by `cargo xtask test --kvm`"]
-fn devices_that_are_plugged_into_a_split_domain_corrupt_nothing() {
+fn hotplugging_devices_into_a_split_domain_corrupts_no_memory() {
     let [a, b] = kvm_lab().two_hosts(Release::Debian13);
     make_disks(&[&a, &b]);
     let options = format!("{SMALL} {SHARED_RAM} {CLIENT_CD}");
@@ -141,7 +141,7 @@ fn devices_that_are_plugged_into_a_split_domain_corrupt_nothing() {
             "pkill -f '^client churn'; rm -f /tmp/churn; until [ -e {disk} ]; do sleep 1; done; client churn 16 50000 {disk}"
         ));
         force_page_ins(&b, 8000);
-        audit(&db);
+        verify_workload(&db);
     };
     let is_drained = || {
         let nodes =
@@ -153,7 +153,7 @@ fn devices_that_are_plugged_into_a_split_domain_corrupt_nothing() {
     under_pressure(&db, || {
         b.sh("systemctl stop libvirtd.socket libvirtd-ro.socket libvirtd-admin.socket libvirtd")
             .ok();
-        pages_in(&b, "db", 30_000);
+        wait_for_page_ins(&b, "db", 30_000);
         b.sh("systemctl start libvirtd").ok();
     });
 
@@ -181,15 +181,15 @@ fn devices_that_are_plugged_into_a_split_domain_corrupt_nothing() {
         )
     };
     attach(&virtiofs("early"));
-    poll("the device is said not to work", || {
+    poll("the device is reported as not working", || {
         b.show("db")["detail"].as_str().is_some_and(|why| why.contains("vhost-user-fs"))
     });
     db.sh("until lsmod | grep -q virtiofs; do sleep 1; done");
     force_page_ins(&b, 1000);
     assert_eq!(b.sh("grep -l /dev/shm/libvirt /proc/[0-9]*/maps | xargs -n1 dirname | xargs -I. cat ./comm | grep -c virtiofsd || :").ok(), "0\n");
-    audit(&db);
+    verify_workload(&db);
     b.yagura("unsplit db").ok_within(LONG_TIMEOUT);
     attach(&virtiofs("late"));
     db.sh("until mount -t virtiofs late /mnt; do sleep 1; done; cmp /mnt/shared/pattern /dev/vdb");
-    audit(&db);
+    verify_workload(&db);
 }

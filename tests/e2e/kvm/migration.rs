@@ -4,19 +4,19 @@ use std::sync::mpsc;
 
 use yagura_testkit::{Host, Relay, Release, Run, Virsh};
 
-use super::main_job::{split_and_bring_back, start_a_busy_domain};
+use super::operator_workflow::{split_and_migrate_back, start_busy_domain};
 use super::*;
 use crate::assert_contains;
-use crate::switchover::{Stage, at};
+use crate::switchover::{Stage, hook_at_stage};
 
 const RULES: &str = "/etc/apparmor.d/abstractions/libvirt-qemu.d/yagura";
 
 #[test]
 #[ignore = "run by `cargo xtask test --kvm`"]
-fn on_debian_12_a_domain_is_split_and_brought_back_by_the_packages_apparmor_rules() {
+fn packaged_apparmor_rules_allow_split_migration_on_debian_12() {
     let [a, b] = kvm_lab().two_hosts(Release::Debian12);
     make_disks(&[&a, &b]);
-    start_a_busy_domain(&a);
+    start_busy_domain(&a);
 
     // This kernel checks no descriptor that an unconfined process has opened, so the daemon gets a profile.
     a.sh("echo 'profile anything flags=(attach_disconnected) {
@@ -34,32 +34,32 @@ fn on_debian_12_a_domain_is_split_and_brought_back_by_the_packages_apparmor_rule
     assert_eq!(doctor(&a, "db")("write-tracking"), "works");
     a.sh("systemctl revert yagura; systemctl restart yagura").ok();
     wait_for_daemon(&a);
-    split_and_bring_back(&a, &b);
+    split_and_migrate_back(&a, &b);
 }
 
 #[test]
 #[ignore = "run by `cargo xtask test --kvm`"]
-fn on_debian_12_the_copy_that_survives_a_failure_keeps_its_disks() {
+fn domain_keeps_its_disks_after_a_failed_migration_on_debian_12() {
     fail_at_each_stage(Release::Debian12);
 }
 
 #[test]
 #[ignore = "run by `cargo xtask test --kvm`"]
-fn on_debian_13_the_copy_that_survives_a_failure_keeps_its_disks() {
+fn domain_keeps_its_disks_after_a_failed_migration_on_debian_13() {
     fail_at_each_stage(Release::Debian13);
 }
 
 /// The domain runs on `host` alone, and can write to its disk.
 #[track_caller]
 fn assert_runs_on(host: &Host, other: &Host) {
-    let notes = |host: &Host| host.sh("ls /var/lib/yagura/moves").ok();
+    let journals = |host: &Host| host.sh("ls /var/lib/yagura/moves").ok();
     poll("one copy is left, and runs", || {
         host.domain("db").state().starts_with("running")
             && other.domain("db").state().is_empty()
-            && (notes(host) + &notes(other)).is_empty()
+            && (journals(host) + &journals(other)).is_empty()
     });
     assert_eq!(host.sh("stat -c %U /srv/shared/db.qcow2").ok(), "libvirt-qemu\n");
-    audit(&host.domain("db"));
+    verify_workload(&host.domain("db"));
 }
 
 fn fail_at_each_stage(release: Release) {
@@ -79,38 +79,43 @@ fn fail_at_each_stage(release: Release) {
     assert_contains(a.yagura("migrate db --to b").fails(), "/srv/client.iso has other contents");
     a.virsh("change-media db sda --eject --force --live").ok();
 
-    step("a switch-over that takes too long");
+    step("a switchover that takes too long");
     let set_timeout = |timeout: &str| {
         let edit = format!("sed -i '/^switchover/d; 1i switchover_timeout = \"{timeout}\"'");
         a.sh(&format!("{edit} /etc/yagura/daemon.toml; systemctl reload yagura")).ok();
     };
     set_timeout("1ms");
-    let (_, _, complaint) =
+    let (_, _, stderr) =
         a.yagura("migrate db --to b --downtime 2s").start().finish_within(LONG_TIMEOUT);
     assert_contains(
-        &complaint,
+        &stderr,
         "timed out after 1ms waiting for QEMU to send the state of its devices",
     );
-    assert_contains(complaint, "rolled back from the phase \"switching over\"");
+    assert_contains(stderr, "rolled back from the phase \"switching over\"");
     assert_runs_on(&a, &b);
     set_timeout("60s");
 
     // Host a uses the images as local files, and host b by NFS, so each direction is another case.
     for (from, to) in [(&a, &b), (&b, &a)] {
-        let relay = Relay::to(to.expose(7471));
-        let line = format!("migrate db --to {} --downtime 2s --detach", from.reach(&relay.address));
+        let relay = Relay::to(to.forward_from_local(7471));
+        let line = format!(
+            "migrate db --to {} --downtime 2s --detach",
+            from.forward_to_local(&relay.address)
+        );
 
-        step("an arrival that is aborted after libvirt's Finish");
-        relay.mend(at(Stage::Ready, || false));
+        step("an incoming migration that is aborted after libvirt's Finish");
+        relay.reconnect(hook_at_stage(Stage::Ready, || false));
         from.yagura(&line).ok();
         eventually_within(LONG_TIMEOUT, "the link is cut", || relay.is_cut());
-        relay.mend(|_| true);
+        relay.reconnect(|_| true);
         assert_runs_on(from, to);
 
         step("a source whose daemon dies before libvirt's Confirm");
         let (reached, has_reached) = mpsc::channel();
         let (killed, is_killed) = mpsc::channel();
-        relay.mend(at(Stage::Fate, move || reached.send(()).is_ok() && is_killed.recv().is_ok()));
+        relay.reconnect(hook_at_stage(Stage::DestinationState, move || {
+            reached.send(()).is_ok() && is_killed.recv().is_ok()
+        }));
         from.yagura(&line).ok();
         has_reached.recv_timeout(LONG_TIMEOUT).unwrap();
         from.sh("systemctl kill --signal KILL --kill-whom main yagura").ok();
@@ -121,7 +126,7 @@ fn fail_at_each_stage(release: Release) {
 
 #[test]
 #[ignore = "run by `cargo xtask test --kvm`"]
-fn a_guest_that_runs_a_vm_of_its_own_is_read_watched_split_and_shut_down() {
+fn guest_with_a_nested_vm_can_be_introspected_watched_split_and_shut_down() {
     let [a, b] = kvm_lab().two_hosts(Release::Debian13);
     make_disks(&[&a, &b]);
     let db = a.virt_install("db", SHARED_DISK, &format!("{SMALL} {SHARED_RAM} {CLIENT_CD}"));
@@ -130,7 +135,7 @@ fn a_guest_that_runs_a_vm_of_its_own_is_read_watched_split_and_shut_down() {
     db.sh(
         "modprobe kvm_amd || modprobe kvm_intel; client churn 32 100000; client nest /tmp/rounds",
     );
-    // It ends if its VM has lost a count.
+    // `client nest` exits if its VM's counter is wrong.
     let nested_guest_runs = |host: &Host| {
         let rounds = || host.domain("db").sh("wc -c </tmp/rounds");
         let before = rounds();
@@ -145,7 +150,7 @@ fn a_guest_that_runs_a_vm_of_its_own_is_read_watched_split_and_shut_down() {
     migrate(&a, "db", &b, "--keep 112M --downtime 2s");
     force_page_ins(&b, 8000);
     nested_guest_runs(&b);
-    audit(&b.domain("db"));
+    verify_workload(&b.domain("db"));
     assert_eq!(b.yagura("watch status db --json").json()["total_findings"], 0);
 
     step("a shutdown of its host, without libvirt-guests");

@@ -1,11 +1,11 @@
 //! The package on real KVM hosts, with `qemu:///system`, AppArmor, systemd and domains from virt-install.
 //!
-//! `cargo xtask test` runs the main job, and `cargo xtask test --kvm` the others too.
+//! `cargo xtask test` runs only `operator_workflow`, and `cargo xtask test --kvm` runs them all.
 
 mod guests;
 mod hotplug;
-mod main_job;
 mod migration;
+mod operator_workflow;
 
 use std::time::Duration;
 
@@ -13,7 +13,7 @@ use serde_json::Value;
 use yagura_testkit::{Domain, Host, KvmLab, Run, eventually_within};
 
 use crate::CLIENT;
-use crate::workload::{number, write_pattern_disk};
+use crate::workload::{as_u64, write_pattern_disk};
 
 /// For what takes long on an emulated host, such as a migration or a reboot.
 const LONG_TIMEOUT: Duration = Duration::from_secs(900);
@@ -73,13 +73,14 @@ fn install_client(domain: &Domain) {
     domain.sh("until [ -e /dev/sr0 ]; do sleep 1; done; tar -xf /dev/sr0 -C /usr/bin");
 }
 
-/// Leaves a stopped process with 96 MiB for [`under_pressure`]. Paging would cease if that and the
-/// guest's other work fitted in what its host keeps.
+/// Leaves a stopped process with 96 MiB for [`under_pressure`]. Paging would stop if that and the
+/// guest's other work fitted within `--keep`.
 fn prepare_pressure(domain: &Domain) {
     domain.sh("client reread 96 && pkill -STOP -f '^client reread'");
 }
 
-/// Does `work` while the guest reads more than its host keeps. A reader that has found a wrong word is gone.
+/// Runs `work` while the guest reads more memory than `--keep` allows. The reader exits if it finds
+/// a wrong word, which makes this fail.
 #[track_caller]
 fn under_pressure(domain: &Domain, work: impl FnOnce()) {
     domain.sh("pkill -CONT -f '^client reread'");
@@ -87,10 +88,10 @@ fn under_pressure(domain: &Domain, work: impl FnOnce()) {
     domain.sh("pkill -STOP -f '^client reread'");
 }
 
-/// Keeps db under pressure until so many more pages have been fetched.
+/// Keeps db under memory pressure until `count` more pages have been paged in.
 #[track_caller]
 fn force_page_ins(host: &Host, count: u64) {
-    under_pressure(&host.domain("db"), || drop(pages_in(host, "db", count)));
+    under_pressure(&host.domain("db"), || drop(wait_for_page_ins(host, "db", count)));
 }
 
 /// Waits until a daemon that was restarted has found db's kernel again.
@@ -101,7 +102,7 @@ fn wait_for_daemon(host: &Host) {
 
 /// Has `client churn` check all of its memory, and writes to the root disk past the guest's cache.
 #[track_caller]
-fn audit(domain: &Domain) {
+fn verify_workload(domain: &Domain) {
     let report = domain.sh("set -e; client audit; date >/root/written; sync /root/written
         dd if=/root/written iflag=direct status=none | cmp - /root/written");
     assert!(report.starts_with("0 "), "the workload found bad pages: {report}");
@@ -113,7 +114,7 @@ fn migrate(from: &Host, vm: &str, to: &Host, options: &str) -> Value {
     serde_json::from_str(&command.ok_within(LONG_TIMEOUT)).unwrap()
 }
 
-/// Reboots host b, and reads from the guest's disk how it ended.
+/// Reboots host b, and checks on the guest's disk that the guest shut down cleanly.
 #[track_caller]
 fn assert_reboot_shuts_down_db(host: &Host) {
     // ext4's `needs_recovery` flag in the root partition, which only an unmount clears.
@@ -129,22 +130,22 @@ fn assert_reboot_shuts_down_db(host: &Host) {
     assert!(!is_mounted(), "the guest did not shut down cleanly");
 }
 
-/// Like `eventually`, but it leaves the host's one CPU some time between two questions.
+/// Like `eventually`, but sleeps between attempts to spare the host's single CPU.
 #[track_caller]
-fn poll(what: &str, mut holds: impl FnMut() -> bool) {
+fn poll(what: &str, mut condition: impl FnMut() -> bool) {
     eventually_within(LONG_TIMEOUT, what, || {
-        holds() || (std::thread::sleep(Duration::from_secs(2)), false).1
+        condition() || (std::thread::sleep(Duration::from_secs(2)), false).1
     });
 }
 
-/// Waits until so many more pages have been fetched, and returns the counters.
+/// Waits until `count` more pages have been paged in, and returns the paging counters.
 #[track_caller]
-fn pages_in(host: &Host, vm: &str, count: u64) -> Value {
+fn wait_for_page_ins(host: &Host, vm: &str, count: u64) -> Value {
     let mut paging = host.show(vm)["paging"].take();
-    let enough = number(&paging["page_ins"]) + count;
+    let enough = as_u64(&paging["page_ins"]) + count;
     poll("the guest pages", || {
         paging = host.show(vm)["paging"].take();
-        number(&paging["page_ins"]) >= enough
+        as_u64(&paging["page_ins"]) >= enough
     });
     paging
 }
@@ -162,7 +163,7 @@ fn doctor(host: &Host, vm: &str) -> impl Fn(&str) -> String + use<> {
     }
 }
 
-/// Says how far a long test has come, and when.
+/// Prints a long test's progress, with the elapsed time.
 fn step(what: &str) {
     static START: std::sync::LazyLock<std::time::Instant> =
         std::sync::LazyLock::new(std::time::Instant::now);

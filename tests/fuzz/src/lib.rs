@@ -1,7 +1,8 @@
 //! What the fuzz targets run. Each must return without a panic, in bounded time and memory.
 //!
-//! An input that once failed stays in `findings/TARGET`, and is a test. Those of [`ram`] fit only the image
-//! that they were found on, so they become tests beside the code instead.
+//! An input that once failed is kept in `findings/TARGET`, and replayed as a test. Inputs for
+//! [`ram`] only work with the image that they were found on, so they become unit tests beside the
+//! code instead.
 
 mod peer;
 mod proxy;
@@ -34,18 +35,18 @@ impl<'a> Input<'a> {
         self.array::<1>()[0]
     }
 
-    fn short(&mut self) -> usize {
+    fn u16_as_usize(&mut self) -> usize {
         u16::from_le_bytes(self.array()).into()
     }
 
-    /// So many bytes as the first says.
-    fn piece(&mut self) -> Option<&'a [u8]> {
+    /// Reads a length byte, and then that many bytes.
+    fn length_prefixed(&mut self) -> Option<&'a [u8]> {
         let len = (!self.0.is_empty()).then(|| self.byte())?;
         Some(self.take(len.into()))
     }
 }
 
-/// A kernel's types, as they are and under a header that fits.
+/// Parses the input as BTF, both unchanged and behind a valid header.
 pub fn btf(bytes: &[u8]) {
     let len = bytes.len() as u32;
     let header = [0x01_eb9f, 24, 0, len, len, 7].map(u32::to_le_bytes);
@@ -58,7 +59,7 @@ pub fn btf(bytes: &[u8]) {
     }
 }
 
-/// What our own eBPF programs are supposed to have written.
+/// Parses the input as records from Yagura's own eBPF programs.
 pub fn records(bytes: &[u8]) {
     let _ = Event::parse(&Input(bytes).array::<{ Event::BYTES }>());
     // How the stream is cut up must make no difference.
@@ -70,7 +71,7 @@ pub fn records(bytes: &[u8]) {
     assert_eq!(decode(usize::MAX), decode(61));
 }
 
-/// QEMU's device state and its account of the address space. A guest has a say in both.
+/// Parses the input as QEMU's device state and as its memory map. A guest can influence both.
 pub fn devices(bytes: &[u8]) {
     let view = format!("FlatView #0\n AS \"memory\", root\n{}", String::from_utf8_lossy(bytes));
     let regions = yagura_qemu::mtree::regions(&view, "r");
@@ -87,9 +88,9 @@ pub fn devices(bytes: &[u8]) {
         );
     }
 
-    let (mut qemu, ours) = UnixStream::pair().unwrap();
-    let (mut stream, mut input, mut ends) = (DeviceStream::new(ours), Input(bytes), 0);
-    while let Some(piece) = input.piece().filter(|piece| !piece.is_empty()) {
+    let (mut qemu, host_end) = UnixStream::pair().unwrap();
+    let (mut stream, mut input, mut ends) = (DeviceStream::new(host_end), Input(bytes), 0);
+    while let Some(piece) = input.length_prefixed().filter(|piece| !piece.is_empty()) {
         qemu.write_all(piece).unwrap();
         let (passed, saved) = stream.next_piece().unwrap();
         assert_eq!(passed, piece);

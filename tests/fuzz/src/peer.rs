@@ -1,4 +1,5 @@
-//! What strangers and enrolled hosts say to a store and to a migration's destination, and Redis to us.
+//! Input from unauthenticated clients and enrolled hosts to a store or a migration's destination,
+//! and responses from Redis.
 
 use std::io::{self, Write};
 use std::net::{Shutdown, TcpListener, TcpStream};
@@ -20,28 +21,30 @@ static HOST: LazyLock<(Identity, TcpListener)> = LazyLock::new(|| {
     (identity, TcpListener::bind("127.0.0.1:0").unwrap())
 });
 
-/// Returns once both ends are done. A panic of either is ours.
-fn meet(serve: impl FnOnce(Channel) + Send, call: impl FnOnce(&str)) {
+/// Runs a server and a client, and returns once both are done. A panic in either propagates.
+fn run_connection(serve: impl FnOnce(Channel) + Send, client: impl FnOnce(&str)) {
     let (identity, listener) = &*HOST;
     thread::scope(|scope| {
         scope.spawn(|| Channel::accept(listener.accept().unwrap().0, identity).map(serve));
-        call(&listener.local_addr().unwrap().to_string());
+        client(&listener.local_addr().unwrap().to_string());
     });
 }
 
-/// Sends each piece that is a message, with as many pages as `bulk` says that it announces.
-fn converse<M: Message + Default>(
+/// Sends each piece of the input that decodes as a message, followed by as many pages as `bulk`
+/// returns for it.
+fn send_messages<M: Message + Default>(
     mut input: Input,
     serve: impl FnOnce(Channel) + Send,
     bulk: impl Fn(&mut M) -> usize,
 ) {
-    meet(serve, |address| {
+    run_connection(serve, |address| {
         let mut channel = Channel::connect(address, &HOST.0, Role::Host).unwrap();
-        while let Some(piece) = input.piece() {
+        while let Some(piece) = input.length_prefixed() {
             let Ok(mut message) = M::decode(piece) else { continue };
             let pages = vec![7; bulk(&mut message) * PAGE];
             let _ = channel.send(&message, &pages);
-            // Unread answers would make the close a reset, which could overtake the requests.
+            // Unread responses would turn the close into a reset, which could overtake the
+            // requests.
             let _ = channel.set_patience(Some(std::time::Duration::from_millis(1)));
             let _ = channel.receive::<()>();
         }
@@ -52,8 +55,8 @@ pub fn peer(bytes: &[u8]) {
     let mut input = Input(bytes);
     let dir = tempfile::tempdir_in("/dev/shm").unwrap();
     match input.byte() % 4 {
-        0 => meet(
-            |_| panic!("a stranger was let in"),
+        0 => run_connection(
+            |_| panic!("an unauthenticated client was accepted"),
             |address| {
                 let mut stream = TcpStream::connect(address).unwrap();
                 let _ = stream.write_all(input.0).and(stream.shutdown(Shutdown::Write));
@@ -64,7 +67,7 @@ pub fn peer(bytes: &[u8]) {
             let store = Folder::open(dir.path(), 8 << 20).unwrap();
             store.reserve("a", 0).unwrap();
             let serve = |channel| drop(yagura_page_store::attend(channel, &store));
-            converse(input, serve, |message: &mut StoreRequest| {
+            send_messages(input, serve, |message: &mut StoreRequest| {
                 if message.space.is_empty() {
                     message.space = "a".into();
                 }
@@ -81,7 +84,7 @@ pub fn peer(bytes: &[u8]) {
             create_file(&path, len).unwrap();
             let sink = Sink { file: RamFile::open(&path).unwrap(), pager: None };
             let receiver = Receiver::new(Keys::new(&Secret([1; 32]), "a"), 1, sink);
-            converse(
+            send_messages(
                 input,
                 |channel| receiver.serve(channel),
                 |message: &mut Request| match &message.request {

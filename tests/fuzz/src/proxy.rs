@@ -1,4 +1,4 @@
-//! What a guest's proxy says to the daemon and to a shim.
+//! Input from a guest's proxy to the daemon and to a shim.
 
 use std::io::{self, Read, Write};
 use std::net::Shutdown;
@@ -36,21 +36,21 @@ pub fn session(bytes: &[u8]) {
             assert_eq!(paths::normalise(&paths::normalise(rest)), paths::normalise(rest));
         }
         1 => queue(input),
-        2 => Response::read_untrusted(&*framed, MAX_SMALL_FRAME).iter().for_each(patches),
-        _ => Response::read_untrusted(&*framed, MAX_SMALL_FRAME).iter().for_each(mirrors),
+        2 => Response::read_untrusted(&*framed, MAX_SMALL_FRAME).iter().for_each(check_patches),
+        _ => Response::read_untrusted(&*framed, MAX_SMALL_FRAME).iter().for_each(check_mirrors),
     }
 }
 
-/// Whatever is admitted changes only the buffers that were offered for it.
-fn patches(response: &Response) {
+/// Patches that pass validation may change only the call's output buffers.
+fn check_patches(response: &Response) {
     const UNTOUCHED: u8 = 0xa5;
-    // Each is at this offset, 16 bytes long, with a gap after it. The first points to the last.
+    // Each buffer is 16 bytes long, with a 16-byte gap after it. The first points to the last.
     let flows = [Flow::InOut, Flow::In, Flow::Out, Flow::Text, Flow::Counted, Flow::Out];
     let mut memory = vec![UNTOUCHED; 32 * flows.len()];
     let start = memory.as_mut_ptr() as u64;
-    let places: Vec<_> = (0..flows.len() as u64).map(|index| start + 32 * index).collect();
-    memory[..8].copy_from_slice(&places[5].to_le_bytes());
-    let mut call = Marshal::new(0, &places[..5]);
+    let addresses: Vec<_> = (0..flows.len() as u64).map(|index| start + 32 * index).collect();
+    memory[..8].copy_from_slice(&addresses[5].to_le_bytes());
+    let mut call = Marshal::new(0, &addresses[..5]);
     for (index, flow) in flows.into_iter().enumerate() {
         let slot = if index < 5 { Slot::Argument(index) } else { Slot::Field(0, 0) };
         call.buffer(slot, 16, flow).unwrap().unwrap();
@@ -60,20 +60,20 @@ fn patches(response: &Response) {
         let memory = std::hint::black_box(memory);
         let gaps = memory.chunks(32).flat_map(|part| &part[16..]).chain(&memory[32..48]);
         assert!(gaps.into_iter().all(|&byte| byte == UNTOUCHED));
-        assert!([0, places[5]].map(u64::to_le_bytes).iter().any(|one| memory.starts_with(one)));
+        assert!([0, addresses[5]].map(u64::to_le_bytes).iter().any(|one| memory.starts_with(one)));
     }
 }
 
-/// Memory between two pages of zeros, which must stay so.
-fn fenced(len: usize, work: impl FnOnce(NonNull<u8>)) {
+/// Runs `work` on memory between two pages of zeros, and checks that those stay zero.
+fn with_guard_pages(len: usize, work: impl FnOnce(NonNull<u8>)) {
     let mut map = MmapMut::map_anon(len + 2 * PAGE).unwrap();
     work(NonNull::from(&mut map[PAGE..]).cast());
     assert!(map[..PAGE] == [0; PAGE] && map[PAGE + len..] == [0; PAGE]);
 }
 
-fn mirrors(response: &Response) {
+fn check_mirrors(response: &Response) {
     for shape in [Shape::Plain, Shape::Ring, Shape::PerfRing] {
-        fenced(2 * PAGE, |start| {
+        with_guard_pages(2 * PAGE, |start| {
             // SAFETY: the mapping is aligned, and ours alone until this returns.
             let mut mirror = Mirror::new(unsafe { Shared::new(start, 2 * PAGE) }, shape);
             if response.pulled.iter().try_for_each(|changes| mirror.apply(changes)).is_ok() {
@@ -83,9 +83,9 @@ fn mirrors(response: &Response) {
     }
 }
 
-struct Deaf;
+struct NoDoorbell;
 
-impl Bell for Deaf {
+impl Bell for NoDoorbell {
     fn spin(&mut self, _: impl Fn() -> bool) -> bool {
         false
     }
@@ -101,16 +101,16 @@ impl Bell for Deaf {
 
 /// The guest sets any counter to anything, between the host's reads and writes.
 fn queue(mut input: Input) {
-    fenced(QUEUE_BYTES, |area| {
+    with_guard_pages(QUEUE_BYTES, |area| {
         // SAFETY: the mapping is aligned and zeroed, and outlives the queue.
         let mut queue = unsafe {
             queue::prepare(area, NonZeroU64::MAX);
-            queue::HostEnd::new(area, NonZeroU64::MAX, Deaf)
+            queue::HostEnd::new(area, NonZeroU64::MAX, NoDoorbell)
         };
         for _ in 0..input.0.len().min(128) / 4 {
             match input.byte() % 8 {
-                6 => _ = queue.read_exact(&mut vec![0; input.short()]),
-                7 => _ = queue.write_all(&vec![1; input.short()]),
+                6 => _ = queue.read_exact(&mut vec![0; input.u16_as_usize()]),
+                7 => _ = queue.write_all(&vec![1; input.u16_as_usize()]),
                 // SAFETY: the guest's status lies in the first page.
                 counter => unsafe {
                     area.add(128 + 4 * usize::from(counter % 2)).cast().write(input.array::<4>())
@@ -120,20 +120,20 @@ fn queue(mut input: Input) {
     });
 }
 
-/// A guest that synchronises, and then says anything on its serial port.
+/// Acts as a guest that synchronises, and then sends arbitrary bytes on its serial port.
 pub fn serial(bytes: &[u8]) {
     let ((end, handle), (mut port, theirs)) =
         (HostEnd::new().unwrap(), UnixStream::pair().unwrap());
     let host = thread::spawn(move || end.run([theirs.into()]));
-    let mut heard = Vec::new();
-    while heard.len() < 16 || heard[heard.len() - 16] != b'y' {
+    let mut received = Vec::new();
+    while received.len() < 16 || received[received.len() - 16] != b'y' {
         let mut more = [0; 32 << 10];
         // libFuzzer keeps time with a signal.
         let len = retry_on_intr(|| rustix::io::read(&port, &mut more)).unwrap();
-        heard.extend(&more[..len]);
+        received.extend(&more[..len]);
     }
-    port.write_all(&heard[heard.len() - 16..]).unwrap();
-    // One that is asked for before the echo has been read is closed.
+    port.write_all(&received[received.len() - 16..]).unwrap();
+    // A stream that is opened before the host has read the echo gets closed, so retry.
     let _stream = loop {
         let (mut ours, theirs) = UnixStream::pair().unwrap();
         let _ = ours.write_all(b"hello");
@@ -145,10 +145,10 @@ pub fn serial(bytes: &[u8]) {
             break ours;
         }
     };
-    // As they are, and as packets that are well framed.
+    // Send the pieces either raw or as well-formed packets.
     let mut input = Input(bytes);
-    while let Some(piece) = input.piece() {
-        let said = match *piece {
+    while let Some(piece) = input.length_prefixed() {
+        let packet = match *piece {
             [kind @ 1..=4, channel, len, ..] => {
                 let len = u16::from(len) * 64;
                 let head = [[0xa5, kind], len.to_le_bytes(), [channel % 4, 0], [0; 2]];
@@ -156,7 +156,7 @@ pub fn serial(bytes: &[u8]) {
             }
             _ => piece.into(),
         };
-        port.write_all(&said).unwrap();
+        port.write_all(&packet).unwrap();
     }
     port.shutdown(Shutdown::Write).unwrap();
     host.join().unwrap().unwrap();

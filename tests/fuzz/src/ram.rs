@@ -1,4 +1,4 @@
-//! A real guest's RAM, with some of the words that we read of it changed.
+//! Mutates the words that introspection reads from a real guest's RAM.
 
 use std::collections::BTreeSet;
 use std::fs::File;
@@ -16,24 +16,24 @@ use yagura_watchdog::{Baseline, Isolation, Order, Profile};
 
 use crate::Input;
 
-/// Places in the file, each as often as it was read.
-type Trail = Vec<Range<u64>>;
+/// The ranges of the file that were read, with one entry for each read.
+type ReadTrace = Vec<Range<u64>>;
 
 pub struct Image {
     ram: Arc<GuestRam>,
     os: Arc<dyn GuestOs>,
     profile: Profile,
     monitor: Mutex<Monitor>,
-    /// Of finding the kernel, and of walking it.
-    trails: [Vec<Trail>; 2],
+    /// The reads made while discovering the kernel, and while walking it.
+    traces: [Vec<ReadTrace>; 2],
     _file: File,
 }
 
-/// Notes which pages are read.
+/// Records which pages are read.
 #[derive(Default)]
-struct Spy(Mutex<Trail>);
+struct ReadRecorder(Mutex<ReadTrace>);
 
-impl Pager for Spy {
+impl Pager for ReadRecorder {
     fn presence(&self, page: u64) -> Presence {
         self.0.lock().unwrap().push(page * PAGE..(page + 1) * PAGE);
         Presence::Resident
@@ -48,27 +48,27 @@ impl Pager for Spy {
     }
 }
 
-fn soon() -> Instant {
+fn new_deadline() -> Instant {
     Instant::now() + Duration::from_secs(3)
 }
 
-/// Each is told where in RAM to look, if it looks at a part.
+/// Each query is given an address in RAM, which it uses if it looks at only a part.
 const QUERIES: [fn(&Image, u64); 6] = [
     |image, _| {
-        for process in image.os.processes(soon()).iter().flatten().rev().take(2) {
-            let _ = image.os.read_process(process.pid, 0x40_0000, &mut [0; 64], soon());
+        for process in image.os.processes(new_deadline()).iter().flatten().rev().take(2) {
+            let _ = image.os.read_process(process.pid, 0x40_0000, &mut [0; 64], new_deadline());
         }
     },
-    |image, _| drop(image.os.log(soon())),
+    |image, _| drop(image.os.log(new_deadline())),
     |image, at| {
-        let _ = image.os.free_runs(GuestAddress(at), 512, soon(), &mut drop);
-        let _ = image.os.classify(soon(), &mut drop);
+        let _ = image.os.free_runs(GuestAddress(at), 512, new_deadline(), &mut drop);
+        let _ = image.os.classify(new_deadline(), &mut drop);
     },
     |image, at| {
         let pages =
             || (0..64).map(|index| GuestAddress((at + index * 97 * PAGE) % image.ram.size()));
-        pages().take(4).for_each(|page| drop(image.os.page_users(page, soon())));
-        let _ = image.os.survey(soon(), &mut |survey| {
+        pages().take(4).for_each(|page| drop(image.os.page_users(page, new_deadline())));
+        let _ = image.os.survey(new_deadline(), &mut |survey| {
             pages().for_each(|page| _ = survey.holding(page, &mut Vec::new()));
             for owner in 0..survey.owners().len().min(8) {
                 survey.code(owner).map(|code| survey.read(owner, code.start, &mut [0; 64]));
@@ -78,18 +78,19 @@ const QUERIES: [fn(&Image, u64); 6] = [
     |image, _| {
         let (mut meter, mut seen) = (image.os.clone().meter(), BTreeSet::new());
         for _ in 0..2 {
-            let _ = meter.read(Instant::now(), soon(), true, &mut |activity| {
+            let _ = meter.read(Instant::now(), new_deadline(), true, &mut |activity| {
                 if let yagura_introspect::Activity::Seen(one) = activity {
                     seen.insert((one.pid, one.start_ns));
                 }
             });
         }
-        let (Ok(mailbox), Ok(found)) = (image.os.mailbox(), image.os.addressees(&seen, soon()))
+        let (Ok(mailbox), Ok(found)) =
+            (image.os.mailbox(), image.os.addressees(&seen, new_deadline()))
         else {
             return;
         };
         let letters: Vec<_> = found.iter().take(2).map(|&(to, _)| (to, Letter::Stop)).collect();
-        // Posting writes, which the next input must not see.
+        // Sending signals writes to RAM, which the next input must not see.
         let frames = mailbox.frames(&Vec::from_iter(letters.iter().map(|(to, _)| *to)));
         let before = frames.iter().filter_map(|frame| {
             let mut page = vec![0; PAGE as usize];
@@ -108,7 +109,7 @@ const QUERIES: [fn(&Image, u64); 6] = [
 ];
 
 impl Image {
-    /// The one in `$YAGURA_FUZZ_RAM`.
+    /// The image that `$YAGURA_FUZZ_RAM` names.
     pub fn shared() -> &'static Self {
         static IMAGE: LazyLock<Image> = LazyLock::new(|| {
             let path =
@@ -118,7 +119,7 @@ impl Image {
         &IMAGE
     }
 
-    /// Of a RAM file without a PCI hole.
+    /// Copies a RAM file, which must have no PCI hole.
     pub fn copy(path: &Path) -> Self {
         let mut file = File::from(memfd_create("image", MemfdFlags::CLOEXEC).unwrap());
         let len = std::io::copy(&mut File::open(path).unwrap(), &mut file).unwrap();
@@ -137,38 +138,38 @@ impl Image {
             os,
             profile,
             monitor: monitor.into(),
-            trails: Default::default(),
+            traces: Default::default(),
             _file: file,
         };
 
-        let finding = vec![
-            image.trail(|| _ = image.os.is_current()),
-            image.trail(|| drop(image.os.describe(soon()))),
-            image.trail(|| drop(Baseline::take(&image.profile, &image.ram, None))),
+        let discovery = vec![
+            image.trace(|| _ = image.os.is_current()),
+            image.trace(|| drop(image.os.describe(new_deadline()))),
+            image.trace(|| drop(Baseline::take(&image.profile, &image.ram, None))),
         ];
         let query = |query: &fn(&Image, u64)| {
-            image.trail(|| (0..8).for_each(|n| query(&image, n * len / 8)))
+            image.trace(|| (0..8).for_each(|n| query(&image, n * len / 8)))
         };
         let mut walking: Vec<_> = QUERIES[..5].iter().map(query).collect();
         // A monitor maps RAM itself. It reads the processes, and the instructions that may be rewritten.
-        let (memory, brief) = (Query::new(&image.ram, soon()), baseline.brief());
+        let (memory, brief) = (Query::new(&image.ram, new_deadline()), baseline.brief());
         let place = |address| brief.plan.address_map().tables.translate(&memory, address).ok();
         let sites = brief.sites.iter().filter_map(|site| place(site.address).map(|at| at..at + 1));
         walking.push(
-            sites.chain(walking[0].iter().cloned()).chain(finding[2].iter().cloned()).collect(),
+            sites.chain(walking[0].iter().cloned()).chain(discovery[2].iter().cloned()).collect(),
         );
-        image.trails = [finding, walking];
+        image.traces = [discovery, walking];
         image
     }
 
-    fn trail(&self, work: impl FnOnce()) -> Trail {
-        let spy = Arc::new(Spy::default());
-        self.ram.file().set_pager(Some(Arc::downgrade(&(spy.clone() as Arc<dyn Pager>))));
+    fn trace(&self, work: impl FnOnce()) -> ReadTrace {
+        let recorder = Arc::new(ReadRecorder::default());
+        self.ram.file().set_pager(Some(Arc::downgrade(&(recorder.clone() as Arc<dyn Pager>))));
         work();
         self.ram.file().set_pager(None);
-        let trail = std::mem::take(&mut *spy.0.lock().unwrap());
-        assert!(!trail.is_empty());
-        trail
+        let trace = std::mem::take(&mut *recorder.0.lock().unwrap());
+        assert!(!trace.is_empty());
+        trace
     }
 
     fn word(&self, at: u64) -> u64 {
@@ -177,24 +178,24 @@ impl Image {
     }
 
     /// Most words of a page are zeros that nobody reads, so those are passed over.
-    fn pick(&self, trail: &Trail, input: &mut Input) -> u64 {
-        let Range { start, end } = trail[(input.short() * trail.len()) >> 16];
-        let (words, first) = ((end - start).div_ceil(8), input.short() as u64);
+    fn pick(&self, trace: &ReadTrace, input: &mut Input) -> u64 {
+        let Range { start, end } = trace[(input.u16_as_usize() * trace.len()) >> 16];
+        let (words, first) = ((end - start).div_ceil(8), input.u16_as_usize() as u64);
         let mut places = (0..words).map(|index| start + (first + index) % words * 8);
         places.find(|&at| first >> 15 == 1 || self.word(at) != 0).unwrap_or(start)
     }
 
-    fn with_edits(&self, trail: &Trail, mut input: Input, work: impl FnOnce()) {
+    fn with_edits(&self, trace: &ReadTrace, mut input: Input, work: impl FnOnce()) {
         const EDGES: [u64; 8] = [0, 1, !0, 1 << 63, !0 >> 1, 0xffff_ffff, 0x7fff_ffff, !0xfff];
         let mut before = Vec::new();
         while !input.0.is_empty() {
-            let at = self.pick(trail, &mut input).min(self.ram.size() - 8);
+            let at = self.pick(trace, &mut input).min(self.ram.size() - 8);
             let (old, how) = (self.word(at), input.byte());
             let new = match how % 5 {
                 0 => EDGES[usize::from(how >> 5)],
                 1 => old ^ u64::from(input.byte()) << (8 * (how >> 5)),
                 2 => old.wrapping_add_signed(8 * i64::from(input.byte() as i8)),
-                3 => self.word(self.pick(trail, &mut input)),
+                3 => self.word(self.pick(trace, &mut input)),
                 _ => u64::from_le_bytes(input.array()),
             };
             before.push((at, old));
@@ -210,13 +211,15 @@ impl Image {
     pub fn discover(&self, bytes: &[u8]) {
         let mut input = Input(bytes);
         let part = usize::from(input.byte()) % 3;
-        self.with_edits(&self.trails[0][part], input, || {
+        self.with_edits(&self.traces[0][part], input, || {
             if part == 2 {
                 return drop(Baseline::take(&self.profile, &self.ram, None));
             }
-            let Ok(os) = yagura_introspect::discover(&self.ram, None, soon()) else { return };
-            let _ = (os.processes(soon()), os.log(soon()));
-            let _ = os.free_runs(GuestAddress(0), 4096, soon(), &mut drop);
+            let Ok(os) = yagura_introspect::discover(&self.ram, None, new_deadline()) else {
+                return;
+            };
+            let _ = (os.processes(new_deadline()), os.log(new_deadline()));
+            let _ = os.free_runs(GuestAddress(0), 4096, new_deadline(), &mut drop);
             let _ = Profile::new(&*os, &self.ram)
                 .map(|profile| Baseline::take(&profile, &self.ram, None));
         });
@@ -226,7 +229,7 @@ impl Image {
     pub fn walk(&self, bytes: &[u8]) {
         let mut input = Input(bytes);
         let (query, at) = (usize::from(input.byte()) % QUERIES.len(), u64::from(input.byte() % 8));
-        self.with_edits(&self.trails[1][query], input, || {
+        self.with_edits(&self.traces[1][query], input, || {
             QUERIES[query](self, at * self.ram.size() / 8)
         });
     }

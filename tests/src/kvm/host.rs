@@ -28,7 +28,7 @@ const NO_PERIODIC_TIMER: &str = "kvm.min_timer_period_us=2000000000";
 /// Where a host has its own copy of the guests' base image.
 const LOCAL_IMAGES: &str = "/var/lib/libvirt/images";
 
-/// When dropped, checks that the host's kernel came to no harm.
+/// When dropped, checks that the host's kernel did not crash.
 pub struct Host {
     pub name: &'static str,
     /// The master that all other ssh commands share. It also forwards libvirt's socket.
@@ -44,7 +44,7 @@ fn free_port() -> u16 {
 }
 
 /// A command that is killed if the test process ends, however it does.
-fn tied_to_us(program: impl AsRef<Path>) -> Command {
+fn killed_with_parent(program: impl AsRef<Path>) -> Command {
     let mut command = Command::new("setpriv");
     command.args(["--pdeathsig", "KILL"]).arg(program.as_ref());
     command
@@ -53,7 +53,7 @@ fn tied_to_us(program: impl AsRef<Path>) -> Command {
 /// QEMU 10, from Debian 13's image, whatever the machine has: the emulated SVM is tested with that.
 fn emulator(lab: &KvmLab) -> Command {
     let qemu = host_image(&lab.cache, Release::Debian13).join("qemu");
-    let mut command = tied_to_us(qemu.join("lib/ld-linux-x86-64.so.2"));
+    let mut command = killed_with_parent(qemu.join("lib/ld-linux-x86-64.so.2"));
     command.arg("--library-path").arg(qemu.join("lib")).arg(qemu.join("qemu-system-x86_64"));
     command.arg("-L").arg(qemu.join("qemu")).arg("-L").arg(qemu.join("seabios"));
     command.env("QEMU_MODULE_DIR", qemu.join("lib/qemu"));
@@ -61,7 +61,7 @@ fn emulator(lab: &KvmLab) -> Command {
 }
 
 impl Host {
-    /// Starts host 1, or host 2 with a cable to its `peer`. It does not wait for the boot.
+    /// Starts host 1, or host 2 with a network link to its `peer`. Does not wait for the boot.
     pub(super) fn start(lab: &KvmLab, release: Release, number: u8, peer: Option<&Self>) -> Self {
         let (name, image) = (["a", "b"][usize::from(number) - 1], host_image(&lab.cache, release));
         let scratch = tempfile::Builder::new().prefix("yagura-kvm-").tempdir().unwrap();
@@ -169,14 +169,14 @@ impl Host {
     }
 
     /// Makes one of its ports reachable on this machine's loopback, and returns that address.
-    pub fn expose(&self, port: u16) -> String {
+    pub fn forward_from_local(&self, port: u16) -> String {
         let address = format!("127.0.0.1:{}", free_port());
         self.ssh().args(["-O", "forward", "-L", &format!("{address}:127.0.0.1:{port}")]).ok();
         address
     }
 
     /// Makes an address of this machine reachable on the host's loopback, and returns that address.
-    pub fn reach(&self, address: &str) -> String {
+    pub fn forward_to_local(&self, address: &str) -> String {
         let port = self.ssh().args(["-O", "forward", "-R", &format!("0:{address}")]).ok();
         format!("127.0.0.1:{}", port.trim())
     }

@@ -1,4 +1,4 @@
-//! What the network and the stores get to see, and what becomes of their lies.
+//! What the network and the stores can read, and what happens when they tamper with pages.
 
 use std::collections::BTreeSet;
 use std::fs;
@@ -6,8 +6,8 @@ use std::sync::{Arc, Mutex};
 
 use yagura_testkit::{Lab, Relay, Run, eventually};
 
-use crate::workload::{Lie, MIB, Witness, audit, number};
-use crate::{CLIENT, assert_contains, equipped, new_lab};
+use crate::workload::{MIB, StoreFault, TestStore, as_u64, verify_workload};
+use crate::{CLIENT, assert_contains, new_lab, with_test_tools};
 
 type Marks = Arc<Mutex<BTreeSet<String>>>;
 
@@ -21,9 +21,9 @@ fn find_marks(bytes: &[u8], marks: &Marks) {
     }
 }
 
-fn tapped(lab: &Lab, node: &str, marks: &Marks) -> Relay {
+fn tapping_relay(lab: &Lab, node: &str, marks: &Marks) -> Relay {
     let (relay, marks) = (Relay::to(lab.address(node)), marks.clone());
-    relay.mend(move |frame| {
+    relay.reconnect(move |frame| {
         [frame.tls, frame.bulk].into_iter().for_each(|part| find_marks(part, &marks));
         true
     });
@@ -36,56 +36,56 @@ fn search_store(lab: &Lab, marks: &Marks) {
     }
 }
 
-/// Those that have been found since the last call.
-fn found(marks: &Marks) -> String {
+/// Returns the marks found since the last call.
+fn take_marks(marks: &Marks) -> String {
     Vec::from_iter(std::mem::take(&mut *marks.lock().unwrap())).join(" ")
 }
 
 #[test]
-fn secrets_show_neither_on_the_wire_nor_in_a_store() {
+fn guest_data_is_not_readable_on_the_network_or_in_a_store() {
     let (lab, marks) = (new_lab(), Marks::default());
-    let vm = lab.up("web", &equipped("--link serial"));
-    let [a, b, store] = ["a", "b", "s1"].map(|node| tapped(&lab, node, &marks));
+    let vm = lab.up("web", &with_test_tools("--link serial"));
+    let [a, b, store] = ["a", "b", "s1"].map(|node| tapping_relay(&lab, node, &marks));
     let split = format!("--keep 64M --replicas 1 --store {}", store.address);
     vm.sh("client plant used; client spend 200 freed").ok();
 
-    let report = vm.migrate_by(&b.address, &split);
-    assert!(number(&report["free_bytes"]) > 150 * MIB && report["unsealed_bytes"] == 0, "{report}");
+    let report = vm.migrate_via(&b.address, &split);
+    assert!(as_u64(&report["free_bytes"]) > 150 * MIB && report["unsealed_bytes"] == 0, "{report}");
     vm.sh("client spend 200 freed").ok();
-    assert!(number(&vm.show()["paging"]["page_outs"]) > 30_000);
+    assert!(as_u64(&vm.show()["paging"]["page_outs"]) > 30_000);
     search_store(&lab, &marks);
-    vm.migrate_by(&a.address, "");
-    assert_eq!(found(&marks), "");
+    vm.migrate_via(&a.address, "");
+    assert_eq!(take_marks(&marks), "");
 
     // The same search finds them without protection.
     vm.sh("client spend 200 freed").ok();
-    let report = vm.migrate_by(&b.address, &format!("{split} --protect none"));
+    let report = vm.migrate_via(&b.address, &format!("{split} --protect none"));
     assert_contains(report["warnings"][0].as_str().unwrap(), "can read and change");
-    assert!(number(&report["free_bytes"]) > 150 * MIB);
-    assert_contains(found(&marks), "used-fixed used-named used-other");
+    assert!(as_u64(&report["free_bytes"]) > 150 * MIB);
+    assert_contains(take_marks(&marks), "used-fixed used-named used-other");
     vm.sh("client spend 200 freed").ok();
-    found(&marks);
+    take_marks(&marks);
     search_store(&lab, &marks);
-    assert_contains(found(&marks), "freed");
+    assert_contains(take_marks(&marks), "freed");
 
     // Inside TLS, only the store sees them.
     vm.migrate("");
     ["a", "b"].into_iter().for_each(|host| lab.configure(host, "pages_in_tls = true"));
-    found(&marks);
-    vm.migrate_by(&b.address, &format!("{split} --protect none"));
+    take_marks(&marks);
+    vm.migrate_via(&b.address, &format!("{split} --protect none"));
     vm.sh("client spend 200 freed").ok();
-    assert_eq!(found(&marks), "");
+    assert_eq!(take_marks(&marks), "");
     search_store(&lab, &marks);
-    assert_contains(found(&marks), "freed");
+    assert_contains(take_marks(&marks), "freed");
     vm.yagura("unsplit web").ok();
-    assert_eq!(found(&marks), "");
+    assert_eq!(take_marks(&marks), "");
 }
 
 #[test]
-fn rules_exempt_what_they_name_and_nothing_else() {
+fn policy_exempts_only_the_matching_pages_from_encryption() {
     let (lab, marks) = (new_lab(), Marks::default());
-    let vm = lab.up("web", &equipped("--kernel 6.12"));
-    let [a, b, store] = ["a", "b", "s1"].map(|node| tapped(&lab, node, &marks));
+    let vm = lab.up("web", &with_test_tools("--kernel 6.12"));
+    let [a, b, store] = ["a", "b", "s1"].map(|node| tapping_relay(&lab, node, &marks));
     let [_, by_pid, told, untold, ..] =
         ["name", "pid", "told", "untold", "range", "vars", "vault", "fork sh"]
             .map(|names| vm.sh(&format!("client plant {names}")).ok());
@@ -111,26 +111,26 @@ fn rules_exempt_what_they_name_and_nothing_else() {
     let selective = format!("--protect selective --policy {}", file.display());
     let exempt = "name-fixed name-named name-other pid-fixed pid-named pid-other range-fixed told-fixed told-named told-other vars-named";
 
-    // The first move changes the link, over which the announcement must come again.
+    // The first migration changes the link, so the announcement must be sent again.
     fs::write(&file, format!("{policy}[[seal]]\nprocess = \"vault\"")).unwrap();
     let reconnects = || eventually("the proxy is back", || vm.show()["proxy"]["connected"] == true);
-    vm.migrate_by(&b.address, "");
+    vm.migrate_via(&b.address, "");
     reconnects();
-    vm.migrate_by(&a.address, &selective);
-    assert_eq!(found(&marks), exempt);
+    vm.migrate_via(&a.address, &selective);
+    assert_eq!(take_marks(&marks), exempt);
 
-    // With room for all, what the store sees is page-outs.
+    // All pages fit on the destination, so the store sees only page-outs.
     fs::write(&file, policy).unwrap();
     reconnects();
-    let report = vm.migrate_by(
+    let report = vm.migrate_via(
         &b.address,
         &format!("{selective} --keep 50% --replicas 1 --store {}", store.address),
     );
-    assert_eq!((found(&marks), &report["store_bytes"]), (format!("code {exempt}"), &0.into()));
-    // A page is sealed if the kernel's records of it have left first, which they do unless they are in
-    // use. Reading smaps uses them, and not the pages.
+    assert_eq!((take_marks(&marks), &report["store_bytes"]), (format!("code {exempt}"), &0.into()));
+    // A page is encrypted if the kernel's metadata for it was evicted first, which happens unless
+    // the metadata is in use. Reading smaps uses the metadata, but not the pages.
     vm.sh("killall name").ok();
-    eventually("exempt pages are paged out as they are", || {
+    eventually("exempt pages are paged out unencrypted", || {
         let keep_records = "while grep -q VmFlags /proc/$pid/smaps; do wc /proc/$pid/smaps; done";
         vm.sh(&format!(
             "client plant name >/tmp/pid; read pid </tmp/pid; {keep_records} >/dev/null 2>&1 &"
@@ -140,35 +140,36 @@ fn rules_exempt_what_they_name_and_nothing_else() {
         marks.lock().unwrap().iter().any(|mark| mark.starts_with("name"))
     });
     let allowed = format!("code {exempt}");
-    assert!(found(&marks).split(' ').all(|mark| allowed.split(' ').any(|one| one == mark)));
+    assert!(take_marks(&marks).split(' ').all(|mark| allowed.split(' ').any(|one| one == mark)));
     vm.yagura("unsplit web").ok();
 }
 
 #[test]
-fn a_lying_store_stalls_the_guest_and_never_fools_it() {
+fn tampered_pages_stall_the_guest_and_are_never_accepted() {
     let lab = new_lab();
-    let vm = lab.up("web", &equipped("--link serial"));
-    let (store, address) = Witness::start(&lab, 1 << 30);
+    let vm = lab.up("web", &with_test_tools("--link serial"));
+    let (store, address) = TestStore::start(&lab, 1 << 30);
     vm.sh("client churn 128 200").ok();
 
-    // On its way to the host, too.
+    // Tampering on the way to the destination host is detected too.
     let relay = Relay::to(lab.address("b"));
-    relay.mend(|frame| {
+    relay.reconnect(|frame| {
         frame.bulk.iter_mut().take(1).for_each(|byte| *byte ^= 1);
         true
     });
-    assert_contains(vm.migrating(&relay.address, "").fails(), "it was changed on the way");
+    assert_contains(vm.migrate_command(&relay.address, "").fails(), "it was changed on the way");
 
     vm.migrate(&format!("--keep 96M --replicas 1 --store {address}"));
     let stall = || vm.show()["paging"]["stall"].as_str().map(String::from);
-    for lie in [Lie::Flip, Lie::Swap, Lie::Replay, Lie::Withhold] {
-        *store.lie.lock().unwrap() = Some(lie);
-        let named = if lie == Lie::Withhold { "does not have page" } else { "fails its check" };
-        eventually("the guest waits", || {
-            stall().is_some_and(|why| why.contains(named) && why.contains(&address))
+    for fault in [StoreFault::Flip, StoreFault::Swap, StoreFault::Replay, StoreFault::Withhold] {
+        *store.fault.lock().unwrap() = Some(fault);
+        let expected =
+            if fault == StoreFault::Withhold { "does not have page" } else { "fails its check" };
+        eventually("the guest stalls", || {
+            stall().is_some_and(|why| why.contains(expected) && why.contains(&address))
         });
-        *store.lie.lock().unwrap() = None;
-        audit(&vm);
+        *store.fault.lock().unwrap() = None;
+        verify_workload(&vm);
         assert_eq!(stall(), None);
     }
 }

@@ -17,20 +17,20 @@ fn set_uefi_variable(host: &Host) -> String {
 }
 
 #[test]
-fn the_main_job() {
+fn adopt_watch_migrate_page_and_reboot_the_host() {
     step("booting two hosts");
     let [a, b] = kvm_lab().two_hosts(Release::Debian13);
     make_disks(&[&a, &b]);
     thread::scope(|scope| {
-        scope.spawn(|| adopt_and_watch_a_default_domain(&b));
-        start_a_busy_domain(&a);
+        scope.spawn(|| adopt_and_watch_default_domain(&b));
+        start_busy_domain(&a);
     });
-    split_and_bring_back(&a, &b);
-    page_by_reading_alone(&a, &b);
-    reboot_the_host_of_a_split_domain(&b);
+    split_and_migrate_back(&a, &b);
+    check_clean_pages_are_not_uploaded_again(&a, &b);
+    reboot_host_of_split_domain(&b);
 }
 
-fn adopt_and_watch_a_default_domain(host: &Host) {
+fn adopt_and_watch_default_domain(host: &Host) {
     step("installing a default domain");
     let web = host.virt_install("web", LOCAL_DISK, HOTPLUGGABLE);
     step("adopting it");
@@ -42,23 +42,23 @@ fn adopt_and_watch_a_default_domain(host: &Host) {
 
     step("rebooting it");
     let boot = || web.sh("cat /proc/sys/kernel/random/boot_id");
-    let (first_boot, starts) = (boot(), hotplug::coverage(host)["starts"].clone());
+    let (first_boot, starts) = (boot(), hotplug::tool_status(host)["starts"].clone());
     web.spawn("systemctl reboot");
-    poll("the tool is not covered", || hotplug::coverage(host)["covered"] == false);
-    poll("the tool is started again", || hotplug::coverage(host)["starts"] != starts);
+    poll("the tool is not covered", || hotplug::tool_status(host)["covered"] == false);
+    poll("the tool is started again", || hotplug::tool_status(host)["starts"] != starts);
     assert_ne!(boot(), first_boot);
-    poll("the new boot is watched", || hotplug::watch(host)["state"] == "watching");
+    poll("the new boot is watched", || hotplug::watch_status(host)["state"] == "watching");
 
     step("adding a DIMM");
-    hotplug::add_a_dimm(host, &web);
+    hotplug::add_dimm(host, &web);
     step("adding a vCPU");
-    hotplug::add_a_vcpu(host, &web);
+    hotplug::add_vcpu(host, &web);
     hotplug::assert_no_findings(host);
     host.virsh("destroy web").ok();
     step("done with the default domain");
 }
 
-pub fn start_a_busy_domain(host: &Host) {
+pub fn start_busy_domain(host: &Host) {
     let options = format!(
         "{SMALL} {SHARED_RAM} {CLIENT_CD} --autostart --vsock cid.auto=yes \
          --disk /srv/shared/pattern,format=raw,cache=none,bus=virtio \
@@ -75,18 +75,18 @@ nvram.template=/usr/share/OVMF/OVMF_VARS_4M.fd"
     prepare_pressure(&db);
     db.sh(&format!("{}; client churn 16 100000 /dev/vdb", set_uefi_variable(host)));
     host.yagura("vm adopt db --proxy").ok();
-    let verdict = doctor(host, "db");
+    let diagnosis = doctor(host, "db");
     for feature in ["ps", "bpf", "bpf-mapped", "write-tracking", "migration-socket", "stores"] {
-        assert_eq!(verdict(feature), "works", "{feature}");
+        assert_eq!(diagnosis(feature), "works", "{feature}");
     }
-    assert_eq!(verdict("split"), "untried");
+    assert_eq!(diagnosis("split"), "untried");
     step("the UEFI domain is adopted");
 }
 
-pub fn split_and_bring_back(a: &Host, b: &Host) {
+pub fn split_and_migrate_back(a: &Host, b: &Host) {
     step("splitting");
     let report = migrate(a, "db", b, "--keep 112M --downtime 2s");
-    assert!(number(&report["store_bytes"]) > 32 * MIB, "{report}");
+    assert!(as_u64(&report["store_bytes"]) > 32 * MIB, "{report}");
     assert_eq!(a.domain("db").state(), "");
     let db = b.domain("db");
     assert_contains(
@@ -95,12 +95,12 @@ pub fn split_and_bring_back(a: &Host, b: &Host) {
     );
     step("paging");
     under_pressure(&db, || {
-        pages_in(b, "db", 2000);
+        wait_for_page_ins(b, "db", 2000);
         step("killing the daemon and a store");
         b.sh("systemctl kill --signal KILL --kill-whom main yagura").ok();
         a.sh("systemctl kill --signal KILL --kill-whom main yagura-store").ok();
         wait_for_daemon(b);
-        pages_in(b, "db", 2000);
+        wait_for_page_ins(b, "db", 2000);
     });
 
     step("hot-plugging a disk");
@@ -109,13 +109,13 @@ pub fn split_and_bring_back(a: &Host, b: &Host) {
     db.sh("until [ -e /dev/vdc ]; do sleep 1; done
         dd if=/dev/vdb of=/dev/vdc bs=256k count=4 iflag=direct oflag=direct");
     db.sh(&set_uefi_variable(b));
-    audit(&db);
+    verify_workload(&db);
 
     step("bringing it back whole");
     assert_eq!(migrate(b, "db", a, "--downtime 2s")["store_bytes"], 0);
     assert_eq!(b.domain("db").state(), "");
     let db = a.domain("db");
-    audit(&db);
+    verify_workload(&db);
     db.sh("dd if=/dev/vdc bs=256k count=4 iflag=direct | cmp -n 1M - /dev/vdb");
     assert_eq!(
         db.sh("grep -aho 'set on .' /sys/firmware/efi/efivars/?-1234*"),
@@ -126,30 +126,30 @@ pub fn split_and_bring_back(a: &Host, b: &Host) {
     assert_eq!(a.show("db")["proxy"]["link"], "vsock");
 }
 
-fn page_by_reading_alone(a: &Host, b: &Host) {
+fn check_clean_pages_are_not_uploaded_again(a: &Host, b: &Host) {
     step("splitting a guest that only reads");
     a.domain("db").sh("pkill -KILL -f '^client churn'; pkill -CONT -f '^client reread'");
     migrate(a, "db", b, "--keep 96M --downtime 2s");
-    // What came to b with the migration has no copy in a store before it is first evicted.
+    // Pages that were migrated to b have no replica in a store until they are first evicted.
     let local_pages = 96 * MIB / 4096;
-    let before = pages_in(b, "db", local_pages);
-    // The guest's kernel writes too, and its pages are evicted in bursts. So the count covers all of
-    // local memory at least once, and goes on from the same start if it is high.
+    let before = wait_for_page_ins(b, "db", local_pages);
+    // The guest's kernel writes too, and its pages are evicted in bursts. So measure over at least
+    // one turnover of local memory, and extend the same measurement if the ratio is high.
     let uploads_little = |_| {
-        let after = pages_in(b, "db", local_pages);
+        let after = wait_for_page_ins(b, "db", local_pages);
         let [ins, uploads] =
-            ["page_ins", "page_uploads"].map(|key| number(&after[key]) - number(&before[key]));
+            ["page_ins", "page_uploads"].map(|key| as_u64(&after[key]) - as_u64(&before[key]));
         step(&format!("{uploads} pages were uploaded for {ins} paged in"));
         uploads * 20 < ins
     };
     assert!((0..8).any(uploads_little), "5% or more of the pages were uploaded");
-    // It ends at the first wrong word.
+    // The reader exits at the first wrong word, so pkill fails if it found one.
     b.domain("db").sh("pkill client");
 }
 
-fn reboot_the_host_of_a_split_domain(host: &Host) {
+fn reboot_host_of_split_domain(host: &Host) {
     step("rebooting its host");
-    assert!(number(&host.show("db")["paging"]["remote_bytes"]) > 0);
+    assert!(as_u64(&host.show("db")["paging"]["remote_bytes"]) > 0);
     host.virsh("autostart db --disable").ok();
     assert_reboot_shuts_down_db(host);
     step("done");

@@ -11,14 +11,14 @@ use rustix::process::Signal;
 use serde_json::Value;
 use yagura_testkit::{Guest, Mode, Run, Running, eventually, signal};
 
-use crate::lifetimes::holder;
-use crate::workload::number;
-use crate::{assert_contains, client, equipped, new_lab};
+use crate::lifetimes::start_map_holder;
+use crate::workload::as_u64;
+use crate::{assert_contains, client, new_lab, with_test_tools};
 
-/// What a sentry says of a program that the host does not have, run by a user that it does not know.
+/// What `client sentry` reports for a program and a user that exist only in the guest.
 fn sentry_report(vm: &Guest, mut sentry: Running) -> [String; 2] {
     let own = sentry.expect("watching");
-    // A process of the guest's with its number would be hidden.
+    // The tool ignores events with its own pid, so a guest process with that pid would be hidden.
     let pid: u32 = own.rsplit(' ').next().unwrap().parse().unwrap();
     assert!(
         !(300..20_000).contains(&pid)
@@ -35,9 +35,9 @@ fn sentry_report(vm: &Guest, mut sentry: Running) -> [String; 2] {
 }
 
 #[test]
-fn a_monitor_describes_the_guest_and_every_attach_point_fires() {
+fn monitoring_tool_sees_the_guest_and_every_attach_point_fires() {
     let lab = new_lab();
-    let vm = lab.up("web", &equipped("--kernel 6.12 --module sch_ingress --module cls_bpf"));
+    let vm = lab.up("web", &with_test_tools("--kernel 6.12 --module sch_ingress --module cls_bpf"));
     vm.sh("mkdir /opt; cp /bin/busybox /opt/sleep; echo carol:x:4242:0::/:/bin/sh >>/etc/passwd")
         .ok();
     let inside = sentry_report(&vm, vm.sh("client sentry; sleep 999").start());
@@ -55,11 +55,11 @@ fn a_monitor_describes_the_guest_and_every_attach_point_fires() {
             vm.sh(&format!("bpftool map dump pinned /sys/fs/bpf/{mode:?}")).ok(),
             "value: 2a",
         );
-        every_event_is_received_or_counted(&vm, mode);
+        check_every_event_is_received_or_counted_as_lost(&vm, mode);
     }
 }
 
-fn every_event_is_received_or_counted(vm: &Guest, mode: Mode) {
+fn check_every_event_is_received_or_counted_as_lost(vm: &Guest, mode: Mode) {
     let copy = if mode == Mode::Copied { "--copy" } else { "" };
     let mut trace = vm.yagura(&format!("trace web open {copy}"));
     let mut trace = trace.stdout(Stdio::piped()).stderr(Stdio::piped()).spawn().unwrap();
@@ -75,7 +75,7 @@ fn every_event_is_received_or_counted(vm: &Guest, mode: Mode) {
 }
 
 #[test]
-fn a_tool_has_no_privilege_and_the_options_say_what_is_whose() {
+fn tool_is_unprivileged_and_options_select_host_or_guest_resources() {
     let lab = new_lab();
     let vm = lab.up("web", "");
     let sh = |options: &str, script: &str| {
@@ -93,10 +93,10 @@ fn a_tool_has_no_privilege_and_the_options_say_what_is_whose() {
     let user_of = |pid: u64| fs::metadata(format!("/proc/{pid}/task/{pid}")).unwrap().uid();
     let mut users = BTreeSet::from([0, 65534]);
     for (guest, name) in [(&vm, "web"), (&other, "other")] {
-        let tool = holder(guest, Mode::Mapped, "mine");
+        let tool = start_map_holder(guest, Mode::Mapped, "mine");
         guest.yagura(&format!("watch start {name}")).ok();
         let status = guest.yagura(&format!("watch status {name} --json")).json();
-        let monitor_pid = number(&status["monitor_pid"]);
+        let monitor_pid = as_u64(&status["monitor_pid"]);
         users.extend([guest.qemu_pid().into(), tool.tool_pid().into(), monitor_pid].map(user_of));
         guest.yagura(&format!("watch stop {name}")).ok();
     }
@@ -108,12 +108,12 @@ fn a_tool_has_no_privilege_and_the_options_say_what_is_whose() {
     assert_contains(sh("", &call).fails(), "Connection refused");
     sh("--network", &call).ok();
 
-    // A guest's pid, and a host's, reach nobody here.
+    // The tool can signal neither a guest process nor a host process.
     let mut bystander = Command::new("sleep").arg("999").start();
-    let guests = vm.sh("pidof yagura-lab-agent").ok();
+    let guest_pid = vm.sh("pidof yagura-lab-agent").ok();
     for options in ["", "--no-sandbox"] {
         assert_contains(
-            sh(options, &format!("kill -0 {guests} kill {guests}")).fails(),
+            sh(options, &format!("kill -0 {guest_pid} kill {guest_pid}")).fails(),
             "a tool cannot signal it",
         );
         assert_contains(
@@ -166,8 +166,8 @@ fn a_tool_has_no_privilege_and_the_options_say_what_is_whose() {
     );
     assert_contains(&explained, "openat(/etc/debian_version): host, since");
 
-    // The second reading of the symbols is the daemon's, until a module comes or goes.
-    // No shell, which may read the guest's /etc/passwd as it starts.
+    // The second read of the symbols comes from the daemon's cache, which is valid until a module
+    // is loaded or unloaded. Avoid a shell, which may read the guest's /etc/passwd as it starts.
     let grep = "bpf web --explain -- grep -c virtio_blk /proc/kallsyms";
     let symbols = || vm.yagura(grep).start().finish();
     let (first, second) = (symbols(), symbols());
@@ -180,9 +180,9 @@ fn a_tool_has_no_privilege_and_the_options_say_what_is_whose() {
 }
 
 #[test]
-fn our_own_probes_work_on_an_opaque_vm_over_tcp() {
+fn built_in_probes_work_on_an_opaque_vm_over_tcp() {
     let lab = new_lab();
-    let vm = lab.up("web", &equipped("--opaque --link tcp"));
+    let vm = lab.up("web", &with_test_tools("--opaque --link tcp"));
     let activity = "cat /tmp/$(printf 'a\\033b'); nc -l -p 4711 >/dev/null & until nc 127.0.0.1 4711; do sleep 0.1; done";
     let event = |topic: &str, part: &str| {
         let mut trace = vm.yagura(&format!("trace web {topic} --json")).start();
@@ -223,7 +223,7 @@ fn our_own_probes_work_on_an_opaque_vm_over_tcp() {
 
     fs::write(lab.dir().join("guests/web/key"), "some other key, long enough").unwrap();
     vm.sh("killall -9 yagura-proxy").ok();
-    eventually("the key is blamed", || {
+    eventually("the wrong key is reported", || {
         vm.show()["proxy"]["problem"].to_string().contains("another key")
     });
 }

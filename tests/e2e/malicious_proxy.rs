@@ -1,4 +1,4 @@
-//! A proxy of the test's own, which lies to a real daemon and a real shim.
+//! A fake guest proxy that sends invalid responses to a real daemon and a real shim.
 
 use std::fs::{self, File};
 use std::io::{self, Read, Write};
@@ -16,20 +16,20 @@ use yagura_wire::session::request::Op;
 use yagura_wire::session::{Facts, Frames, Patch, Request, Response};
 use yagura_wire::{PAGE, tcp};
 
-use crate::sched::comes_to_rest;
-use crate::{assert_contains, equipped, new_lab};
+use crate::sched::wait_until_held;
+use crate::{assert_contains, new_lab, with_test_tools};
 
 const KEY: &str = "a key that is long enough";
-/// Of what `uname` fills.
-const SIZE: usize = 390;
+/// The size of the buffer that `uname` fills.
+const UTSNAME_SIZE: usize = 390;
 const QUEUE_FRAME: u64 = 4096;
 
 #[derive(Clone, Copy, Debug, PartialEq)]
-enum Lie {
+enum Misbehavior {
     None,
     FramesOutsideRam,
     PatchPastTheEnd,
-    PatchOfNothing,
+    PatchOfUnknownBlock,
     HugeFrame,
     ShortFrame,
     CorruptQueue,
@@ -37,8 +37,8 @@ enum Lie {
     Flood,
 }
 
-fn serve(stream: TcpStream, now: &Mutex<Lie>) -> Result<(), Box<dyn std::error::Error>> {
-    let lie = *now.lock().unwrap();
+fn serve(stream: TcpStream, now: &Mutex<Misbehavior>) -> Result<(), Box<dyn std::error::Error>> {
+    let misbehavior = *now.lock().unwrap();
     let challenge = tcp::greet(&stream)?;
     let mut stream = tcp::as_guest(stream, KEY.as_bytes(), challenge)?;
     let purpose = frame::read::<Hello>(&stream, MAX_FRAME)?.purpose();
@@ -48,12 +48,14 @@ fn serve(stream: TcpStream, now: &Mutex<Lie>) -> Result<(), Box<dyn std::error::
         welcome.sessions = (0..100_000).collect();
         let flood = frame::encode(&welcome);
         loop {
-            let is_on = *now.lock().unwrap() == Lie::Flood;
+            let is_on = *now.lock().unwrap() == Misbehavior::Flood;
             if is_on { stream.write_all(&flood)? } else { thread::sleep(Duration::from_millis(50)) }
         }
     }
     loop {
-        if purpose != Purpose::Calls || matches!(lie, Lie::Silence | Lie::Flood) {
+        if purpose != Purpose::Calls
+            || matches!(misbehavior, Misbehavior::Silence | Misbehavior::Flood)
+        {
             break;
         }
         let patched = |block, len| {
@@ -63,24 +65,26 @@ fn serve(stream: TcpStream, now: &Mutex<Lie>) -> Result<(), Box<dyn std::error::
                 ..Response::default()
             })
         };
-        let answer = match (frame::read::<Request>(&stream, MAX_FRAME)?.op, lie) {
+        let answer = match (frame::read::<Request>(&stream, MAX_FRAME)?.op, misbehavior) {
             (Some(Op::Start(_)), _) => {
                 let frames =
                     |first| Frames { first: vec![first], count: vec![(QUEUE_BYTES / PAGE) as u32] };
-                let frames = match lie {
-                    Lie::FramesOutsideRam => Some(frames(1 << 40)),
-                    Lie::CorruptQueue => Some(frames(QUEUE_FRAME)),
+                let frames = match misbehavior {
+                    Misbehavior::FramesOutsideRam => Some(frames(1 << 40)),
+                    Misbehavior::CorruptQueue => Some(frames(QUEUE_FRAME)),
                     _ => None,
                 };
                 let facts = Some(Facts { possible_cpus: "0".into(), ..Facts::default() });
                 frame::encode(&Response { facts, frames, ..Response::default() })
             }
             (Some(Op::UseQueue(_)), _) => break,
-            (_, Lie::PatchPastTheEnd) => patched(0, SIZE + 1),
-            (_, Lie::PatchOfNothing) => patched(7, 1),
-            (_, Lie::HugeFrame) => vec![0x7f; 4],
-            (_, Lie::ShortFrame) => return Ok(stream.write_all(&patched(0, SIZE)[..100])?),
-            _ => patched(0, SIZE),
+            (_, Misbehavior::PatchPastTheEnd) => patched(0, UTSNAME_SIZE + 1),
+            (_, Misbehavior::PatchOfUnknownBlock) => patched(7, 1),
+            (_, Misbehavior::HugeFrame) => vec![0x7f; 4],
+            (_, Misbehavior::ShortFrame) => {
+                return Ok(stream.write_all(&patched(0, UTSNAME_SIZE)[..100])?);
+            }
+            _ => patched(0, UTSNAME_SIZE),
         };
         stream.write_all(&answer)?;
     }
@@ -88,62 +92,62 @@ fn serve(stream: TcpStream, now: &Mutex<Lie>) -> Result<(), Box<dyn std::error::
 }
 
 #[test]
-fn its_lies_end_the_call_and_harm_neither_tool_nor_daemon() {
+fn invalid_proxy_responses_fail_the_call_without_crashing_the_tool_or_daemon() {
     let lab = new_lab();
-    let honest = lab.up("honest", &equipped("--memory 256M"));
-    let (listener, lie) =
-        (TcpListener::bind("127.0.0.1:0").unwrap(), Arc::new(Mutex::new(Lie::None)));
-    let (file, address, told) =
-        (lab.scratch().join("liar.toml"), listener.local_addr().unwrap(), lie.clone());
+    let honest = lab.up("honest", &with_test_tools("--memory 256M"));
+    let (listener, misbehavior) =
+        (TcpListener::bind("127.0.0.1:0").unwrap(), Arc::new(Mutex::new(Misbehavior::None)));
+    let (file, address, shared) =
+        (lab.scratch().join("liar.toml"), listener.local_addr().unwrap(), misbehavior.clone());
     thread::spawn(move || {
         for stream in listener.incoming().flatten() {
-            let told = told.clone();
-            thread::spawn(move || drop(serve(stream, &told)));
+            let shared = shared.clone();
+            thread::spawn(move || drop(serve(stream, &shared)));
         }
     });
     fs::write(lab.scratch().join("key"), KEY).unwrap();
     fs::write(lab.scratch().join("blank"), [0; PAGE]).unwrap();
     fs::write(&file, format!("memory = '64M'\naccel = 'tcg'\nlink = {{ kind = 'tcp', address = '{address}', key = 'key' }}\ndisk = [{{ path = 'blank', format = 'raw' }}]")).unwrap();
     lab.yagura("vm start").arg(file).ok();
-    let liar = lab.guest("liar");
+    let malicious = lab.guest("liar");
     File::options()
         .write(true)
-        .open(liar.ram_file())
+        .open(malicious.ram_file())
         .unwrap()
         .write_all_at(&[0x7f; QUEUE_BYTES], QUEUE_FRAME * PAGE as u64)
         .unwrap();
 
-    let ask = |now| {
-        *lie.lock().unwrap() = now;
+    let run_uname = |now| {
+        *misbehavior.lock().unwrap() = now;
         lab.yagura("bpf liar --no-sandbox -- uname -r").start()
     };
-    for harmless in [Lie::None, Lie::FramesOutsideRam] {
-        assert_eq!(ask(harmless).succeeds().trim(), "x".repeat(64));
+    for harmless in [Misbehavior::None, Misbehavior::FramesOutsideRam] {
+        assert_eq!(run_uname(harmless).succeeds().trim(), "x".repeat(64));
     }
     assert_contains(fs::read_to_string(lab.dir().join("a/daemon.log")).unwrap(), "refused frames");
-    for lie in [
-        Lie::PatchPastTheEnd,
-        Lie::PatchOfNothing,
-        Lie::HugeFrame,
-        Lie::ShortFrame,
-        Lie::CorruptQueue,
+    for misbehavior in [
+        Misbehavior::PatchPastTheEnd,
+        Misbehavior::PatchOfUnknownBlock,
+        Misbehavior::HugeFrame,
+        Misbehavior::ShortFrame,
+        Misbehavior::CorruptQueue,
     ] {
-        let (status, output, errors) = ask(lie).finish();
+        let (status, output, errors) = run_uname(misbehavior).finish();
         assert!(
             status.code() == Some(1) && output.is_empty() && errors.starts_with("yagura: liar"),
-            "{lie:?}: {status} {errors}"
+            "{misbehavior:?}: {status} {errors}"
         );
     }
 
-    let waiting: Vec<_> = (0..256).map(|_| ask(Lie::Silence)).collect();
-    eventually("all wait", || liar.show()["proxy"]["tools"] == waiting.len());
+    let waiting: Vec<_> = (0..256).map(|_| run_uname(Misbehavior::Silence)).collect();
+    eventually("all tools are attached", || malicious.show()["proxy"]["tools"] == waiting.len());
     assert_contains(
-        ask(Lie::Flood).fails(),
+        run_uname(Misbehavior::Flood).fails(),
         "256 processes are attached to it, which is the limit",
     );
     honest.sh("client spin job").ok();
     lab.yagura("hold honest job").ok();
-    comes_to_rest(&honest, "job");
+    wait_until_held(&honest, "job");
     assert_eq!(lab.yagura("bpf honest -- uname -n").ok(), "honest\n");
     assert_contains(honest.yagura("ps honest").ok(), "kthreadd");
     lab.yagura("vm stop liar --force").ok();
