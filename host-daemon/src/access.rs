@@ -1,4 +1,4 @@
-//! Who may do what, and the audit trail.
+//! Access control and the audit log.
 
 use std::time::Duration;
 
@@ -38,22 +38,22 @@ impl TryFrom<String> for GroupId {
     fn try_from(name: String) -> Result<Self, String> {
         let known = Group::from_name(&name).ok().flatten().map(|group| group.gid.as_raw());
         let id = known.or(name.parse().ok()).filter(|&id| id != u32::MAX);
-        id.map(Self).ok_or(format!("there is no group called {name}"))
+        id.map(Self).ok_or(format!("group {name} does not exist"))
     }
 }
 
-/// Whoever is at the other end of a socket, by the kernel's word.
+/// The process at the other end of a socket, identified by its peer credentials.
 #[derive(Clone)]
 pub struct Caller {
     pub uid: u32,
     pub pid: Option<u32>,
     groups: Vec<u32>,
-    /// It is trusted as the daemon's own user is.
+    /// Whether the caller is as trusted as the daemon's own user.
     pub is_operator: bool,
 }
 
 impl Caller {
-    pub fn behind(socket: &UnixStream, operators: Option<u32>) -> std::io::Result<Self> {
+    pub fn from_socket(socket: &UnixStream, operators: Option<u32>) -> std::io::Result<Self> {
         let (peer, mut groups) = (socket.peer_cred()?, yagura_qemu::groups_behind(socket)?);
         groups.push(peer.gid());
         let is_operator = [0, geteuid().as_raw()].contains(&peer.uid())
@@ -68,7 +68,7 @@ impl Caller {
         self.is_operator || config.grants.get().iter().any(covers)
     }
 
-    /// Returns once it may no longer act on a VM.
+    /// Returns once the caller no longer has full access to the VM.
     pub async fn until_revoked(&self, config: &Config, vm: &str) {
         if self.is_operator {
             return std::future::pending().await;
@@ -78,37 +78,43 @@ impl Caller {
         }
     }
 
-    /// Lets it look at a VM.
-    pub fn read(&self, config: &Config, vm: &str) -> Result<(), Error> {
+    /// Requires read access to a VM.
+    pub fn authorize_read(&self, config: &Config, vm: &str) -> Result<(), Error> {
         let denied = || Error::Denied(format!("{}: you have no grant for this VM", printable(vm)));
         self.may(config, Level::ReadOnly, vm).then_some(()).ok_or_else(denied)
     }
 
-    /// Lets it act on a VM, on the record.
-    pub fn act(&self, config: &Config, vm: &str, what: &str) -> Result<(), Error> {
+    /// Requires full access to a VM, and writes the attempt to the audit log.
+    pub fn authorize_change(&self, config: &Config, vm: &str, what: &str) -> Result<(), Error> {
         let is_allowed = self.may(config, Level::Full, vm);
         self.audit(Some(vm), what, is_allowed);
-        self.read(config, vm)?;
+        self.authorize_read(config, vm)?;
         let denied =
             || Error::Denied(format!("{}: your grant for this VM is read-only", printable(vm)));
         is_allowed.then_some(()).ok_or_else(denied)
     }
 
-    /// Lets it do, on the record, what reaches beyond one VM.
-    pub fn operate(&self, vm: Option<&str>, what: &str) -> Result<(), Error> {
+    /// Requires an operator, for an action that affects more than one VM, and writes the attempt to
+    /// the audit log.
+    pub fn authorize_operator(&self, vm: Option<&str>, what: &str) -> Result<(), Error> {
         self.audit(vm, what, self.is_operator);
         self.require_operator(what)
     }
 
-    /// Refuses, on the record, an act on a VM in a way that is only for operators.
-    pub fn overstep(&self, vm: &str, what: &str, how: &str) -> Result<(), Error> {
-        if self.is_operator { Ok(()) } else { self.operate(Some(vm), &format!("{what}, {how}")) }
+    /// Requires an operator for the variant `how` of an action on a VM. Only a refusal is audited.
+    pub fn restrict_to_operator(&self, vm: &str, what: &str, how: &str) -> Result<(), Error> {
+        if self.is_operator {
+            Ok(())
+        } else {
+            self.authorize_operator(Some(vm), &format!("{what}, {how}"))
+        }
     }
 
     pub fn require_operator(&self, what: &str) -> Result<(), Error> {
         let denied = || {
             Error::Denied(format!(
-                "{}: no grant allows this, which reaches beyond one VM",
+                "{}: no grant allows this, because it affects more than one VM. Only root, \
+                 the daemon's user and members of the daemon's `group` may do it",
                 printable(what)
             ))
         };
@@ -120,7 +126,7 @@ impl Caller {
         tracing::info!(target: "audit", vm, uid, user, what = printable(what), allowed, "audit");
     }
 
-    /// What it says that it is.
+    /// The caller's command line. The caller can forge it.
     pub fn command_line(&self) -> String {
         let line = self.pid.and_then(|pid| std::fs::read(format!("/proc/{pid}/cmdline")).ok());
         String::from_utf8_lossy(&line.unwrap_or_default()).replace('\0', " ").trim_end().into()

@@ -21,27 +21,27 @@ use crate::lock;
 use crate::tools::{self, Tool};
 use crate::users::{self, Role};
 
-/// Where in the state folder the VMs are.
+/// The subfolder of the state folder that contains the VMs.
 pub(crate) const VMS: &str = "vms";
 const SYSTEM_CONFIG: &str = "/etc/yagura/daemon.toml";
 
 /// A setting that a reload can change.
 #[derive(Debug, Default, Deserialize)]
 #[serde(from = "T")]
-pub(crate) struct Live<T>(Mutex<Arc<T>>);
+pub(crate) struct Reloadable<T>(Mutex<Arc<T>>);
 
-impl<T> From<T> for Live<T> {
+impl<T> From<T> for Reloadable<T> {
     fn from(value: T) -> Self {
         Self(Mutex::new(value.into()))
     }
 }
 
-impl<T> Live<T> {
+impl<T> Reloadable<T> {
     pub fn get(&self) -> Arc<T> {
         lock(&self.0).clone()
     }
 
-    fn follow(&self, other: &Self) {
+    fn update_from(&self, other: &Self) {
         *lock(&self.0) = other.get();
     }
 }
@@ -61,34 +61,35 @@ pub struct Config {
     /// file as the daemon's user, so they are as trusted as that user.
     pub(crate) group: Option<String>,
     pub(crate) qemu: PathBuf,
-    /// Whom every QEMU runs as, if the daemon is root. By default, each has a user id of its own.
+    /// The user that every QEMU runs as, if the daemon is root. By default, each has its own user
+    /// id.
     qemu_user: Option<String>,
     /// How long a tool waits for a proxy that is not connected.
-    pub(crate) proxy_timeout: Live<Span>,
-    /// How long a guest's reboot waits for a tool to let go of its memory before killing it.
-    pub(crate) release_timeout: Live<Span>,
-    /// How long each step of a switch-over may take before the migration is rolled back.
-    pub(crate) switchover_timeout: Live<Span>,
-    /// The address on which VMs arrive. Without one, none does.
+    pub(crate) proxy_timeout: Reloadable<Span>,
+    /// How long a guest's reboot waits for a tool to unmap guest memory before the tool is killed.
+    pub(crate) release_timeout: Reloadable<Span>,
+    /// How long each step of a switchover may take before the migration is rolled back.
+    pub(crate) switchover_timeout: Reloadable<Span>,
+    /// The address to listen on for incoming migrations. Without it, none is accepted.
     pub(crate) listen: Option<String>,
-    /// The file from `yagura enrol`.
+    /// The host's certificate file, from `yagura enrol`.
     identity: PathBuf,
     /// Whether pages travel inside TLS, on the connections that this daemon opens.
-    pages_in_tls: Live<bool>,
+    pages_in_tls: Reloadable<bool>,
     /// Names for addresses.
-    pub(crate) hosts: Live<BTreeMap<String, String>>,
-    pub(crate) stores: Live<BTreeMap<String, String>>,
+    pub(crate) hosts: Reloadable<BTreeMap<String, String>>,
+    pub(crate) stores: Reloadable<BTreeMap<String, String>>,
     /// Set by `yagura lab`: stores on one machine count as separate.
     pub(crate) lab: bool,
     pub(crate) libvirt: Uri,
-    pub(crate) adopt_all: Live<AdoptAll>,
-    /// The address on which Prometheus is answered. Without one, it is not.
+    pub(crate) adopt_all: Reloadable<AdoptAll>,
+    /// The address to serve Prometheus metrics on. Without it, they are not served.
     pub(crate) metrics: Option<String>,
     #[serde(rename = "grant")]
-    pub(crate) grants: Live<Vec<Grant>>,
+    pub(crate) grants: Reloadable<Vec<Grant>>,
     #[serde(rename = "tool")]
-    pub(crate) tools: Live<Vec<Tool>>,
-    /// What was asked to be read.
+    pub(crate) tools: Reloadable<Vec<Tool>>,
+    /// The config file that was named explicitly, if any.
     #[serde(skip)]
     file: Option<PathBuf>,
     /// The program that is delivered to guests.
@@ -96,7 +97,7 @@ pub struct Config {
     pub(crate) proxy: &'static [u8],
 }
 
-/// Whether each of libvirt's domains is adopted as it starts, and what it is given.
+/// Whether every libvirt domain is adopted when it starts, and with which options.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Deserialize)]
 #[serde(rename_all = "kebab-case")]
 pub enum AdoptAll {
@@ -121,15 +122,15 @@ impl Default for Config {
             switchover_timeout: Span(Duration::from_secs(60)).into(),
             listen: None,
             identity: identity::SYSTEM_HOST.into(),
-            pages_in_tls: Live::default(),
-            hosts: Live::default(),
-            stores: Live::default(),
+            pages_in_tls: Reloadable::default(),
+            hosts: Reloadable::default(),
+            stores: Reloadable::default(),
             lab: false,
             libvirt: Uri::default(),
             adopt_all: AdoptAll::No.into(),
             metrics: None,
-            grants: Live::default(),
-            tools: Live::default(),
+            grants: Reloadable::default(),
+            tools: Reloadable::default(),
             file: None,
             proxy: &[],
         }
@@ -165,23 +166,23 @@ impl Config {
         self.listen.iter().try_for_each(|_| self.identity().map(drop))
     }
 
-    /// Each standing tool's name and options, which only the command line can judge.
+    /// Each standing tool's name and arguments. Only the command-line parser can validate them.
     pub fn tool_lines(&self) -> Vec<(String, Vec<String>)> {
         self.tools.get().iter().map(|tool| (tool.name.clone(), tool.line("VM"))).collect()
     }
 
-    /// Reads the file again. Returns the keys that have changed, and take a restart.
+    /// Reads the file again. Returns the changed keys that only take effect after a restart.
     pub(crate) fn reload(&self) -> Result<Vec<&'static str>, Error> {
         let new = Self::load(self.file.as_deref())?;
-        self.proxy_timeout.follow(&new.proxy_timeout);
-        self.release_timeout.follow(&new.release_timeout);
-        self.switchover_timeout.follow(&new.switchover_timeout);
-        self.pages_in_tls.follow(&new.pages_in_tls);
-        self.hosts.follow(&new.hosts);
-        self.stores.follow(&new.stores);
-        self.adopt_all.follow(&new.adopt_all);
-        self.grants.follow(&new.grants);
-        self.tools.follow(&new.tools);
+        self.proxy_timeout.update_from(&new.proxy_timeout);
+        self.release_timeout.update_from(&new.release_timeout);
+        self.switchover_timeout.update_from(&new.switchover_timeout);
+        self.pages_in_tls.update_from(&new.pages_in_tls);
+        self.hosts.update_from(&new.hosts);
+        self.stores.update_from(&new.stores);
+        self.adopt_all.update_from(&new.adopt_all);
+        self.grants.update_from(&new.grants);
+        self.tools.update_from(&new.tools);
         macro_rules! changed {
             ($($key:ident),*) => { [$((self.$key != new.$key).then_some(stringify!($key))),*] };
         }
@@ -226,7 +227,9 @@ impl Config {
 
     pub(crate) fn store_address(&self, store: &str) -> Result<String, Error> {
         if store.contains('@') && !store.contains("://") {
-            return Err(Error::BadOrder("a store with a password must start with redis://".into()));
+            return Err(Error::InvalidRequest(
+                "the address of a store with a password must start with redis://".into(),
+            ));
         }
         if store.contains("://") {
             Ok(store.into())
@@ -235,7 +238,7 @@ impl Config {
         }
     }
 
-    /// What to call the store at an address.
+    /// The display name of the store at an address.
     pub(crate) fn store_name(&self, address: &str) -> String {
         let stores = self.stores.get();
         let known = stores.iter().find(|(_, at)| *at == address);
@@ -250,7 +253,8 @@ impl Config {
         users::id(&self.users_dir(), vm, role)
     }
 
-    /// Whom a VM's QEMU must become, in QEMU's notation. A daemon that is not root has nothing to give up.
+    /// The user that a VM's QEMU must switch to, in QEMU's notation. `None` if the daemon is not
+    /// root and so has no privileges to drop.
     pub(crate) fn qemu_user(&self, vm: &str) -> Result<Option<String>, Error> {
         match self.shared_qemu_user()? {
             Some(name) => Ok(Some(name.into())),
@@ -275,7 +279,7 @@ impl Config {
 
     pub(crate) fn make_dirs(&self) -> Result<(), Error> {
         self.shared_qemu_user()?;
-        // The sockets guard themselves, and the group must be able to reach them.
+        // The sockets have their own permissions, and the group must be able to reach them.
         make_dir(&self.run_dir, 0o755)?;
         let private =
             [&self.state_dir, &self.vms_dir(), &self.users_dir(), &self.ram_dir, self.cache_dir()];
@@ -297,7 +301,7 @@ fn address(
     })
 }
 
-/// A folder that exists keeps its mode, but must not be open to someone else's planting.
+/// An existing folder keeps its mode, but is refused if another user could replace files in it.
 fn make_dir(dir: &Path, mode: u32) -> Result<(), Error> {
     if !dir.exists() {
         fs::create_dir_all(dir).at(dir)?;

@@ -1,7 +1,7 @@
 //! A VM's serial console, shared among any number of viewers.
 //!
-//! It is also logged, for the next daemon and for after the VM's end. What the guest prints while no
-//! daemon runs is lost: QEMU's own log file would have no bound.
+//! It is also logged, for the next daemon and for after the VM's end. What the guest prints while
+//! no daemon runs is lost: QEMU's own log file would have no bound.
 
 use std::collections::VecDeque;
 use std::fs::File;
@@ -22,7 +22,7 @@ const HISTORY: usize = 256 << 10;
 
 struct Output {
     history: VecDeque<u8>,
-    /// Only for subscribing; it closes with the console.
+    /// Only used to subscribe. It closes when the console does.
     live: broadcast::Receiver<Vec<u8>>,
 }
 
@@ -43,7 +43,7 @@ impl Console {
         Ok(Self { output, input: writer.into() })
     }
 
-    /// The recent output, and all that follows it.
+    /// The recent output, and a receiver for all later output.
     pub fn watch(&self) -> (Vec<u8>, broadcast::Receiver<Vec<u8>>) {
         let output = lock(&self.output);
         (output.history.iter().copied().collect(), output.live.resubscribe())

@@ -1,4 +1,5 @@
-//! Waits for the writes to a VM's memory that userfaultfd does not see, for its pager and for a migration.
+//! Waits for the writes to a VM's memory that userfaultfd does not see, for its pager and for a
+//! migration.
 
 use std::sync::{Arc, Weak};
 
@@ -21,8 +22,9 @@ fn failed(error: impl ToString) -> Error {
     Error::Machine(error.to_string())
 }
 
-/// A pager answers [`Error::Pinned`] by letting the VM grow, which takes room for all of it. Without that,
-/// the guest waits: it must not fill the host at the expense of others.
+/// A pager handles [`Error::Pinned`] by letting the VM grow, which needs space for all of its
+/// memory. Without that space, the guest stalls instead, so that it cannot fill the host at the
+/// expense of other VMs.
 fn pinned(vm: &Vm, why: String) -> Error {
     let file = vm.ram.file();
     let growth = file.size().saturating_sub(allocated_bytes(file.path()));
@@ -67,7 +69,7 @@ impl Drain for QemuDrain {
             && let Some(cpu) =
                 self.runtime.block_on(vm.qmp.drain_nested_guests()).map_err(failed)?
         {
-            return Err(pinned(&vm, format!("vCPU {cpu} stays inside a nested guest")));
+            return Err(pinned(&vm, format!("vCPU {cpu} does not leave a nested guest")));
         }
         Ok(())
     }

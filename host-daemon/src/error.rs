@@ -1,4 +1,4 @@
-//! What can go wrong, in words for the operator.
+//! The daemon's errors, worded for the operator.
 
 use std::io;
 use std::path::{Path, PathBuf};
@@ -15,29 +15,38 @@ pub enum Error {
     Io(PathBuf, io::Error),
     #[error("cannot serve: {0}")]
     Serve(io::Error),
-    #[error("another daemon holds {0}")]
-    AlreadyServed(PathBuf),
-    #[error("{0} belongs to another user, or others can replace what is in it")]
+    #[error(
+        "another daemon holds the lock {0}. Stop that daemon, or set a different `run_dir` \
+         and `state_dir` in the config"
+    )]
+    AlreadyRunning(PathBuf),
+    #[error(
+        "cannot use the folder {0}: it belongs to another user, or other users can replace \
+         files in it. Change its owner or permissions"
+    )]
     UnsafeDir(PathBuf),
-    #[error("{0} is too long for a Unix socket; use a shorter folder or VM name")]
+    #[error("the path {0} is too long for a Unix socket. Use a shorter folder or VM name")]
     LongSocket(PathBuf),
-    #[error("there is no {kind} called {name}; see `{key}` in the daemon's config")]
+    #[error("there is no {kind} called {name}. Check `{key}` in the daemon's config")]
     NoAccount { kind: &'static str, name: String, key: &'static str },
     #[error(
-        "{0}: no such VM. `yagura vm list` shows those that there are, and `yagura vm adopt` adds one of libvirt's"
+        "{0}: no such VM. `yagura vm list` shows this host's VMs, and `yagura vm adopt` adds \
+         a libvirt domain"
     )]
     UnknownVm(String),
-    #[error("{0}: a VM of this name exists. Stop it with `yagura vm stop {0}`, or rename this one")]
+    #[error(
+        "{0}: a VM of this name exists. Stop it with `yagura vm stop {0}`, or use another name"
+    )]
     Exists(String),
     #[error("{vm}: the VM is {state}")]
     NotRunning { vm: String, state: String },
     #[error(
-        "{vm}: its memory needs {needed}, but {dir} has room for {free}, counting what other VMs \
-         may still take. Enlarge it, set `ram_dir` in the daemon's config, or give the VM \
-         `overcommit = true`"
+        "{vm}: its memory needs {needed}, but {dir} has room for {free}, after the space \
+         reserved for other VMs. Enlarge that file system, set `ram_dir` in the daemon's \
+         config, or give the VM `overcommit = true`"
     )]
-    NoRoom { vm: String, dir: PathBuf, needed: Size, free: Size },
-    #[error("{vm}: KVM was asked for, but {why}")]
+    NoSpace { vm: String, dir: PathBuf, needed: Size, free: Size },
+    #[error("{vm}: cannot use KVM, which the VM requires: {why}")]
     NoKvm { vm: String, why: String },
     #[error("{0}: {1}")]
     Qemu(String, yagura_qemu::Error),
@@ -45,58 +54,69 @@ pub enum Error {
     Ram(String, yagura_guest_ram::Error),
     #[error("{0}: {1}")]
     Introspect(String, yagura_introspect::Error),
-    #[error("{cause}. Part of its memory is in page stores, and {problems}")]
-    StoreTrouble { cause: Box<Error>, problems: String },
+    #[error("{cause}. Part of the VM's memory is in page stores, which report: {problems}")]
+    StoreFailure { cause: Box<Error>, problems: String },
     #[error(
-        "{0}: its memory is opaque, so only `bpf` and the scheduler work on it, through its proxy. \
-         See `memory` in its VM file"
+        "{0}: its memory is opaque, so the host cannot read it. Only `yagura bpf` and the \
+         scheduler work on this VM, through its proxy. See `memory` in the VM file"
     )]
     Opaque(String),
-    #[error("{0}: cannot meter it through its proxy: {1}")]
+    #[error("{0}: cannot measure the guest's CPU use through its proxy: {1}")]
     Meter(String, String),
     #[error(
-        "{0}: it does not take the signals that hold and release its processes. It may be paused"
+        "{0}: the guest does not accept the signals that hold and release its processes. It \
+         may be paused"
     )]
-    Deaf(String),
-    #[error("{0}. To hold processes with no proxy, give the VM `hold = \"memory\"`")]
-    NoHolder(Box<Error>),
-    #[error("{0}: at most {1} processes can be held through its memory, so none is")]
+    SignalsIgnored(String),
+    #[error("{0}. To hold processes without a proxy, set `hold = \"memory\"` in the VM file")]
+    NoProxyForHold(Box<Error>),
+    #[error("{0}: cannot hold more than {1} processes through guest memory, so none is held")]
     TooManyHeld(String, usize),
-    #[error("{0}: {1} processes are attached to it, which is the limit")]
+    #[error(
+        "{0}: cannot attach another tool: {1} processes are attached to the VM, which is the \
+         limit"
+    )]
     TooManyTools(String, usize),
     #[error("internal error: {0}")]
     Panicked(#[from] tokio::task::JoinError),
-    #[error("{0}: it has no link to a proxy. Set [link] in its VM file, and start it again")]
+    #[error(
+        "{0}: the VM has no link to a proxy. Set [link] in the VM file, and start the VM again"
+    )]
     NoLink(String),
     #[error(
-        "{0}: {1}. Copy the file that `yagura proxy-path` names into the guest, and run it there as \
-         root with --vsock --serial"
+        "{0}: {1}. Copy the file that `yagura proxy-path` names into the guest, and run it \
+         there as root with --vsock --serial"
     )]
     Link(String, LinkError),
-    #[error("{0} is not a record that this daemon can read: {1}")]
+    #[error("cannot read the state file {0}: {1}")]
     Record(PathBuf, String),
-    #[error("this shim is of protocol version {0}, which the daemon does not speak")]
+    #[error(
+        "the shim uses protocol version {0}, which the daemon does not support. Use the shim \
+         from the daemon's release"
+    )]
     ShimVersion(u32),
     #[error("cannot listen on {0}: {1}")]
     Listen(String, io::Error),
     #[error(transparent)]
     Identity(#[from] yagura_api::identity::Error),
     #[error(
-        "{name:?} is neither ADDRESS:PORT nor one of the [{kind}s] in the daemon's config: {known:?}"
+        "{name:?} is neither ADDRESS:PORT nor one of the [{kind}s] in the daemon's config, \
+         which has {}",
+        name_list(.known)
     )]
     NoPeer { kind: &'static str, name: String, known: Vec<String> },
     #[error("cannot reach host {0}: {1}")]
     Peer(String, yagura_api::channel::Error),
-    /// Wrong in itself.
+    /// The request is invalid, whatever the state of the VM.
     #[error("{0}")]
-    BadOrder(String),
-    /// Well formed, but not possible as things stand.
+    InvalidRequest(String),
+    /// The request is valid, but not possible in the current state.
     #[error("{0}")]
     Refused(String),
-    #[error("{0} cannot be moved: {1}")]
-    Unfit(String, String),
-    #[error("host {host} refuses: {why}")]
-    Declined { host: String, why: String },
+    #[error("{0}: cannot migrate: {1}")]
+    CannotMigrate(String, String),
+    #[error("host {host} refused the migration: {why}")]
+    PeerRefused { host: String, why: String },
     #[error("{0}: {1}")]
     Migration(String, yagura_migration::Error),
     #[error("{cause}. The migration was rolled back from the phase \"{phase}\"")]
@@ -105,53 +125,66 @@ pub enum Error {
     Timeout { vm: String, timeout: std::time::Duration, awaited: &'static str },
     #[error("{0}: {1}")]
     Watch(String, yagura_watchdog::Error),
-    #[error("{vm}: it has moved to {to}, whose daemon has it now")]
-    Moved { vm: String, to: String },
-    #[error("{vm}: it has been handed to {to}, and may run there once that answers. {remedy}")]
+    #[error("{vm}: the VM was migrated to {to}, and that host's daemon manages it now")]
+    Migrated { vm: String, to: String },
+    #[error(
+        "{vm}: the migration to {to} is committed, so the VM may start there once that host \
+         answers. {remedy}"
+    )]
     Committed { vm: String, to: String, remedy: String },
     #[error("{vm}: {process:?}: {why}")]
     Hold { vm: String, process: String, why: String },
-    #[error("{vm}: job {job} is still at work on it. See `yagura job list`")]
+    #[error(
+        "{vm}: job {job} is still running for this VM. Wait for it with `yagura job wait {job}`"
+    )]
     Busy { vm: String, job: u64 },
-    #[error("there is no job {0}. `yagura job list` shows those since the daemon started")]
+    #[error("there is no job {0}. `yagura job list` shows the jobs since the daemon started")]
     UnknownJob(u64),
-    #[error("job {0} cannot be cancelled: {1}")]
-    TooLate(u64, String),
-    #[error("{0}: a tool does not let go of its memory")]
-    StillLent(String),
-    #[error("{0}: libvirt has no such domain, at {1}")]
+    #[error("cannot cancel job {0}: {1}")]
+    NotCancellable(u64, String),
+    #[error("{0}: timed out waiting for a tool to unmap the VM's memory")]
+    StillMapped(String),
+    #[error("{0}: libvirt has no such domain at {1}")]
     NoDomain(String, String),
     #[error(
-        "{0}: it has no link to a proxy. `yagura vm adopt {0} --proxy` adds both; see `yagura doctor {0}`"
+        "{0}: the VM has no link to a proxy. Run `yagura vm adopt {0} --proxy` to add the \
+         link and the proxy, or see `yagura doctor {0}`"
     )]
-    Unplugged(String),
-    #[error("{0}: the link's device cannot be hot-plugged. {1}. See `yagura doctor {0}`")]
-    Plug(String, String),
-    #[error("{0}: the proxy cannot be delivered through qemu-guest-agent: {1}")]
+    LinkNotPlugged(String),
+    #[error("{0}: cannot hot-plug the device of the proxy's link: {1}. See `yagura doctor {0}`")]
+    HotplugLink(String, String),
+    #[error("{0}: cannot deliver the proxy through qemu-guest-agent: {1}")]
     Delivery(String, String),
     #[error("{0}. See [[grant]] in the daemon's config")]
     Denied(String),
     #[error(
-        "{0}: cannot open it to the groups with grants: {1}. `run_dir` must be on a file system with ACLs"
+        "{0}: cannot give the groups with grants access to this socket: {1}. `run_dir` must \
+         be on a file system with ACLs"
     )]
     NoAcl(PathBuf, io::Error),
-    #[error("{0}: not just now, since {1}")]
-    Aside(String, &'static str),
-    #[error("{vm}: {feature} is not for this VM, since {why}. See `yagura doctor {vm}`")]
-    Lacking { vm: String, feature: &'static str, why: String },
+    #[error("{0}: temporarily unavailable: {1}")]
+    Inhibited(String, &'static str),
+    #[error("{vm}: cannot {action}: {why}. See `yagura doctor {vm}`")]
+    Unsupported { vm: String, action: &'static str, why: String },
+}
+
+fn name_list(names: &[String]) -> String {
+    if names.is_empty() { "none".into() } else { names.join(", ") }
 }
 
 impl From<Error> for Status {
     fn from(error: Error) -> Self {
         let code = match error {
-            Error::File(_) | Error::BadOrder(_) | Error::NoPeer { .. } => Code::InvalidArgument,
+            Error::File(_) | Error::InvalidRequest(_) | Error::NoPeer { .. } => {
+                Code::InvalidArgument
+            }
             Error::UnknownVm(_)
             | Error::NoDomain(..)
-            | Error::Moved { .. }
+            | Error::Migrated { .. }
             | Error::UnknownJob(_) => Code::NotFound,
             Error::Denied(_) => Code::PermissionDenied,
             Error::Exists(_) => Code::AlreadyExists,
-            Error::NoRoom { .. } => Code::ResourceExhausted,
+            Error::NoSpace { .. } => Code::ResourceExhausted,
             Error::Link(..) => Code::Unavailable,
             _ => Code::FailedPrecondition,
         };

@@ -1,4 +1,5 @@
-//! Work that outlives its caller. A daemon remembers only its own jobs, and of those the latest.
+//! Background jobs, which outlive the request that started them. Only the most recent are
+//! remembered, and none survives a restart of the daemon.
 
 use std::collections::BTreeMap;
 use std::panic::{AssertUnwindSafe, catch_unwind};
@@ -13,7 +14,7 @@ use yagura_migration::Progress;
 use crate::error::Error;
 use crate::lock;
 
-const REMEMBERED: usize = 100;
+const MAX_JOBS: usize = 100;
 const RUNNING: &str = "running";
 
 #[derive(Clone)]
@@ -42,8 +43,8 @@ pub fn millis(time: Duration) -> f64 {
 pub struct Jobs(Mutex<BTreeMap<u64, Entry>>);
 
 impl Jobs {
-    /// Runs `work` on a thread of its own, which may block on the runtime. What it returns is dropped
-    /// only after the job has ended. A VM has one job at a time.
+    /// Runs `work` on a thread of its own, which may block on the runtime. What it returns is
+    /// dropped only after the job has ended. A VM has one job at a time.
     pub fn start<T>(
         &self,
         job: Job,
@@ -69,7 +70,7 @@ impl Jobs {
                     why => ("failed", why),
                 },
                 Ok(Err(error)) => ("failed", Some(error.to_string())),
-                Err(_) => ("failed", Some("internal error; see the daemon's log".into())),
+                Err(_) => ("failed", Some("internal error. See the daemon's log".into())),
             };
             let Job { vm, kind, total_ms, .. } = ours.report();
             tracing::info!(vm, id, kind, state, error, "a job has ended");
@@ -80,7 +81,7 @@ impl Jobs {
             drop(end);
         };
         std::thread::Builder::new().name(format!("job-{id}")).spawn(run).map_err(Error::Serve)?;
-        let excess = all.len().saturating_sub(REMEMBERED);
+        let excess = all.len().saturating_sub(MAX_JOBS);
         all.extract_if(.., |_, entry| entry.report().state != RUNNING).take(excess).for_each(drop);
         Ok(all.entry(id).or_insert(entry).report())
     }
@@ -101,18 +102,20 @@ impl Jobs {
         Ok(self.entry(id)?.report().vm)
     }
 
-    pub async fn wait(&self, id: u64, patience: Duration) -> Result<Job, Error> {
+    pub async fn wait(&self, id: u64, time_limit: Duration) -> Result<Job, Error> {
         let mut entry = self.entry(id)?;
-        let _ = tokio::time::timeout(patience, entry.ended.changed()).await;
+        let _ = tokio::time::timeout(time_limit, entry.ended.changed()).await;
         Ok(entry.report())
     }
 
     pub fn cancel(&self, id: u64) -> Result<Job, Error> {
         let entry = self.entry(id)?;
         match entry.report().state {
-            state if state != RUNNING => Err(Error::TooLate(id, format!("it is {state}"))),
+            state if state != RUNNING => {
+                Err(Error::NotCancellable(id, format!("it has already ended ({state})")))
+            }
             _ if entry.progress.cancel() => Ok(entry.report()),
-            _ => Err(Error::TooLate(id, "it is past its commit point".into())),
+            _ => Err(Error::NotCancellable(id, "it is past its commit point".into())),
         }
     }
 
@@ -131,7 +134,7 @@ impl Jobs {
         }
     }
 
-    /// Where a VM of this name last went.
+    /// The host that a VM of this name was last migrated to.
     pub fn destination_of(&self, vm: &str) -> Option<String> {
         let moved = |job: &Job| job.vm == vm && job.kind == "migrate" && job.state == "done";
         self.list().into_iter().rfind(moved)?.to

@@ -1,9 +1,9 @@
-//! A small process that outlives the daemon, so that no VM is left waiting for a dead one.
+//! A small process that outlives the daemon, so that no VM is left waiting for a dead daemon.
 //!
-//! Once the daemon is gone, it waits for each VM's loans to come back, lets reboots happen again,
-//! and carries out one that was being held. It resumes a VM that was stopped for a migration that is
-//! not committed, or by its watcher, and continues the processes that were stopped through guest memory.
-//! It leaves all that to a new daemon as soon as there is one.
+//! Once the daemon is gone, the keeper waits until no tool maps a VM's RAM, stops deferring its
+//! resets, and carries out a deferred one. It resumes a VM that was paused by its watcher or for an
+//! uncommitted migration, and continues the processes that were stopped through guest memory. As
+//! soon as a new daemon starts, the keeper leaves all of that to it.
 
 use std::fs::{self, File};
 use std::io;
@@ -19,25 +19,26 @@ use yagura_qemu::args::VmDir;
 use yagura_qemu::{Error, Process, Qmp};
 
 use crate::error::{About, Context};
-use crate::loans::Hold;
-use crate::moves::ledger::{Ledger, Outgoing};
-use crate::record::{Moving, Record};
-use crate::sched::{Journal, Step};
+use crate::migration::journal::{MigrationJournal, Outgoing};
+use crate::record::{PendingMigration, Record};
+use crate::sched::{SignalJournal, Step};
+use crate::tool_sessions::ResumeMarker;
 use crate::watch;
 
-/// Locked by whoever may talk to the VMs of a state folder.
+/// Locked by the process that controls the VMs of a state folder.
 pub(crate) const STATE_LOCK: &str = "state.lock";
 /// The longest that a keeper holds that lock.
-pub(crate) const TURN: Duration = Duration::from_secs(3);
+pub(crate) const MAX_LOCK_TIME: Duration = Duration::from_secs(3);
 
-/// Starts `command`, which must call [`keep`]. It wakes when the child, and its pipe, is dropped.
+/// Starts `command`, which must call [`run_keeper`]. The keeper wakes when the returned child is
+/// dropped, which closes its pipe.
 pub(crate) fn start(mut command: Command, state_dir: &Path) -> io::Result<Child> {
     use std::os::unix::process::CommandExt;
     command.arg(state_dir).process_group(0);
     command.stdin(Stdio::piped()).stdout(Stdio::null()).stderr(Stdio::null()).spawn()
 }
 
-/// The keeper's whole life.
+/// The keeper's main function.
 pub async fn keep(state_dir: &Path) -> io::Result<()> {
     io::copy(&mut io::stdin(), &mut io::sink())?;
     // The dying daemon may hold the lock a moment longer than the pipe.
@@ -46,7 +47,7 @@ pub async fn keep(state_dir: &Path) -> io::Result<()> {
         let lock = File::open(state_dir.join(STATE_LOCK))?;
         if lock.try_lock().is_err() {
             refusals += 1;
-        } else if timeout(TURN, free_all(state_dir)).await.unwrap_or(Ok(false))? {
+        } else if timeout(MAX_LOCK_TIME, recover_all(state_dir)).await.unwrap_or(Ok(false))? {
             break;
         }
         drop(lock);
@@ -55,29 +56,30 @@ pub async fn keep(state_dir: &Path) -> io::Result<()> {
     Ok(())
 }
 
-/// Returns whether no VM is held any more.
-async fn free_all(state_dir: &Path) -> io::Result<bool> {
-    let mut freeing = tokio::task::JoinSet::new();
+/// Returns whether all VMs are recovered, so that none waits for the daemon any more.
+async fn recover_all(state_dir: &Path) -> io::Result<bool> {
+    let mut recoveries = tokio::task::JoinSet::new();
     for found in fs::read_dir(state_dir.join(crate::config::VMS))? {
-        let (dir, ledger) =
-            (VmDir(found?.path()), Ledger::open(state_dir).map_err(io::Error::other)?);
-        freeing.spawn(async move {
-            let _ = roll_back(&dir, &ledger).await;
+        let (dir, journal) =
+            (VmDir(found?.path()), MigrationJournal::open(state_dir).map_err(io::Error::other)?);
+        recoveries.spawn(async move {
+            let _ = roll_back(&dir, &journal).await;
             let _ = end_pause(&dir).await;
-            // What fails is given up.
-            continue_all(&dir).await.unwrap_or(true) & free(&dir).await.unwrap_or(true)
+            // A step that fails is not retried.
+            continue_all(&dir).await.unwrap_or(true)
+                & finish_deferred_reset(&dir).await.unwrap_or(true)
         });
     }
-    Ok(!freeing.join_all().await.contains(&false))
+    Ok(!recoveries.join_all().await.contains(&false))
 }
 
-async fn roll_back(dir: &VmDir, ledger: &Ledger) -> Result<(), Error> {
+async fn roll_back(dir: &VmDir, journal: &MigrationJournal) -> Result<(), Error> {
     let Ok(record) = Record::load(dir) else { return Ok(()) };
-    let Some(Moving::Out(id)) = record.moving.clone() else { return Ok(()) };
-    if let Ok(Some(note @ Outgoing { phase: Departure::Stopped, .. })) = ledger.load(&id) {
+    let Some(PendingMigration::Out(id)) = record.migration.clone() else { return Ok(()) };
+    if let Ok(Some(entry @ Outgoing { phase: Departure::Stopped, .. })) = journal.load(&id) {
         let (qmp, _events) = record.monitor(dir).await?;
-        qmp.roll_back(note.resume).await?;
-        let _ = ledger.save(&id, &Outgoing { phase: note.phase.interrupted(), ..note });
+        qmp.roll_back(entry.resume).await?;
+        let _ = journal.save(&id, &Outgoing { phase: entry.phase.interrupted(), ..entry });
     }
     Ok(())
 }
@@ -89,7 +91,7 @@ async fn end_pause(dir: &VmDir) -> Result<(), Error> {
 }
 
 async fn continue_all(dir: &VmDir) -> Result<bool, crate::Error> {
-    if !Journal::exists(dir) {
+    if !SignalJournal::exists(dir) {
         return Ok(true);
     }
     let Record { spec, ram_file, .. } = Record::load(dir)?;
@@ -98,7 +100,7 @@ async fn continue_all(dir: &VmDir) -> Result<bool, crate::Error> {
     let ram = GuestRam::open(&ram_file, qmp.ram_regions().await.about(name)?).about(name)?;
     let Some(qemu) = Process::find(dir).at(&dir.0)? else { return Ok(true) };
     let ram = Arc::new(ram);
-    let mut journal = Journal::reopen(name, dir, &ram, (&qmp, &qemu)).await?;
+    let mut journal = SignalJournal::reopen(name, dir, &ram, (&qmp, &qemu)).await?;
     loop {
         match journal.undo(&qmp, &ram.with_hotplugged()).await? {
             Step::Sent => sleep(Duration::from_millis(10)).await,
@@ -107,9 +109,9 @@ async fn continue_all(dir: &VmDir) -> Result<bool, crate::Error> {
     }
 }
 
-async fn free(dir: &VmDir) -> Result<bool, Error> {
-    let hold = Hold::new(dir);
-    let (true, Ok(record)) = (hold.is_noted(), Record::load(dir)) else { return Ok(true) };
+async fn finish_deferred_reset(dir: &VmDir) -> Result<bool, Error> {
+    let marker = ResumeMarker::new(dir);
+    let (true, Ok(record)) = (marker.exists(), Record::load(dir)) else { return Ok(true) };
     if yagura_guest_ram::is_lent(&record.ram_file).unwrap_or(false) {
         return Ok(false);
     }
@@ -123,6 +125,6 @@ async fn free(dir: &VmDir) -> Result<bool, Error> {
     if qmp.status().await? == "prelaunch" {
         qmp.run("cont").await?;
     }
-    hold.clear();
+    marker.clear();
     Ok(true)
 }

@@ -10,43 +10,44 @@ use yagura_qemu::spec::{AccelChoice, LinkKind, VmSpec};
 use yagura_qemu::{Process, Program};
 
 use crate::error::{About, Context, Error};
-use crate::record::{Moving, Record};
+use crate::record::{PendingMigration, Record};
 use crate::vm::{Supervisor, Vm};
-use crate::{Config, deliver, loans, preflight, sockets};
+use crate::{Config, deliver, preflight, sockets, tool_sessions};
 
-/// Addresses that we choose lie above this. Every other VM manager on the host counts up from 3.
-const OUR_CIDS: u32 = 1 << 30;
+/// The vsock CIDs that Yagura chooses start here. Other VM managers count up from 3.
+const FIRST_CID: u32 = 1 << 30;
 
-/// A VM that is to come from another host.
-pub struct Newcomer {
-    /// The move's.
+/// A VM that is being migrated to this host.
+pub struct IncomingVm {
+    /// The migration's id.
     pub id: String,
     pub machine_type: String,
     pub qemu_version: (u32, u32),
     pub keep_bytes: Option<u64>,
 }
 
-/// `promised` is how much of the RAM folder other VMs may still fill.
+/// `reserved` is the space in the RAM folder that other VMs may still fill.
 pub async fn launch(
     config: &Arc<Config>,
     mut spec: VmSpec,
     dir: &VmDir,
-    promised: u64,
-    newcomer: Option<&Newcomer>,
+    reserved: u64,
+    incoming: Option<&IncomingVm>,
 ) -> Result<Supervisor, Error> {
     let name = spec.name.clone();
     sockets::check_length(&dir.serial_link())?;
     let table = yagura_migration::Table::bytes_for(spec.memory_bytes() / yagura_guest_ram::PAGE);
     let needed =
-        newcomer.and_then(|new| new.keep_bytes).map_or(spec.memory_bytes(), |keep| keep + table);
-    preflight::check_room(&config.ram_dir, &spec, needed, promised)?;
+        incoming.and_then(|new| new.keep_bytes).map_or(spec.memory_bytes(), |keep| keep + table);
+    preflight::check_space(&config.ram_dir, &spec, needed, reserved)?;
     let qemu = Program::find(&config.qemu).await.about(&name)?;
     if let Some((major, minor)) =
-        newcomer.map(|new| new.qemu_version).filter(|&theirs| theirs > qemu.version)
+        incoming.map(|new| new.qemu_version).filter(|&theirs| theirs > qemu.version)
     {
         let (ours_major, ours_minor) = qemu.version;
         let why = format!(
-            "{name}: it runs under QEMU {major}.{minor}, and cannot move to the older {ours_major}.{ours_minor}"
+            "{name}: cannot migrate from QEMU {major}.{minor} to the older QEMU \
+             {ours_major}.{ours_minor}. Upgrade QEMU on the destination"
         );
         return Err(Error::Refused(why));
     }
@@ -59,19 +60,20 @@ pub async fn launch(
         (AccelChoice::Tcg, _) | (_, Some(_)) => Accel::Tcg,
         (_, None) => Accel::Kvm,
     };
-    // The guest learns of a new address, and the old one may be taken here.
-    spec.link.cid.take_if(|cid| newcomer.is_some() && *cid >= OUR_CIDS);
+    // The old CID may be in use on this host, and the guest is told of the new one.
+    spec.link.cid.take_if(|cid| incoming.is_some() && *cid >= FIRST_CID);
     choose_link(&mut spec);
 
     let ram_file = config.ram_file(&name);
     if ram_file.exists() {
-        // Not ours, or recovery would have dealt with it: perhaps another daemon's VM lives there.
+        // Recovery would have removed a file of this daemon's, so it may belong to another daemon's
+        // VM.
         return Err(Error::Io(ram_file, std::io::ErrorKind::AlreadyExists.into()));
     }
-    let moving = newcomer.map(|new| Moving::In(new.id.clone()));
-    let record = Record { moving, ..Record::new(spec, accel, obstacle, ram_file) };
+    let migration = incoming.map(|new| PendingMigration::In(new.id.clone()));
+    let record = Record { migration, ..Record::new(spec, accel, obstacle, ram_file) };
     let _ = fs::remove_dir_all(&dir.0);
-    let started = start(config, &qemu, &record, dir, newcomer.map(|new| &*new.machine_type)).await;
+    let started = start(config, &qemu, &record, dir, incoming.map(|new| &*new.machine_type)).await;
     if started.is_err() {
         let _ = fs::remove_file(&record.ram_file);
         let _ = fs::remove_dir_all(&dir.0);
@@ -86,7 +88,7 @@ fn choose_link(spec: &mut VmSpec) {
             if yagura_qemu::args::has_kernel_vsock() { LinkKind::Vsock } else { LinkKind::Serial };
     }
     if link.kind == LinkKind::Vsock && link.cid.is_none() {
-        link.cid = Some(OUR_CIDS | RandomState::new().hash_one(&spec.name) as u32 >> 2);
+        link.cid = Some(FIRST_CID | RandomState::new().hash_one(&spec.name) as u32 >> 2);
     }
 }
 
@@ -102,7 +104,7 @@ async fn start(
     fs::create_dir(&dir.0).at(&dir.0)?;
     record.save(dir)?;
     if incoming.is_none() {
-        loans::Hold::new(dir).note()?;
+        tool_sessions::ResumeMarker::new(dir).create()?;
     }
     yagura_guest_ram::create_file(ram_file, spec.memory_bytes()).about(&name)?;
 
@@ -113,9 +115,10 @@ async fn start(
     match Vm::manage(config.clone(), record.clone(), dir.clone(), process.clone()).await {
         Ok(supervisor) => Ok(supervisor),
         Err(error) => {
-            let words = process.dying_words(dir).await;
+            let output = process.dying_words(dir).await;
             process.terminate().await;
-            Err(words.map_or(error, |words| Error::Qemu(name, yagura_qemu::Error::Failed(words))))
+            Err(output
+                .map_or(error, |output| Error::Qemu(name, yagura_qemu::Error::Failed(output))))
         }
     }
 }

@@ -19,26 +19,26 @@ use yagura_wire::lease::{Answer, Ask, Attach, Granted, Pin, Pinned, ask};
 
 use crate::access::{Caller, WITHDRAWN};
 use crate::error::Error;
-use crate::loans::{Remains, Ticket};
 use crate::registry::Registry;
+use crate::tool_sessions::{SessionResources, Ticket};
 use crate::vm::Vm;
 
-const MOST_PINS: usize = 65_536;
+const MAX_PINS: usize = 65_536;
 
 pub async fn serve(listener: UnixListener, registry: Arc<Registry>, operators: Option<u32>) {
     loop {
         match listener.accept().await {
-            Ok((socket, _)) => _ = tokio::spawn(attend(socket, registry.clone(), operators)),
+            Ok((socket, _)) => _ = tokio::spawn(serve_tool(socket, registry.clone(), operators)),
             Err(error) => {
-                tracing::warn!(%error, "cannot accept a tool");
+                tracing::warn!(%error, "cannot accept a tool's connection");
                 sleep(Duration::from_millis(100)).await;
             }
         }
     }
 }
 
-async fn attend(mut socket: UnixStream, registry: Arc<Registry>, operators: Option<u32>) {
-    let Ok(caller) = Caller::behind(&socket, operators) else { return };
+async fn serve_tool(mut socket: UnixStream, registry: Arc<Registry>, operators: Option<u32>) {
+    let Ok(caller) = Caller::from_socket(&socket, operators) else { return };
     let Ok(Ok(Some(ask::Ask::Attach(attach)))) =
         timeout(Duration::from_secs(30), receive(&mut socket)).await
     else {
@@ -46,25 +46,27 @@ async fn attend(mut socket: UnixStream, registry: Arc<Registry>, operators: Opti
     };
     let (vm, mut ticket) = match admit(&registry, &caller, &attach).await {
         Ok(admitted) => admitted,
-        Err(error) => return part(socket, error.to_string()),
+        Err(error) => return end_session(socket, error.to_string()),
     };
-    let mut remains = Remains { tool: Process::behind(&socket).ok(), ..Remains::default() };
-    // Whoever has the RAM file can also harm the host's side of the VM, which no grant allows.
+    let mut resources =
+        SessionResources { tool: Process::behind(&socket).ok(), ..SessionResources::default() };
+    // A process that has the RAM file can also harm the host's side of the VM, which no grant
+    // allows.
     match grant(&socket, &vm, &ticket, attach.copy || !caller.is_operator).await {
-        Err(error) => part(socket, error.to_string()),
+        Err(error) => end_session(socket, error.to_string()),
         Ok(streams) => {
             let _attached = caller.pid.and_then(|pid| registry.tools.attached(pid));
             let why = tokio::select! {
-                _ = answer_pins(&mut socket, &vm, &mut remains, caller.is_operator) => None,
-                _ = ticket.recalled.changed() => None,
+                _ = answer_pins(&mut socket, &vm, &mut resources, caller.is_operator) => None,
+                _ = ticket.revoked.changed() => None,
                 () = caller.until_revoked(&registry.config, vm.name()) => Some(WITHDRAWN),
             };
-            part(socket, why.unwrap_or(*ticket.recalled.borrow()).into());
+            end_session(socket, why.unwrap_or(*ticket.revoked.borrow()).into());
             // Wakes a thread of the tool that waits for the guest, and tells the worker at once.
             streams.iter().for_each(|stream| _ = net::shutdown(stream, Shutdown::Both));
         }
     }
-    vm.loans.finish(ticket, remains);
+    vm.sessions.finish(ticket, resources);
 }
 
 async fn admit(
@@ -75,14 +77,18 @@ async fn admit(
     if !VERSIONS.contains(&attach.version) {
         return Err(Error::ShimVersion(attach.version));
     }
-    caller.act(&registry.config, &attach.vm, &format!("run {}", caller.command_line()))?;
+    caller.authorize_change(
+        &registry.config,
+        &attach.vm,
+        &format!("run {}", caller.command_line()),
+    )?;
     let vm = registry.live(&attach.vm)?;
-    vm.reach_proxy(registry.config.proxy_timeout.get().0).await?;
-    let ticket = vm.loans.admit(&vm)?;
+    vm.wait_for_proxy(registry.config.proxy_timeout.get().0).await?;
+    let ticket = vm.sessions.admit(&vm)?;
     Ok((vm, ticket))
 }
 
-/// Hands the tool its streams, and the RAM file unless it copies. Returns the streams.
+/// Sends the tool its streams, and the RAM file unless it runs in copy mode. Returns the streams.
 async fn grant(
     socket: &UnixStream,
     vm: &Vm,
@@ -91,13 +97,14 @@ async fn grant(
 ) -> Result<[OwnedFd; 2], Error> {
     let link_error = |error| Error::Link(vm.name().into(), error);
     let copy = copy || vm.record().spec.is_opaque() || !vm.ram.file().is_shared();
-    let loan = if copy { None } else { Some(vm.loans.lend(vm, ticket).await?) };
-    let link = vm.reach_proxy(Duration::ZERO).await?;
+    let mapping_grant =
+        if copy { None } else { Some(vm.sessions.grant_mapping(vm, ticket).await?) };
+    let link = vm.wait_for_proxy(Duration::ZERO).await?;
     let [calls, events] = link.open_session(ticket.id).await.map_err(link_error)?;
     // About what it costs to wake the worker: polling longer would lose more than it saves.
     let spin_us = if vm.record().accel == Accel::Kvm { 50 } else { 300 };
     let mut fds = vec![calls.as_fd(), events.as_fd()];
-    fds.extend(loan.as_ref().map(AsFd::as_fd));
+    fds.extend(mapping_grant.as_ref().map(AsFd::as_fd));
     let granted = encode(Reply::Granted(Granted { spin_us }));
     let sent = socket.async_io(Interest::WRITABLE, || send_with_fds(socket, &granted, &fds)).await;
     sent.map_err(Error::Serve)?;
@@ -107,21 +114,21 @@ async fn grant(
 async fn answer_pins(
     socket: &mut UnixStream,
     vm: &Vm,
-    remains: &mut Remains,
+    resources: &mut SessionResources,
     may_pin: bool,
 ) -> Result<(), FrameError> {
     loop {
         match receive(socket).await? {
             Some(ask::Ask::Pin(pin)) if may_pin => {
                 // On a split VM, it waits for the pages.
-                let pinned = tokio::task::block_in_place(|| try_pin(vm, pin, remains));
+                let pinned = tokio::task::block_in_place(|| try_pin(vm, pin, resources));
                 let reply = pinned.map_or_else(Reply::Denied, Reply::Pinned);
                 socket.write_all(&encode(reply)).await?;
             }
-            Some(ask::Ask::Unpin(id)) => _ = remains.pins.remove(&id),
+            Some(ask::Ask::Unpin(id)) => _ = resources.pins.remove(&id),
             Some(ask::Ask::Keep(keep)) => {
                 let (file, answer) =
-                    (vm.kept.file(keep.path, keep.version)?, encode(Reply::Kept(true)));
+                    (vm.file_cache.file(keep.path, keep.version)?, encode(Reply::Kept(true)));
                 let send = || send_with_fds(&*socket, &answer, &[file.as_fd()]);
                 socket.async_io(Interest::WRITABLE, send).await?;
             }
@@ -130,17 +137,17 @@ async fn answer_pins(
     }
 }
 
-fn try_pin(vm: &Vm, ask: Pin, remains: &mut Remains) -> Result<Pinned, String> {
-    if remains.pins.len() >= MOST_PINS {
-        return Err(format!("a process can map guest memory at most {MOST_PINS} times"));
+fn try_pin(vm: &Vm, ask: Pin, resources: &mut SessionResources) -> Result<Pinned, String> {
+    if resources.pins.len() >= MAX_PINS {
+        return Err(format!("a process can map guest memory at most {MAX_PINS} times"));
     }
     let access = if ask.writable { Access::Write } else { Access::Read };
     let pin = vm.ram.pin(ask.frames.unwrap_or_default().runs(), access).map_err(|error| {
-        tracing::warn!(vm = vm.name(), %error, "refused frames that the guest named");
-        format!("refused frames that the guest named: {error}")
+        tracing::warn!(vm = vm.name(), %error, "refused frames that the guest asked to have mapped into a tool");
+        format!("refused frames that the guest asked to have mapped: {error}")
     })?;
     let (offset, len) = pin.extents().iter().map(|extent| (extent.offset, extent.len)).unzip();
-    remains.pins.insert(ask.id, pin);
+    resources.pins.insert(ask.id, pin);
     Ok(Pinned { offset, len })
 }
 
@@ -156,8 +163,8 @@ fn encode(reply: Reply) -> Vec<u8> {
     frame::encode(&Answer { answer: Some(reply) })
 }
 
-/// Says why the session is over, if the tool still listens, and hangs up.
-fn part(socket: UnixStream, why: String) {
+/// Tells the tool why its session has ended, if it is still listening, and closes the socket.
+fn end_session(socket: UnixStream, why: String) {
     let _ = send_with_fds(&socket, &encode(Reply::Ended(why)), &[]);
     // A QEMU that is being forked just now may hold a copy of the descriptor.
     let _ = net::shutdown(socket, Shutdown::Both);

@@ -1,8 +1,8 @@
-//! The daemon: a registry of VMs, the control API, the socket that shims attach to, and the port
-//! on which VMs arrive from other hosts.
+//! The daemon: a registry of VMs, the control API, the socket that shims attach to, and the
+//! listener for incoming migrations.
 //!
-//! Nothing that a VM needs lives only here. QEMU runs detached, and what is needed to find it again
-//! is on disk before it starts.
+//! Nothing that a VM needs exists only in the daemon. QEMU runs detached, and what is needed to
+//! find it again is on disk before it starts.
 #![forbid(unsafe_code)]
 
 mod access;
@@ -14,16 +14,15 @@ mod deliver;
 mod doctor;
 mod drain;
 mod error;
+mod file_cache;
 mod jobs;
 mod keeper;
-mod kept;
 mod launch;
 mod lease;
-mod loans;
 mod metrics;
-mod moves;
+mod migration;
 mod paging;
-mod port;
+mod peer_listener;
 mod preflight;
 mod record;
 mod registry;
@@ -35,6 +34,7 @@ mod sockets;
 mod stored;
 mod stores;
 pub mod systemd;
+mod tool_sessions;
 mod tools;
 mod users;
 mod viewer;
@@ -64,19 +64,19 @@ use registry::Registry;
 pub use sched::MeterCommand;
 pub use watch::MonitorCommand;
 
-/// The `yagura` command, of this very build.
-pub type Ourselves = fn() -> Command;
+/// Creates a command that runs this build of `yagura`.
+pub type SelfCommand = fn() -> Command;
 
-/// Runs until SIGTERM or SIGINT, and reloads its config on SIGHUP. VMs keep running afterwards, unless the host is
-/// shutting down. The process must then exit.
+/// Runs until SIGTERM or SIGINT, and reloads its config on SIGHUP. VMs keep running afterwards,
+/// unless the host is shutting down. The process must then exit.
 ///
-/// `keeper` is a command that calls [`keep`] with the one argument that is added to it.
+/// `keeper` is a command that calls [`run_keeper`] with the one argument that is added to it.
 pub async fn run(
     config: Config,
     keeper: Command,
     meter: MeterCommand,
     monitor: MonitorCommand,
-    ours: Ourselves,
+    self_command: SelfCommand,
 ) -> Result<(), Error> {
     rustix::process::umask(rustix::fs::Mode::from_raw_mode(0o077));
     let mut terminate = signal(SignalKind::terminate()).map_err(Error::Serve)?;
@@ -84,18 +84,23 @@ pub async fn run(
     let mut hangup = signal(SignalKind::hangup()).map_err(Error::Serve)?;
     let operators = config.group_id()?;
     config.make_dirs()?;
-    let _run_lock = claim(&config.run_dir.join("run.lock"), Duration::ZERO).await?;
-    let state_lock = claim(&config.state_dir.join(keeper::STATE_LOCK), 2 * keeper::TURN).await?;
-    // Until the process ends: a job's thread can still commit a migration after this has returned.
+    let _run_lock = lock_file(&config.run_dir.join("run.lock"), Duration::ZERO).await?;
+    let state_lock =
+        lock_file(&config.state_dir.join(keeper::STATE_LOCK), 2 * keeper::MAX_LOCK_TIME).await?;
+    // Keep both until the process exits: a job's thread can still commit a migration after this
+    // function has returned.
     std::mem::forget((state_lock, keeper::start(keeper, &config.state_dir).map_err(Error::Serve)?));
-    // Each attached tool takes four.
+    // Each attached tool needs four file descriptors.
     raise_file_limit();
     yagura_migration::return_large_buffers();
 
     let config = Arc::new(config);
-    let port =
-        config.listen.as_ref().map(|address| port::Port::open(&config, address)).transpose()?;
-    let registry = Registry::recover(config.clone(), meter, monitor, ours).await?;
+    let port = config
+        .listen
+        .as_ref()
+        .map(|address| peer_listener::PeerListener::open(&config, address))
+        .transpose()?;
+    let registry = Registry::recover(config.clone(), meter, monitor, self_command).await?;
     port.map(|port| port.serve(registry.clone())).transpose()?;
     tokio::spawn(adopt::follow::follow(registry.clone()));
     let (tools, tool_file) = sockets::listen(&config, TOOL_SOCKET)?;
@@ -103,7 +108,8 @@ pub async fn run(
     config.metrics.clone().map(|address| tokio::spawn(metrics::serve(address, registry.clone())));
     tracing::info!(run_dir = %config.run_dir.display(), "ready");
     systemd::ready();
-    // It shows that tasks still get their turn, and that the registry is not stuck. No guest or store has a say.
+    // The probe shows that tasks are still scheduled and that the registry is not deadlocked. No
+    // guest or store can block it.
     let (runtime, probed) = (Handle::current(), registry.clone());
     systemd::feed_watchdog(move || {
         let registry = probed.clone();
@@ -111,8 +117,8 @@ pub async fn run(
     });
 
     let service = ControlServer::new(service::Service(registry.clone()));
-    let incoming =
-        UnixListenerStream::new(control).map(|socket| sockets::Known::new(socket?, operators));
+    let incoming = UnixListenerStream::new(control)
+        .map(|socket| sockets::AuthenticatedStream::new(socket?, operators));
     let reloads = async {
         while hangup.recv().await.is_some() {
             reload(&config, [&tool_file, &control_file]);
@@ -123,7 +129,7 @@ pub async fn run(
             served.map_err(|error| Error::Serve(std::io::Error::other(error)))?;
         }
         () = lease::serve(tools, registry.clone(), operators) => {}
-        never = tools::tend(&registry) => match never {},
+        never = tools::run(&registry) => match never {},
         () = reloads => {}
         _ = terminate.recv() => {}
         _ = interrupt.recv() => {}
@@ -134,48 +140,51 @@ pub async fn run(
         true => shutdown::stop_guests(&registry).await,
         false => tracing::info!("stopping; VMs keep running"),
     }
-    registry.leave().await;
+    registry.detach_all().await;
     Ok(())
 }
 
 fn reload(config: &Config, sockets: [&sockets::SocketFile; 2]) {
     let fixed = match config.reload() {
         Ok(fixed) => fixed,
-        Err(error) => return tracing::error!(%error, "keeping the config as it was"),
+        Err(error) => return tracing::error!(%error, "cannot reload; keeping the config unchanged"),
     };
-    if let Err(error) = sockets.into_iter().try_for_each(|socket| socket.open_to_grants(config)) {
-        tracing::error!(%error, "new grants do not count");
+    if let Err(error) = sockets.into_iter().try_for_each(|socket| socket.apply_grants(config)) {
+        tracing::error!(%error, "cannot apply the new grants to the sockets");
     }
     if !fixed.is_empty() {
-        tracing::warn!(keys = fixed.join(", "), "some changes take a restart");
+        tracing::warn!(
+            keys = fixed.join(", "),
+            "some changed keys only take effect after a restart of the daemon"
+        );
     }
     tracing::info!("reloaded the config");
 }
 
-/// Lets this process have as many descriptors as it may.
+/// Raises the soft limit on open files to the hard limit.
 pub fn raise_file_limit() {
-    let most = getrlimit(Resource::Nofile).maximum;
-    let _ = setrlimit(Resource::Nofile, Rlimit { current: most, maximum: most });
+    let max = getrlimit(Resource::Nofile).maximum;
+    let _ = setrlimit(Resource::Nofile, Rlimit { current: max, maximum: max });
 }
 
-/// Keeps a second daemon away.
-async fn claim(path: &Path, patience: Duration) -> Result<File, Error> {
-    let (file, deadline) = (File::create(path).at(path)?, Instant::now() + patience);
+/// Takes a lock file that keeps a second daemon from starting.
+async fn lock_file(path: &Path, time_limit: Duration) -> Result<File, Error> {
+    let (file, deadline) = (File::create(path).at(path)?, Instant::now() + time_limit);
     while file.try_lock().is_err() {
         if Instant::now() >= deadline {
-            return Err(Error::AlreadyServed(path.into()));
+            return Err(Error::AlreadyRunning(path.into()));
         }
         tokio::time::sleep(Duration::from_millis(10)).await;
     }
     Ok(file)
 }
 
-/// For threads that have entered the runtime, and are not its own.
+/// For threads that have entered the runtime but are not its workers.
 fn block_on<F: Future>(future: F) -> F::Output {
     Handle::current().block_on(future)
 }
 
-/// No invariant here spans a panic, so a poisoned lock is as good as any.
+/// Ignores poisoning, since no invariant here spans a panic.
 fn lock<T>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {
     mutex.lock().unwrap_or_else(PoisonError::into_inner)
 }

@@ -1,4 +1,4 @@
-//! Prometheus metrics. No label holds anything that a guest has said.
+//! Prometheus metrics. No label contains text from a guest.
 
 use std::convert::Infallible;
 use std::fmt::Write;
@@ -17,23 +17,24 @@ use yagura_migration::pager::Latency;
 
 use crate::registry::Registry;
 
-const MOST_CLIENTS: usize = 16;
-const PATIENCE: Duration = Duration::from_secs(10);
+const MAX_CLIENTS: usize = 16;
+const CLIENT_TIMEOUT: Duration = Duration::from_secs(10);
 
-/// An address that cannot be had must not keep split VMs from their pager, so it is tried again.
+/// Binding is retried in the background, since a failure must not leave split VMs without their
+/// pager.
 pub async fn serve(address: String, registry: Arc<Registry>) -> Infallible {
     let listener = loop {
         match TcpListener::bind(&address).await {
             Ok(listener) => break listener,
             Err(error) => {
-                tracing::error!(address, %error, "cannot serve metrics; see `metrics` in the config")
+                tracing::error!(address, %error, "cannot serve metrics. Check `metrics` in the daemon's config")
             }
         }
-        sleep(3 * PATIENCE).await;
+        sleep(3 * CLIENT_TIMEOUT).await;
     };
-    let seats = Arc::new(Semaphore::new(MOST_CLIENTS));
+    let permits = Arc::new(Semaphore::new(MAX_CLIENTS));
     loop {
-        let (seat, registry) = (seats.clone().acquire_owned().await, registry.clone());
+        let (permit, registry) = (permits.clone().acquire_owned().await, registry.clone());
         let Ok((socket, _)) = listener.accept().await else {
             sleep(Duration::from_millis(100)).await;
             continue;
@@ -45,7 +46,7 @@ pub async fn serve(address: String, registry: Arc<Registry>) -> Infallible {
             let connection = http1::Builder::new()
                 .keep_alive(false)
                 .serve_connection(TokioIo::new(socket), service);
-            drop((timeout(PATIENCE, connection).await, seat));
+            drop((timeout(CLIENT_TIMEOUT, connection).await, permit));
         });
     }
 }
@@ -68,35 +69,35 @@ fn flag(is_so: bool) -> f64 {
 const VM: &[Metric<yagura_api::Vm>] = &[
     ("vm_running", "Whether the guest runs", |vm| flag(vm.state == "running")),
     ("vm_memory_bytes", "The guest's memory", |vm| vm.memory_bytes as f64),
-    ("vm_resident_bytes", "What of it is on this host", |vm| {
+    ("vm_resident_bytes", "Guest memory that is resident on this host", |vm| {
         vm.paging.as_ref().map_or(0.0, |paging| paging.resident_bytes as f64)
     }),
 ];
 
 const PAGING: &[Metric<Paging>] = &[
     ("paging_remote_bytes", "Memory that is only in stores", |it| it.remote_bytes as f64),
-    ("paging_stalled", "Whether the guest waits for a page that cannot be had", |it| {
+    ("paging_stalled", "Whether the guest is stalled on a page that cannot be fetched", |it| {
         flag(it.stall.is_some())
     }),
-    ("paging_replicas", "How many stores are to have each page", |it| it.replicas().into()),
-    ("paging_short_bytes", "Memory with fewer verified copies than that", |it| {
+    ("paging_replicas", "The configured number of replicas of each page", |it| {
+        it.replicas().into()
+    }),
+    ("paging_short_bytes", "Memory with fewer verified replicas than configured", |it| {
         it.short_bytes as f64
     }),
-    ("paging_unverified_bytes", "Memory with a copy that is still to be checked", |it| {
+    ("paging_unverified_bytes", "Memory with a replica that is not verified yet", |it| {
         it.unverified_bytes as f64
     }),
-    ("paging_unreadable_bytes", "Memory with no copy that could be read", |it| {
-        it.unreadable_bytes as f64
-    }),
-    ("paging_bad_copies_total", "Copies that were found missing or damaged", |it| {
+    ("paging_unreadable_bytes", "Memory with no readable replica", |it| it.unreadable_bytes as f64),
+    ("paging_bad_copies_total", "Replicas that were found missing or damaged", |it| {
         it.bad_copies as f64
     }),
-    ("paging_store_problems", "Stores of the VM that are in trouble", |it| {
+    ("paging_store_problems", "Stores of the VM that report a problem", |it| {
         it.problems.len() as f64
     }),
     ("page_ins_total", "Pages fetched from stores", |it| it.page_ins as f64),
     ("page_outs_total", "Pages evicted", |it| it.page_outs as f64),
-    ("page_uploads_total", "Those of them that had to be sent to a store", |it| {
+    ("page_uploads_total", "Evicted pages that had to be sent to a store", |it| {
         it.page_uploads as f64
     }),
 ];
@@ -105,7 +106,7 @@ const PROXY: &[Metric<Proxy>] = &[
     ("proxy_connected", "Whether the proxy answers, in a VM that has a link", |it| {
         flag(it.connected)
     }),
-    ("proxy_tools", "Processes that are attached", |it| it.tools.into()),
+    ("proxy_tools", "Tool processes that are attached to the VM", |it| it.tools.into()),
 ];
 
 const WATCH: &[Metric<yagura_api::Watch>] = &[
@@ -118,10 +119,20 @@ const WATCH: &[Metric<yagura_api::Watch>] = &[
 
 const TOOL: &[Metric<Coverage>] = &[
     ("tool_covered", "Whether the standing tool is attached", |it| flag(it.covered)),
-    ("tool_gaps_total", "Times for which it was not", |it| it.total_gaps as f64),
-    ("tool_gap_seconds_total", "Their sum", |it| it.total_gap_ms as f64 / 1e3),
-    ("tool_lost_events_total", "Events that it says it has lost", |it| it.lost_events as f64),
-    ("tool_dropped_lines_total", "Lines beyond its limit", |it| it.dropped_lines as f64),
+    ("tool_gaps_total", "Gaps during which the standing tool was not attached", |it| {
+        it.total_gaps as f64
+    }),
+    ("tool_gap_seconds_total", "The total length of the standing tool's gaps", |it| {
+        it.total_gap_ms as f64 / 1e3
+    }),
+    ("tool_lost_events_total", "Events that the standing tool reports as lost", |it| {
+        it.lost_events as f64
+    }),
+    (
+        "tool_dropped_lines_total",
+        "Output lines of the standing tool that were dropped because of max_lines",
+        |it| it.dropped_lines as f64,
+    ),
 ];
 
 fn heading(page: &mut String, name: &str, help: &str, kind: &str) {
@@ -139,7 +150,7 @@ fn add<T>(page: &mut String, metrics: &[Metric<T>], subjects: impl Iterator<Item
 }
 
 fn page(registry: &Registry) -> String {
-    // The rule for names leaves nothing to escape.
+    // Valid names contain nothing that needs escaping.
     let (mut page, label) = (String::new(), |vm: &str| format!("vm=\"{vm}\""));
     let (vms, live) = (registry.list(), registry.all_live());
     add(&mut page, VM, vms.iter().map(|vm| (label(&vm.name), vm.clone())));

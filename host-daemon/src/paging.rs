@@ -1,4 +1,4 @@
-//! Wires a split VM to its pager. All but [`Paging::tend`] blocks.
+//! Connects a split VM to its pager. Everything except [`Paging::run`] blocks.
 
 use std::os::fd::OwnedFd;
 use std::sync::atomic::{AtomicBool, Ordering::SeqCst};
@@ -14,7 +14,7 @@ use yagura_migration::{Judge, Progress, Secret, Table, Uffd};
 use yagura_qemu::{Mapping, Process};
 
 use crate::error::{About, Error};
-use crate::moves::{self, Leftovers};
+use crate::migration::{self, PendingDeletes};
 use crate::record::Record;
 use crate::registry::Registry;
 use crate::vm::Vm;
@@ -23,10 +23,11 @@ use crate::{Config, lock, preflight, sight, stores};
 #[derive(Default)]
 pub struct Paging {
     pager: Mutex<Option<Arc<Pager>>>,
-    /// Those that need to know what runs in the guest: the pager's, and a migration's.
-    judges: Mutex<Vec<Weak<Judge>>>,
-    new_judge: Notify,
-    /// Held while a drained store is told to delete, and while one is added.
+    /// The page classifiers that need to know what runs in the guest: the pager's, and a
+    /// migration's.
+    classifiers: Mutex<Vec<Weak<Judge>>>,
+    classifier_added: Notify,
+    /// Locked while a drained store deletes the VM's pages, and while a store is added.
     pub drained: Mutex<()>,
     /// Whether a tool that an earlier daemon pinned pages for may still map them. Evicting one of
     /// those would let the tool fill its hole with zeros.
@@ -82,41 +83,44 @@ impl Paging {
         self.pager().inspect(|pager| pager.stop());
     }
 
-    fn judges(&self) -> Vec<Arc<Judge>> {
-        let mut judges = lock(&self.judges);
-        judges.retain(|judge| judge.strong_count() > 0);
-        judges.iter().filter_map(Weak::upgrade).collect()
+    fn classifiers(&self) -> Vec<Arc<Judge>> {
+        let mut classifiers = lock(&self.classifiers);
+        classifiers.retain(|classifier| classifier.strong_count() > 0);
+        classifiers.iter().filter_map(Weak::upgrade).collect()
     }
 
     /// After a reset, what the old kernel left in memory says nothing of who uses a page.
     pub fn forget_os(&self) {
-        self.judges().iter().for_each(|judge| judge.tell(None, Vec::new()));
+        self.classifiers().iter().for_each(|classifier| classifier.tell(None, Vec::new()));
     }
 
-    /// Keeps the judges informed, for as long as the VM lives.
-    pub async fn tend(&self, vm: &Arc<Vm>) {
+    /// Keeps the page classifiers up to date for as long as the VM lives.
+    pub async fn run(&self, vm: &Arc<Vm>) {
         if self.unknown_pins.load(SeqCst) {
-            vm.loans.close("a tool from before the daemon's restart still maps its memory");
-            vm.loans.all_returned(vm).await;
+            vm.sessions.close("a tool from before the daemon's restart still maps the VM's memory");
+            vm.sessions.wait_until_unmapped(vm).await;
             self.unknown_pins.store(false, SeqCst);
-            // Otherwise, the migration's end sees to both.
-            if vm.record().moving.is_none() {
-                vm.loans.reopen();
+            // Otherwise, the end of the migration does both.
+            if vm.record().migration.is_none() {
+                vm.sessions.reopen();
                 let vm = vm.clone();
                 spawn_blocking(move || {
                     vm.start_evicting(0)
-                        .inspect_err(|error| tracing::error!(%error, "cannot evict"))
+                        .inspect_err(|error| tracing::error!(%error, "cannot start evicting pages"))
                 });
             }
         }
         loop {
-            if self.judges().is_empty() {
-                self.new_judge.notified().await;
+            if self.classifiers().is_empty() {
+                self.classifier_added.notified().await;
             }
             let resets = vm.resets();
-            let os = vm.sight.os(vm).await.ok().filter(|_| vm.resets() == resets);
-            self.judges().iter().for_each(|judge| judge.tell(os.clone(), vm.announced()));
-            // Judges fetch nothing, so this brings back the list of processes if it has been evicted.
+            let os = vm.introspector.os(vm).await.ok().filter(|_| vm.resets() == resets);
+            self.classifiers()
+                .iter()
+                .for_each(|classifier| classifier.tell(os.clone(), vm.announced()));
+            // Classifiers never fetch pages, so this brings back the process list if it has been
+            // evicted.
             if let Some(os) = os {
                 let _ = spawn_blocking(move || os.prepare_survey(sight::deadline())).await;
             }
@@ -130,13 +134,13 @@ impl Vm {
         Mapping::find(self.process.clone(), self.ram.file().path()).about(self.name())
     }
 
-    pub fn judge(&self, protect: Protect) -> Arc<Judge> {
-        let judge = Arc::new(Judge::new(protect, self.ram.clone()));
-        if judge.is_selective() {
-            lock(&self.paging.judges).push(Arc::downgrade(&judge));
-            self.paging.new_judge.notify_one();
+    pub fn new_classifier(&self, protect: Protect) -> Arc<Judge> {
+        let classifier = Arc::new(Judge::new(protect, self.ram.clone()));
+        if classifier.is_selective() {
+            lock(&self.paging.classifiers).push(Arc::downgrade(&classifier));
+            self.paging.classifier_added.notify_one();
         }
-        judge
+        classifier
     }
 
     /// Splits a VM whose memory is still empty.
@@ -153,45 +157,52 @@ impl Vm {
         self.change_record(|record| record.split = Some(split)).map(|()| pager)
     }
 
-    /// An earlier daemon may have died between splitting or unsplitting the VM and seeing to this.
-    pub fn match_sharing_to_split(&self) {
+    /// Allows sharing of the RAM only if the VM is not split. An earlier daemon may have died after
+    /// splitting or unsplitting the VM but before changing this.
+    pub fn sync_ram_sharing(&self) {
         let is_split = self.record().split.is_some();
         let mapping = self.ram.file().is_shared().then(|| self.mapping().ok()).flatten();
         if let Some(Err(error)) = mapping.map(|mapping| mapping.allow_sharing(!is_split)) {
-            tracing::warn!(vm = self.name(), %error, "a vhost-user device must not be hot-plugged");
+            tracing::warn!(vm = self.name(), %error, "cannot update whether QEMU may share the VM's RAM. Do not hot-plug a vhost-user device");
         }
     }
 
-    /// For a VM that is certainly this host's. Other hosts have used no epoch above `epoch`.
+    /// Call only once this host certainly owns the VM. Other hosts have used no epoch above
+    /// `epoch`.
     pub fn start_evicting(self: &Arc<Self>, epoch: u32) -> Result<(), Error> {
         let pager = self
             .paging
             .pager()
-            .filter(|_| !self.paging.unknown_pins.load(SeqCst) && !self.record().has_rival);
+            .filter(|_| !self.paging.unknown_pins.load(SeqCst) && !self.record().has_duplicate);
         let Some((pager, split)) = pager.zip(self.record().split.clone()) else { return Ok(()) };
-        pager.start_evicting(epoch, self.judge(split.protect), self.drain()?).about(self.name())
+        pager
+            .start_evicting(epoch, self.new_classifier(split.protect), self.drain()?)
+            .about(self.name())
     }
 }
 
 pub fn unsplit(registry: &Arc<Registry>, vm: &Vm, progress: &Progress) -> Result<(), Error> {
     let Some((pager, split)) = vm.paging.pager().zip(vm.record().split.clone()) else {
-        progress.warn("it was not split");
+        progress.warn("the VM is not split, so there is nothing to fetch");
         return Ok(());
     };
     let record = vm.record();
-    if record.moving.is_some() {
-        return Err(Error::Unfit(vm.name().into(), "its last migration is not settled yet".into()));
+    if record.migration.is_some() {
+        return Err(Error::Refused(format!(
+            "{}: cannot unsplit: the VM's previous migration has not finished yet",
+            vm.name()
+        )));
     }
     let more = record.spec.memory_bytes().saturating_sub(split.keep_bytes);
-    let promised = if record.adopted.is_some() { 0 } else { registry.promised() };
-    preflight::check_room(&record.ram_file, &record.spec, more, promised)?;
+    let reserved = if record.adopted.is_some() { 0 } else { registry.reserved() };
+    preflight::check_space(&record.ram_file, &record.spec, more, reserved)?;
     progress.phase("fetching");
     pager.unsplit(progress).about(vm.name())?;
     *lock(&vm.paging.pager) = None;
-    let give_up = || vm.change_record(|record| (record.split, record.has_rival) = (None, false));
-    match record.has_rival {
-        true => give_up()?,
-        false => moves::release_after(registry, Leftovers::all(&split), give_up)?,
+    let disown = || vm.change_record(|record| (record.split, record.has_duplicate) = (None, false));
+    match record.has_duplicate {
+        true => disown()?,
+        false => migration::delete_pages_after(registry, PendingDeletes::all(&split), disown)?,
     }
     Table::destroy(&split_marker(&record.ram_file));
     progress.update(|job| job.main_bytes = yagura_guest_ram::allocated_bytes(&record.ram_file));

@@ -1,4 +1,4 @@
-//! What a host checks of itself before it takes a VM, or gives one up.
+//! The checks that a host makes before it starts, receives or sends a VM.
 
 use std::fs;
 use std::os::unix::fs::MetadataExt;
@@ -9,14 +9,14 @@ use yagura_qemu::spec::VmSpec;
 
 use crate::error::{Context, Error};
 
-/// The RAM file is sparse, and a guest that touches a page for which there is no room dies.
-/// `promised` is how much of the RAM folder other VMs may still fill.
-pub fn check_room(dir: &Path, spec: &VmSpec, needed: u64, promised: u64) -> Result<(), Error> {
-    let free = yagura_guest_ram::free_bytes(dir).at(dir)?.saturating_sub(promised);
+/// The RAM file is sparse, and a guest dies if it touches a page for which there is no space.
+/// `reserved` is the space in the RAM folder that other VMs may still fill.
+pub fn check_space(dir: &Path, spec: &VmSpec, needed: u64, reserved: u64) -> Result<(), Error> {
+    let free = yagura_guest_ram::free_bytes(dir).at(dir)?.saturating_sub(reserved);
     if spec.overcommit || needed <= free {
         return Ok(());
     }
-    Err(Error::NoRoom {
+    Err(Error::NoSpace {
         vm: spec.name.clone(),
         dir: folder_of(dir).into(),
         needed: Size(needed),
@@ -24,17 +24,17 @@ pub fn check_room(dir: &Path, spec: &VmSpec, needed: u64, promised: u64) -> Resu
     })
 }
 
-/// For messages: the folder that a RAM file, or a link to one, really lies in.
+/// The real folder of a RAM file, or of a symlink to one, for use in messages.
 pub fn folder_of(place: &Path) -> String {
     let real = place.canonicalize().unwrap_or(place.into());
     real.parent().filter(|_| !real.is_dir()).unwrap_or(&real).display().to_string()
 }
 
 /// Why a QEMU of this version would migrate the RAM file's contents itself.
-pub fn nameless(file: &Path, qemu: (u32, u32)) -> Option<String> {
+pub fn memfd_obstacle(file: &Path, qemu: (u32, u32)) -> Option<String> {
     let leads_nowhere = file.exists() && file.canonicalize().is_err();
     (leads_nowhere && qemu >= (8, 1)).then(|| {
-        "its RAM is a memfd, which QEMU 8.1 and later cannot leave out of a migration".into()
+        "the VM's RAM is a memfd, which QEMU 8.1 and later cannot leave out of a migration".into()
     })
 }
 
@@ -50,12 +50,13 @@ pub fn ram_dir_obstacle(dir: &Path, paging: bool) -> Result<Option<String>, Erro
     let forced = fs::read_to_string("/sys/kernel/mm/transparent_hugepage/shmem_enabled");
     let forced = forced.unwrap_or_default();
     let forced = forced.split(['[', ']']).nth(1).unwrap_or("never");
-    // For a memfd, that setting stands in for the mount's.
+    // For a memfd, that setting applies instead of the mount option.
     let counts =
         forced == "force" || dir.canonicalize().is_err() && !["never", "deny"].contains(&forced);
     let huge = huge_option(&String::from_utf8_lossy(&mounts), &device)
         .or(counts.then(|| format!("shmem_enabled={forced}")));
-    // Punching a part of a huge page can zero it and leave it present, which no fault would tell.
+    // Punching a hole in part of a huge page can zero that part and leave it present, so no fault
+    // would follow.
     Ok(huge
         .filter(|_| paging)
         .map(|huge| format!("{} has huge pages ({huge}), which cannot be paged", folder_of(dir))))

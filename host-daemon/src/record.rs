@@ -27,21 +27,22 @@ pub struct Record {
     pub accel: Accel,
     pub accel_reason: Option<String>,
     pub ram_file: PathBuf,
-    /// Why it stopped, once it has. Its RAM file is gone by then.
+    /// Why the VM stopped, once it has. Its RAM file is gone by then.
     pub stopped: Option<String>,
     pub split: Option<Split>,
-    pub moving: Option<Moving>,
-    /// Whether another copy has run too, and may be using its stored pages.
-    #[serde(default)]
-    pub has_rival: bool,
-    /// If someone else has started it. Its `spec` is then only what we could find out.
+    #[serde(rename = "moving")]
+    pub migration: Option<PendingMigration>,
+    /// Whether a second copy of the VM has also run, and may be using its stored pages.
+    #[serde(default, rename = "has_rival")]
+    pub has_duplicate: bool,
+    /// Set if another program started the VM. `spec` then has only what could be discovered.
     pub adopted: Option<Adopted>,
 }
 
-/// The id of a migration that is not settled for this VM.
+/// The direction and id of this VM's unfinished migration.
 #[derive(Clone, Debug, Deserialize, Serialize)]
 #[serde(rename_all = "lowercase")]
-pub enum Moving {
+pub enum PendingMigration {
     In(String),
     Out(String),
 }
@@ -64,8 +65,8 @@ impl Record {
             ram_file,
             stopped: None,
             split: None,
-            moving: None,
-            has_rival: false,
+            migration: None,
+            has_duplicate: false,
             adopted: None,
         }
     }
@@ -107,7 +108,7 @@ impl Record {
             Some(memory) if memory.unshared.is_some() => {
                 return RamFile::of_process(qemu.pid(), memory.pieces()).about(name);
             }
-            // The pager's table goes beside the link, where it is ours.
+            // The pager's table is created next to the symlink, in a folder that the daemon owns.
             Some(memory) if !link.is_symlink() => qemu
                 .shared_file(memory.bytes)
                 .and_then(|file| std::os::unix::fs::symlink(file, link))
@@ -117,25 +118,25 @@ impl Record {
         RamFile::open(link).about(name)
     }
 
-    /// Its migration is over.
-    pub fn settle(&mut self) {
-        self.moving = None;
+    /// Marks the VM's migration as finished.
+    pub fn clear_migration(&mut self) {
+        self.migration = None;
         self.adopted.iter_mut().for_each(|adopted| adopted.definition = None);
     }
 
-    /// Frees the memory of a VM whose QEMU is gone, and notes why that is.
+    /// Frees the memory of a VM whose QEMU has exited, and records the reason.
     pub fn mark_stopped(&mut self, dir: &VmDir, why: String) {
         if self.stopped.is_none() {
             let _ = fs::remove_file(&self.ram_file);
             yagura_migration::Table::destroy(&yagura_guest_ram::split_marker(&self.ram_file));
             (self.stopped, self.split) = (Some(why), None);
             if let Err(error) = self.save(dir) {
-                tracing::warn!(%error, "cannot note that a VM stopped");
+                tracing::warn!(%error, "cannot save the state of a stopped VM");
             }
         }
     }
 
-    /// The addresses of those that it uses.
+    /// The addresses of the stores that the VM uses.
     pub fn stores(&self) -> impl Iterator<Item = &str> {
         self.split
             .iter()
@@ -214,7 +215,7 @@ mod tests {
     }
 
     #[test]
-    fn a_record_of_format_1_opens() {
+    fn a_record_of_format_1_loads() {
         let record = load(include_str!("../fixtures/vm-format-1.json")).unwrap();
         let report = record.report("running");
         assert_eq!((&*report.name, report.memory_bytes, report.cpus), ("web", 2 << 30, 2));
@@ -222,15 +223,15 @@ mod tests {
     }
 
     #[test]
-    fn a_split_record_of_format_1_opens() {
+    fn a_split_record_of_format_1_loads() {
         let record = load(include_str!("../fixtures/vm-format-1-split.json")).unwrap();
         let paging = record.report("running").paging.unwrap();
         assert_eq!((paging.keep_bytes(), paging.protect()), (1 << 29, "selective"));
-        assert!(matches!(record.moving, Some(Moving::Out(id)) if id == "a1"));
+        assert!(matches!(record.migration, Some(PendingMigration::Out(id)) if id == "a1"));
     }
 
     #[test]
-    fn an_adopted_record_of_format_1_opens() {
+    fn an_adopted_record_of_format_1_loads() {
         let record = load(include_str!("../fixtures/vm-format-1-adopted.json")).unwrap();
         let report = record.report("running");
         assert_eq!(
@@ -241,7 +242,7 @@ mod tests {
     }
 
     #[test]
-    fn a_record_from_the_future_is_refused_by_name() {
+    fn a_record_of_a_newer_format_is_refused_with_its_format_number() {
         assert!(load(r#"{"format": 2}"#).unwrap_err().to_string().contains("its format is 2"));
     }
 }

@@ -5,7 +5,8 @@
 //! ```
 //!
 //! A stopped VM stays listed, with its console log but without its memory, so that the operator can
-//! see why it ended. An adopted one comes in by `take_in`, and can go by `release` while it still runs.
+//! see why it ended. An adopted VM is added by `add_adopted`, and `release` can remove it while it
+//! still runs.
 
 use std::collections::BTreeMap;
 use std::fs;
@@ -23,20 +24,20 @@ use yagura_qemu::spec::VmSpec;
 use crate::adopt::Owner;
 use crate::error::{About, Context, Error};
 use crate::jobs::Jobs;
-use crate::launch::Newcomer;
-use crate::moves::ledger::Ledger;
-use crate::moves::{self, Arrivals, Leftovers};
-use crate::record::{self, Moving, Record};
+use crate::launch::IncomingVm;
+use crate::migration::journal::MigrationJournal;
+use crate::migration::{self, IncomingMigrations, PendingDeletes};
+use crate::record::{self, PendingMigration, Record};
 use crate::sched::{MeterCommand, Scheduler};
 use crate::tools::Tools;
 use crate::vm::{Supervisor, Vm};
-use crate::{Config, MonitorCommand, Ourselves, launch, lock};
+use crate::{Config, MonitorCommand, SelfCommand, launch, lock};
 
 #[derive(Clone)]
 enum Entry {
     Live(Arc<Vm>),
     Down(Arc<Record>),
-    /// QEMU runs, but has not been taken over yet, for this reason.
+    /// QEMU is running, but the daemon has not reconnected to it yet, for the given reason.
     Unmanaged(Arc<Record>, Arc<Process>, String),
 }
 
@@ -45,17 +46,17 @@ pub struct Registry {
     pub jobs: Jobs,
     pub scheduler: Scheduler,
     pub monitor: MonitorCommand,
-    pub ours: Ourselves,
+    pub self_command: SelfCommand,
     pub tools: Tools,
-    pub ledger: Ledger,
-    pub arrivals: Arrivals,
+    pub journal: MigrationJournal,
+    pub migrations: IncomingMigrations,
     /// Held while a VM is adopted or forgotten.
     pub adopting: tokio::sync::Mutex<()>,
     entries: Mutex<BTreeMap<String, Entry>>,
     /// Fires whenever an entry is set.
     changes: watch::Sender<()>,
-    /// Held while a VM is added or removed, so that names and room are given out once.
-    turn: tokio::sync::Mutex<()>,
+    /// Locked while a VM is added or removed, so that no name or space is given out twice.
+    membership: tokio::sync::Mutex<()>,
 }
 
 impl Registry {
@@ -64,38 +65,39 @@ impl Registry {
         config: Arc<Config>,
         meter: MeterCommand,
         monitor: MonitorCommand,
-        ours: Ourselves,
+        self_command: SelfCommand,
     ) -> Result<Arc<Self>, Error> {
         let vms = config.vms_dir();
-        let (ledger, (jobs, arrivals, adopting, entries, changes, turn)) =
-            (Ledger::open(&config.state_dir)?, Default::default());
-        let (undone, scheduler) = (ledger.undone(), Scheduler::start(&config.state_dir, meter)?);
+        let (journal, (jobs, migrations, adopting, entries, changes, membership)) =
+            (MigrationJournal::open(&config.state_dir)?, Default::default());
+        let (unfinished, scheduler) =
+            (journal.entries(), Scheduler::start(&config.state_dir, meter)?);
         let registry = Arc::new(Self {
             tools: Tools::open(&config.state_dir),
             config,
             jobs,
             scheduler,
             monitor,
-            ours,
-            ledger,
-            arrivals,
+            self_command,
+            journal,
+            migrations,
             adopting,
             entries,
             changes,
-            turn,
+            membership,
         });
-        let mut adoptions = JoinSet::new();
+        let mut reconnections = JoinSet::new();
         for found in fs::read_dir(&vms).at(&vms)? {
             let dir = VmDir(found.at(&vms)?.path());
             let record = match Record::load(&dir) {
                 Ok(record) => record,
-                // The record comes first, so nothing else was made.
+                // The record is written first, so nothing else was created.
                 Err(_) if !record::path(&dir).exists() => {
                     let _ = fs::remove_dir_all(&dir.0);
                     continue;
                 }
                 Err(error) => {
-                    tracing::error!(%error, "leaving a VM alone");
+                    tracing::error!(%error, "skipping a VM whose state file cannot be read");
                     continue;
                 }
             };
@@ -103,19 +105,23 @@ impl Registry {
                 Some(process) => {
                     let why = "QEMU has not answered yet".into();
                     registry.set(Entry::Unmanaged(record.clone().into(), process.clone(), why));
-                    adoptions.spawn(registry.clone().take_over(record, dir, process));
+                    reconnections.spawn(registry.clone().reconnect(record, dir, process));
                 }
-                None => registry.bury(record, &dir, "QEMU ended while no daemon ran".into()),
+                None => registry.mark_down(
+                    record,
+                    &dir,
+                    "QEMU exited while no daemon was running".into(),
+                ),
             }
         }
-        // One silent QEMU must not keep the rest from being served.
-        let _ = timeout(Duration::from_secs(3), tokio::spawn(adoptions.join_all())).await;
-        moves::recover(&registry, undone);
+        // One unresponsive QEMU must not keep the other VMs from being served.
+        let _ = timeout(Duration::from_secs(3), tokio::spawn(reconnections.join_all())).await;
+        migration::recover(&registry, unfinished);
         Ok(registry)
     }
 
     /// Keeps trying to take over a QEMU for as long as it lives.
-    async fn take_over(self: Arc<Self>, record: Record, dir: VmDir, process: Arc<Process>) {
+    async fn reconnect(self: Arc<Self>, record: Record, dir: VmDir, process: Arc<Process>) {
         let attempts = async {
             loop {
                 match Vm::manage(self.config.clone(), record.clone(), dir.clone(), process.clone())
@@ -134,19 +140,19 @@ impl Registry {
             }
         };
         tokio::select! {
-            // An attempt that waits must see the end itself, and stop its pager.
+            // A waiting attempt must notice QEMU's exit itself, so that it stops its pager.
             biased;
             supervisor = attempts => drop(self.supervise(supervisor)),
-            () = process.exited() => self.bury(record.clone(), &dir, "QEMU ended before it could be taken over".into()),
+            () = process.exited() => self.mark_down(record.clone(), &dir, "QEMU exited before the daemon could reconnect to it".into()),
         }
     }
 
-    /// Frees what a VM whose QEMU is gone still has, here and in stores.
-    fn bury(self: &Arc<Self>, mut record: Record, dir: &VmDir, why: String) {
+    /// Frees the resources of a VM whose QEMU has exited, on this host and in stores.
+    fn mark_down(self: &Arc<Self>, mut record: Record, dir: &VmDir, why: String) {
         if let Some(split) =
-            record.split.as_ref().filter(|_| moves::owns_pages(&self.ledger, &record))
+            record.split.as_ref().filter(|_| migration::owns_stored_pages(&self.journal, &record))
         {
-            moves::release(self, Leftovers::all(split));
+            migration::delete_pages(self, PendingDeletes::all(split));
         }
         record.mark_stopped(dir, why);
         self.set(Entry::Down(record.into()));
@@ -159,22 +165,22 @@ impl Registry {
 
     fn supervise(self: &Arc<Self>, supervisor: Supervisor) -> Arc<Vm> {
         let (registry, vm) = (self.clone(), supervisor.vm.clone());
-        tracing::info!(vm = vm.name(), accel = vm.record().accel.name(), "managing");
+        tracing::info!(vm = vm.name(), accel = vm.record().accel.name(), "managing the VM");
         self.set(Entry::Live(vm.clone()));
         tokio::spawn(async move {
             let vm = supervisor.vm.clone();
             let why = tokio::select! {
                 why = supervisor.run() => why,
-                never = registry.scheduler.attend(&vm) => match never {},
-                never = vm.watch.tend(&vm, registry.monitor) => match never {},
-                never = crate::stores::tend(&vm) => match never {},
+                never = registry.scheduler.manage_vm(&vm) => match never {},
+                never = vm.watch.run(&vm, registry.monitor) => match never {},
+                never = crate::stores::run(&vm) => match never {},
             };
             vm.watch.forget();
             registry.scheduler.forget(vm.name());
             match &why {
-                Some(_) if vm.record().moving.is_some() => vm.holds.log_interruptions(
+                Some(_) if vm.record().migration.is_some() => vm.holds.log_interruptions(
                     &vm,
-                    "the VM has migrated, and the other host applies it again",
+                    "the VM has migrated, and the destination applies the hold again",
                 ),
                 Some(why) if vm.qmp.domain().is_some() => vm.holds.log_interruptions(&vm, why),
                 why => {
@@ -182,16 +188,16 @@ impl Registry {
                 }
             }
             let Some(why) = why else {
-                tracing::info!(vm = vm.name(), "forgotten");
-                return registry.bury(
+                tracing::info!(vm = vm.name(), "stopped managing an adopted VM");
+                return registry.mark_down(
                     Record::clone(&vm.record()),
                     &vm.dir,
-                    "it was forgotten".into(),
+                    "the VM is no longer adopted".into(),
                 );
             };
-            tracing::info!(vm = vm.name(), why, "stopped");
+            tracing::info!(vm = vm.name(), why, "the VM stopped");
             registry.jobs.abandon(vm.name(), &why);
-            registry.bury(Record::clone(&vm.record()), &vm.dir, why);
+            registry.mark_down(Record::clone(&vm.record()), &vm.dir, why);
         });
         vm
     }
@@ -203,56 +209,61 @@ impl Registry {
     fn entry(&self, name: &str) -> Result<Entry, Error> {
         let entry = lock(&self.entries).get(name).cloned();
         entry.ok_or_else(|| match self.jobs.destination_of(name) {
-            Some(to) => Error::Moved { vm: name.into(), to },
+            Some(to) => Error::Migrated { vm: name.into(), to },
             None => Error::UnknownVm(yagura_wire::text::printable(name)),
         })
     }
 
-    fn entry_of_move(&self, id: &str) -> Option<Entry> {
-        let is_it = |entry: &&Entry| matches!(&entry.record().moving, Some(Moving::In(its) | Moving::Out(its)) if its == id);
+    fn entry_of_migration(&self, id: &str) -> Option<Entry> {
+        let is_match = |entry: &&Entry| matches!(&entry.record().migration, Some(PendingMigration::In(found) | PendingMigration::Out(found)) if found == id);
         let entries: Vec<_> = lock(&self.entries).values().cloned().collect();
-        entries.iter().find(is_it).cloned()
+        entries.iter().find(is_match).cloned()
     }
 
-    pub fn record_of_move(&self, id: &str) -> Option<Arc<Record>> {
-        self.entry_of_move(id).map(|entry| entry.record())
+    pub fn record_of_migration(&self, id: &str) -> Option<Arc<Record>> {
+        self.entry_of_migration(id).map(|entry| entry.record())
     }
 
-    /// Settles a move for a VM that has ended during it, so that its next run is followed.
-    pub fn unmark_stopped(&self, id: &str) -> Result<(), Error> {
-        let _turn = crate::block_on(self.turn.lock());
-        let Some(Entry::Down(record)) = self.entry_of_move(id) else { return Ok(()) };
+    /// Clears the migration from the record of a VM that stopped during it, so that its next run is
+    /// adopted again.
+    pub fn clear_migration_if_stopped(&self, id: &str) -> Result<(), Error> {
+        let _guard = crate::block_on(self.membership.lock());
+        let Some(Entry::Down(record)) = self.entry_of_migration(id) else { return Ok(()) };
         let mut record = Record::clone(&record);
-        record.settle();
+        record.clear_migration();
         record.save(&self.dir(&record.spec.name)).map(|()| self.set(Entry::Down(record.into())))
     }
 
-    /// The VM that a move is about, unless its QEMU has ended or the move is settled for it.
-    pub fn moving(&self, id: &str) -> Result<Option<Arc<Vm>>, Error> {
-        match self.entry_of_move(id) {
+    /// The VM of a migration, unless its QEMU has exited or its record no longer names the
+    /// migration.
+    pub fn migrating_vm(&self, id: &str) -> Result<Option<Arc<Vm>>, Error> {
+        match self.entry_of_migration(id) {
             Some(Entry::Live(vm)) => Ok(Some(vm)),
             Some(Entry::Unmanaged(record, _, why)) => Err(Error::NotRunning {
                 vm: record.spec.name.clone(),
-                state: format!("not taken over yet: {why}"),
+                state: format!("not reconnected to the daemon yet: {why}"),
             }),
             Some(Entry::Down(_)) | None => Ok(None),
         }
     }
 
-    /// Does away with the copy of a VM that a move has left over.
-    pub async fn remove_moving(self: &Arc<Self>, id: &str) -> Result<(), Error> {
-        let Some(entry) = self.entry_of_move(id) else { return Ok(()) };
+    /// Destroys the copy of a VM that a migration has left over.
+    pub async fn remove_migrating_vm(self: &Arc<Self>, id: &str) -> Result<(), Error> {
+        let Some(entry) = self.entry_of_migration(id) else { return Ok(()) };
         let record = entry.record();
         let domain = match &entry {
             Entry::Live(vm) => vm.qmp.domain().cloned(),
             _ => record.adopted.as_ref().and_then(|adopted| adopted.owner.domain()).map(Arc::new),
         };
         if let Some(domain) = domain {
-            let is_incoming = matches!(record.moving, Some(Moving::In(_)));
-            // What runs under its UUID after its QEMU has ended is another run, and not ours to end. If
-            // libvirt is away, this fails: after a signal, it would take the disks from the other copy.
+            let is_incoming = matches!(record.migration, Some(PendingMigration::In(_)));
+            // Once its QEMU has exited, a domain with the same UUID is a later run, and must not be
+            // stopped. If libvirt is unreachable, this fails on purpose: if QEMU were killed
+            // instead, libvirt would take the disks away from the other copy.
             if !matches!(entry, Entry::Down(_)) {
-                moves::domain::stop_copy(&domain, is_incoming).await.about(&record.spec.name)?;
+                migration::domain::stop_copy(&domain, is_incoming)
+                    .await
+                    .about(&record.spec.name)?;
             }
             if !is_incoming {
                 domain.undefine().await.about(&record.spec.name)?;
@@ -268,7 +279,7 @@ impl Registry {
     }
 
     /// How much of the RAM folder the VMs may still fill.
-    pub fn promised(&self) -> u64 {
+    pub fn reserved(&self) -> u64 {
         let unfilled = |vm: yagura_api::Vm| {
             let paging = vm.ram_file.and(vm.paging).filter(|_| vm.owner.is_none())?;
             paging.keep_bytes.unwrap_or(vm.memory_bytes).checked_sub(paging.resident_bytes)
@@ -278,7 +289,7 @@ impl Registry {
 
     pub fn live(&self, name: &str) -> Result<Arc<Vm>, Error> {
         match self.entry(name)? {
-            Entry::Live(vm) if !vm.is_arriving() => Ok(vm),
+            Entry::Live(vm) if !vm.is_incoming() => Ok(vm),
             entry => {
                 let report = entry.report();
                 let state = format!("{} ({})", report.state, report.detail());
@@ -295,10 +306,10 @@ impl Registry {
 
     /// The running VM that was adopted from this owner.
     pub fn adopted(&self, owner: &Owner) -> Option<Arc<Vm>> {
-        let is_it = |vm: &Arc<Vm>| {
+        let is_match = |vm: &Arc<Vm>| {
             vm.record().adopted.as_ref().is_some_and(|adopted| adopted.owner.is(owner))
         };
-        self.all_live().into_iter().find(is_it)
+        self.all_live().into_iter().find(is_match)
     }
 
     pub fn record(&self, name: &str) -> Result<Arc<Record>, Error> {
@@ -322,7 +333,7 @@ impl Registry {
         match self.entry(name) {
             Ok(Entry::Down(_)) => Ok(()),
             Ok(_) => Err(Error::Exists(name.into())),
-            // One that recovery left alone may well be running.
+            // A VM that recovery skipped may well be running.
             Err(_) if record::path(&dir).exists() => {
                 Err(Record::load(&dir).err().unwrap_or(Error::Exists(name.into())))
             }
@@ -331,23 +342,25 @@ impl Registry {
     }
 
     fn check_not_committed(&self, name: &str) -> Result<(), Error> {
-        let Some((file, note)) = self.ledger.committed(name) else { return Ok(()) };
+        let Some((file, entry)) = self.journal.committed(name) else { return Ok(()) };
         let remedy = format!(
-            "If that host is gone for good, see `yagura vm resolve`, or if the copy here has ended too, remove {}",
+            "If that host is gone for good, use `yagura vm resolve`. If this host's \
+             copy has stopped too, remove {}",
             file.display()
         );
-        Err(Error::Committed { vm: name.into(), to: note.to, remedy })
+        Err(Error::Committed { vm: name.into(), to: entry.to, remedy })
     }
 
-    /// For a QEMU that someone else has started. A domain that ran here before keeps its watch and its wishes.
-    pub async fn take_in(
+    /// Adds a QEMU that another program started. A domain that ran on this host before keeps its
+    /// watch and its adopt options.
+    pub async fn add_adopted(
         self: &Arc<Self>,
         mut record: Record,
         process: Process,
     ) -> Result<Arc<Vm>, Error> {
-        let (_turn, name) = (self.turn.lock().await, record.spec.name.clone());
+        let (_guard, name) = (self.membership.lock().await, record.spec.name.clone());
         self.check_name(&name)?;
-        if record.moving.is_none() {
+        if record.migration.is_none() {
             self.check_not_committed(&name)?;
         }
         let (dir, before) = (self.dir(&name), self.record(&name).ok());
@@ -360,7 +373,7 @@ impl Registry {
             .zip(record.adopted.as_mut())
             .filter(|(earlier, now)| earlier.owner.is(&now.owner))
         {
-            Some((earlier, now)) if record.moving.is_none() => now.wishes = earlier.wishes,
+            Some((earlier, now)) if record.migration.is_none() => now.options = earlier.options,
             _ => _ = fs::remove_dir_all(&dir.0),
         }
         fs::create_dir_all(&dir.0).at(&dir.0)?;
@@ -368,7 +381,7 @@ impl Registry {
         match Vm::manage(self.config.clone(), record.clone(), dir.clone(), process.into()).await {
             Ok(supervisor) => Ok(self.supervise(supervisor)),
             Err(error) => {
-                self.bury(record, &dir, error.to_string());
+                self.mark_down(record, &dir, error.to_string());
                 if before.is_none() {
                     self.remove(&name)?;
                 }
@@ -377,16 +390,16 @@ impl Registry {
         }
     }
 
-    /// Lets go of an adopted VM, running or not.
+    /// Stops managing an adopted VM, whether it is running or not.
     pub async fn release(&self, name: &str) -> Result<(), Error> {
-        let (_turn, mut changes) = (self.turn.lock().await, self.changes.subscribe());
+        let (_guard, mut changes) = (self.membership.lock().await, self.changes.subscribe());
         loop {
             match self.entry(name)? {
                 Entry::Live(vm) => vm.released.notify_one(),
                 Entry::Unmanaged(.., why) => {
                     return Err(Error::NotRunning {
                         vm: name.into(),
-                        state: format!("not taken over yet: {why}"),
+                        state: format!("not reconnected to the daemon yet: {why}"),
                     });
                 }
                 Entry::Down(_) => return self.remove(name),
@@ -403,37 +416,37 @@ impl Registry {
     pub async fn start(
         self: Arc<Self>,
         spec: VmSpec,
-        newcomer: Option<Newcomer>,
+        incoming: Option<IncomingVm>,
     ) -> Result<Arc<Vm>, Error> {
-        let _turn = self.turn.lock().await;
+        let _guard = self.membership.lock().await;
         let dir = self.dir(&spec.name);
         self.check_name(&spec.name)?;
-        if newcomer.is_none() {
+        if incoming.is_none() {
             self.check_not_committed(&spec.name)?;
         }
         let name = spec.name.clone();
         let launched =
-            launch::launch(&self.config, spec, &dir, self.promised(), newcomer.as_ref()).await;
+            launch::launch(&self.config, spec, &dir, self.reserved(), incoming.as_ref()).await;
         if !dir.0.exists() {
             lock(&self.entries).remove(&name);
         }
         Ok(self.supervise(launched?))
     }
 
-    /// Ends a VM and forgets it. Returns whether the guest had to be cut off.
+    /// Stops a VM and removes it. Returns whether the guest had to be powered off by force.
     pub async fn stop(self: Arc<Self>, name: String, grace: Duration) -> Result<bool, Error> {
         // A start of this very VM may be under way.
-        drop(self.turn.lock().await);
+        drop(self.membership.lock().await);
         let mut changes = self.changes.subscribe();
         let before = self.entry(&name)?;
-        if let Some((_, note)) = self.ledger.committed(&name).filter(|_| !grace.is_zero()) {
+        if let Some((_, entry)) = self.journal.committed(&name).filter(|_| !grace.is_zero()) {
             return Err(Error::Committed {
                 vm: name,
-                to: note.to,
-                remedy: "--force discards only the copy here".into(),
+                to: entry.to,
+                remedy: "Use --force to discard only this host's copy".into(),
             });
         }
-        self.jobs.abandon(&name, "it was told to stop");
+        self.jobs.abandon(&name, "the VM was told to stop");
         let forced = match &before {
             Entry::Live(vm) => vm.stop(grace).await,
             Entry::Unmanaged(_, process, _) => {
@@ -446,23 +459,23 @@ impl Registry {
         {
             let _ = changes.changed().await;
         }
-        let _turn = self.turn.lock().await;
+        let _guard = self.membership.lock().await;
         if let Ok(Entry::Down(_)) = self.entry(&name) {
             self.remove(&name)?;
         }
         Ok(forced)
     }
 
-    /// Leaves every VM fit to run without a daemon.
-    pub async fn leave(&self) {
-        let _turn = self.turn.lock().await;
-        let mut leaving = JoinSet::new();
+    /// Prepares every VM to run without a daemon.
+    pub async fn detach_all(&self) {
+        let _guard = self.membership.lock().await;
+        let mut detaching = JoinSet::new();
         for entry in lock(&self.entries).values() {
             if let Entry::Live(vm) = entry.clone() {
-                leaving.spawn(async move { vm.leave().await });
+                detaching.spawn(async move { vm.detach().await });
             }
         }
-        leaving.join_all().await;
+        detaching.join_all().await;
     }
 }
 

@@ -15,7 +15,9 @@ use yagura_qemu::spec::VmSpec;
 use crate::access::{Caller, Level};
 use crate::registry::Registry;
 use crate::sched::Applied;
-use crate::{Config, Error, adopt, clocks, doctor, moves, paging, sight, stores, viewer, watch};
+use crate::{
+    Config, Error, adopt, clocks, doctor, migration, paging, sight, stores, viewer, watch,
+};
 
 pub struct Service(pub Arc<Registry>);
 
@@ -28,39 +30,40 @@ async fn detached<T: Send + 'static>(
     Ok(tokio::spawn(work).await.map_err(Error::from)??)
 }
 
-/// The only way to what a request says, so that none is carried out for nobody.
-fn open<T>(request: Request<T>) -> Result<(Caller, T), Status> {
+/// Splits a request into its caller and its message. It is the only way to get the message, so no
+/// request runs without a known caller.
+fn caller_and_message<T>(request: Request<T>) -> Result<(Caller, T), Status> {
     let (_, mut extensions, message) = request.into_parts();
     Ok((
-        extensions.remove().ok_or_else(|| Status::unauthenticated("the caller is unknown"))?,
+        extensions.remove().ok_or_else(|| Status::unauthenticated("cannot identify the caller"))?,
         message,
     ))
 }
 
 impl Service {
-    fn sees(&self, caller: &Caller, vm: &str) -> bool {
+    fn can_see(&self, caller: &Caller, vm: &str) -> bool {
         caller.may(&self.0.config, Level::ReadOnly, vm)
     }
 
-    fn to_read(&self, caller: &Caller, vm: &str) -> Result<Arc<crate::vm::Vm>, Error> {
-        caller.read(&self.0.config, vm).and_then(|()| self.0.live(vm))
+    fn vm_to_read(&self, caller: &Caller, vm: &str) -> Result<Arc<crate::vm::Vm>, Error> {
+        caller.authorize_read(&self.0.config, vm).and_then(|()| self.0.live(vm))
     }
 
-    fn to_change(
+    fn vm_to_change(
         &self,
         caller: &Caller,
         vm: &str,
         what: &str,
     ) -> Result<Arc<crate::vm::Vm>, Error> {
-        caller.act(&self.0.config, vm, what).and_then(|()| self.0.live(vm))
+        caller.authorize_change(&self.0.config, vm, what).and_then(|()| self.0.live(vm))
     }
 
     async fn policy(&self, caller: &Caller, all: bool) -> Reply<SchedStatus> {
         let mut status = self.0.scheduler.status(&self.0.all_live(), all).await?;
-        status.processes.retain(|process| self.sees(caller, &process.vm));
+        status.processes.retain(|process| self.can_see(caller, &process.vm));
         status
             .problems
-            .retain(|problem| self.sees(caller, problem.split(':').next().unwrap_or_default()));
+            .retain(|problem| self.can_see(caller, problem.split(':').next().unwrap_or_default()));
         status.failure.take_if(|_| !caller.is_operator);
         Ok(status.into())
     }
@@ -69,8 +72,8 @@ impl Service {
 #[tonic::async_trait]
 impl Control for Service {
     async fn start_vm(&self, request: Request<StartVmRequest>) -> Reply<Vm> {
-        let (caller, StartVmRequest { path, contents }) = open(request)?;
-        caller.operate(None, &format!("vm start {path}"))?;
+        let (caller, StartVmRequest { path, contents }) = caller_and_message(request)?;
+        caller.authorize_operator(None, &format!("vm start {path}"))?;
         if !Path::new(&path).is_absolute() {
             return Err(Status::invalid_argument("the VM file's path must be absolute"));
         }
@@ -79,65 +82,70 @@ impl Control for Service {
     }
 
     async fn list_vms(&self, request: Request<ListVmsRequest>) -> Reply<ListVmsResponse> {
-        let ((caller, _), mut vms) = (open(request)?, self.0.list());
-        vms.retain(|vm| self.sees(&caller, &vm.name));
+        let ((caller, _), mut vms) = (caller_and_message(request)?, self.0.list());
+        vms.retain(|vm| self.can_see(&caller, &vm.name));
         Ok(ListVmsResponse { vms }.into())
     }
 
     async fn show_vm(&self, request: Request<ShowVmRequest>) -> Reply<Vm> {
-        let (caller, ShowVmRequest { name }) = open(request)?;
-        caller.read(&self.0.config, &name)?;
+        let (caller, ShowVmRequest { name }) = caller_and_message(request)?;
+        caller.authorize_read(&self.0.config, &name)?;
         Ok(self.0.show(&name)?.into())
     }
 
     async fn list_tools(&self, request: Request<ListToolsRequest>) -> Reply<ListToolsResponse> {
-        let ((caller, _), mut tools) = (open(request)?, self.0.tools.report(&self.0));
-        tools.retain(|tool| self.sees(&caller, &tool.vm));
+        let ((caller, _), mut tools) = (caller_and_message(request)?, self.0.tools.report(&self.0));
+        tools.retain(|tool| self.can_see(&caller, &tool.vm));
         Ok(ListToolsResponse { tools }.into())
     }
 
     async fn stop_vm(&self, request: Request<StopVmRequest>) -> Reply<StopVmResponse> {
-        let (caller, StopVmRequest { name, grace_ms }) = open(request)?;
-        caller.act(&self.0.config, &name, "vm stop")?;
+        let (caller, StopVmRequest { name, grace_ms }) = caller_and_message(request)?;
+        caller.authorize_change(&self.0.config, &name, "vm stop")?;
         let stop = self.0.clone().stop(name, Duration::from_millis(grace_ms.into()));
         Ok(StopVmResponse { forced: detached(stop).await? }.into())
     }
 
     async fn adopt_vm(&self, request: Request<AdoptVmRequest>) -> Reply<AdoptVmResponse> {
-        let (caller, request) = open(request)?;
-        caller.operate(request.name.as_deref(), "vm adopt")?;
-        let adoptions = detached(adopt::adopt_as_asked(self.0.clone(), request)).await?;
+        let (caller, request) = caller_and_message(request)?;
+        caller.authorize_operator(request.name.as_deref(), "vm adopt")?;
+        let adoptions = detached(adopt::handle_request(self.0.clone(), request)).await?;
         Ok(AdoptVmResponse { adoptions }.into())
     }
 
     async fn forget_vm(&self, request: Request<ForgetVmRequest>) -> Reply<ForgetVmResponse> {
-        let (caller, ForgetVmRequest { name }) = open(request)?;
-        caller.operate(Some(&name), "vm forget")?;
+        let (caller, ForgetVmRequest { name }) = caller_and_message(request)?;
+        caller.authorize_operator(Some(&name), "vm forget")?;
         let warnings = detached(adopt::forget(self.0.clone(), name)).await?;
         Ok(ForgetVmResponse { warnings }.into())
     }
 
     async fn doctor(&self, request: Request<DoctorRequest>) -> Reply<DoctorResponse> {
-        let (caller, DoctorRequest { name }) = open(request)?;
+        let (caller, DoctorRequest { name }) = caller_and_message(request)?;
         caller.require_operator("doctor")?;
         let checks = doctor::examine(&self.0.config, Some(&self.0), name.as_deref()).await?;
         Ok(DoctorResponse { checks }.into())
     }
 
     async fn await_proxy(&self, request: Request<AwaitProxyRequest>) -> Reply<Proxy> {
-        let (caller, AwaitProxyRequest { name, timeout_ms, clocks, for_tool }) = open(request)?;
-        // One that is allowed goes on the record when it attaches.
+        let (caller, AwaitProxyRequest { name, timeout_ms, clocks, for_tool }) =
+            caller_and_message(request)?;
+        // Only a refusal is audited here. An allowed tool is audited when it attaches.
         if for_tool && !caller.may(&self.0.config, Level::Full, &name) {
-            caller.act(&self.0.config, &name, &format!("run {}", caller.command_line()))?;
+            caller.authorize_change(
+                &self.0.config,
+                &name,
+                &format!("run {}", caller.command_line()),
+            )?;
         }
-        let patience = match timeout_ms {
+        let time_limit = match timeout_ms {
             0 => self.0.config.proxy_timeout.get().0,
             ms => Duration::from_millis(ms.into()),
         };
-        let vm = self.to_read(&caller, &name)?;
-        let link = vm.reach_proxy(patience).await?;
+        let vm = self.vm_to_read(&caller, &name)?;
+        let link = vm.wait_for_proxy(time_limit).await?;
         let clocks = match clocks {
-            true => tokio::time::timeout(patience, clocks::compare(link)).await.ok().flatten(),
+            true => tokio::time::timeout(time_limit, clocks::compare(link)).await.ok().flatten(),
             false => None,
         };
         let tool_user_id = Some(self.0.config.user_id(&name, crate::users::Role::Tool)?);
@@ -153,17 +161,17 @@ impl Control for Service {
             tokio::spawn(async move {
                 let vm = registry.live(&name)?;
                 let mut processes = vm
-                    .sight
-                    .ask(&vm, move |os, deadline| sight::processes(&name, os, deadline))
+                    .introspector
+                    .query(&vm, move |os, deadline| sight::processes(&name, os, deadline))
                     .await?;
                 registry.scheduler.mark_held(&vm, &mut processes).await.map(|()| processes)
             })
         };
-        let (caller, ListProcessesRequest { name: only }) = open(request)?;
-        only.iter().try_for_each(|name| caller.read(&self.0.config, name))?;
+        let (caller, ListProcessesRequest { name: only }) = caller_and_message(request)?;
+        only.iter().try_for_each(|name| caller.authorize_read(&self.0.config, name))?;
         let mut response = ListProcessesResponse::default();
         let is_here = |vm: &Vm| {
-            vm.qemu_pid.is_some() && vm.state != "arriving" && self.sees(&caller, &vm.name)
+            vm.qemu_pid.is_some() && vm.state != "arriving" && self.can_see(&caller, &vm.name)
         };
         let all = || self.0.list().into_iter().filter(is_here).map(|vm| list(vm.name));
         // All at once, so that one slow guest costs one deadline.
@@ -179,31 +187,32 @@ impl Control for Service {
     }
 
     async fn show_memory(&self, request: Request<ShowMemoryRequest>) -> Reply<Memory> {
-        let (caller, ShowMemoryRequest { name }) = open(request)?;
-        let vm = self.to_read(&caller, &name)?;
-        Ok(vm.sight.ask(&vm, sight::memory).await?.into())
+        let (caller, ShowMemoryRequest { name }) = caller_and_message(request)?;
+        let vm = self.vm_to_read(&caller, &name)?;
+        Ok(vm.introspector.query(&vm, sight::memory).await?.into())
     }
 
     async fn read_log(&self, request: Request<ReadLogRequest>) -> Reply<Log> {
-        let (caller, ReadLogRequest { name }) = open(request)?;
-        let vm = self.to_read(&caller, &name)?;
-        Ok(vm.sight.ask(&vm, sight::log).await?.into())
+        let (caller, ReadLogRequest { name }) = caller_and_message(request)?;
+        let vm = self.vm_to_read(&caller, &name)?;
+        Ok(vm.introspector.query(&vm, sight::log).await?.into())
     }
 
     async fn resolve(&self, request: Request<ResolveRequest>) -> Reply<ResolveResponse> {
-        let ((caller, ResolveRequest { name, keep }), registry) = (open(request)?, self.0.clone());
-        caller.operate(
+        let ((caller, ResolveRequest { name, keep }), registry) =
+            (caller_and_message(request)?, self.0.clone());
+        caller.authorize_operator(
             Some(&name),
             if keep { "vm resolve --keep" } else { "vm resolve --discard" },
         )?;
-        spawn_blocking(move || moves::resolve(&registry, &name, keep))
+        spawn_blocking(move || migration::resolve(&registry, &name, keep))
             .await
             .map_err(Error::from)??;
         Ok(ResolveResponse {}.into())
     }
 
     async fn list_stores(&self, request: Request<ListStoresRequest>) -> Reply<ListStoresResponse> {
-        open(request)?.0.require_operator("store list")?;
+        caller_and_message(request)?.0.require_operator("store list")?;
         let registry = self.0.clone();
         let stores = spawn_blocking(move || stores::list(&registry)).await.map_err(Error::from)?;
         Ok(ListStoresResponse { stores }.into())
@@ -211,9 +220,11 @@ impl Control for Service {
 
     async fn add_store(&self, request: Request<AddStoreRequest>) -> Reply<Job> {
         let ((caller, AddStoreRequest { name, store, replicas }), registry) =
-            (open(request)?, self.0.clone());
-        caller
-            .operate(Some(&name), &format!("store add {}", registry.config.store_name(&store)))?;
+            (caller_and_message(request)?, self.0.clone());
+        caller.authorize_operator(
+            Some(&name),
+            &format!("store add {}", registry.config.store_name(&store)),
+        )?;
         let (vm, address) = (registry.live(&name)?, registry.config.store_address(&store)?);
         let job = Job {
             kind: "add-store".into(),
@@ -229,78 +240,87 @@ impl Control for Service {
     }
 
     async fn drain_store(&self, request: Request<DrainStoreRequest>) -> Reply<ListJobsResponse> {
-        let (caller, DrainStoreRequest { store, replicas }) = open(request)?;
-        caller.operate(None, &format!("store drain {}", self.0.config.store_name(&store)))?;
+        let (caller, DrainStoreRequest { store, replicas }) = caller_and_message(request)?;
+        caller.authorize_operator(
+            None,
+            &format!("store drain {}", self.0.config.store_name(&store)),
+        )?;
         Ok(ListJobsResponse { jobs: stores::drain_all(&self.0, &store, replicas)? }.into())
     }
 
     async fn start_watch(&self, request: Request<StartWatchRequest>) -> Reply<Watch> {
-        let (caller, request) = open(request)?;
+        let (caller, request) = caller_and_message(request)?;
         let what = format!(
             "watch start --on-anomaly {}",
             request.on_anomaly.as_deref().unwrap_or("report")
         );
-        let is_usual = request.isolation() != "thread" && request.budget_percent.is_none();
-        if !is_usual {
-            caller.overstep(
+        let is_unrestricted = request.isolation() != "thread" && request.budget_percent.is_none();
+        if !is_unrestricted {
+            caller.restrict_to_operator(
                 &request.name,
                 &what,
-                "inside the daemon or with a budget of its own",
+                "with --isolation thread or --budget",
             )?;
         }
-        let vm = self.to_change(&caller, &request.name, &what)?;
+        let vm = self.vm_to_change(&caller, &request.name, &what)?;
         Ok(detached(watch::Watch::start(vm, request, caller.uid, self.0.monitor)).await?.into())
     }
 
     async fn show_watch(&self, request: Request<WatchRequest>) -> Reply<Watch> {
-        let (caller, WatchRequest { name }) = open(request)?;
-        let vm = self.to_read(&caller, &name)?;
+        let (caller, WatchRequest { name }) = caller_and_message(request)?;
+        let vm = self.vm_to_read(&caller, &name)?;
         Ok(vm.watch.report(&vm).into())
     }
 
     async fn stop_watch(&self, request: Request<WatchRequest>) -> Reply<Watch> {
-        let (caller, WatchRequest { name }) = open(request)?;
-        Ok(detached(watch::Watch::stop(self.to_change(&caller, &name, "watch stop")?))
+        let (caller, WatchRequest { name }) = caller_and_message(request)?;
+        Ok(detached(watch::Watch::stop(self.vm_to_change(&caller, &name, "watch stop")?))
             .await?
             .into())
     }
 
     async fn drill_watch(&self, request: Request<DrillWatchRequest>) -> Reply<Watch> {
-        let (caller, DrillWatchRequest { name, drill }) = open(request)?;
-        caller.operate(Some(&name), &format!("watch drill {drill}"))?;
+        let (caller, DrillWatchRequest { name, drill }) = caller_and_message(request)?;
+        caller.authorize_operator(Some(&name), &format!("watch drill {drill}"))?;
         let vm = self.0.live(&name)?;
         Ok(vm.watch.drill(&vm, &drill)?.into())
     }
 
     async fn migrate(&self, request: Request<MigrateRequest>) -> Reply<Job> {
-        let ((caller, request), registry) = (open(request)?, self.0.clone());
-        let (config, what) = (&registry.config, in_words(&request, &registry.config));
-        let is_usual = config.hosts.get().contains_key(&request.to)
+        let ((caller, request), registry) = (caller_and_message(request)?, self.0.clone());
+        let (config, what) = (&registry.config, describe_migration(&request, &registry.config));
+        let is_unrestricted = config.hosts.get().contains_key(&request.to)
             && request.stores.iter().all(|store| config.stores.get().contains_key(store))
             && matches!(&*request.protect, "" | "all");
-        if !is_usual {
-            caller.overstep(&request.name, &what, "by address or with less protection")?;
+        if !is_unrestricted {
+            caller.restrict_to_operator(
+                &request.name,
+                &what,
+                "with a host or store that is not in the config, or without --protect all",
+            )?;
         }
-        let vm = self.to_change(&caller, &request.name, &what)?;
+        let vm = self.vm_to_change(&caller, &request.name, &what)?;
         // It reads the programs that a policy names.
-        let order = block_in_place(|| moves::Order::new(request, &registry.config, &vm.record()))?;
+        let options = block_in_place(|| {
+            migration::MigrateOptions::new(request, &registry.config, &vm.record())
+        })?;
         if let Some(split) = &vm.record().split {
-            let mut new = order.stores.iter().skip(split.stores.len());
-            new.try_for_each(|address| stores::check_not_released(&registry, split, address))?;
+            let mut new = options.stores.iter().skip(split.stores.len());
+            new.try_for_each(|address| stores::check_no_pending_delete(&registry, split, address))?;
         }
-        let kind = if order.dry_run { "dry-run" } else { "migrate" }.into();
+        let kind = if options.dry_run { "dry-run" } else { "migrate" }.into();
         let job =
-            Job { kind, vm: vm.name().into(), to: Some(order.host.clone()), ..Job::default() };
+            Job { kind, vm: vm.name().into(), to: Some(options.host.clone()), ..Job::default() };
         Ok(self
             .0
             .jobs
-            .start(job, move |progress| moves::migrate(&registry, vm, &order, progress))?
+            .start(job, move |progress| migration::migrate(&registry, vm, &options, progress))?
             .into())
     }
 
     async fn unsplit(&self, request: Request<UnsplitRequest>) -> Reply<Job> {
-        let (caller, UnsplitRequest { name }) = open(request)?;
-        let (vm, registry) = (self.to_change(&caller, &name, "unsplit")?, self.0.clone());
+        let (caller, UnsplitRequest { name }) = caller_and_message(request)?;
+        let (vm, registry) = (self.vm_to_change(&caller, &name, "unsplit")?, self.0.clone());
         let job = Job { kind: "unsplit".into(), vm: vm.name().into(), ..Job::default() };
         Ok(self
             .0
@@ -310,23 +330,23 @@ impl Control for Service {
     }
 
     async fn list_jobs(&self, request: Request<ListJobsRequest>) -> Reply<ListJobsResponse> {
-        let ((caller, _), mut jobs) = (open(request)?, self.0.jobs.list());
-        jobs.retain(|job| self.sees(&caller, &job.vm));
+        let ((caller, _), mut jobs) = (caller_and_message(request)?, self.0.jobs.list());
+        jobs.retain(|job| self.can_see(&caller, &job.vm));
         Ok(ListJobsResponse { jobs }.into())
     }
 
     async fn await_job(&self, request: Request<AwaitJobRequest>) -> Reply<Job> {
-        let (caller, AwaitJobRequest { id, timeout_ms }) = open(request)?;
-        if !self.sees(&caller, &self.0.jobs.vm_of(id)?) {
+        let (caller, AwaitJobRequest { id, timeout_ms }) = caller_and_message(request)?;
+        if !self.can_see(&caller, &self.0.jobs.vm_of(id)?) {
             return Err(Error::UnknownJob(id).into());
         }
         Ok(self.0.jobs.wait(id, Duration::from_millis(timeout_ms.into())).await?.into())
     }
 
     async fn cancel_job(&self, request: Request<CancelJobRequest>) -> Reply<Job> {
-        let (caller, CancelJobRequest { id }) = open(request)?;
-        let vm = Some(self.0.jobs.vm_of(id)?).filter(|vm| self.sees(&caller, vm));
-        caller.act(
+        let (caller, CancelJobRequest { id }) = caller_and_message(request)?;
+        let vm = Some(self.0.jobs.vm_of(id)?).filter(|vm| self.can_see(&caller, vm));
+        caller.authorize_change(
             &self.0.config,
             &vm.ok_or(Error::UnknownJob(id))?,
             &format!("job cancel {id}"),
@@ -335,32 +355,33 @@ impl Control for Service {
     }
 
     async fn apply_policy(&self, request: Request<ApplyPolicyRequest>) -> Reply<SchedStatus> {
-        let (caller, ApplyPolicyRequest { path, contents, dry_run }) = open(request)?;
-        caller.operate(None, &format!("sched apply {path}"))?;
+        let (caller, ApplyPolicyRequest { path, contents, dry_run }) = caller_and_message(request)?;
+        caller.authorize_operator(None, &format!("sched apply {path}"))?;
         let contents = files::text(&path, &contents).map_err(Error::File)?.into();
         self.0.scheduler.apply(Applied { path: path.into(), contents, dry_run }).await?;
         self.policy(&caller, false).await
     }
 
     async fn show_policy(&self, request: Request<SchedStatusRequest>) -> Reply<SchedStatus> {
-        let (caller, SchedStatusRequest { all }) = open(request)?;
+        let (caller, SchedStatusRequest { all }) = caller_and_message(request)?;
         self.policy(&caller, all).await
     }
 
     async fn clear_policy(&self, request: Request<ClearPolicyRequest>) -> Reply<SchedStatus> {
-        let (caller, _) = open(request)?;
-        caller.operate(None, "sched clear")?;
+        let (caller, _) = caller_and_message(request)?;
+        caller.authorize_operator(None, "sched clear")?;
         self.0.scheduler.clear(self.0.all_live()).await?;
         self.policy(&caller, false).await
     }
 
     async fn hold(&self, request: Request<HoldRequest>) -> Reply<HoldResponse> {
         let ((caller, HoldRequest { name, process, release }), registry) =
-            (open(request)?, self.0.clone());
+            (caller_and_message(request)?, self.0.clone());
         let what = format!("{} {process}", if release { "release" } else { "hold" });
-        let (vm, held) = (self.to_change(&caller, &name, &what)?, !release);
+        let (vm, held) = (self.vm_to_change(&caller, &name, &what)?, !release);
         let changed =
-            detached(async move { registry.scheduler.by_hand(&vm, &process, held).await }).await?;
+            detached(async move { registry.scheduler.set_manual_hold(&vm, &process, held).await })
+                .await?;
         let processes = changed.into_iter().map(|one| Scheduled {
             vm: name.clone(),
             pid: one.id.pid,
@@ -378,13 +399,13 @@ impl Control for Service {
         &self,
         request: Request<Streaming<ConsoleInput>>,
     ) -> Reply<Self::ConsoleStream> {
-        let (caller, input) = open(request)?;
-        Ok(ReceiverStream::new(viewer::attend(self.0.clone(), caller, input).await?).into())
+        let (caller, input) = caller_and_message(request)?;
+        Ok(ReceiverStream::new(viewer::serve(self.0.clone(), caller, input).await?).into())
     }
 }
 
-/// Where a migration sends memory, and under what protection, for the audit trail.
-fn in_words(request: &MigrateRequest, config: &Config) -> String {
+/// Describes where a migration sends memory, and with what protection, for the audit log.
+fn describe_migration(request: &MigrateRequest, config: &Config) -> String {
     let mut words = vec![format!("migrate --to {}", request.to)];
     words.extend(request.keep.map(|keep| match keep {
         migrate_request::Keep::KeepBytes(bytes) => format!("--keep {bytes}"),

@@ -8,30 +8,35 @@ use tokio::time::{Instant, sleep};
 
 use crate::registry::Registry;
 
-/// For migrations that are under way.
-const ROLL_BACK: Duration = Duration::from_secs(20);
+/// How long to wait for running migrations to roll back.
+const ROLLBACK_TIMEOUT: Duration = Duration::from_secs(20);
 /// As long as libvirt-guests gives a domain. The unit's `TimeoutStopSec` allows for all three.
 const GRACE: Duration = Duration::from_secs(300);
-/// For stores to delete the pages. What is left is deleted after the next boot.
-const CLEAN_UP: Duration = Duration::from_secs(5);
+/// How long to wait for stores to delete the pages. The rest is deleted after the next boot.
+const CLEANUP_TIMEOUT: Duration = Duration::from_secs(5);
 
-/// Presses the power button of each VM from `vm start`, and waits. libvirt-guests has dealt with the domains
-/// by now, but if it has left one that is split, that is shut down too.
+/// Presses the power button of each VM from `vm start`, and waits. libvirt-guests has dealt with
+/// the domains by now, but if it has left one that is split, that is shut down too.
 pub async fn stop_guests(registry: &Arc<Registry>) {
     for vm in registry.all_live() {
         registry.jobs.abandon(vm.name(), "the host is shutting down");
     }
-    wait_while(ROLL_BACK, || registry.all_live().iter().any(|vm| vm.record().moving.is_some()))
-        .await;
+    wait_while(ROLLBACK_TIMEOUT, || {
+        registry.all_live().iter().any(|vm| vm.record().migration.is_some())
+    })
+    .await;
     let mut stopping = JoinSet::new();
     for vm in registry.all_live() {
         // The other host may be running one that is still migrating.
         let record = vm.record();
-        if record.moving.is_none() && (record.adopted.is_none() || record.split.is_some()) {
+        if record.migration.is_none() && (record.adopted.is_none() || record.split.is_some()) {
             tracing::info!(vm = vm.name(), "the host is shutting down; pressing the power button");
             stopping.spawn(async move {
                 if vm.stop(GRACE).await {
-                    tracing::warn!(vm = vm.name(), "it did not shut down, and was powered off");
+                    tracing::warn!(
+                        vm = vm.name(),
+                        "the guest did not shut down in time, and was powered off"
+                    );
                 }
             });
         }
@@ -39,14 +44,14 @@ pub async fn stop_guests(registry: &Arc<Registry>) {
     stopping.join_all().await;
     let has_pages = || {
         registry.records().iter().any(|record| record.split.is_some())
-            || !registry.ledger.undone().leftovers.is_empty()
+            || !registry.journal.entries().deletes.is_empty()
     };
-    wait_while(CLEAN_UP, has_pages).await;
+    wait_while(CLEANUP_TIMEOUT, has_pages).await;
 }
 
-async fn wait_while(timeout: Duration, holds: impl Fn() -> bool) {
+async fn wait_while(timeout: Duration, condition: impl Fn() -> bool) {
     let deadline = Instant::now() + timeout;
-    while holds() && Instant::now() < deadline {
+    while condition() && Instant::now() < deadline {
         sleep(Duration::from_millis(100)).await;
     }
 }

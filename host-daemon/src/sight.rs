@@ -1,4 +1,4 @@
-//! Asking a guest's memory, and putting the answers in the API's terms.
+//! Runs introspection queries on a guest's memory, and converts the results to API types.
 
 use std::path::PathBuf;
 use std::sync::Arc;
@@ -29,11 +29,11 @@ pub fn deadline() -> Instant {
 /// A VM's operating system, found when first asked for and again after each reboot. It is locked
 /// for the length of a query, so that a guest which drags queries out ties up one thread at most.
 #[derive(Default)]
-pub(crate) struct Sight(Arc<Mutex<Option<Arc<dyn GuestOs>>>>);
+pub(crate) struct Introspector(Arc<Mutex<Option<Arc<dyn GuestOs>>>>);
 
-impl Sight {
-    /// Finding the system and asking it have one deadline between them.
-    pub async fn ask<T: Send + 'static>(
+impl Introspector {
+    /// Runs a query. Finding the operating system and querying it share one deadline.
+    pub async fn query<T: Send + 'static>(
         &self,
         vm: &Vm,
         query: impl FnOnce(&dyn GuestOs, Instant) -> Result<T> + Send + 'static,
@@ -41,7 +41,7 @@ impl Sight {
         self.with(vm, |os, deadline| query(&*os, deadline)).await
     }
 
-    /// The system as it runs now, for whoever keeps to deadlines of their own.
+    /// The operating system that is running now, for callers that set their own deadlines.
     pub async fn os(&self, vm: &Vm) -> Result<Arc<dyn GuestOs>, Error> {
         self.with(vm, |os, _| Ok(os)).await
     }
@@ -52,7 +52,8 @@ impl Sight {
         query: impl FnOnce(Arc<dyn GuestOs>, Instant) -> Result<T> + Send + 'static,
     ) -> Result<T, Error> {
         vm.require_readable()?;
-        // A read of a remote page has no deadline of its own, so its thread may be left to finish alone.
+        // A read of a remote page has no deadline of its own, so its thread may be left to finish
+        // alone.
         let deadline = deadline();
         let late = || Error::Introspect(vm.name().into(), Fault::Deadline.into());
         let answer = timeout_at(deadline.into(), self.run(vm, deadline, query)).await;
@@ -61,7 +62,7 @@ impl Sight {
                 vm.paging.pager().map(|pager| pager.stores().problems()).unwrap_or_default();
             match error {
                 Error::Introspect(..) if !problems.is_empty() => {
-                    Error::StoreTrouble { cause: error.into(), problems: problems.join("; ") }
+                    Error::StoreFailure { cause: error.into(), problems: problems.join("; ") }
                 }
                 error => error,
             }
@@ -75,10 +76,11 @@ impl Sight {
         query: impl FnOnce(Arc<dyn GuestOs>, Instant) -> Result<T> + Send + 'static,
     ) -> Result<T, Error> {
         let failed = |error| Error::Introspect(vm.name().into(), error);
-        let turn = self.0.clone().lock_owned().await;
-        // Memory that was plugged in a moment ago has had no event yet. Without QEMU's word, what is known must do.
+        let guard = self.0.clone().lock_owned().await;
+        // The event for memory that was just hot-plugged may not have arrived. If QEMU does not
+        // answer, use the known layout.
         let _ = timeout(Duration::from_secs(1), vm.follow_memory()).await;
-        let (mut known, ram) = (turn, vm.ram.clone());
+        let (mut known, ram) = (guard, vm.ram.clone());
         let dir = vm.dir.clone();
         let find = move || {
             let os = match known.take().filter(|os| os.is_current()) {
@@ -87,26 +89,26 @@ impl Sight {
             };
             Ok((known.insert(os).clone(), known))
         };
-        let (os, turn) = spawn_blocking(find).await?.map_err(failed)?;
-        // Without QEMU's word, memory's must do.
+        let (os, guard) = spawn_blocking(find).await?.map_err(failed)?;
+        // If QEMU does not answer, trust what was found in memory.
         if let Ok(Ok(false)) =
-            timeout(Duration::from_secs(1), has_a_cpu(vm, &*os, usize::MAX)).await
+            timeout(Duration::from_secs(1), runs_on_a_vcpu(vm, &*os, usize::MAX)).await
         {
             return Err(failed(yagura_introspect::Error::NoKernel));
         }
-        let answer = spawn_blocking(move || (query(os, deadline), turn));
+        let answer = spawn_blocking(move || (query(os, deadline), guard));
         answer.await?.0.map_err(failed)
     }
 }
 
-/// Where the kernel was last found. Without it, a restarted daemon or a migration's destination would
-/// search a split VM's remote memory, and might not finish before the deadline.
+/// Where the kernel was last found. Without it, a restarted daemon or a migration's destination
+/// would search a split VM's remote memory, and might not finish before the deadline.
 #[derive(Clone, Copy, PartialEq, Deserialize, Serialize)]
-pub(crate) struct Hint {
+pub(crate) struct KernelHint {
     pub offset: u64,
 }
 
-impl Hint {
+impl KernelHint {
     const FORMAT: u32 = 1;
 
     fn path(dir: &VmDir) -> PathBuf {
@@ -120,24 +122,25 @@ impl Hint {
     pub fn save(self, dir: &VmDir) {
         if let Err(error) = stored::save(&Self::path(dir), Self::FORMAT, &self, Durability::Daemon)
         {
-            tracing::warn!(%error, "the next daemon will search for the guest's kernel");
+            tracing::warn!(%error, "cannot save the location of the guest's kernel, so the next daemon must search for it");
         }
     }
 }
 
 fn discover(dir: &VmDir, ram: &Arc<GuestRam>, deadline: Instant) -> Result<Arc<dyn GuestOs>> {
-    let saved = Hint::load(dir);
+    let saved = KernelHint::load(dir);
     let os = yagura_introspect::discover(ram, saved.map(|hint| hint.offset), deadline)?;
-    let found = Hint { offset: os.hint() };
+    let found = KernelHint { offset: os.hint() };
     if saved != Some(found) {
         found.save(dir);
     }
     Ok(os)
 }
 
-/// Whether one of the first `cpus` vCPUs runs `os`. It looks several times, since a vCPU's process may be
-/// gone by now. One that is in a nested guest does not show its own page tables, but firmware runs no such guest.
-pub(crate) async fn has_a_cpu(
+/// Whether one of the first `cpus` vCPUs runs `os`. It samples several times, since the process
+/// that a vCPU was running may have exited. A vCPU in a nested guest does not show its own page
+/// tables, but counts too, since firmware runs no nested guests.
+pub(crate) async fn runs_on_a_vcpu(
     vm: &Vm,
     os: &dyn GuestOs,
     cpus: usize,

@@ -29,7 +29,7 @@ impl Drop for SocketFile {
 
 impl SocketFile {
     /// By an ACL, so that a user with no grant cannot even hold a connection open.
-    pub fn open_to_grants(&self, config: &Config) -> Result<(), Error> {
+    pub fn apply_grants(&self, config: &Config) -> Result<(), Error> {
         let groups: BTreeSet<_> = config.grants.get().iter().map(|grant| grant.group.0).collect();
         let group_may = if config.group.is_some() { 6 } else { 0 };
         if groups.is_empty() {
@@ -37,7 +37,8 @@ impl SocketFile {
             let mode = 0o600 | u32::from(group_may) << 3;
             return fs::set_permissions(&self.0, Permissions::from_mode(mode)).at(&self.0);
         }
-        // Tag, permissions and id, as in linux/posix_acl.h: owner, own group, named groups, mask, others.
+        // Tag, permissions and id, as in linux/posix_acl.h: owner, own group, named groups, mask,
+        // others.
         let (named, nobody) = (groups.into_iter().map(|group| (0x08, 6, group)), u32::MAX);
         let entries = [(0x01, 6, nobody), (0x04, group_may, nobody)].into_iter().chain(named);
         let mut acl = 2u32.to_le_bytes().to_vec();
@@ -62,19 +63,19 @@ pub fn listen(config: &Config, name: &str) -> Result<(UnixListener, SocketFile),
     let _ = fs::remove_file(&path);
     let (listener, file) = (UnixListener::bind(&path).at(&path)?, SocketFile(path.clone()));
     chown(&path, None, config.group_id()?).at(&path)?;
-    file.open_to_grants(config).map(|()| (listener, file))
+    file.apply_grants(config).map(|()| (listener, file))
 }
 
 /// A connection whose every request carries its [`Caller`].
-pub struct Known(UnixStream, Caller);
+pub struct AuthenticatedStream(UnixStream, Caller);
 
-impl Known {
+impl AuthenticatedStream {
     pub fn new(socket: UnixStream, operators: Option<u32>) -> io::Result<Self> {
-        Caller::behind(&socket, operators).map(|caller| Self(socket, caller))
+        Caller::from_socket(&socket, operators).map(|caller| Self(socket, caller))
     }
 }
 
-impl tonic::transport::server::Connected for Known {
+impl tonic::transport::server::Connected for AuthenticatedStream {
     type ConnectInfo = Caller;
 
     fn connect_info(&self) -> Caller {
@@ -82,7 +83,7 @@ impl tonic::transport::server::Connected for Known {
     }
 }
 
-impl AsyncRead for Known {
+impl AsyncRead for AuthenticatedStream {
     fn poll_read(
         mut self: Pin<&mut Self>,
         task: &mut task::Context,
@@ -92,7 +93,7 @@ impl AsyncRead for Known {
     }
 }
 
-impl AsyncWrite for Known {
+impl AsyncWrite for AuthenticatedStream {
     fn poll_write(
         mut self: Pin<&mut Self>,
         task: &mut task::Context,

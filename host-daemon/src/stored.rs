@@ -9,7 +9,7 @@ use serde::de::DeserializeOwned;
 
 use crate::error::{Context, Error};
 
-/// Whose crash a write must survive.
+/// Which crash a write must survive: the daemon's, or the host's.
 #[derive(Clone, Copy, PartialEq, Eq)]
 pub enum Durability {
     Daemon,
@@ -42,7 +42,10 @@ pub fn load<T: DeserializeOwned>(path: &Path, format: u32) -> Result<T, Error> {
     let json: serde_json::Value = serde_json::from_slice(&fs::read(path).at(path)?)
         .map_err(|error| unreadable(error.to_string()))?;
     if json["format"] != format {
-        return Err(unreadable(format!("its format is {}, not {format}", json["format"])));
+        return Err(unreadable(format!(
+            "its format is {}, but this daemon reads format {format}",
+            json["format"]
+        )));
     }
     serde_json::from_value(json).map_err(|error| unreadable(error.to_string()))
 }

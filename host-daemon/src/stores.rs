@@ -1,4 +1,4 @@
-//! Which stores the VMs use: reaching them, listing them, adding one and draining one.
+//! The page stores that VMs use: connecting to them, listing them, adding one and draining one.
 
 use std::collections::BTreeMap;
 use std::sync::Arc;
@@ -16,12 +16,12 @@ use crate::registry::Registry;
 use crate::vm::Vm;
 use crate::{Config, lock};
 
-fn reach(config: &Config, address: &str) -> Result<Named, Error> {
+fn connect_one(config: &Config, address: &str) -> Result<Named, Error> {
     let name = config.store_name(address);
     let store: Arc<dyn Store> = match address.contains("://") {
         true => Arc::new(
             Valkey::new(address)
-                .map_err(|error| Error::BadOrder(format!("store {name}: {error}")))?,
+                .map_err(|error| Error::InvalidRequest(format!("store {name}: {error}")))?,
         ),
         false => Arc::new(Remote::new(address, &config.identity()?)),
     };
@@ -35,37 +35,41 @@ pub fn connect(
     replicas: u32,
 ) -> Result<Stores, Error> {
     let member =
-        |address: &String| (!address.is_empty()).then(|| reach(config, address)).transpose();
+        |address: &String| (!address.is_empty()).then(|| connect_one(config, address)).transpose();
     let stores =
         Stores::new(space, addresses.iter().map(member).collect::<Result<_, _>>()?, replicas);
     Ok(stores.about("stores")?.ignoring_machines(config.lab))
 }
 
-/// Refuses more copies than there are stores.
+/// Refuses more replicas than there are stores.
 pub fn check_replicas(replicas: u32, addresses: &[String]) -> Result<u32, Error> {
     match addresses.iter().filter(|address| !address.is_empty()).count() {
         count if (1..=count).contains(&(replicas as usize)) => Ok(replicas),
-        count => Err(Error::BadOrder(format!(
+        count => Err(Error::InvalidRequest(format!(
             "--replicas must be from 1 to the number of stores, {count}"
         ))),
     }
 }
 
-/// Refuses stores that are on fewer machines than there are to be copies.
+/// Refuses stores that are on fewer machines than there are replicas.
 pub fn check_machines(vm: &str, stores: &Stores, replicas: u32) -> Result<(), Error> {
     let machines = stores.machines(None);
     if machines >= replicas as usize {
         return Ok(());
     }
-    let cause = stores.shared_machine().unwrap_or(format!("it would have {machines} of them"));
+    let cause = stores.shared_machine().unwrap_or(format!("the stores are on only {machines}"));
     Err(Error::Refused(format!(
-        "{vm}: {replicas} copies of each page need stores on {replicas} machines, and {cause}. Add a store, or pass --replicas {machines}"
+        "{vm}: {replicas} replicas of each page need stores on {replicas} \
+         machines, but {cause}. Add a store, or pass --replicas {machines}"
     )))
 }
 
-pub fn warn_of_one_copy(split: &Split, progress: &Progress) {
+pub fn warn_if_single_replica(split: &Split, progress: &Progress) {
     if split.replicas == 1 {
-        progress.warn("each remote page has one copy: if a store loses its pages, the VM is lost. See --replicas");
+        progress.warn(
+            "each remote page has only one replica: if a store loses its pages, the VM \
+             is lost. See --replicas",
+        );
     }
 }
 
@@ -92,7 +96,7 @@ pub fn list(registry: &Registry) -> Vec<yagura_api::Store> {
         }
     }
     let describe = |address: String, vms| {
-        let store = reach(config, &address).map_err(|error| error.to_string());
+        let store = connect_one(config, &address).map_err(|error| error.to_string());
         let room =
             store.and_then(|(_, store)| store.room("none").map_err(|error| error.to_string()));
         let (free_bytes, problem) =
@@ -105,7 +109,7 @@ pub fn list(registry: &Registry) -> Vec<yagura_api::Store> {
             vms,
         }
     };
-    // All at once, so that silent ones cost one wait.
+    // Query in parallel, so that all unresponsive stores together cost one timeout.
     thread::scope(|scope| {
         let asking: Vec<_> = all
             .into_iter()
@@ -115,54 +119,70 @@ pub fn list(registry: &Registry) -> Vec<yagura_api::Store> {
     })
 }
 
-/// A deletion that is still owed to a store would take the VM's new pages there too.
-pub fn check_not_released(registry: &Registry, split: &Split, address: &str) -> Result<(), Error> {
-    let notes = registry.ledger.undone().leftovers;
-    let noted = notes.iter().filter(|(_, owed)| owed.space == split.space);
-    if noted.flat_map(|(_, owed)| &owed.forget).chain(&split.drained).all(|its| its != address) {
+/// Refuses a store with a pending deletion, which would also delete the VM's new pages there.
+pub fn check_no_pending_delete(
+    registry: &Registry,
+    split: &Split,
+    address: &str,
+) -> Result<(), Error> {
+    let deletes = registry.journal.entries().deletes;
+    let in_space = deletes.iter().filter(|(_, pending)| pending.space == split.space);
+    if in_space
+        .flat_map(|(_, pending)| &pending.forget)
+        .chain(&split.drained)
+        .all(|store| store != address)
+    {
         return Ok(());
     }
     Err(Error::Refused(format!(
-        "store {} is still to delete what was drained from it. Try again once it is reachable",
+        "store {} has not yet deleted the pages that were drained from it. Try \
+         again once it is reachable",
         registry.config.store_name(address)
     )))
 }
 
-/// Has a drained store delete the VM's space, if that is still owed and the VM is ours alone. It blocks.
-fn empty(vm: &Vm, address: &str) -> Result<(), Error> {
-    let (_turn, record) = (lock(&vm.paging.drained), vm.record());
-    let is_owed = |split: &&Split| split.drained.iter().any(|its| its == address);
-    let is_ours = record.moving.is_none() && !record.has_rival;
-    let Some(split) = record.split.as_ref().filter(is_owed).filter(|_| is_ours) else {
+/// Deletes the VM's space from a drained store, if that is still pending and no other host may be
+/// using the pages. It blocks.
+fn delete_drained(vm: &Vm, address: &str) -> Result<(), Error> {
+    let (_guard, record) = (lock(&vm.paging.drained), vm.record());
+    let is_pending = |split: &&Split| split.drained.iter().any(|store| store == address);
+    let is_ours = record.migration.is_none() && !record.has_duplicate;
+    let Some(split) = record.split.as_ref().filter(is_pending).filter(|_| is_ours) else {
         return Ok(());
     };
     connect(&vm.config, &split.space, &[address.into()], 1)?.forget().about(vm.name())?;
     vm.change_record(|record| {
-        record.split.iter_mut().for_each(|split| split.drained.retain(|its| its != address))
+        record.split.iter_mut().for_each(|split| split.drained.retain(|store| store != address))
     })
 }
 
 /// Empties drained stores whenever they can be reached, for as long as the VM lives.
-pub async fn tend(vm: &Arc<Vm>) -> std::convert::Infallible {
+pub async fn run(vm: &Arc<Vm>) -> std::convert::Infallible {
     loop {
-        let owed = vm.record().split.as_ref().map(|split| split.drained.clone());
-        for address in owed.unwrap_or_default() {
+        let pending = vm.record().split.as_ref().map(|split| split.drained.clone());
+        for address in pending.unwrap_or_default() {
             let vm = vm.clone();
-            let _ = tokio::task::spawn_blocking(move || empty(&vm, &address)).await;
+            let _ = tokio::task::spawn_blocking(move || delete_drained(&vm, &address)).await;
         }
         tokio::time::sleep(Duration::from_secs(2)).await;
     }
 }
 
-fn settled(vm: &Vm) -> Result<(Arc<Pager>, Split), Error> {
+fn require_stable_split(vm: &Vm) -> Result<(Arc<Pager>, Split), Error> {
     let (record, refuse) = (vm.record(), |why| Error::Refused(format!("{}: {why}", vm.name())));
-    if record.moving.is_some() {
-        return Err(refuse("its last migration is not settled yet"));
+    if record.migration.is_some() {
+        return Err(refuse(
+            "cannot change stores: the VM's previous migration has not finished yet",
+        ));
     }
-    vm.paging.pager().zip(record.split.clone()).ok_or_else(|| refuse("it is not split"))
+    vm.paging
+        .pager()
+        .zip(record.split.clone())
+        .ok_or_else(|| refuse("cannot change stores: the VM is not split"))
 }
 
-/// For a store that the VM has already, only the number of copies changes.
+/// Adds a store to a split VM. If the VM already uses the store, only the number of replicas
+/// changes.
 pub fn add(
     registry: &Registry,
     vm: &Vm,
@@ -170,36 +190,37 @@ pub fn add(
     replicas: Option<u32>,
     progress: &Progress,
 ) -> Result<(), Error> {
-    // If it cannot, it is refused below.
-    let _ = empty(vm, address);
-    let _turn = lock(&vm.paging.drained);
-    let (pager, mut split) = settled(vm)?;
-    let is_new = !split.stores.iter().any(|its| its == address);
+    // If this fails, the store is refused below.
+    let _ = delete_drained(vm, address);
+    let _guard = lock(&vm.paging.drained);
+    let (pager, mut split) = require_stable_split(vm)?;
+    let is_new = !split.stores.iter().any(|store| store == address);
     let place = split.stores.iter().position(String::is_empty).unwrap_or(split.stores.len());
     if is_new {
-        check_not_released(registry, &split, address)?;
+        check_no_pending_delete(registry, &split, address)?;
         if place == MOST_STORES {
-            return Err(Error::Refused(format!("a VM can have {MOST_STORES} stores at most")));
+            return Err(Error::Refused(format!("a VM can have at most {MOST_STORES} stores")));
         }
         split.stores.resize(split.stores.len().max(place + 1), String::new());
         split.stores[place] = address.into();
     }
     split.replicas =
         replicas.map_or(Ok(split.replicas), |replicas| check_replicas(replicas, &split.stores))?;
-    warn_of_one_copy(&split, progress);
+    warn_if_single_replica(&split, progress);
     if is_new {
         let new = connect(&vm.config, &split.space, &[address.into()], 1)?;
         new.room().and_then(|_| new.check_new(0)).about(vm.name())?;
     }
     if replicas.is_some_and(|replicas| replicas > 1) {
         let all = connect(&vm.config, &split.space, &split.stores, split.replicas)?;
-        // One that is down counts as a machine of its own.
+        // A store that is down counts as a separate machine.
         let _ = all.identify();
         check_machines(vm.name(), &all, split.replicas)?;
     }
-    // On disk before the store has anything of it. If it cannot make the space now, the pager has it do so later.
+    // Save the record before the store receives anything. If the store cannot create the space now,
+    // the pager retries later.
     let (space, replicas, (name, store)) =
-        (split.space.clone(), split.replicas, reach(&vm.config, address)?);
+        (split.space.clone(), split.replicas, connect_one(&vm.config, address)?);
     vm.change_record(|record| record.split = Some(split))?;
     pager.stores().set_replicas(replicas);
     if is_new {
@@ -216,14 +237,16 @@ pub fn drain_all(
     replicas: Option<u32>,
 ) -> Result<Vec<Job>, Error> {
     let config = &registry.config;
-    // As it is shown, an address has no password.
+    // Addresses are displayed, and therefore compared, without their passwords.
     let wanted = without_secrets(&config.store_address(store)?);
     let is_user =
         |vm: &yagura_api::Vm| vm.paging.iter().any(|paging| paging.stores.contains(&wanted));
     if let Some(vm) = registry.list().into_iter().find(|vm| vm.state == "unknown" && is_user(vm)) {
         return Err(Error::NotRunning {
             vm: vm.name,
-            state: "not taken over yet, and uses that store".into(),
+            state:
+                "using that store, but the daemon has not reconnected to it yet. Try again later"
+                    .into(),
         });
     }
     let start = |vm: Arc<Vm>| {
@@ -240,38 +263,46 @@ pub fn drain_all(
     let jobs: Vec<_> =
         registry.all_live().into_iter().filter_map(start).collect::<Result<_, _>>()?;
     if jobs.is_empty() && !config.stores.get().contains_key(store) {
-        return Err(Error::BadOrder(format!(
-            "no VM here has a store at {wanted}. Give its address as `yagura store list` does"
+        return Err(Error::InvalidRequest(format!(
+            "no VM on this host uses a store at {wanted}. Give the address as `yagura \
+             store list` shows it"
         )));
     }
     Ok(jobs)
 }
 
 fn drain(vm: &Vm, address: &str, replicas: Option<u32>, progress: &Progress) -> Result<(), Error> {
-    let (pager, split) = settled(vm)?;
-    let Some(place) = split.stores.iter().position(|its| its == address) else { return Ok(()) };
+    let (pager, split) = require_stable_split(vm)?;
+    let Some(place) = split.stores.iter().position(|store| store == address) else { return Ok(()) };
     let (others, name) = (vm.record().stores().count() - 1, vm.name());
     if others == 0 {
         return Err(Error::Refused(format!(
-            "{name}: it has no other store. See `yagura store add` and `yagura unsplit`"
+            "{name}: cannot drain the store: the VM has no other store. Add one with \
+             `yagura store add`, or run `yagura unsplit`"
         )));
     }
     let (machines, wanted) =
         (pager.stores().machines(Some(place)), replicas.unwrap_or(split.replicas));
     if replicas.is_some_and(|replicas| !(1..=machines).contains(&(replicas as usize))) {
-        return Err(Error::BadOrder(format!(
-            "{name}: --replicas must be from 1 to the number of machines that its other stores are on, {machines}"
+        return Err(Error::InvalidRequest(format!(
+            "{name}: --replicas must be from 1 to the number of machines that its \
+             other stores are on, {machines}"
         )));
     }
     if machines == 1 && wanted > 1 {
         return Err(Error::Refused(format!(
-            "{name}: its pages would be left on one machine. Add a store with `yagura store add`, or pass --replicas 1"
+            "{name}: cannot drain the store: all of the VM's remote pages would be \
+             left on one machine. Add a store with `yagura store add`, or pass \
+             --replicas 1"
         )));
     }
     if machines < wanted as usize {
-        progress.warn(format!("{name} is to have {wanted} copies of each page, and will have {machines} until a store is added"));
+        progress.warn(format!(
+            "{name} should have {wanted} replicas of each page, but will have only \
+             {machines} until a store is added"
+        ));
     }
-    warn_of_one_copy(&Split { replicas: wanted, ..split }, progress);
+    warn_if_single_replica(&Split { replicas: wanted, ..split }, progress);
     progress.phase("copying");
     pager.drain(place, progress).about(name)?;
     vm.change_record(|record| {

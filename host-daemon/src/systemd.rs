@@ -1,4 +1,4 @@
-//! What a service tells systemd. Without one, nothing is sent.
+//! Notifications to systemd. Nothing is sent if the process is not a systemd service.
 
 use std::time::Duration;
 

@@ -1,7 +1,7 @@
 //! Gives each VM's QEMU, tools and monitor a user id of their own. The ids have no accounts.
 //!
-//! `users/SLOT` in the state folder is a link whose target is a VM's name. It is never removed, so no VM
-//! inherits the files that another's tool has left.
+//! `users/SLOT` in the state folder is a link whose target is a VM's name. It is never removed, so
+//! no VM inherits the files that another's tool has left.
 
 use std::io::ErrorKind::AlreadyExists;
 use std::os::unix::fs::symlink;

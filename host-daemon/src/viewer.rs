@@ -1,4 +1,4 @@
-//! A client at a VM's console: its typing, and what it is shown.
+//! Serves a client of a VM's console: forwards its input, and streams the output to it.
 
 use std::sync::Arc;
 
@@ -11,14 +11,14 @@ use crate::access::{Caller, WITHDRAWN};
 use crate::registry::Registry;
 use crate::{Error, console};
 
-/// The first input names the VM. One that has stopped shows its log.
-pub async fn attend(
+/// The first input message names the VM. For a stopped VM, only its console log is sent.
+pub async fn serve(
     registry: Arc<Registry>,
     caller: Caller,
     mut input: Streaming<ConsoleInput>,
 ) -> Result<mpsc::Receiver<Result<ConsoleOutput, Status>>, Status> {
     let first = input.message().await?.unwrap_or_default();
-    caller.act(&registry.config, &first.name, "vm console")?;
+    caller.authorize_change(&registry.config, &first.name, "vm console")?;
     registry.show(&first.name)?;
     let (viewer, output) = mpsc::channel(16);
     let Ok(vm) = registry.live(&first.name) else {
@@ -30,7 +30,8 @@ pub async fn attend(
     let (history, mut live) =
         vm.console.as_ref().map(|console| console.watch()).ok_or_else(|| {
             Error::Refused(format!(
-                "{}: its console is its owner's. See `virsh console`",
+                "{}: cannot open the console of an adopted VM: it belongs to the program \
+                 that started the VM. For a libvirt domain, use `virsh console`",
                 vm.name()
             ))
         })?;

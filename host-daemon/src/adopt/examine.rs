@@ -1,4 +1,4 @@
-//! Makes a record for a QEMU that runs already. It changes nothing.
+//! Builds a record for a QEMU that is already running, without changing anything.
 
 use std::num::NonZeroU16;
 use std::sync::Arc;
@@ -10,7 +10,7 @@ use yagura_qemu::spec::{self, Link, LinkKind, VmSpec};
 use yagura_qemu::survey::Memory;
 use yagura_qemu::{Process, Qmp};
 
-use super::{Adopted, Owner, Wishes};
+use super::{AdoptOptions, Adopted, Owner};
 use crate::Config;
 use crate::error::{About, Context, Error};
 use crate::record::Record;
@@ -33,9 +33,9 @@ pub async fn examine(
     owner: Owner,
 ) -> Result<(Record, Process), Error> {
     let (qmp, _events) = owner.monitor().await.about(name)?;
-    let (process, makeup) = match qmp.domain() {
+    let (process, inventory) = match qmp.domain() {
         Some(domain) if domain.state().await.about(name)? == State::InTransit => {
-            let state = "starting, migrating or being saved. Try again".into();
+            let state = "starting, migrating or being saved. Try again later".into();
             return Err(Error::NotRunning { vm: name.into(), state });
         }
         Some(domain) => {
@@ -49,21 +49,25 @@ pub async fn examine(
     let (memory, cpus) =
         (qmp.memory(&process).await.about(name)?, qmp.vcpus().await.about(name)?.len());
     let cpus = NonZeroU16::new(cpus as u16).unwrap_or(NonZeroU16::MIN);
-    let (mut spec, words) =
+    let (mut spec, arguments) =
         (VmSpec::bare(name.into(), Size(memory.bytes), cpus), process.arguments());
-    // Only what decides something here.
-    spec.cpu =
-        words.iter().skip_while(|word| *word != "-cpu").nth(1).cloned().or(Some("qemu64".into()));
-    spec.qemu_args = words
+    // Keep only the arguments that affect the daemon's decisions.
+    spec.cpu = arguments
+        .iter()
+        .skip_while(|argument| *argument != "-cpu")
+        .nth(1)
+        .cloned()
+        .or(Some("qemu64".into()));
+    spec.qemu_args = arguments
         .into_iter()
-        .filter(|word| word == "-no-reboot" || word.contains("mem-lock=on"))
+        .filter(|argument| argument == "-no-reboot" || argument.contains("mem-lock=on"))
         .collect();
-    spec.qemu_args.extend(makeup.never_reboots.then(|| "-no-reboot".into()));
-    if makeup.is_opaque {
+    spec.qemu_args.extend(inventory.never_reboots.then(|| "-no-reboot".into()));
+    if inventory.is_opaque {
         (spec.memory, spec.memory_size) = (spec::Memory::Opaque, Some(Size(memory.bytes)));
     }
     let accel = if qmp.uses_kvm().await.about(name)? { Accel::Kvm } else { Accel::Tcg };
-    Ok((record(config, spec, accel, (owner, &process, memory), makeup)?, process))
+    Ok((record(config, spec, accel, (owner, &process, memory), inventory)?, process))
 }
 
 pub fn record(
@@ -71,10 +75,10 @@ pub fn record(
     mut spec: VmSpec,
     accel: Accel,
     (owner, process, memory): (Owner, &Process, Memory),
-    makeup: Makeup,
+    inventory: Makeup,
 ) -> Result<Record, Error> {
-    spec.link = match makeup.vsock_cid.filter(|_| yagura_qemu::args::has_kernel_vsock()) {
-        _ if makeup.link.is_some() => Link { kind: LinkKind::Serial, ..Link::default() },
+    spec.link = match inventory.vsock_cid.filter(|_| yagura_qemu::args::has_kernel_vsock()) {
+        _ if inventory.link.is_some() => Link { kind: LinkKind::Serial, ..Link::default() },
         cid @ Some(_) => Link { kind: LinkKind::Vsock, cid, ..Link::default() },
         None => Link { kind: LinkKind::None, ..Link::default() },
     };
@@ -84,8 +88,8 @@ pub fn record(
         pid,
         birth,
         memory,
-        link: makeup.link,
-        wishes: Wishes::default(),
+        link: inventory.link,
+        options: AdoptOptions::default(),
         definition: None,
         autostart: false,
     };

@@ -1,4 +1,5 @@
-//! Takes a domain on again whenever it runs anew, by its UUID; and, if so configured, every other.
+//! Adopts a domain again, by its UUID, each time it starts. With `adopt_all`, also adopts all other
+//! domains.
 
 use std::collections::BTreeMap;
 use std::sync::Arc;
@@ -6,57 +7,59 @@ use std::time::Duration;
 
 use yagura_libvirt::{Hypervisor, Listed, Uri};
 
-use super::{Owner, Wishes, adopt, equip, name_of};
+use super::{AdoptOptions, Owner, adopt, name_of, set_up_link_and_proxy};
 use crate::config::AdoptAll;
 use crate::error::Error;
 use crate::registry::Registry;
 
-/// What has become of one run of a domain.
-enum Seen {
-    /// So one that is forgotten stays so until its next start.
+/// The adoption state of one run of a domain.
+enum RunState {
+    /// Remembered so that a domain is not adopted again after `vm forget` until its next start.
     Adopted,
     Failed(u32),
 }
 
 pub async fn follow(registry: Arc<Registry>) {
     let (mut hypervisors, mut runs) =
-        (BTreeMap::<Uri, Hypervisor>::new(), BTreeMap::<(Uri, Listed), Seen>::new());
+        (BTreeMap::<Uri, Hypervisor>::new(), BTreeMap::<(Uri, Listed), RunState>::new());
     loop {
         tokio::time::sleep(Duration::from_secs(1)).await;
-        let everyone = match *registry.config.adopt_all.get() {
+        let adopt_all = match *registry.config.adopt_all.get() {
             AdoptAll::No => None,
-            how => Some(Wishes { link: how != AdoptAll::AsIs, proxy: how == AdoptAll::Proxy }),
+            how => {
+                Some(AdoptOptions { link: how != AdoptAll::AsIs, proxy: how == AdoptAll::Proxy })
+            }
         };
         let records = registry.records();
         let stopped =
-            records.iter().filter(|record| record.stopped.is_some() && record.moving.is_none());
+            records.iter().filter(|record| record.stopped.is_some() && record.migration.is_none());
         let stopped: Vec<_> = stopped
             .filter_map(|record| Some((&record.spec.name, record.adopted.as_ref()?)))
             .collect();
         let awaited =
             stopped.iter().filter_map(|(_, adopted)| Some(adopted.owner.domain()?.hypervisor.uri));
         let uris: Vec<_> =
-            awaited.chain(everyone.map(|_| registry.config.libvirt.clone())).collect();
+            awaited.chain(adopt_all.map(|_| registry.config.libvirt.clone())).collect();
         hypervisors.retain(|uri, _| uris.contains(uri));
         uris.into_iter()
             .for_each(|uri| _ = hypervisors.entry(uri.clone()).or_insert(Hypervisor::new(uri)));
 
         for (uri, hypervisor) in &hypervisors {
             let Ok(running) = hypervisor.running().await else { continue };
-            runs.retain(|(its, domain), _| its != uri || running.contains(domain));
+            runs.retain(|(run_uri, domain), _| run_uri != uri || running.contains(domain));
             for domain in running {
                 let (name, run) = (name_of(&domain), (uri.clone(), domain.clone()));
                 let owner = Owner::Libvirt { uri: uri.clone(), domain };
                 if registry.adopted(&owner).is_some() {
-                    runs.insert(run, Seen::Adopted);
+                    runs.insert(run, RunState::Adopted);
                     continue;
                 }
                 let before = stopped.iter().find(|(_, adopted)| adopted.owner.is(&owner));
-                let wishes = before
-                    .map(|(_, adopted)| adopted.wishes)
-                    .or(everyone.filter(|_| *uri == registry.config.libvirt));
-                let (Some(wishes), Seen::Failed(tries)) =
-                    (wishes, runs.entry(run.clone()).or_insert(Seen::Failed(0)))
+                let options = before
+                    .map(|(_, adopted)| adopted.options)
+                    .or(adopt_all.filter(|_| *uri == registry.config.libvirt));
+                let (Some(options), RunState::Failed(tries)) =
+                    (options, runs.entry(run.clone()).or_insert(RunState::Failed(0)))
                 else {
                     continue;
                 };
@@ -69,11 +72,11 @@ pub async fn follow(registry: Arc<Registry>) {
                         if let Some((old, _)) = before.filter(|(old, _)| **old != name) {
                             let _ = registry.release(old).await;
                         }
-                        runs.insert(run, Seen::Adopted);
+                        runs.insert(run, RunState::Adopted);
                         tokio::spawn(async move {
-                            equip(&vm, wishes)
+                            set_up_link_and_proxy(&vm, options)
                                 .await
-                                .inspect_err(|error| tracing::info!(%error, "not equipped yet"))
+                                .inspect_err(|error| tracing::info!(%error, "cannot set up the link or the proxy of an adopted domain yet"))
                         });
                     }
                     Err(Error::NotRunning { .. }) => *tries = 0,

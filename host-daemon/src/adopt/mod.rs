@@ -1,11 +1,13 @@
-//! VMs that someone else has started, and goes on owning: libvirt, or whoever made a QEMU's monitor.
+//! VMs that another program has started and still owns: libvirt, or whatever started a QEMU with a
+//! QMP socket.
 //!
-//! Their RAM file is a link to QEMU's own descriptor, or else QEMU's memory is read. Their reboots cannot be
-//! held, since libvirt would take that for a power-off, and their consoles are left alone.
+//! Their RAM file is a symlink to QEMU's own descriptor. If their RAM is not shared, QEMU's process
+//! memory is read instead. Their resets cannot be deferred, since libvirt would take that for a
+//! power-off. Their consoles are left alone.
 
-pub mod aside;
 pub mod examine;
 pub mod follow;
+pub mod inhibit;
 
 use std::path::PathBuf;
 use std::sync::Arc;
@@ -31,9 +33,9 @@ pub enum Owner {
     Qmp(PathBuf),
 }
 
-/// What the operator has asked for. It holds for a domain's later runs too.
+/// The options given to `vm adopt`. They also apply to a domain's later runs.
 #[derive(Clone, Copy, Debug, Default, Deserialize, Serialize)]
-pub struct Wishes {
+pub struct AdoptOptions {
     pub link: bool,
     pub proxy: bool,
 }
@@ -46,8 +48,9 @@ pub struct Adopted {
     pub memory: Memory,
     /// QEMU's socket for a serial link.
     pub link: Option<PathBuf>,
-    pub wishes: Wishes,
-    /// What a domain that is arriving is to be defined as, once it runs here.
+    #[serde(rename = "wishes")]
+    pub options: AdoptOptions,
+    /// The persistent XML to define for an incoming domain once it runs on this host.
     pub definition: Option<String>,
     #[serde(default)]
     pub autostart: bool,
@@ -73,29 +76,29 @@ impl Owner {
 }
 
 impl Adopted {
-    /// Unless it has ended.
+    /// The QEMU process, unless it has exited.
     pub fn process(&self) -> Option<Process> {
-        let is_it = |process: &Process| process.birth().is_ok_and(|birth| birth == self.birth);
-        Process::with_pid(self.pid).ok().filter(is_it)
+        let is_match = |process: &Process| process.birth().is_ok_and(|birth| birth == self.birth);
+        Process::with_pid(self.pid).ok().filter(is_match)
     }
 }
 
-/// A domain's name may have any character.
+/// The VM name for a domain. Unlike a VM name, a domain's name may contain any character.
 pub fn name_of(domain: &Listed) -> String {
     let plain = |c: char| if c.is_ascii_alphanumeric() || "_.".contains(c) { c } else { '-' };
     let name: String = domain.name.chars().map(plain).take(48).collect();
     if is_valid_name(&name) { name } else { domain.uuid_text() }
 }
 
-/// The running domain that goes by a name, libvirt's or ours, or by a UUID.
+/// Finds a running domain by its libvirt name, its VM name or its UUID.
 pub async fn find(uri: &Uri, name: &str) -> Result<Listed, Error> {
     let hypervisor = Hypervisor::new(uri.clone());
     let mut running = hypervisor.running().await.about(name)?;
     running.sort_by_key(|domain| domain.name != name);
-    let is_it = |domain: &Listed| {
-        [&domain.name, &name_of(domain), &domain.uuid_text()].iter().any(|its| *its == name)
+    let is_match = |domain: &Listed| {
+        [&domain.name, &name_of(domain), &domain.uuid_text()].iter().any(|alias| *alias == name)
     };
-    match running.into_iter().find(is_it) {
+    match running.into_iter().find(is_match) {
         Some(domain) => Ok(domain),
         None if hypervisor.find(name).await.is_ok() => {
             Err(Error::NotRunning { vm: name.into(), state: "shut off".into() })
@@ -104,7 +107,7 @@ pub async fn find(uri: &Uri, name: &str) -> Result<Listed, Error> {
     }
 }
 
-pub async fn adopt_as_asked(
+pub async fn handle_request(
     registry: Arc<Registry>,
     request: AdoptVmRequest,
 ) -> Result<Vec<Adoption>, Error> {
@@ -116,13 +119,15 @@ pub async fn adopt_as_asked(
         |domain: Listed| (name_of(&domain), Owner::Libvirt { uri: uri.clone(), domain });
     let wanted = match (request.name, request.qmp) {
         (Some(name), Some(_)) if !is_valid_name(&name) => {
-            return Err(Error::BadOrder(format!("{name:?}: {NAME_RULE}")));
+            return Err(Error::InvalidRequest(format!("{name:?}: {NAME_RULE}")));
         }
         (Some(name), Some(socket)) if socket.starts_with('/') => {
             vec![(name, Owner::Qmp(socket.into()))]
         }
         (_, Some(_)) => {
-            return Err(Error::BadOrder("--qmp needs a name, and an absolute path".into()));
+            return Err(Error::InvalidRequest(
+                "--qmp needs a name for the VM and an absolute path to the socket".into(),
+            ));
         }
         (Some(name), None) => vec![of_libvirt(find(&uri, &name).await?)],
         (None, None) => Hypervisor::new(uri.clone())
@@ -133,8 +138,8 @@ pub async fn adopt_as_asked(
             .map(of_libvirt)
             .collect(),
     };
-    let (wishes, mut adoptions) =
-        (Wishes { link: request.link || request.proxy, proxy: request.proxy }, Vec::new());
+    let (options, mut adoptions) =
+        (AdoptOptions { link: request.link || request.proxy, proxy: request.proxy }, Vec::new());
     for (name, owner) in wanted {
         let attempt = async {
             if request.dry_run {
@@ -148,13 +153,13 @@ pub async fn adopt_as_asked(
                 };
             }
             let vm = adopt(&registry, &name, owner).await?;
-            Ok::<_, Error>((Record::clone(&vm.record()), equip(&vm, wishes).await))
+            Ok::<_, Error>((Record::clone(&vm.record()), set_up_link_and_proxy(&vm, options).await))
         };
         adoptions.push(match attempt.await {
-            Ok((record, equipped)) => Adoption {
+            Ok((record, setup)) => Adoption {
                 name: record.spec.name,
                 adopted: true,
-                problem: equipped.err().map(|error| error.to_string()),
+                problem: setup.err().map(|error| error.to_string()),
                 unshared: record
                     .adopted
                     .and_then(|adopted| adopted.memory.unshared)
@@ -168,9 +173,9 @@ pub async fn adopt_as_asked(
     Ok(adoptions)
 }
 
-/// One that is adopted already stays as it is.
+/// A VM that is already adopted is returned unchanged.
 async fn adopt(registry: &Arc<Registry>, name: &str, owner: Owner) -> Result<Arc<Vm>, Error> {
-    let _turn = registry.adopting.lock().await;
+    let _guard = registry.adopting.lock().await;
     if let Some(vm) = registry.adopted(&owner) {
         return registry.live(vm.name());
     }
@@ -178,78 +183,90 @@ async fn adopt(registry: &Arc<Registry>, name: &str, owner: Owner) -> Result<Arc
     let (record, process) = examine::examine(&registry.config, name, owner).await?;
     if let Some(vm) = registry.all_live().iter().find(|vm| vm.process.pid() == process.pid()) {
         return Err(Error::Refused(format!(
-            "{name}: that QEMU is known here already, as {}",
+            "{name}: cannot adopt this QEMU: the daemon already manages it as {}",
             vm.name()
         )));
     }
-    registry.take_in(record, process).await
+    registry.add_adopted(record, process).await
 }
 
-/// Adds to what was wished before.
-async fn equip(vm: &Arc<Vm>, more: Wishes) -> Result<(), Error> {
+/// Sets up the link and the proxy as `more` asks, in addition to the options given earlier.
+async fn set_up_link_and_proxy(vm: &Arc<Vm>, more: AdoptOptions) -> Result<(), Error> {
     let change = |change: &dyn Fn(&mut Adopted)| {
         block_in_place(|| vm.change_record(|record| record.adopted.iter_mut().for_each(change)))
     };
-    if vm.record().moving.is_some() && more.link {
+    if vm.record().migration.is_some() && more.link {
         return Err(Error::NotRunning { vm: vm.name().into(), state: "migrating".into() });
     }
-    change(&|adopted| adopted.wishes.link |= more.link)?;
+    change(&|adopted| adopted.options.link |= more.link)?;
     if more.link && vm.record().spec.link.kind == LinkKind::None {
-        let unplugged = |error: &dyn ToString| Error::Plug(vm.name().into(), error.to_string());
+        let hotplug_error =
+            |error: &dyn ToString| Error::HotplugLink(vm.name().into(), error.to_string());
         let socket = match vm.qmp.domain() {
             Some(domain) => {
                 if domain.makeup().await.about(vm.name())?.link.is_none() {
-                    domain.plug_link().await.map_err(|error| unplugged(&error))?;
+                    domain.plug_link().await.map_err(|error| hotplug_error(&error))?;
                 }
                 domain.makeup().await.about(vm.name())?.link
             }
-            None => {
-                vm.qmp.add_link(&vm.dir).await.map(|()| None).map_err(|error| unplugged(&error))?
-            }
+            None => vm
+                .qmp
+                .add_link(&vm.dir)
+                .await
+                .map(|()| None)
+                .map_err(|error| hotplug_error(&error))?,
         };
         change(&|adopted| adopted.link = socket.clone())?;
         block_in_place(|| vm.change_record(|record| record.spec.link.kind = LinkKind::Serial))?;
         vm.link
             .iter()
             .zip(vm.record().transport(&vm.dir))
-            .for_each(|(link, way)| link.switch_to(way));
+            .for_each(|(link, transport)| link.switch_to(transport));
     }
     if more.proxy {
         deliver::agent::require(vm).await?;
-        // The agent may not have started yet, so the wish stays even if this fails.
-        change(&|adopted| adopted.wishes.proxy = true)?;
+        // The agent may not have started yet, so the option is saved even if the delivery fails.
+        change(&|adopted| adopted.options.proxy = true)?;
         deliver::agent::deliver(vm).await?;
     }
     Ok(())
 }
 
-/// Undoes all that adoption did. Returns what could not be.
+/// Undoes the adoption. Returns a warning for each step that could not be undone.
 pub async fn forget(registry: Arc<Registry>, name: String) -> Result<Vec<String>, Error> {
-    let (_turn, record) = (registry.adopting.lock().await, registry.record(&name)?);
-    let refuse = |why: &str| Err(Error::Refused(format!("{name}: {why}")));
+    let (_guard, record) = (registry.adopting.lock().await, registry.record(&name)?);
+    let refuse = |why: &str| Err(Error::Refused(format!("{name}: cannot forget the VM: {why}")));
     let Some(adopted) = &record.adopted else {
-        return refuse("it was not adopted, and would have no owner. See `yagura vm stop`");
+        return refuse(
+            "it was not adopted, so no other program would manage it. Use `yagura vm \
+             stop` to remove it",
+        );
     };
-    if record.moving.is_some() || registry.jobs.is_busy(&name) {
-        return refuse("a migration or another job is at work on it");
+    if record.migration.is_some() || registry.jobs.is_busy(&name) {
+        return refuse("a migration or another job is in progress. See `yagura job list`");
     }
     if record.split.is_some() {
-        return refuse("it is split, and would stall. Run `yagura unsplit` first");
+        return refuse(
+            "it is split, and would stall without the daemon. Run `yagura unsplit` first",
+        );
     }
     let mut warnings = Vec::new();
     if let Ok(vm) = registry.live(&name) {
         watch::Watch::stop(vm.clone()).await?;
-        vm.loans.close("the VM is no longer adopted");
-        vm.step_aside(aside::Cause::Forgotten, true).await;
-        vm.loans.settle(&vm).await;
-        warnings.extend(deliver::agent::withdraw(&vm).await.err().map(|error| error.to_string()));
-        if adopted.wishes.link && record.spec.link.kind == LinkKind::Serial {
+        vm.sessions.close("the VM is no longer adopted");
+        vm.set_inhibited(inhibit::Cause::Forgotten, true).await;
+        vm.sessions.clean_up(&vm).await;
+        warnings.extend(deliver::agent::stop_proxy(&vm).await.err().map(|error| error.to_string()));
+        if adopted.options.link && record.spec.link.kind == LinkKind::Serial {
             let unplugged = match vm.qmp.domain() {
                 Some(domain) => domain.unplug_link().await.about(&name),
                 None => vm.qmp.remove_link().await.about(&name),
             };
-            warnings
-                .extend(unplugged.err().map(|error| format!("the link's device stays. {error}")));
+            warnings.extend(
+                unplugged
+                    .err()
+                    .map(|error| format!("cannot unplug the device of the proxy's link: {error}")),
+            );
         }
         vm.qmp.end_drain().await;
     }

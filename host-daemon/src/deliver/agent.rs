@@ -1,4 +1,5 @@
-//! Starts the proxy in a running guest, through qemu-guest-agent. No program stays on the guest's disk.
+//! Starts the proxy in a running guest, through qemu-guest-agent. No program stays on the guest's
+//! disk.
 
 use std::time::Duration;
 
@@ -13,7 +14,7 @@ use yagura_wire::text::printable;
 use crate::error::{About, Error};
 use crate::vm::Vm;
 
-/// Prints a new folder from which a program may run, which many guests forbid in /run.
+/// Creates and prints a folder from which programs can be executed. Many guests mount /run noexec.
 const FIND_FOLDER: &str = r#"for place in /run /dev /var/tmp /tmp; do
     dir=$(mktemp -d "$place/yagura.XXXXXX") || continue
     file=$dir/yagura-proxy
@@ -23,52 +24,60 @@ const FIND_FOLDER: &str = r#"for place in /run /dev /var/tmp /tmp; do
     fi
     rm -r "$dir"
 done
-echo "no folder lets it run" >&2
+echo "none of /run, /dev, /var/tmp and /tmp allows executing programs" >&2
 exit 1"#;
 const START: &str = r#""$1/yagura-proxy" detach "$2""#;
 const REMOVE: &str = r#"rm "$1/yagura-proxy"; rmdir "$1""#;
 /// libvirt garbles a command that does not fit its socket's buffer.
-const PIECE: usize = 48 << 10;
+const CHUNK_BYTES: usize = 48 << 10;
 
-const PATIENCE: Duration = Duration::from_secs(60);
+const AGENT_TIMEOUT: Duration = Duration::from_secs(60);
 
 pub async fn require(vm: &Vm) -> Result<&Domain, Error> {
-    let lacks = |why: &str| Error::Delivery(vm.name().into(), why.into());
-    let domain = vm.qmp.domain().ok_or_else(|| lacks("only libvirt leads to a guest's agent"))?;
+    let unavailable = |why: &str| Error::Delivery(vm.name().into(), why.into());
+    let domain = vm.qmp.domain().ok_or_else(|| {
+        unavailable(
+            "the agent can only be reached through libvirt, and this VM is not a libvirt domain",
+        )
+    })?;
     match domain.makeup().await.about(vm.name())?.has_agent {
         true => Ok(domain),
-        false => Err(lacks("it has no channel org.qemu.guest_agent.0")),
+        false => Err(unavailable(
+            "the domain has no channel named org.qemu.guest_agent.0. Add one with `virsh edit`",
+        )),
     }
 }
 
-/// Returns once a proxy answers, which one may do already.
+/// Returns once a proxy answers. Does nothing if one is already running.
 pub async fn deliver(vm: &Vm) -> Result<(), Error> {
-    let _turn = vm.delivering.lock().await;
-    if vm.reach_proxy(Duration::from_millis(300)).await.is_ok() {
+    let _guard = vm.delivering.lock().await;
+    if vm.wait_for_proxy(Duration::from_millis(300)).await.is_ok() {
         return Ok(());
     }
-    vm.require_ours()?;
+    vm.require_uninhibited()?;
     let domain = require(vm).await?;
-    let door = if vm.record().spec.link.kind == LinkKind::Vsock { "--vsock" } else { "--serial" };
+    let transport_flag =
+        if vm.record().spec.link.kind == LinkKind::Vsock { "--vsock" } else { "--serial" };
     let start = async {
         let dir = shell(domain, FIND_FOLDER, &[]).await?;
         let started = match write(domain, &format!("{dir}/yagura-proxy"), vm.config.proxy).await {
-            Ok(()) => shell(domain, START, &[&dir, door]).await,
+            Ok(()) => shell(domain, START, &[&dir, transport_flag]).await,
             Err(error) => Err(error.to_string()),
         };
         let _ = shell(domain, REMOVE, &[&dir]).await;
         started
     };
-    let started = timeout(2 * PATIENCE, start).await.unwrap_or(Err("it takes too long".into()));
+    let started =
+        timeout(2 * AGENT_TIMEOUT, start).await.unwrap_or(Err("the delivery timed out".into()));
     started.map_err(|why| Error::Delivery(vm.name().into(), printable(why.trim())))?;
-    vm.reach_proxy(PATIENCE / 2).await.map(drop)
+    vm.wait_for_proxy(AGENT_TIMEOUT / 2).await.map(drop)
 }
 
 async fn write(domain: &Domain, path: &str, contents: &[u8]) -> Result<(), yagura_libvirt::Error> {
     let handle =
         domain.agent("guest-file-open", json!({ "path": path, "mode": "w" })).await?.as_i64();
     let fill = async {
-        for piece in contents.chunks(PIECE) {
+        for piece in contents.chunks(CHUNK_BYTES) {
             domain
                 .agent(
                     "guest-file-write",
@@ -81,7 +90,7 @@ async fn write(domain: &Domain, path: &str, contents: &[u8]) -> Result<(), yagur
     fill.await.and(domain.agent("guest-file-close", json!({ "handle": handle })).await.map(drop))
 }
 
-/// A script's output, or else why it failed.
+/// Runs a script in the guest. Returns its output, or the reason for its failure.
 async fn shell(domain: &Domain, script: &str, arguments: &[&str]) -> Result<String, String> {
     let ask = async |command, arguments| {
         domain.agent(command, arguments).await.map_err(|error| error.to_string())
@@ -100,15 +109,17 @@ async fn shell(domain: &Domain, script: &str, arguments: &[&str]) -> Result<Stri
         };
         match (status["exited"] == true, status["exitcode"] == 0) {
             (true, true) => return Ok(text("out-data")),
-            (true, false) => return Err(format!("it did not start. {}", text("err-data"))),
+            (true, false) => {
+                return Err(format!("a shell command failed in the guest: {}", text("err-data")));
+            }
             _ => sleep(Duration::from_millis(30)).await,
         }
     }
 }
 
-/// Ends a proxy that was delivered so. Any other stays.
-pub async fn withdraw(vm: &Vm) -> Result<(), Error> {
-    let (_turn, Some(link)) = (vm.delivering.lock().await, &vm.link) else { return Ok(()) };
+/// Stops a proxy that was delivered through the agent. Any other proxy keeps running.
+pub async fn stop_proxy(vm: &Vm) -> Result<(), Error> {
+    let (_guard, Some(link)) = (vm.delivering.lock().await, &vm.link) else { return Ok(()) };
     let mut status = link.status();
     if !status.borrow().as_ref().is_ok_and(|welcome| welcome.is_transient) {
         return Ok(());
@@ -116,27 +127,34 @@ pub async fn withdraw(vm: &Vm) -> Result<(), Error> {
     link.dismiss();
     let gone = timeout(vm.config.proxy_timeout.get().0, status.wait_for(Result::is_err)).await;
     gone.map(drop).map_err(|_| {
-        Error::Refused(format!("{}: its proxy stays until the guest reboots", vm.name()))
+        Error::Refused(format!(
+            "{}: the proxy did not exit when asked, and keeps running until the guest reboots",
+            vm.name()
+        ))
     })
 }
 
-/// Delivers it again after a reboot, or whenever else it is missed.
-pub async fn tend(vm: &Vm) {
-    const LEAST: Duration = Duration::from_secs(3);
+/// Delivers the proxy again after a reboot, or whenever else it stops answering.
+pub async fn run(vm: &Vm) {
+    const MIN_BACKOFF: Duration = Duration::from_secs(3);
     let (Some(link), Some(_)) = (&vm.link, vm.qmp.domain()) else { return };
-    let (mut status, mut pause) = (link.status(), LEAST);
+    let (mut status, mut backoff) = (link.status(), MIN_BACKOFF);
     loop {
         let _ = status.wait_for(Result::is_err).await;
-        if timeout(pause, status.wait_for(Result::is_ok)).await.is_ok() {
-            pause = LEAST;
-        } else if vm.record().adopted.as_ref().is_some_and(|adopted| adopted.wishes.proxy)
-            && vm.record().moving.is_none()
-            && vm.aside.why().is_none()
+        if timeout(backoff, status.wait_for(Result::is_ok)).await.is_ok() {
+            backoff = MIN_BACKOFF;
+        } else if vm.record().adopted.as_ref().is_some_and(|adopted| adopted.options.proxy)
+            && vm.record().migration.is_none()
+            && vm.inhibitor.reason().is_none()
         {
-            let delivered =
-                deliver(vm).await.inspect_err(|error| tracing::debug!(%error, "no proxy yet"));
-            pause =
-                if delivered.is_ok() { LEAST } else { Duration::from_secs(30).min(pause * 3 / 2) };
+            let delivered = deliver(vm)
+                .await
+                .inspect_err(|error| tracing::debug!(%error, "cannot deliver the proxy yet"));
+            backoff = if delivered.is_ok() {
+                MIN_BACKOFF
+            } else {
+                Duration::from_secs(30).min(backoff * 3 / 2)
+            };
         }
     }
 }

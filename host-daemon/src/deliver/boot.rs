@@ -1,4 +1,5 @@
-//! Adds the proxy to the initramfs of a kernel that QEMU boots. It starts as init, and then runs the real one.
+//! Adds the proxy to the initramfs of a kernel that QEMU boots. It starts as init, and then runs
+//! the real one.
 
 use std::fs::File;
 use std::io::{self, Write};
@@ -9,7 +10,7 @@ use yagura_qemu::spec::{Delivery, LinkKind, VmSpec};
 
 use crate::error::{Context, Error};
 
-/// The VM as QEMU is to boot it.
+/// Returns the spec for QEMU to boot, with the new initramfs and kernel command line.
 pub fn prepare(spec: &VmSpec, dir: &VmDir, proxy: &[u8]) -> Result<VmSpec, Error> {
     let (Some(delivery), Some(initrd)) = (spec.proxy, &spec.initrd) else {
         return Ok(spec.clone());
@@ -35,9 +36,9 @@ pub fn prepare(spec: &VmSpec, dir: &VmDir, proxy: &[u8]) -> Result<VmSpec, Error
         .filter_map(|word| word.strip_prefix("rdinit="))
         .next_back()
         .unwrap_or("/init");
-    let doors = if spec.link.kind == LinkKind::Serial { "serial" } else { "vsock,serial" };
+    let listeners = if spec.link.kind == LinkKind::Serial { "serial" } else { "vsock,serial" };
     let outside = if delivery == Delivery::Outside { " yagura_outside=1" } else { "" };
-    let ours = format!("rdinit=/yagura-proxy yagura_init={init} yagura_doors={doors}{outside}");
+    let ours = format!("rdinit=/yagura-proxy yagura_init={init} yagura_doors={listeners}{outside}");
     let append = format!("{} {ours}{arguments}", settings.trim()).trim().into();
     Ok(VmSpec { initrd: Some(path), append: Some(append), ..spec.clone() })
 }

@@ -1,4 +1,5 @@
-//! Getting the proxy into a guest and keeping it current, so that the guest's owner maintains nothing.
+//! Installs the proxy in a guest and keeps it up to date, so that the guest's owner has nothing to
+//! maintain.
 
 pub mod agent;
 pub mod boot;
@@ -16,10 +17,10 @@ fn is_older(version: &str) -> bool {
     theirs.is_some() && theirs < ours
 }
 
-/// Replaces an older proxy that allows it, whenever that is idle.
+/// Upgrades an older proxy that allows upgrades, once it is idle.
 async fn upgrade(vm: &Vm) {
     let Some(link) = &vm.link else { return };
-    let (mut status, mut pause) = (link.status(), Duration::from_secs(1));
+    let (mut status, mut backoff) = (link.status(), Duration::from_secs(1));
     loop {
         let is_due = |status: &yagura_guest_link::Status| {
             status
@@ -27,18 +28,21 @@ async fn upgrade(vm: &Vm) {
                 .is_ok_and(|welcome| welcome.can_upgrade && is_older(&welcome.proxy_version))
         };
         let _ = status.wait_for(is_due).await;
-        if vm.loans.tools() > 0 || vm.record().moving.is_some() || vm.aside.why().is_some() {
+        if vm.sessions.tool_count() > 0
+            || vm.record().migration.is_some()
+            || vm.inhibitor.reason().is_some()
+        {
             sleep(Duration::from_secs(1)).await;
             continue;
         }
         tracing::info!(vm = vm.name(), "offering the proxy an upgrade");
         let _ = link.upgrade(vm.config.proxy).await;
-        sleep(pause).await;
-        pause = Duration::from_secs(600).min(2 * pause);
+        sleep(backoff).await;
+        backoff = Duration::from_secs(600).min(2 * backoff);
     }
 }
 
-pub async fn tend(vm: &Vm) -> Infallible {
-    tokio::join!(upgrade(vm), agent::tend(vm));
+pub async fn run(vm: &Vm) -> Infallible {
+    tokio::join!(upgrade(vm), agent::run(vm));
     std::future::pending().await
 }

@@ -1,4 +1,4 @@
-//! What works on one VM: ours, adopted, or a domain that could be.
+//! Checks for one VM: one started by Yagura, an adopted one, or a domain that could be adopted.
 
 use std::path::Path;
 use std::sync::Arc;
@@ -13,13 +13,13 @@ use yagura_qemu::spec::{HoldBy, LinkKind, is_valid_name};
 use yagura_qemu::survey::Unshared;
 use yagura_qemu::{Process, Qmp};
 
-use super::host::{Host, ram_place};
-use super::{Lack, Verdict, check, trials};
+use super::host::{Host, ram_dir_problem};
+use super::{Problem, Verdict, check, trials};
 use crate::adopt::{self, Owner};
 use crate::error::{About, Context, Error};
 use crate::record::Record;
 use crate::registry::Registry;
-use crate::sight::Hint;
+use crate::sight::KernelHint;
 use crate::vm::Vm;
 use crate::vm::heartbeat::NO_ANSWER;
 use crate::{Config, sight};
@@ -28,16 +28,16 @@ pub const WRITE_TRACKING: &str = "write-tracking";
 
 const SHARED_XML: &str =
     "<memoryBacking><source type='file'/><access mode='shared'/></memoryBacking>";
-const SHARING_COSTS: &str =
-    "The VM must be started anew. Shared RAM loses KSM and, by default, transparent huge pages";
+const SHARING_COSTS: &str = "The VM must be shut down and started again. Shared RAM cannot use KSM or, \
+    by default, transparent huge pages";
 const BACKING_DIR: &str = "memory_backing_dir in libvirt's qemu.conf";
 
-struct Patient<'a> {
+struct VmUnderTest<'a> {
     record: &'a Record,
     process: &'a Arc<Process>,
     qmp: &'a Qmp,
-    ram: Result<Arc<GuestRam>, Lack>,
-    /// `None` if no daemon has it.
+    ram: Result<Arc<GuestRam>, Problem>,
+    /// `None` if no daemon manages the VM.
     managed: Option<(&'a Registry, &'a Vm)>,
 }
 
@@ -50,7 +50,7 @@ pub async fn examine(
     if let Some(vm) = daemon.and_then(|registry| registry.live(name).ok()) {
         let ram = vm.follow_memory().await.map(|()| vm.ram.clone()).map_err(unreadable);
         let (record, managed) = (&vm.record(), daemon.zip(Some(&*vm)));
-        return Patient { record, process: &vm.process, qmp: &vm.qmp, ram, managed }
+        return VmUnderTest { record, process: &vm.process, qmp: &vm.qmp, ram, managed }
             .examine(host, None)
             .await;
     }
@@ -63,7 +63,7 @@ pub async fn examine(
         Some((record, Ok(Some(process)))) if daemon.is_none() => (record.clone(), process, None),
         Some((record, process)) if record.adopted.is_none() || matches!(process, Ok(Some(_))) => {
             let state = if matches!(process, Ok(Some(_))) {
-                "arriving, or not taken over yet"
+                "being migrated to this host, or the daemon has not reconnected to it yet"
             } else {
                 "stopped"
             };
@@ -77,12 +77,15 @@ pub async fn examine(
                 Ok((record, process)) => (
                     record,
                     process,
-                    Some(Lack::new("it is not adopted", format!("Run `yagura vm adopt {ours}`"))),
+                    Some(Problem::new(
+                        "the domain is not adopted",
+                        format!("Run `yagura vm adopt {ours}`"),
+                    )),
                 ),
                 Err(Error::Ram(_, error)) => {
-                    let denied = Lack::new(
+                    let denied = Problem::new(
                         error,
-                        "Run the daemon as root, and let no security module confine it",
+                        "Run the daemon as root, unconfined by AppArmor or SELinux",
                     );
                     return Ok(vec![check(
                         name,
@@ -95,8 +98,10 @@ pub async fn examine(
         }
     };
     if record.split.is_some() {
-        let stalls =
-            Lack::new("it is split, and stalls on every remote page", "Start `yagura daemon`");
+        let stalls = Problem::new(
+            "the VM is split and no daemon is running, so it stalls on every remote page",
+            "Start `yagura daemon`",
+        );
         return Ok(vec![check(name, "paging", Verdict::No(stalls))]);
     }
     let (qmp, _events) = record.monitor(&dir).await.about(name)?;
@@ -116,17 +121,21 @@ pub async fn examine(
         ram.set_hotplugged(process.pid(), &hotplugged).about(name).map(|()| Arc::new(ram))
     };
     let ram = follow.await.map_err(unreadable);
-    Patient { record: &record, process: &process.into(), qmp: &qmp, ram, managed: None }
+    VmUnderTest { record: &record, process: &process.into(), qmp: &qmp, ram, managed: None }
         .examine(host, adoption)
         .await
 }
 
-fn unreadable(error: Error) -> Lack {
-    Lack::new(error, "Run the daemon as root")
+fn unreadable(error: Error) -> Problem {
+    Problem::new(error, "Run the daemon as root")
 }
 
-/// Lists its processes, and returns whether its kernel is locked down so far that eBPF may not read it.
-fn look_inside(ram: &Arc<GuestRam>, hint: Option<Hint>) -> Result<bool, yagura_introspect::Error> {
+/// Lists the guest's processes as a test. Returns whether kernel lockdown forbids eBPF to read
+/// kernel memory.
+fn try_introspection(
+    ram: &Arc<GuestRam>,
+    hint: Option<KernelHint>,
+) -> Result<bool, yagura_introspect::Error> {
     let deadline = sight::deadline();
     let os = yagura_introspect::discover(ram, hint.map(|hint| hint.offset), deadline)?;
     let description = os.processes(deadline).and_then(|_| os.describe(deadline))?;
@@ -140,144 +149,162 @@ fn look_inside(ram: &Arc<GuestRam>, hint: Option<Hint>) -> Result<bool, yagura_i
     Ok(integrity.is_ok_and(|integrity| u64::from(level) > integrity))
 }
 
-impl Patient<'_> {
-    fn unshared(&self) -> Option<Lack> {
+impl VmUnderTest<'_> {
+    fn unshared(&self) -> Option<Problem> {
         let adopted = self.record.adopted.as_ref()?;
         let share = match adopted.owner {
-            Owner::Libvirt { .. } => format!("With `virsh edit`, give it {SHARED_XML}; and point {BACKING_DIR} at a tmpfs"),
+            Owner::Libvirt { .. } => format!(
+                "Add {SHARED_XML} to the domain with `virsh edit`, and point {BACKING_DIR} at a tmpfs"
+            ),
             Owner::Qmp(_) => {
-                "Start it with -object memory-backend-memfd,id=ram,size=SIZE,share=on -machine memory-backend=ram".into()
+                "Start QEMU with -object memory-backend-memfd,id=ram,size=SIZE,share=on \
+                 -machine memory-backend=ram"
+                    .into()
             }
         };
-        let lack = adopted.memory.unshared.map(|why| match why {
-            Unshared::Private => Lack::new(why, share),
-            Unshared::HugePages => Lack::new(why, format!("Take away its huge pages. {share}")),
-            Unshared::SeveralBackEnds => {
-                Lack::new(why, format!("Leave it one NUMA node and no DIMM. {share}"))
+        let problem = adopted.memory.unshared.map(|why| match why {
+            Unshared::Private => Problem::new(why, share),
+            Unshared::HugePages => {
+                Problem::new(why, format!("Remove huge pages from the VM's configuration. {share}"))
             }
+            Unshared::SeveralBackEnds => Problem::new(
+                why,
+                format!("Configure the VM with one NUMA node and no DIMM. {share}"),
+            ),
         });
-        lack.map(|lack| lack.costing(SHARING_COSTS))
+        problem.map(|problem| problem.with_cost(SHARING_COSTS))
     }
 
-    fn unanswered(&self, why: &str) -> Lack {
+    fn unanswered(&self, why: &str) -> Problem {
         let name = &self.record.spec.name;
-        Lack::new(why, format!("See `yagura dmesg {name}`, and the daemon's log"))
+        Problem::new(why, format!("See `yagura dmesg {name}`, and the daemon's log"))
     }
 
     /// The verdicts on running a tool, and on its mapping guest memory.
-    async fn try_tool(&self, no_bpf: Option<Lack>, no_mapping: Option<Lack>) -> [Verdict; 2] {
+    async fn try_tool(&self, no_bpf: Option<Problem>, no_mapping: Option<Problem>) -> [Verdict; 2] {
         let has_mapped = match (no_bpf, self.managed) {
-            (Some(lack), _) => Err(lack),
+            (Some(problem), _) => Err(problem),
             (None, Some((registry, vm))) => {
                 trials::tool(registry, vm).await.map_err(|why| self.unanswered(&why))
             }
             (None, None) => return [Verdict::Untried, Verdict::untried(no_mapping)],
         };
-        // One whose ring lay in hot-plugged memory has copied, and the next may not have to.
+        // A tool falls back to copying if its ring is in hot-plugged memory. The next tool may
+        // still be able to map its ring.
         let mapping =
             if matches!(has_mapped, Ok(true)) { Verdict::tried } else { Verdict::untried };
         [Verdict::tried(has_mapped.clone().err()), mapping(no_mapping.or(has_mapped.err()))]
     }
 
-    /// The verdicts on what a security module may keep from a migrating QEMU.
-    async fn try_migration(&self, ram_file: &Path, obstacle: Option<Lack>) -> [Verdict; 2] {
-        // In a switch-over, QEMU makes no system call for us. And should we die in the trial, the next
-        // daemon could not tell a split VM's own userfaultfd from the new one.
-        if obstacle.is_some() || self.record.moving.is_some() || self.record.split.is_some() {
+    /// The verdicts on write tracking and the migration socket, which a security module may deny to
+    /// QEMU.
+    async fn try_migration(&self, ram_file: &Path, obstacle: Option<Problem>) -> [Verdict; 2] {
+        // During a switchover, no system call can be injected into QEMU. And if the daemon died
+        // during the trial, the next one could not tell a split VM's own userfaultfd from the new
+        // one.
+        if obstacle.is_some() || self.record.migration.is_some() || self.record.split.is_some() {
             return [(); 2].map(|()| Verdict::untried(obstacle.clone()));
         }
         let socket = match self.qmp.domain() {
             Some(domain) => {
                 let failure = yagura_qemu::try_migration_socket(domain, self.process).await.err();
-                Verdict::tried(failure.map(|error| Lack::new(error, trials::SECURITY_RULES)))
+                Verdict::tried(failure.map(|error| Problem::new(error, trials::SECURITY_RULES)))
             }
             None => Verdict::Untried,
         };
         [block_in_place(|| trials::write_tracking(self.process, ram_file)), socket]
     }
 
-    async fn no_proxy(&self) -> Result<Option<Lack>, Error> {
+    async fn no_proxy(&self) -> Result<Option<Problem>, Error> {
         let name = &self.record.spec.name;
-        let by_hand = "Copy the file that `yagura proxy-path` names into the guest, and run it as root with --vsock --serial";
-        let makeup = match self.qmp.domain() {
+        let by_hand = "Copy the file that `yagura proxy-path` names into the guest, and run it \
+            as root with --vsock --serial";
+        let inventory = match self.qmp.domain() {
             Some(domain) => Some(domain.makeup().await.about(name)?),
             None => None,
         };
         let is_unlinked = self.record.spec.link.kind == LinkKind::None;
-        let (remedy, cost) = match (makeup, self.record.adopted.is_some()) {
-            (Some(makeup), _) if makeup.has_agent => {
+        let (remedy, cost) = match (inventory, self.record.adopted.is_some()) {
+            (Some(inventory), _) if inventory.has_agent => {
                 (format!("Run `yagura vm adopt {name} --proxy`"), None)
             }
-            (Some(makeup), _) if is_unlinked && !makeup.has_serial_bus => (
+            (Some(inventory), _) if is_unlinked && !inventory.has_serial_bus => (
                 format!(
-                    "With `virsh edit`, add {} to its devices; and give it the user data that `yagura cloud-init` prints",
+                    "With `virsh edit`, add {} to the domain's devices, and give the guest the \
+                     user data that `yagura cloud-init` prints",
                     yagura_libvirt::LINK_XML
                 ),
-                Some("The VM must be started anew"),
+                Some("The VM must be shut down and started again"),
             ),
             (_, true) if is_unlinked => {
                 (format!("Run `yagura vm adopt {name} --link`. {by_hand}"), None)
             }
-            (_, false) if is_unlinked => {
-                ("Set [link] in its VM file".into(), Some("The VM must be started anew"))
-            }
+            (_, false) if is_unlinked => (
+                "Set [link] in the VM file".into(),
+                Some("The VM must be shut down and started again"),
+            ),
             _ => (by_hand.into(), None),
         };
         let why = match self.managed.and_then(|(_, vm)| vm.report().proxy) {
-            _ if is_unlinked => "it has no link to a proxy".into(),
+            _ if is_unlinked => "the VM has no link to a proxy".into(),
             Some(proxy) if proxy.connected => return Ok(None),
             Some(proxy) if proxy.problem() == NO_ANSWER => {
                 return Ok(Some(self.unanswered(NO_ANSWER)));
             }
             Some(proxy) => proxy.problem().to_owned(),
             None => {
-                return Ok(Some(Lack::new(
-                    "only the daemon can ask for its proxy",
+                return Ok(Some(Problem::new(
+                    "the proxy can only be checked by a daemon that manages the VM",
                     "Start `yagura daemon`, and have it adopt the VM",
                 )));
             }
         };
-        Ok(Some(Lack { cost, ..Lack::new(why, remedy) }))
+        Ok(Some(Problem { cost, ..Problem::new(why, remedy) }))
     }
 
-    async fn examine(self, host: &Host, adoption: Option<Lack>) -> Result<Vec<Check>, Error> {
+    async fn examine(self, host: &Host, adoption: Option<Problem>) -> Result<Vec<Check>, Error> {
         let Self { record, process, qmp, .. } = self;
         let name = &record.spec.name;
         let opaque = record.spec.is_opaque().then(|| {
-            Lack::new(
-                "its memory is opaque",
-                "Use `yagura bpf` and `yagura trace`, through its proxy",
+            Problem::new(
+                "the host cannot read this VM, because its memory is opaque",
+                "Use `yagura bpf` and `yagura trace`, which work through the proxy",
             )
         });
-        let hint = self.managed.and_then(|(_, vm)| Hint::load(&vm.dir));
-        let inside = opaque.clone().map_or(self.ram.clone(), Err).and_then(|ram| {
-            block_in_place(|| look_inside(&ram, hint)).map_err(|error| {
-                Lack::new(error, "Let it finish booting, into Linux 5.10 or later with CONFIG_DEBUG_INFO_BTF and CONFIG_KALLSYMS_ALL")
+        let hint = self.managed.and_then(|(_, vm)| KernelHint::load(&vm.dir));
+        let introspection = opaque.clone().map_or(self.ram.clone(), Err).and_then(|ram| {
+            block_in_place(|| try_introspection(&ram, hint)).map_err(|error| {
+                Problem::new(
+                    error,
+                    "Wait until the guest has booted. It must run Linux 5.10 or later with \
+                     CONFIG_DEBUG_INFO_BTF and CONFIG_KALLSYMS_ALL",
+                )
             })
         });
-        let blind = inside.clone().err();
-        let lockdown = inside.unwrap_or(false).then(|| {
-            Lack::new(
-                "its kernel is locked down for confidentiality, which forbids tracing",
-                "Boot it with lockdown=integrity",
+        let no_introspection = introspection.clone().err();
+        let lockdown = introspection.unwrap_or(false).then(|| {
+            Problem::new(
+                "the guest's kernel runs with lockdown=confidentiality, which forbids tracing",
+                "Boot the guest with lockdown=integrity",
             )
-            .costing("The guest must reboot, and its root can then read its kernel's memory")
+            .with_cost("The guest must reboot, and root in the guest can then read kernel memory")
         });
         let (no_proxy, unshared) = (self.no_proxy().await?, self.unshared());
         let no_bpf = lockdown.or(no_proxy.clone());
         let no_holds = if record.spec.hold == HoldBy::Memory { None } else { no_proxy };
         let emulated = (record.adopted.is_some() && record.accel == Accel::Tcg).then(|| {
-            Lack::new(
-                "an emulator that someone else has started cannot be told of repaired code",
-                "Run it under KVM",
+            Problem::new(
+                "the VM runs under an emulator that Yagura did not start, which cannot be \
+                 told to reload repaired code",
+                "Run the VM under KVM",
             )
         });
 
-        let makeup = qmp.makeup(&record.spec.qemu_args).await.about(name)?;
-        let ownerless = record.adopted.as_ref().filter(|_| qmp.domain().is_none()).map(|_| {
-            Lack::new(
-                "nobody could start its QEMU on the other host",
-                "Run it under libvirt, or from a VM file",
+        let inventory = qmp.makeup(&record.spec.qemu_args).await.about(name)?;
+        let qmp_only = record.adopted.as_ref().filter(|_| qmp.domain().is_none()).map(|_| {
+            Problem::new(
+                "the VM was adopted with --qmp, so Yagura cannot start its QEMU on the destination",
+                "Run the VM under libvirt, or start it with `yagura vm start`",
             )
         });
         let file = match &record.adopted {
@@ -289,26 +316,27 @@ impl Patient<'_> {
         let to_grow =
             record.split.as_ref().map_or(record.spec.memory_bytes(), |split| split.keep_bytes);
         let to_grow = to_grow.saturating_sub(yagura_guest_ram::allocated_bytes(&file));
-        let unnamed = crate::preflight::nameless(&file, makeup.version).map(|why| {
-            Lack::new(why, format!("With `virsh edit`, give it {SHARED_XML}"))
-                .costing("The VM must be started anew")
+        let memfd = crate::preflight::memfd_obstacle(&file, inventory.version).map(|why| {
+            Problem::new(why, format!("Add {SHARED_XML} to the domain with `virsh edit`"))
+                .with_cost("The VM must be shut down and started again")
         });
-        let in_the_way = |why| {
-            Lack::new(why, "Take that out of the VM").costing("The VM may have to be started anew")
+        let blocked_by = |why| {
+            Problem::new(why, "Remove that device or option from the VM")
+                .with_cost("The VM may have to be shut down and started again")
         };
         let has_dimm =
             record.adopted.is_some() && !qmp.hotplugged_memory().await.about(name)?.is_empty();
         let untrackable = (unshared.clone())
-            .or_else(|| ram_place(&file, 0, false, setting))
+            .or_else(|| ram_dir_problem(&file, 0, false, setting))
             .or(host.ptrace.clone().or(host.tracking.clone()));
         let [tracking, socket] = self.try_migration(&file, untrackable).await;
-        let immobile = (opaque.clone().or(ownerless).or(unshared.clone()))
-            .or(has_dimm.then(|| in_the_way(Unshared::SeveralBackEnds.to_string())))
-            .or_else(|| ram_place(&file, to_grow, false, setting))
-            .or(unnamed)
-            .or(makeup.obstacle.map(in_the_way))
-            .or(tracking.lack().or(socket.lack()).or(host.certificate.clone()));
-        let whole = immobile.clone().or(makeup.split_obstacle.map(in_the_way));
+        let no_migration = (opaque.clone().or(qmp_only).or(unshared.clone()))
+            .or(has_dimm.then(|| blocked_by(Unshared::SeveralBackEnds.to_string())))
+            .or_else(|| ram_dir_problem(&file, to_grow, false, setting))
+            .or(memfd)
+            .or(inventory.obstacle.map(blocked_by))
+            .or(tracking.problem().or(socket.problem()).or(host.certificate.clone()));
+        let no_split = no_migration.clone().or(inventory.split_obstacle.map(blocked_by));
         let [bpf, mapped] = self.try_tool(no_bpf, opaque.clone().or(unshared.clone())).await;
         let is_watched =
             self.managed.is_some_and(|(_, vm)| vm.watch.report(vm).state == "watching");
@@ -317,14 +345,14 @@ impl Patient<'_> {
         let adoption = record.adopted.as_ref().map(|_| ("adopt", Verdict::tried(adoption)));
         let socket = qmp.domain().map(|_| ("migration-socket", socket));
         let all = [
-            ("ps", Verdict::tried(blind.clone())),
-            ("watch", watch(blind.clone())),
-            ("repair", Verdict::untried(blind.clone().or(unshared).or(emulated))),
+            ("ps", Verdict::tried(no_introspection.clone())),
+            ("watch", watch(no_introspection.clone())),
+            ("repair", Verdict::untried(no_introspection.clone().or(unshared).or(emulated))),
             ("bpf", bpf),
             ("bpf-mapped", mapped),
-            ("sched", Verdict::untried(no_holds.or(blind.filter(|_| opaque.is_none())))),
-            ("migrate", Verdict::untried(immobile)),
-            ("split", Verdict::untried(whole)),
+            ("sched", Verdict::untried(no_holds.or(no_introspection.filter(|_| opaque.is_none())))),
+            ("migrate", Verdict::untried(no_migration)),
+            ("split", Verdict::untried(no_split)),
             (WRITE_TRACKING, tracking),
         ];
         let all = adoption.into_iter().chain(all).chain(socket);

@@ -1,4 +1,4 @@
-//! What does not depend on any one VM.
+//! Checks of the host, independent of any VM.
 
 use std::fs::{self, File};
 use std::path::Path;
@@ -9,50 +9,51 @@ use yagura_libvirt::Hypervisor;
 use yagura_qemu::files::Size;
 use yagura_qemu::{Program, accel};
 
-use super::{Lack, Verdict, check, trials};
+use super::{Problem, Verdict, check, trials};
 use crate::registry::Registry;
 use crate::{Config, preflight};
 
 pub struct Host {
-    pub daemon: Option<Lack>,
-    qemu: Option<Lack>,
-    kvm: Option<Lack>,
+    pub daemon: Option<Problem>,
+    qemu: Option<Problem>,
+    kvm: Option<Problem>,
     ram_dir: Verdict,
-    libvirt: Option<Lack>,
-    pub ptrace: Option<Lack>,
-    pub tracking: Option<Lack>,
-    pub certificate: Option<Lack>,
-    leaving: Verdict,
-    arriving: Verdict,
+    libvirt: Option<Problem>,
+    pub ptrace: Option<Problem>,
+    pub tracking: Option<Problem>,
+    pub certificate: Option<Problem>,
+    outgoing: Verdict,
+    incoming: Verdict,
     stores: Verdict,
 }
 
-/// Of a RAM file, or a folder of them, that is still to grow by `needed`. `setting` is what names the folder.
-pub fn ram_place(place: &Path, needed: u64, paging: bool, setting: &str) -> Option<Lack> {
+/// Checks a RAM file, or a folder of them, that must still be able to grow by `needed` bytes.
+/// `setting` names the setting that selects the folder.
+pub fn ram_dir_problem(place: &Path, needed: u64, paging: bool, setting: &str) -> Option<Problem> {
     let place = place.ancestors().find(|place| place.exists())?;
     let free = yagura_guest_ram::free_bytes(place).unwrap_or(0);
     match preflight::ram_dir_obstacle(place, paging).unwrap_or_else(|error| Some(error.to_string()))
     {
         Some(why) => Some(
-            Lack::new(
+            Problem::new(
                 why,
                 format!("Point {setting} at a tmpfs with huge=never, such as a folder in /dev/shm"),
             )
-            .costing("It counts for a VM from its next start"),
+            .with_cost("The change applies to each VM from its next start"),
         ),
         None => (free < needed).then(|| {
             let why = format!(
-                "{} has room for {}, and {} may be needed",
+                "{} has room for {}, but up to {} may be needed",
                 preflight::folder_of(place),
                 Size(free),
                 Size(needed)
             );
-            Lack::new(why, "Enlarge it: mount -o remount,size=SIZE on that tmpfs")
+            Problem::new(why, "Enlarge that tmpfs with `mount -o remount,size=SIZE`")
         }),
     }
 }
 
-fn ptrace() -> Option<Lack> {
+fn ptrace() -> Option<Problem> {
     let scope = fs::read_to_string("/proc/sys/kernel/yama/ptrace_scope").unwrap_or_default();
     let status = fs::read_to_string("/proc/self/status").unwrap_or_default();
     let capabilities = status
@@ -61,14 +62,14 @@ fn ptrace() -> Option<Lack> {
     const SYS_PTRACE: u64 = 1 << 19;
     match scope.trim() {
         "3" => Some(
-            Lack::new(
+            Problem::new(
                 "kernel.yama.ptrace_scope is 3, which denies ptrace to everyone",
                 "Set it to 2 or less in /etc/sysctl.d",
             )
-            .costing("The host must reboot"),
+            .with_cost("The host must reboot"),
         ),
         _ if capabilities.unwrap_or(0) & SYS_PTRACE != 0 => None,
-        _ => Some(Lack::new(
+        _ => Some(Problem::new(
             "ptrace of another user's QEMU is denied without CAP_SYS_PTRACE",
             "Run the daemon as root",
         )),
@@ -90,65 +91,85 @@ impl Host {
                     .unwrap_or_else(|error| Some(error.to_string())),
                 Err(error) => Some(error.to_string()),
             },
-            (Err(_), _) => Some("there is no QEMU to try it with".into()),
+            (Err(_), _) => Some("KVM cannot be tested without QEMU".into()),
         };
         let certificate = config.identity().err().map(|error| {
-            Lack::new(error, "Make an identity with `yagura enrol NAME`, and put it where `identity` in the daemon's config says")
+            Problem::new(
+                error,
+                "Create a certificate file with `yagura enrol NAME`, and install it at the \
+                 path set by `identity` in the daemon's config",
+            )
         });
-        let deaf = || {
-            Lack::new(
-                "the daemon listens on no address",
-                "Add listen = \"0.0.0.0:7471\" to its config",
+        let not_listening = || {
+            Problem::new(
+                "the daemon does not listen for incoming migrations",
+                "Add listen = \"0.0.0.0:7471\" to the daemon's config",
             )
         };
         let device = File::options().read(true).write(true).open("/dev/userfaultfd");
         let tracking = device.err().map(|error| {
-            Lack::new(
+            Problem::new(
                 format!("/dev/userfaultfd: {error}"),
                 "Run the daemon as root, on Linux 6.1 or later",
             )
         });
-        let promised = daemon.map_or(0, Registry::promised).max(256 << 20);
-        let ram_dir =
-            match ram_place(&config.ram_dir, promised, true, "`ram_dir` in the daemon's config") {
-                None if tempfile::tempfile_in(&config.ram_dir).is_ok() => Verdict::Works,
-                lack => Verdict::untried(lack),
-            };
-        let leaving = match certificate.clone() {
-            None => block_in_place(|| trials::hosts(config, config.hosts.get().values())),
-            lack => Verdict::untried(lack),
+        let reserved = daemon.map_or(0, Registry::reserved).max(256 << 20);
+        let ram_dir = match ram_dir_problem(
+            &config.ram_dir,
+            reserved,
+            true,
+            "`ram_dir` in the daemon's config",
+        ) {
+            None if tempfile::tempfile_in(&config.ram_dir).is_ok() => Verdict::Works,
+            problem => Verdict::untried(problem),
         };
-        let arriving = match certificate.clone().or(config.listen.is_none().then(deaf)) {
+        let outgoing = match certificate.clone() {
+            None => block_in_place(|| trials::hosts(config, config.hosts.get().values())),
+            problem => Verdict::untried(problem),
+        };
+        let incoming = match certificate.clone().or(config.listen.is_none().then(not_listening)) {
             None if daemon.is_some() => block_in_place(|| trials::hosts(config, &config.listen)),
-            lack => Verdict::untried(lack),
+            problem => Verdict::untried(problem),
         };
         let stores = match config.stores.get().is_empty() {
-            true => Verdict::No(Lack::new(
-                "the daemon knows no store",
+            true => Verdict::No(Problem::new(
+                "no page store is configured",
                 "Run `yagura store serve` somewhere, and add stores.NAME = \"ADDRESS:PORT\" to the config",
             )),
             false => block_in_place(|| trials::stores(config)),
         };
         Self {
-            daemon: daemon.is_none().then(|| Lack::new("no daemon is running", "Start `yagura daemon`")),
-            qemu: program.err().map(|error| Lack::new(error, "Install it, or set `qemu` in the daemon's config")),
+            daemon: daemon
+                .is_none()
+                .then(|| Problem::new("no daemon is running", "Start `yagura daemon`")),
+            qemu: program.err().map(|error| {
+                Problem::new(error, "Install QEMU, or set `qemu` in the daemon's config")
+            }),
             kvm: kvm.map(|why| {
-                Lack::new(why, "Turn virtualisation on in the firmware, or in the outer hypervisor, and load kvm_intel or kvm_amd")
+                Problem::new(
+                    why,
+                    "Turn virtualisation on in the firmware, or in the outer hypervisor, and \
+                     load kvm_intel or kvm_amd",
+                )
             }),
             ram_dir,
             libvirt: Hypervisor::new(config.libvirt.clone()).running().await.err().map(|error| {
-                Lack::new(error, "Start libvirtd or virtqemud, if this host is to have libvirt")
+                Problem::new(
+                    error,
+                    "Start libvirtd or virtqemud, if this host should run libvirt domains",
+                )
             }),
             ptrace: ptrace(),
-            arriving,
+            incoming,
             stores,
             tracking,
             certificate,
-            leaving,
+            outgoing,
         }
     }
 
-    /// `has_tracked` is whether a VM's QEMU has just been given a userfaultfd, which takes ptrace.
+    /// `has_tracked` is whether a userfaultfd has just been created in a VM's QEMU, which needs
+    /// ptrace.
     pub fn checks(&self, has_tracked: bool) -> Vec<Check> {
         let by_a_vm = if has_tracked { Verdict::tried } else { Verdict::untried };
         let all = [
@@ -159,8 +180,8 @@ impl Host {
             ("libvirt", Verdict::tried(self.libvirt.clone())),
             ("ptrace", by_a_vm(self.ptrace.clone())),
             ("userfaultfd", by_a_vm(self.tracking.clone())),
-            ("migrate-out", self.leaving.clone()),
-            ("migrate-in", self.arriving.clone()),
+            ("migrate-out", self.outgoing.clone()),
+            ("migrate-in", self.incoming.clone()),
             ("stores", self.stores.clone()),
         ];
         all.into_iter().map(|(feature, verdict)| check("host", feature, verdict)).collect()

@@ -1,4 +1,5 @@
-//! Which features work, and what to do about those that do not. It needs no daemon, and leaves nothing changed.
+//! Which features work, and what to do about those that do not. It needs no daemon, and leaves
+//! nothing changed.
 
 mod guest;
 mod host;
@@ -11,18 +12,18 @@ use crate::{Config, Error};
 
 /// Why a feature does not work.
 #[derive(Clone)]
-pub struct Lack {
+pub struct Problem {
     pub why: String,
     pub remedy: String,
     cost: Option<&'static str>,
 }
 
-impl Lack {
+impl Problem {
     pub fn new(why: impl ToString, remedy: impl ToString) -> Self {
         Self { why: why.to_string(), remedy: remedy.to_string(), cost: None }
     }
 
-    fn costing(self, cost: &'static str) -> Self {
+    fn with_cost(self, cost: &'static str) -> Self {
         Self { cost: Some(cost), ..self }
     }
 }
@@ -31,35 +32,35 @@ impl Lack {
 enum Verdict {
     /// It was tried just now.
     Works,
-    /// Nothing was found in its way, but only using it would show that it works.
+    /// No obstacle was found, but only using the feature would prove that it works.
     Untried,
-    No(Lack),
+    No(Problem),
 }
 
 impl Verdict {
-    fn tried(lack: Option<Lack>) -> Self {
-        lack.map_or(Self::Works, Self::No)
+    fn tried(problem: Option<Problem>) -> Self {
+        problem.map_or(Self::Works, Self::No)
     }
 
-    fn untried(lack: Option<Lack>) -> Self {
-        lack.map_or(Self::Untried, Self::No)
+    fn untried(problem: Option<Problem>) -> Self {
+        problem.map_or(Self::Untried, Self::No)
     }
 
-    fn lack(&self) -> Option<Lack> {
-        if let Self::No(lack) = self { Some(lack.clone()) } else { None }
+    fn problem(&self) -> Option<Problem> {
+        if let Self::No(problem) = self { Some(problem.clone()) } else { None }
     }
 }
 
 fn check(subject: &str, feature: &str, verdict: Verdict) -> Check {
-    let lack = verdict.lack();
+    let problem = verdict.problem();
     Check {
         subject: subject.into(),
         feature: feature.into(),
-        works: lack.is_none(),
+        works: problem.is_none(),
         tried: matches!(verdict, Verdict::Works),
-        cost: lack.as_ref().and_then(|lack| lack.cost).map(Into::into),
-        why: lack.as_ref().map(|lack| lack.why.clone()),
-        remedy: lack.map(|lack| lack.remedy),
+        cost: problem.as_ref().and_then(|problem| problem.cost).map(Into::into),
+        why: problem.as_ref().map(|problem| problem.why.clone()),
+        remedy: problem.map(|problem| problem.remedy),
     }
 }
 

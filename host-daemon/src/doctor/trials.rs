@@ -13,7 +13,7 @@ use yagura_migration::{Mode, Uffd};
 use yagura_qemu::{Mapping, Process};
 use yagura_wire::text::printable;
 
-use super::{Lack, Verdict};
+use super::{Problem, Verdict};
 use crate::registry::Registry;
 use crate::vm::{Vm, heartbeat};
 use crate::{Config, stores};
@@ -21,7 +21,8 @@ use crate::{Config, stores};
 /// A tool first reads the guest's BTF, which takes long on a busy host.
 const TOOL_TIMEOUT: Duration = Duration::from_secs(120);
 
-pub const SECURITY_RULES: &str = "Install Yagura's package, which has rules for AppArmor and SELinux, and see the kernel's log for denials";
+pub const SECURITY_RULES: &str = "Install Yagura's package, which has rules for AppArmor and SELinux, and \
+    see the kernel's log for denials";
 
 /// Connects to each of the daemons at these addresses. It blocks.
 pub fn hosts<'a>(config: &Config, addresses: impl IntoIterator<Item = &'a String>) -> Verdict {
@@ -29,15 +30,16 @@ pub fn hosts<'a>(config: &Config, addresses: impl IntoIterator<Item = &'a String
         let channel = Channel::connect(address, &config.identity()?, Role::Host);
         channel.map_err(|error| crate::Error::Peer(address.clone(), error))
     };
-    let remedy = "Start the daemon there, and check its `listen`, its certificate and any firewall";
+    let remedy = "Start the daemon on that host, and check its `listen` setting, its \
+        certificate and any firewall";
     match addresses.into_iter().map(connect).collect::<Result<Vec<_>, _>>() {
         Ok(all) if all.is_empty() => Verdict::Untried,
         Ok(_) => Verdict::Works,
-        Err(error) => Verdict::No(Lack::new(error, remedy)),
+        Err(error) => Verdict::No(Problem::new(error, remedy)),
     }
 }
 
-/// Asks each store how much room it has. It blocks.
+/// Asks each store for its free space. It blocks.
 pub fn stores(config: &Config) -> Verdict {
     let ask = |address: &String| {
         let stores = stores::connect(config, "doctor", std::slice::from_ref(address), 1);
@@ -49,9 +51,9 @@ pub fn stores(config: &Config) -> Verdict {
     };
     let asked = config.stores.get().values().try_for_each(ask);
     Verdict::tried(
-        asked
-            .err()
-            .map(|why| Lack::new(why, "Start that store, or take it out of the daemon's config")),
+        asked.err().map(|why| {
+            Problem::new(why, "Start that store, or remove it from the daemon's config")
+        }),
     )
 }
 
@@ -66,28 +68,33 @@ pub fn write_tracking(qemu: &Arc<Process>, ram_file: &std::path::Path) -> Verdic
         );
         Ok(uffd.enable(Mode::TrapWrites)?)
     };
-    Verdict::tried(attempt().err().map(|error| Lack::new(error, SECURITY_RULES)))
+    Verdict::tried(attempt().err().map(|error| Problem::new(error, SECURITY_RULES)))
 }
 
-/// Runs `yagura trace` until it has attached its program. Returns whether it has mapped guest memory.
+/// Runs `yagura trace` until it has attached its program. Returns whether it has mapped guest
+/// memory.
 pub async fn tool(registry: &Registry, vm: &Vm) -> Result<bool, String> {
-    let link = vm.reach_proxy(Duration::ZERO).await.map_err(|error| error.to_string())?;
+    let link = vm.wait_for_proxy(Duration::ZERO).await.map_err(|error| error.to_string())?;
     timeout(heartbeat::TIMEOUT, link.confirm()).await.map_err(|_| heartbeat::NO_ANSWER)?;
 
     let (mut command, before) =
-        (tokio::process::Command::from((registry.ours)()), vm.ram.pins_made());
+        (tokio::process::Command::from((registry.self_command)()), vm.ram.pins_made());
     command.arg("--host").arg(&registry.config.run_dir).args(["trace", vm.name(), "exec"]);
     command.stdin(Stdio::null()).stdout(Stdio::piped()).stderr(Stdio::piped());
     let mut child = command.kill_on_drop(true).spawn().map_err(|error| error.to_string())?;
-    let (output, errors) = child.stdout.take().zip(child.stderr.take()).ok_or("it has no pipes")?;
+    let (output, errors) = child
+        .stdout
+        .take()
+        .zip(child.stderr.take())
+        .ok_or("cannot capture the output of `yagura trace`")?;
     let attach = async {
-        // Its heading comes once no event can be missed.
+        // It prints its heading once it is attached and can miss no event.
         if let Ok(1..) = BufReader::new(output).read_line(&mut String::new()).await {
             return Ok(vm.ram.pins_made() > before);
         }
-        let mut complaint = Vec::new();
-        let _ = errors.take(4096).read_to_end(&mut complaint).await;
-        Err(printable(String::from_utf8_lossy(&complaint).trim().trim_start_matches("yagura: ")))
+        let mut error_output = Vec::new();
+        let _ = errors.take(4096).read_to_end(&mut error_output).await;
+        Err(printable(String::from_utf8_lossy(&error_output).trim().trim_start_matches("yagura: ")))
     };
     let late = || Err(format!("a tool did not attach within {TOOL_TIMEOUT:?}"));
     timeout(TOOL_TIMEOUT, attach).await.unwrap_or_else(|_| late())

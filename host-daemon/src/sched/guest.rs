@@ -11,53 +11,54 @@ use yagura_wire::hold::{self, TICK_NS};
 use yagura_wire::link::Process;
 
 use super::MeterCommand;
-use super::aloof::Aloof;
+use super::async_meter::AsyncMeter;
 use super::forecast::Forecast;
 use super::probe::Probe;
-use super::signals::Order;
+use super::signals::HoldRequest;
 use crate::error::Error;
 use crate::vm::Vm;
 use crate::vm::vcpu_times::VcpuTimes;
 
 /// The longest that one reading may take.
-const PATIENCE: Duration = Duration::from_millis(100);
+const READ_TIMEOUT: Duration = Duration::from_millis(100);
 
-/// Of readings, in ten seconds.
-const MOST_FAILURES: usize = 8;
+/// How many readings may fail in ten seconds.
+const MAX_FAILURES: usize = 8;
 const HOTPLUG_DELAY: Duration = Duration::from_millis(500);
 
-pub struct Scheduled {
+pub struct ScheduledVm {
     vm: Arc<Vm>,
-    /// The count of resets when the meter was made. After another, its pids mean other processes.
+    /// The VM's reset count when the meter was created. After another reset, its pids refer to
+    /// other processes.
     resets: u64,
     meter: Box<dyn Meter>,
-    /// If it is opaque.
+    /// Set if the VM's memory is opaque.
     forecast: Option<Forecast>,
     running_ns: u64,
-    /// If its processes are held through its memory.
-    signalled: Option<Arc<dyn GuestOs>>,
+    /// Set if the VM's processes are held through its memory.
+    signal_os: Option<Arc<dyn GuestOs>>,
     vcpus: VcpuTimes,
     failures: Vec<Instant>,
-    /// Says why this one is of no more use.
+    /// Reports why this guest can no longer be read.
     lost: Option<oneshot::Sender<Error>>,
 }
 
-impl Scheduled {
-    /// The receiver wakes when it is lost, or dropped.
+impl ScheduledVm {
+    /// The receiver wakes when the guest can no longer be read, or when this value is dropped.
     pub async fn new(
         vm: &Arc<Vm>,
         command: MeterCommand,
-        is_suspect: &Arc<AtomicBool>,
+        is_slow: &Arc<AtomicBool>,
     ) -> Result<(Self, oneshot::Receiver<Error>), Error> {
         let resets = vm.resets();
-        let (meter, signalled): (Box<dyn Meter>, _) = if vm.record().spec.is_opaque() {
+        let (meter, signal_os): (Box<dyn Meter>, _) = if vm.record().spec.is_opaque() {
             (Box::new(Probe::start(vm, command(&vm.config.run_dir, vm.name())).await?), None)
         } else {
-            let os = vm.sight.os(vm).await?;
-            is_suspect.fetch_or(vm.ram.file().is_paged(), Ordering::Relaxed);
+            let os = vm.introspector.os(vm).await?;
+            is_slow.fetch_or(vm.ram.file().is_paged(), Ordering::Relaxed);
             (
-                Box::new(Aloof::new(os.clone().meter(), is_suspect.clone())),
-                vm.is_signalled().then_some(os),
+                Box::new(AsyncMeter::new(os.clone().meter(), is_slow.clone())),
+                vm.holds_through_memory().then_some(os),
             )
         };
         let (lost, gone) = oneshot::channel();
@@ -68,7 +69,7 @@ impl Scheduled {
                 meter,
                 forecast: vm.record().spec.is_opaque().then(Forecast::default),
                 running_ns: 0,
-                signalled,
+                signal_os,
                 vcpus: VcpuTimes::default(),
                 failures: Vec::new(),
                 lost: Some(lost),
@@ -93,7 +94,7 @@ fn profile(Identity { pid, start_ns, ppid, uid, name, cgroup, in_kernel }: Ident
     Profile { id: Id { pid, start_ns }, ppid, uid, name, cgroup, role }
 }
 
-impl Guest for Scheduled {
+impl Guest for ScheduledVm {
     fn host_time(&mut self) -> HostTime {
         let time = self.vcpus.read(&self.vm);
         self.running_ns = time.running_ns;
@@ -110,7 +111,7 @@ impl Guest for Scheduled {
         };
         let read = match self.is_lost() {
             true => Err(yagura_introspect::Error::NoKernel),
-            false => self.meter.read(now, Instant::now() + PATIENCE, fresh, &mut report),
+            false => self.meter.read(now, Instant::now() + READ_TIMEOUT, fresh, &mut report),
         };
         self.forecast.iter_mut().for_each(|forecast| forecast.amend(self.running_ns, news));
         let error = match read {
@@ -118,9 +119,11 @@ impl Guest for Scheduled {
             Err(yagura_introspect::Error::Fault(Fault::Deadline)) if fresh => return false,
             Err(error) => error,
         };
-        // One slow walk on a busy host must not cost the books, and the holds by hand with them.
+        // One slow walk on a busy host must not discard the CPU accounting, and the manual holds
+        // with it.
         self.failures.retain(|&at| now < at + Duration::from_secs(10));
-        // Nor must new memory, which the guest uses a moment before QEMU's event tells of it.
+        // Nor must hot-plugged memory, which the guest uses a moment before QEMU's event reports
+        // it.
         let is_unknown_memory = matches!(error, yagura_introspect::Error::Fault(Fault::NotRam(_)));
         if is_unknown_memory {
             self.vm.hardware.may_have_changed();
@@ -128,14 +131,14 @@ impl Guest for Scheduled {
         if !is_unknown_memory || self.failures.last().is_none_or(|&at| now > at + HOTPLUG_DELAY) {
             self.failures.push(now);
         }
-        if self.failures.len() > MOST_FAILURES
+        if self.failures.len() > MAX_FAILURES
             || matches!(
                 error,
                 yagura_introspect::Error::NoKernel | yagura_introspect::Error::Unmetered
             )
         {
             news.push(News::Restart);
-            if self.signalled.is_some() && self.lost.is_some() {
+            if self.signal_os.is_some() && self.lost.is_some() {
                 self.vm.holds.log_interruptions(&self.vm, "the guest's processes cannot be read");
             }
             self.lost.take().map(|lost| lost.send(Error::Introspect(self.vm.name().into(), error)));
@@ -143,22 +146,23 @@ impl Guest for Scheduled {
         false
     }
 
-    /// Once it is lost, the proxy's lease runs out for all but the holds by hand.
+    /// Once the guest cannot be read, the proxy's lease expires for all but the manual holds.
     fn hold(&mut self, processes: &[Id]) {
-        if let Some(os) = self.signalled.clone() {
+        if let Some(os) = self.signal_os.clone() {
             let processes = processes
                 .iter()
                 .filter(|_| !self.is_lost())
                 .map(|id| (id.pid, id.start_ns))
                 .collect();
-            let order = Order { os, resets: self.resets, processes, given: Instant::now() };
-            self.vm.signals.order(order);
+            let request =
+                HoldRequest { os, resets: self.resets, processes, issued: Instant::now() };
+            self.vm.signals.request(request);
         } else if !self.is_lost() {
             let process = |&id: &Id| {
                 let start_ticks = self.meter.shown_start_ns(id.pid, id.start_ns)? / TICK_NS;
                 Some((id, Process { pid: id.pid, start_ticks }))
             };
-            self.vm.holds.order(
+            self.vm.holds.request(
                 &self.vm,
                 self.resets,
                 processes.iter().filter_map(process).collect(),
@@ -167,10 +171,10 @@ impl Guest for Scheduled {
     }
 
     fn held_by_hand(&self) -> Vec<Id> {
-        self.vm.holds.by_hand()
+        self.vm.holds.manual()
     }
 
     fn note_by_hand(&mut self, change: ByHand) {
-        self.vm.holds.note(&self.vm, change);
+        self.vm.holds.record_change(&self.vm, change);
     }
 }

@@ -1,7 +1,8 @@
-//! One VM's orders to its proxy, and its holds by hand.
+//! One VM's hold requests to its proxy, and its manual holds (from `yagura hold`).
 //!
-//! A hold by hand lasts until it is released. So it is stored, goes with a migration, and is renewed
-//! while the scheduler cannot read the VM. Whenever the process runs all the same, the log says why.
+//! A manual hold lasts until it is released. So it is saved, migrates with the VM, and is renewed
+//! while the scheduler cannot read the VM. Whenever the process runs despite the hold, the log says
+//! why.
 
 use std::collections::{BTreeMap, BTreeSet};
 use std::convert::Infallible;
@@ -22,7 +23,7 @@ use crate::stored::{self, Durability};
 use crate::vm::Vm;
 
 const FORMAT: u32 = 1;
-/// The scheduler repeats its orders sooner than this.
+/// The scheduler repeats its requests more often than this.
 const OVERDUE: Duration = Duration::from_millis(500);
 
 #[derive(Default, Deserialize, Serialize)]
@@ -51,27 +52,27 @@ impl Stored {
     }
 }
 
-struct Order {
+struct HoldRequest {
     processes: Vec<(Id, Process)>,
-    given: Instant,
-    /// The boot that it is about.
+    issued: Instant,
+    /// The VM's reset count, which identifies the boot that the request is for.
     resets: u64,
 }
 
 #[derive(Default)]
 pub struct Holds {
-    /// With their names.
-    by_hand: Mutex<BTreeMap<Id, String>>,
-    last_order: Mutex<Option<Order>>,
+    /// The manually held processes, with their names.
+    manual: Mutex<BTreeMap<Id, String>>,
+    last_request: Mutex<Option<HoldRequest>>,
 }
 
 fn log_interruption(vm: &Vm, id: Id, process: &str, cause: &str) {
-    tracing::warn!(vm = vm.name(), pid = id.pid, process, cause, "a hold by hand is interrupted");
+    tracing::warn!(vm = vm.name(), pid = id.pid, process, cause, "a manual hold is interrupted");
 }
 
 impl Holds {
-    pub fn by_hand(&self) -> Vec<Id> {
-        lock(&self.by_hand).keys().copied().collect()
+    pub fn manual(&self) -> Vec<Id> {
+        lock(&self.manual).keys().copied().collect()
     }
 
     pub fn export(&self) -> Stored {
@@ -80,39 +81,40 @@ impl Holds {
             start_ns: id.start_ns,
             name: name.clone(),
         };
-        Stored { processes: lock(&self.by_hand).iter().map(process).collect() }
+        Stored { processes: lock(&self.manual).iter().map(process).collect() }
     }
 
-    /// Takes up those that an earlier daemon, run of the VM or host has left.
+    /// Loads the holds that were saved by an earlier daemon, an earlier run of the VM, or a
+    /// migration's source.
     pub fn load(&self, vm: &Vm) {
         let file = Stored::path(&vm.dir);
         let loaded = file.exists().then(|| stored::load(&file, FORMAT)).transpose();
         let loaded =
-            loaded.inspect_err(|error| tracing::error!(%error, "holds by hand have ended"));
+            loaded.inspect_err(|error| tracing::error!(%error, "cannot load the saved manual holds, so they have ended"));
         let Stored { processes } = loaded.ok().flatten().unwrap_or_default();
         let processes = processes
             .into_iter()
             .map(|one| (Id { pid: one.pid, start_ns: one.start_ns }, printable(&one.name)));
-        lock(&self.by_hand).extend(processes);
+        lock(&self.manual).extend(processes);
         self.log_interruptions(
             vm,
-            "no daemon has renewed it since a restart or a migration. It is applied again",
+            "no daemon has renewed the hold since a restart or a migration. It is applied again",
         );
     }
 
     fn save(&self, vm: &Vm) {
         if let Err(error) = self.export().save(&vm.dir) {
-            tracing::warn!(%error, "holds by hand will not outlast the daemon");
+            tracing::warn!(%error, "cannot save the manual holds, so they will not survive a restart of the daemon");
         }
     }
 
-    pub fn note(&self, vm: &Vm, change: ByHand) {
+    pub fn record_change(&self, vm: &Vm, change: ByHand) {
         match change {
             ByHand::Held(all) => {
-                lock(&self.by_hand).extend(all.iter().map(|one| (one.id, printable(&one.name))))
+                lock(&self.manual).extend(all.iter().map(|one| (one.id, printable(&one.name))))
             }
             ByHand::Released(all) => {
-                all.iter().for_each(|one| _ = lock(&self.by_hand).remove(&one.id))
+                all.iter().for_each(|one| _ = lock(&self.manual).remove(&one.id))
             }
             ByHand::Gone(id) => {
                 self.end(vm, id, "the process has ended, or the guest has rebooted")
@@ -122,51 +124,48 @@ impl Holds {
     }
 
     fn end(&self, vm: &Vm, id: Id, cause: &str) {
-        if let Some(process) = lock(&self.by_hand).remove(&id) {
-            tracing::warn!(
-                vm = vm.name(),
-                pid = id.pid,
-                process,
-                cause,
-                "a hold by hand has ended"
-            );
+        if let Some(process) = lock(&self.manual).remove(&id) {
+            tracing::warn!(vm = vm.name(), pid = id.pid, process, cause, "a manual hold has ended");
         }
     }
 
     pub fn end_all(&self, vm: &Vm, cause: &str) {
-        self.by_hand().into_iter().for_each(|id| self.end(vm, id, cause));
+        self.manual().into_iter().for_each(|id| self.end(vm, id, cause));
         self.save(vm);
     }
 
     pub fn log_interruptions(&self, vm: &Vm, cause: &str) {
-        lock(&self.by_hand).iter().for_each(|(&id, name)| log_interruption(vm, id, name, cause));
+        lock(&self.manual).iter().for_each(|(&id, name)| log_interruption(vm, id, name, cause));
     }
 
-    /// Has the proxy hold just these.
-    pub fn order(&self, vm: &Vm, resets: u64, processes: Vec<(Id, Process)>) {
-        // A paused guest reads nothing, and its link would fill up. Its lease does not run meanwhile.
+    /// Tells the proxy to hold exactly these processes.
+    pub fn request(&self, vm: &Vm, resets: u64, processes: Vec<(Id, Process)>) {
+        // A paused guest reads nothing, and its link would fill up. Its lease does not run
+        // meanwhile.
         if let Some(link) = vm.link.as_ref().filter(|_| vm.is_running()) {
             link.hold(processes.iter().map(|(_, process)| *process).collect());
         }
-        *lock(&self.last_order) = Some(Order { processes, given: Instant::now(), resets });
+        *lock(&self.last_request) = Some(HoldRequest { processes, issued: Instant::now(), resets });
     }
 
     fn renew(&self, vm: &Vm) {
-        let by_hand = self.by_hand();
-        let is_overdue = |order: &mut Order| order.given.elapsed() > OVERDUE;
-        let Some(Order { mut processes, resets, .. }) = lock(&self.last_order).take_if(is_overdue)
+        let manual = self.manual();
+        let is_overdue = |request: &mut HoldRequest| request.issued.elapsed() > OVERDUE;
+        let Some(HoldRequest { mut processes, resets, .. }) =
+            lock(&self.last_request).take_if(is_overdue)
         else {
             return;
         };
-        processes.retain(|(id, _)| by_hand.contains(id));
+        processes.retain(|(id, _)| manual.contains(id));
         if !processes.is_empty() && resets == vm.resets() {
-            self.order(vm, resets, processes);
+            self.request(vm, resets, processes);
         }
     }
 
-    /// Renews orders, and follows what the proxy makes of them, for as long as the VM lives.
+    /// Renews hold requests and logs the proxy's failures to apply them, for as long as the VM
+    /// lives.
     pub async fn follow(&self, vm: &Vm) -> Infallible {
-        let Some(link) = vm.link.as_ref().filter(|_| !vm.is_signalled()) else {
+        let Some(link) = vm.link.as_ref().filter(|_| !vm.holds_through_memory()) else {
             return std::future::pending().await;
         };
         let (mut status, mut last, mut running) = (link.status(), None, BTreeSet::new());
@@ -181,7 +180,7 @@ impl Holds {
                 (Some(_), None) => self.log_interruptions(vm, "the link to the proxy is lost"),
                 (Some(before), Some(now)) if before != now => self.log_interruptions(
                     vm,
-                    "the proxy has had no order in time, or its holding process was killed",
+                    "the proxy's lease was not renewed in time, or its holding process was killed",
                 ),
                 _ => {}
             }
@@ -189,10 +188,10 @@ impl Holds {
                 continue;
             };
             let earlier = std::mem::take(&mut running);
-            for (&id, name) in lock(&self.by_hand).iter() {
+            for (&id, name) in lock(&self.manual).iter() {
                 let cause = match (ending.contains(&id.pid), unheld.contains(&id.pid)) {
                     (true, _) => {
-                        "a signal asks the process to end, and it may run for 90 s to do so"
+                        "the process was sent a signal to terminate, and may run for 90 s to handle it"
                     }
                     (_, true) => hold_problem,
                     _ => continue,
@@ -211,7 +210,7 @@ mod tests {
     use super::*;
 
     #[test]
-    fn holds_of_format_1_open() {
+    fn holds_of_format_1_load() {
         let file = concat!(env!("CARGO_MANIFEST_DIR"), "/fixtures/held-by-hand-format-1.json");
         let Stored { processes } = stored::load(file.as_ref(), FORMAT).unwrap();
         assert_eq!((processes[0].pid, &*processes[0].name), (412, "indexer"));

@@ -1,8 +1,9 @@
-//! Signals sent through guest memory, each written down first, so that they can be undone by whoever
-//! comes after: the keeper, or the next daemon.
+//! Sends signals through guest memory. Each is journaled first, so that the keeper or the next
+//! daemon can undo it.
 //!
 //! ```text
-//! note "paused" and who may be stopped -> stop the VM -> post -> resume and ring -> note who is
+//! journal "paused" and the tasks that may be stopped -> pause the VM -> post the signals
+//!     -> resume the VM and ring the doorbell -> journal the tasks that are stopped
 //! ```
 
 use std::path::PathBuf;
@@ -23,7 +24,7 @@ const FORMAT: u32 = 1;
 #[derive(Clone, PartialEq, Deserialize, Serialize)]
 struct Entry {
     mailbox: Mailbox,
-    /// Whether a pause of the VM is ours.
+    /// Whether the VM was paused in order to send signals.
     paused: bool,
     stopped: Vec<Addressee>,
 }
@@ -33,25 +34,26 @@ pub enum Step {
     /// There was nothing to do.
     Done,
     Sent,
-    /// For the guest to read, or to be resumed.
+    /// Waiting for the guest to read the mailbox, or for the VM to be resumed.
     Waiting,
 }
 
-pub struct Journal {
+pub struct SignalJournal {
     vm: String,
     file: PathBuf,
     entry: Option<Entry>,
-    /// On a split VM, a keeper can reach only what is resident and counts as written.
+    /// On a split VM, the keeper can only access pages that are resident and marked as written.
     pin: Option<Pin>,
-    pub bell: Bell,
+    pub doorbell: Bell,
 }
 
-impl Journal {
+impl SignalJournal {
     pub fn exists(dir: &VmDir) -> bool {
         dir.0.join("holds.json").exists()
     }
 
-    /// Takes over from an earlier daemon. The processes that it has stopped may lie in hot-plugged memory.
+    /// Takes over from an earlier daemon. The processes that it has stopped may lie in hot-plugged
+    /// memory.
     pub async fn reopen(
         vm: &str,
         dir: &VmDir,
@@ -71,10 +73,10 @@ impl Journal {
         let file = dir.0.join("holds.json");
         let entry = file.exists().then(|| stored::load(&file, FORMAT)).transpose()?;
         let mut journal =
-            Self { vm: vm.into(), file, entry: None, pin: None, bell: Bell::new(dir) };
+            Self { vm: vm.into(), file, entry: None, pin: None, doorbell: Bell::new(dir) };
         // It is on disk already.
-        let noted = journal.note(ram, entry);
-        if journal.is_empty() { noted.map(|()| journal) } else { Ok(journal) }
+        let saved = journal.set_entry(ram, entry);
+        if journal.is_empty() { saved.map(|()| journal) } else { Ok(journal) }
     }
 
     pub fn is_empty(&self) -> bool {
@@ -85,8 +87,8 @@ impl Journal {
         self.entry.as_ref().map_or(&[], |entry| &entry.stopped)
     }
 
-    /// The entry counts from now on even if it cannot be saved.
-    fn note(&mut self, ram: &GuestRam, entry: Option<Entry>) -> Result<(), Error> {
+    /// The entry takes effect even if it cannot be saved.
+    fn set_entry(&mut self, ram: &GuestRam, entry: Option<Entry>) -> Result<(), Error> {
         let entry = entry.filter(|entry| entry.paused || !entry.stopped.is_empty());
         if entry == self.entry {
             return Ok(());
@@ -107,7 +109,7 @@ impl Journal {
         Ok(())
     }
 
-    /// Ends a pause of ours that was cut short.
+    /// Resumes the VM if sending signals was interrupted while it was paused.
     pub async fn resume(&mut self, qmp: &Qmp, ram: &GuestRam) -> Result<(), Error> {
         let Some(entry) = self.entry.clone().filter(|entry| entry.paused) else { return Ok(()) };
         if qmp.status().await.about(&self.vm)? == "paused" {
@@ -116,12 +118,13 @@ impl Journal {
             }
             qmp.run("cont").await.about(&self.vm)?;
         }
-        let _ = self.note(ram, Some(Entry { paused: false, ..entry }));
+        let _ = self.set_entry(ram, Some(Entry { paused: false, ..entry }));
         Ok(())
     }
 
-    /// Whether the mailbox is of the kernel that runs, and not of one that firmware or a kexec has left.
-    async fn is_attended(
+    /// Whether the mailbox belongs to the running kernel, and not to one that firmware or a kexec
+    /// has replaced.
+    async fn is_mailbox_live(
         &self,
         qmp: &Qmp,
         ram: &GuestRam,
@@ -131,84 +134,86 @@ impl Journal {
         Ok(mailbox.is_current(ram) && tables.into_iter().any(|cr3| mailbox.runs_on(ram, cr3)))
     }
 
-    pub fn is_about_another(&self, mailbox: &Mailbox) -> bool {
+    pub fn is_for_another_boot(&self, mailbox: &Mailbox) -> bool {
         self.entry.as_ref().is_some_and(|entry| !entry.mailbox.is_of_one_boot_with(mailbox))
     }
 
-    /// After a reset, or a kexec.
-    pub fn void(&mut self, ram: &GuestRam) -> Result<(), Error> {
-        self.note(ram, None)
+    /// Clears the journal, after a reset or a kexec.
+    pub fn clear(&mut self, ram: &GuestRam) -> Result<(), Error> {
+        self.set_entry(ram, None)
     }
 
-    /// Whether the guest has read all that was posted. It is urged to if not.
+    /// Whether the guest has read all posted signals. If not, rings the doorbell again.
     pub async fn is_read(&mut self, ram: &GuestRam, mailbox: &Mailbox) -> Result<bool, Error> {
         let is_read = mailbox.is_empty(ram).about(&self.vm)?;
         if !is_read {
-            self.bell.ring(Mailbox::VECTOR).await;
+            self.doorbell.ring(Mailbox::VECTOR).await;
         }
         Ok(is_read)
     }
 
-    /// Sends as many of `letters` as go at once, unless someone else has paused the VM. `stopped` is who
-    /// is stopped by us before that.
+    /// Sends as many of `signals` as fit in the mailbox, unless another program has paused the VM.
+    /// `stopped` lists the tasks that Yagura had stopped before this call.
     pub async fn send(
         &mut self,
         (qmp, ram): (&Qmp, &GuestRam),
         mailbox: &Mailbox,
         mut stopped: Vec<Addressee>,
-        letters: &[(Addressee, Letter)],
+        signals: &[(Addressee, Letter)],
     ) -> Result<Step, Error> {
         let entry = |paused, stopped| Some(Entry { mailbox: mailbox.clone(), paused, stopped });
-        if letters.is_empty() {
-            return self.note(ram, entry(false, stopped)).map(|()| Step::Done);
+        if signals.is_empty() {
+            return self.set_entry(ram, entry(false, stopped)).map(|()| Step::Done);
         }
         if qmp.status().await.about(&self.vm)? != "running" {
             return Ok(Step::Waiting);
         }
-        let letters = &letters[..letters.len().min(mailbox.capacity())];
-        let stopping = letters.iter().filter(|(_, letter)| *letter == Letter::Stop);
+        let signals = &signals[..signals.len().min(mailbox.capacity())];
+        let stopping = signals.iter().filter(|(_, signal)| *signal == Letter::Stop);
         let before = stopped.clone();
-        stopped.extend(stopping.map(|(to, _)| *to).filter(|to| !before.contains(to)));
+        stopped.extend(stopping.map(|(task, _)| *task).filter(|task| !before.contains(task)));
         // A full disk must not keep anything stopped.
-        if let Err(error) = self.note(ram, entry(true, stopped.clone()))
+        if let Err(error) = self.set_entry(ram, entry(true, stopped.clone()))
             && stopped != before
         {
-            return self.note(ram, entry(false, before)).and(Err(error));
+            return self.set_entry(ram, entry(false, before)).and(Err(error));
         }
 
         let posted = match qmp.pause().await.about(&self.vm)? {
             false => Ok(false),
             true => {
-                let is_attended = self.is_attended(qmp, ram, mailbox).await;
-                let posted = is_attended
-                    .and_then(|is| Ok(is && mailbox.post(ram, letters).about(&self.vm)?));
-                tokio::join!(qmp.run("cont"), self.bell.ring(Mailbox::VECTOR)).0.about(&self.vm)?;
+                let is_mailbox_live = self.is_mailbox_live(qmp, ram, mailbox).await;
+                let posted = is_mailbox_live
+                    .and_then(|is| Ok(is && mailbox.post(ram, signals).about(&self.vm)?));
+                tokio::join!(qmp.run("cont"), self.doorbell.ring(Mailbox::VECTOR))
+                    .0
+                    .about(&self.vm)?;
                 posted
             }
         };
         match posted {
-            Ok(true) => stopped.retain(|one| !letters.contains(&(*one, Letter::Continue))),
+            Ok(true) => stopped.retain(|one| !signals.contains(&(*one, Letter::Continue))),
             Ok(false) => stopped = before,
             Err(_) => {}
         }
-        let _ = self.note(ram, entry(false, stopped));
+        let _ = self.set_entry(ram, entry(false, stopped));
         posted.map(|posted| if posted { Step::Sent } else { Step::Waiting })
     }
 
-    /// One step towards letting everything go, by the journal alone.
+    /// Takes one step towards continuing all stopped tasks, using only the journal.
     pub async fn undo(&mut self, qmp: &Qmp, ram: &GuestRam) -> Result<Step, Error> {
         self.resume(qmp, ram).await?;
         let Some(Entry { mailbox, stopped, .. }) = self.entry.clone() else {
             return Ok(Step::Done);
         };
         if !mailbox.is_current(ram) {
-            return self.void(ram).map(|()| Step::Done);
+            return self.clear(ram).map(|()| Step::Done);
         }
         if !self.is_read(ram, &mailbox).await? {
             return Ok(Step::Waiting);
         }
-        let letters: Vec<_> = stopped.iter().map(|&to| (to, Letter::Continue)).collect();
-        self.send((qmp, ram), &mailbox, stopped, &letters).await
+        let signals: Vec<_> = stopped.iter().map(|&task| (task, Letter::Continue)).collect();
+        self.send((qmp, ram), &mailbox, stopped, &signals).await
     }
 }
 
@@ -217,7 +222,7 @@ mod tests {
     use super::*;
 
     #[test]
-    fn a_journal_of_format_1_opens() {
+    fn a_journal_of_format_1_loads() {
         let file = concat!(env!("CARGO_MANIFEST_DIR"), "/fixtures/holds-format-1.json");
         let entry: Entry = stored::load(file.as_ref(), FORMAT).unwrap();
         assert_eq!((entry.paused, entry.stopped.len(), entry.mailbox.capacity()), (false, 1, 38));

@@ -1,4 +1,4 @@
-//! `hold` and `release`.
+//! Manual holds: `yagura hold` and `yagura release`.
 
 use std::sync::Arc;
 use std::time::{Duration, Instant};
@@ -12,29 +12,31 @@ use crate::error::Error;
 use crate::lock;
 use crate::vm::Vm;
 
-/// For the books to be opened, which can take loading a meter into the guest.
-const PATIENCE: Duration = Duration::from_secs(90);
+/// How long to wait for CPU accounting to start, which may require loading a meter into the guest.
+const ACCOUNTING_TIMEOUT: Duration = Duration::from_secs(90);
 
-/// Waits for the guest to carry out its orders. The error has the pids that it has not held, and why.
+/// Waits for the guest to apply the holds. The error has the pids that are not held, and the
+/// reason.
 async fn confirm(
     vm: &Vm,
     link: Option<&Link>,
     mut held: Vec<u32>,
 ) -> Result<(), (Vec<u32>, String)> {
     let Some(link) = link else {
-        let _ = vm.signals.settle(vm).await;
+        let _ = vm.signals.apply(vm).await;
         let problem = vm.signals.problem(vm);
         let prefix = format!("{}: ", vm.name());
         return problem.map_or(Ok(()), |why| Err((held, why.trim_start_matches(&prefix).into())));
     };
     let Ok(welcome) = timeout(vm.config.proxy_timeout.get().0, link.confirm()).await else {
-        return Err((held, "the proxy does not confirm it, and may be too old".into()));
+        return Err((held, "the proxy did not confirm the change, and may be too old".into()));
     };
     if let Some(pid) = held.iter().find(|pid| welcome.ending.contains(pid)) {
         return Err((
             Vec::new(),
             format!(
-                "a signal has asked process {pid} to end. It is held once it has had 90 s for that"
+                "process {pid} was sent a signal to terminate. It is held only after it \
+                 has had 90 s to exit"
             ),
         ));
     }
@@ -43,19 +45,24 @@ async fn confirm(
 }
 
 impl Scheduler {
-    /// Holds or releases by hand. Returns once the guest has done it.
-    pub async fn by_hand(&self, vm: &Vm, process: &str, hold: bool) -> Result<Vec<Profile>, Error> {
+    /// Holds or releases processes manually. Returns once the guest has applied the change.
+    pub async fn set_manual_hold(
+        &self,
+        vm: &Vm,
+        process: &str,
+        hold: bool,
+    ) -> Result<Vec<Profile>, Error> {
         let refused = |why| Error::Hold { vm: vm.name().into(), process: process.into(), why };
-        let target = Arc::new(Target::parse(process).map_err(Error::BadOrder)?);
+        let target = Arc::new(Target::parse(process).map_err(Error::InvalidRequest)?);
         let link =
-            match vm.is_signalled() {
+            match vm.holds_through_memory() {
                 true => None,
-                false => Some(vm.reach_proxy(vm.config.proxy_timeout.get().0).await.map_err(
+                false => Some(vm.wait_for_proxy(vm.config.proxy_timeout.get().0).await.map_err(
                     |error| match error {
                         Error::NoLink(_) | Error::Link(..)
                             if !vm.record().spec.is_opaque() && vm.record().adopted.is_none() =>
                         {
-                            Error::NoHolder(error.into())
+                            Error::NoProxyForHold(error.into())
                         }
                         error => error,
                     },
@@ -64,7 +71,7 @@ impl Scheduler {
         lock(&self.unreadable).remove(vm.name());
         let change = async || {
             let (name, target, file) = (vm.name().to_owned(), target.clone(), self.file.clone());
-            self.ask(move |state| {
+            self.run_on_loop(move |state| {
                 let now = Instant::now();
                 state.wanted_until = Some(now + LINGER);
                 state.engine.has(&name).then(|| {
@@ -74,17 +81,18 @@ impl Scheduler {
             })
             .await
         };
-        let deadline = Instant::now() + PATIENCE;
+        let deadline = Instant::now() + ACCOUNTING_TIMEOUT;
         let changed = loop {
             match change().await? {
-                // Not at once, since each try holds up the loop.
+                // Wait before retrying, since each attempt blocks the loop.
                 Some(Err(Refusal::Late)) if Instant::now() < deadline => {
                     sleep(Duration::from_millis(500)).await
                 }
                 Some(changed) => break changed.map_err(|why| refused(why.to_string()))?,
                 None => {}
             }
-            let late = (Instant::now() > deadline).then(|| "it cannot be read".into());
+            let late = (Instant::now() > deadline)
+                .then(|| "timed out reading the guest's processes".into());
             if let Some(why) = lock(&self.unreadable).get(vm.name()).cloned().or(late) {
                 return Err(refused(why));
             }
@@ -93,7 +101,7 @@ impl Scheduler {
 
         let (name, held) = (vm.name().to_owned(), changed.iter().filter(|_| hold));
         if let Err((unheld, why)) = confirm(vm, link, held.map(|one| one.id.pid).collect()).await {
-            self.ask(move |state| {
+            self.run_on_loop(move |state| {
                 for pid in unheld {
                     let _ = state.engine.by_hand(&name, &Target::Pid(pid), false, Instant::now());
                 }

@@ -2,7 +2,7 @@
 //!
 //! With no policy and nothing held, the thread sleeps and no guest is read.
 
-mod aloof;
+mod async_meter;
 mod forecast;
 mod guest;
 mod holds;
@@ -24,10 +24,10 @@ use tokio::task::block_in_place;
 use tokio::time::sleep;
 use yagura_scheduler::{Engine, Policy};
 
-use self::guest::Scheduled;
+use self::guest::ScheduledVm;
 pub use self::holds::{Holds, Stored as StoredHolds};
-pub use self::journal::{Journal, Step};
-pub use self::signals::{Signals, Turn};
+pub use self::journal::{SignalJournal, Step};
+pub use self::signals::{PauseGuard, Signals};
 use crate::error::Error;
 use crate::lock;
 use crate::stored::{self, Durability};
@@ -35,7 +35,7 @@ use crate::vm::Vm;
 
 const FILE: &str = "sched.json";
 const FORMAT: u32 = 1;
-/// How long the books are kept after a hold by hand, for the next.
+/// How long CPU accounting keeps running after a manual hold, in case another follows.
 const LINGER: Duration = Duration::from_secs(15);
 
 /// From a daemon's run folder and a VM's name, a command that calls [`yagura_probes::relay`] on its
@@ -56,7 +56,7 @@ impl Applied {
     }
 }
 
-/// All that belongs to the thread.
+/// The state that the scheduler's thread owns.
 #[derive(Default)]
 struct Loop {
     engine: Engine,
@@ -68,10 +68,10 @@ struct Loop {
     late_quanta: u64,
 }
 
-type Errand = Box<dyn FnOnce(&mut Loop) + Send>;
+type Task = Box<dyn FnOnce(&mut Loop) + Send>;
 
 pub struct Scheduler {
-    errands: mpsc::Sender<Errand>,
+    tasks: mpsc::Sender<Task>,
     active: watch::Receiver<bool>,
     file: PathBuf,
     meter: MeterCommand,
@@ -80,8 +80,8 @@ pub struct Scheduler {
 }
 
 impl Loop {
-    fn run(mut self, errands: &mpsc::Receiver<Errand>, active: &watch::Sender<bool>, file: &Path) {
-        // So that busy vCPUs do not make it late. Only root may.
+    fn run(mut self, tasks: &mpsc::Receiver<Task>, active: &watch::Sender<bool>, file: &Path) {
+        // Raise the priority so that busy vCPUs do not delay the loop. This only works for root.
         let _ = rustix::process::setpriority_process(Some(rustix::thread::gettid()), -20);
         let (mut next, mut was_active) = (Instant::now(), false);
         loop {
@@ -101,12 +101,12 @@ impl Loop {
                     (next, self.late_quanta) = (now + self.engine.quantum(), self.late_quanta + 1);
                 }
             }
-            match errands.recv_timeout(if is_active {
+            match tasks.recv_timeout(if is_active {
                 next.saturating_duration_since(Instant::now())
             } else {
                 Duration::MAX
             }) {
-                Ok(errand) => errand(&mut self),
+                Ok(task) => task(&mut self),
                 Err(mpsc::RecvTimeoutError::Timeout) => {}
                 Err(mpsc::RecvTimeoutError::Disconnected) => return,
             }
@@ -117,54 +117,59 @@ impl Loop {
         self.quanta += 1;
         if let Err(error) = self.engine.tick(now) {
             let failure = yagura_wire::text::printable(&error.to_string());
-            tracing::error!(error = failure, "the scheduling policy failed, and is dropped");
+            tracing::error!(
+                error = failure,
+                "the scheduling policy failed, and is no longer applied"
+            );
             (self.applied, self.failure) = (None, Some(failure));
             let _ = std::fs::remove_file(file);
         }
     }
 
-    fn adopt(&mut self, applied: Applied, policy: Policy) {
+    fn set_policy(&mut self, applied: Applied, policy: Policy) {
         self.engine.apply(Some(policy), applied.dry_run);
         (self.applied, self.failure, self.quanta, self.late_quanta) = (Some(applied), None, 0, 0);
     }
 }
 
 impl Scheduler {
-    /// With the policy that the last daemon had.
+    /// Starts the thread, with the policy that the previous daemon had applied.
     pub fn start(state_dir: &Path, meter: MeterCommand) -> Result<Self, Error> {
         let (file, mut state) = (state_dir.join(FILE), Loop::default());
         let load = || {
             stored::load(&file, FORMAT).and_then(|applied: Applied| Ok((applied.parse()?, applied)))
         };
         match file.exists().then(load) {
-            Some(Ok((policy, applied))) => state.adopt(applied, policy),
+            Some(Ok((policy, applied))) => state.set_policy(applied, policy),
             Some(Err(error)) => state.failure = Some(error.to_string()),
             None => {}
         }
-        let ((errands, inbox), (activity, active), theirs) =
+        let ((tasks, inbox), (activity, active), theirs) =
             (mpsc::channel(), watch::channel(false), file.clone());
         let thread = std::thread::Builder::new().name("scheduler".into());
         thread.spawn(move || state.run(&inbox, &activity, &theirs)).map_err(Error::Serve)?;
-        Ok(Self { errands, active, file, meter, unreadable: Mutex::default() })
+        Ok(Self { tasks, active, file, meter, unreadable: Mutex::default() })
     }
 
-    /// Runs `errand` between two quanta.
-    async fn ask<T: Send + 'static>(
+    /// Runs `task` on the scheduler's thread, between two quanta.
+    async fn run_on_loop<T: Send + 'static>(
         &self,
-        errand: impl FnOnce(&mut Loop) -> T + Send + 'static,
+        task: impl FnOnce(&mut Loop) -> T + Send + 'static,
     ) -> Result<T, Error> {
         let (answer, answered) = oneshot::channel();
-        let _ = self.errands.send(Box::new(move |state| _ = answer.send(errand(state))));
-        answered.await.map_err(|_| Error::Serve(std::io::Error::other("the scheduler has died")))
+        let _ = self.tasks.send(Box::new(move |state| _ = answer.send(task(state))));
+        answered
+            .await
+            .map_err(|_| Error::Serve(std::io::Error::other("the scheduler's thread has exited")))
     }
 
     /// A bad policy leaves the old one in force.
     pub async fn apply(&self, applied: Applied) -> Result<(), Error> {
         let (policy, file) = (block_in_place(|| applied.parse())?, self.file.clone());
-        // On the thread, so that the file and the policy in force cannot part ways.
-        self.ask(move |state| {
+        // Save on the scheduler's thread, so that the file always matches the policy in force.
+        self.run_on_loop(move |state| {
             stored::save(&file, FORMAT, &applied, Durability::Host)
-                .map(|()| state.adopt(applied, policy))
+                .map(|()| state.set_policy(applied, policy))
         })
         .await?
     }
@@ -177,33 +182,33 @@ impl Scheduler {
             *state = Loop::default();
             let _ = std::fs::remove_file(file);
         };
-        self.ask(clear).await
+        self.run_on_loop(clear).await
     }
 
-    /// Keeps a VM in the loop whenever that runs, through its reboots.
-    pub async fn attend(&self, vm: &Arc<Vm>) -> std::convert::Infallible {
-        let (mut active, mut pause, name) =
+    /// Keeps a VM registered with the loop whenever the loop is active, across the VM's reboots.
+    pub async fn manage_vm(&self, vm: &Arc<Vm>) -> std::convert::Infallible {
+        let (mut active, mut backoff, name) =
             (self.active.clone(), Duration::ZERO, vm.name().to_owned());
-        let is_suspect = Arc::new(AtomicBool::new(false));
-        while vm.is_arriving() {
+        let is_slow = Arc::new(AtomicBool::new(false));
+        while vm.is_incoming() {
             sleep(Duration::from_millis(20)).await;
         }
         vm.holds.load(vm);
         loop {
-            if !vm.holds.by_hand().is_empty() {
+            if !vm.holds.manual().is_empty() {
                 let _ = self
-                    .errands
+                    .tasks
                     .send(Box::new(|state| state.wanted_until = Some(Instant::now() + LINGER)));
             }
             if active.wait_for(|&active| active).await.is_err() {
                 return std::future::pending().await;
             }
             let (started, name) = (Instant::now(), name.clone());
-            let lost = match Scheduled::new(vm, self.meter, &is_suspect).await {
+            let lost = match ScheduledVm::new(vm, self.meter, &is_slow).await {
                 Ok((guest, lost)) => {
                     lock(&self.unreadable).remove(&name);
                     let _ = self
-                        .errands
+                        .tasks
                         .send(Box::new(move |state| state.engine.add(&name, Box::new(guest))));
                     lost.await.ok()
                 }
@@ -211,13 +216,14 @@ impl Scheduler {
             };
             if let Some(error) = lost {
                 lock(&self.unreadable).insert(vm.name().into(), error.to_string());
-                // It may be booting. One that is never readable must not cost much.
-                pause = if started.elapsed() > 10 * pause {
+                // The guest may be booting. Back off, so that a guest that is never readable costs
+                // little.
+                backoff = if started.elapsed() > 10 * backoff {
                     Duration::from_millis(250)
                 } else {
-                    Duration::from_secs(4).min(2 * pause)
+                    Duration::from_secs(4).min(2 * backoff)
                 };
-                sleep(pause).await;
+                sleep(backoff).await;
             }
         }
     }
@@ -225,7 +231,7 @@ impl Scheduler {
     pub fn forget(&self, vm: &str) {
         lock(&self.unreadable).remove(vm);
         let vm = vm.to_owned();
-        let _ = self.errands.send(Box::new(move |state| state.engine.remove(&vm)));
+        let _ = self.tasks.send(Box::new(move |state| state.engine.remove(&vm)));
     }
 }
 
@@ -234,7 +240,7 @@ mod tests {
     use super::*;
 
     #[test]
-    fn a_policy_of_format_1_opens() {
+    fn a_policy_of_format_1_loads() {
         let file = Path::new(env!("CARGO_MANIFEST_DIR")).join("fixtures/sched-format-1.json");
         let applied: Applied = stored::load(&file, FORMAT).unwrap();
         assert_eq!(

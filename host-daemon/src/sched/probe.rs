@@ -14,7 +14,7 @@ use yagura_wire::text::printable;
 use crate::error::Error;
 use crate::vm::Vm;
 
-const PATIENCE: Duration = Duration::from_secs(60);
+const START_TIMEOUT: Duration = Duration::from_secs(60);
 /// How many reads of the child's pipe may wait for the loop. After that, the child waits.
 const BACKLOG: usize = 64;
 
@@ -24,8 +24,8 @@ pub struct Probe {
     _child: Child,
 }
 
-/// Adds what the child says next. `Err(None)` is its end.
-async fn listen(
+/// Decodes the child's next output into `activities`. `Err(None)` means end of file.
+async fn read_output(
     output: &mut ChildStdout,
     decoder: &mut Decoder,
     activities: &mut Vec<Activity>,
@@ -39,48 +39,51 @@ impl Probe {
     /// `command` must call [`yagura_probes::relay`] under the shim.
     pub async fn start(vm: &Vm, command: std::process::Command) -> Result<Self, Error> {
         let failed = |why: String| Error::Meter(vm.name().into(), why);
-        vm.reach_proxy(vm.config.proxy_timeout.get().0).await?;
+        vm.wait_for_proxy(vm.config.proxy_timeout.get().0).await?;
         let mut command = Command::from(command);
         command.stdin(Stdio::null()).stdout(Stdio::piped()).stderr(Stdio::piped());
         let mut child = command.kill_on_drop(true).spawn().map_err(|e| failed(e.to_string()))?;
         let pipes = child.stdout.take().zip(child.stderr.take());
-        let (mut output, errors) = pipes.ok_or_else(|| failed("it has no pipes".into()))?;
+        let (mut output, errors) =
+            pipes.ok_or_else(|| failed("cannot capture the output of the meter process".into()))?;
 
         let (mut decoder, mut listed) = (Decoder::default(), Vec::new());
         let list = async {
             while !decoder.has_listed() {
-                listen(&mut output, &mut decoder, &mut listed).await?;
+                read_output(&mut output, &mut decoder, &mut listed).await?;
                 if listed.len() > yagura_probes::MOST_PROCESSES {
-                    return Err(Some(yagura_probes::Error::Nonsense("a list without an end")));
+                    return Err(Some(yagura_probes::Error::Nonsense(
+                        "a process list that is too long",
+                    )));
                 }
             }
             Ok(())
         };
-        let complaint = async {
+        let error_output = async {
             let mut text = Vec::new();
             let _ = errors.take(4096).read_to_end(&mut text).await;
             printable(String::from_utf8_lossy(&text).trim().trim_start_matches("yagura: "))
         };
         let listing = async {
-            tokio::pin!(complaint);
+            tokio::pin!(error_output);
             tokio::select! {
                 listed = list => match listed {
                     Ok(()) => Ok(()),
-                    Err(None) => Err(complaint.await),
+                    Err(None) => Err(error_output.await),
                     Err(Some(error)) => Err(yagura_probes::Error::to_string(&error)),
                 },
-                why = &mut complaint => Err(why),
+                why = &mut error_output => Err(why),
             }
         };
-        timeout(PATIENCE, listing)
+        timeout(START_TIMEOUT, listing)
             .await
-            .unwrap_or(Err("it does not answer".into()))
+            .unwrap_or(Err("timed out waiting for the guest's process list".into()))
             .map_err(failed)?;
 
         let (sender, batches) = mpsc::channel(BACKLOG);
         tokio::spawn(async move {
             let mut batch = Vec::new();
-            while listen(&mut output, &mut decoder, &mut batch).await.is_ok()
+            while read_output(&mut output, &mut decoder, &mut batch).await.is_ok()
                 && sender.send(std::mem::take(&mut batch)).await.is_ok()
             {}
         });

@@ -15,17 +15,19 @@ use crate::vm::Vm;
 
 /// Why a VM's processes cannot be held just now.
 fn hold_problem(vm: &Vm) -> Option<String> {
-    if vm.is_signalled() {
+    if vm.holds_through_memory() {
         return vm.signals.problem(vm);
     }
     let status = vm.link.as_ref().map(|link| link.status().borrow().clone());
     let why = match status {
-        None => "it has no link to a proxy".into(),
+        None => "the VM has no link to a proxy".into(),
         Some(Err(error)) => error.to_string(),
-        Some(Ok(welcome)) if !welcome.can_hold => "its proxy is too old".into(),
+        Some(Ok(welcome)) if !welcome.can_hold => {
+            "the guest's proxy is too old to hold processes".into()
+        }
         Some(Ok(welcome)) => Some(welcome.hold_problem.clone()).filter(|why| !why.is_empty())?,
     };
-    Some(format!("{}: not all can be held: {why}", vm.name()))
+    Some(format!("{}: cannot hold all processes: {why}", vm.name()))
 }
 
 fn status(state: &mut Loop, all: bool) -> SchedStatus {
@@ -56,7 +58,7 @@ fn status(state: &mut Loop, all: bool) -> SchedStatus {
 
 impl Scheduler {
     pub async fn status(&self, vms: &[Arc<Vm>], all: bool) -> Result<SchedStatus, Error> {
-        let mut status = self.ask(move |state| status(state, all)).await?;
+        let mut status = self.run_on_loop(move |state| status(state, all)).await?;
         if *self.active.borrow() {
             status.problems.extend(lock(&self.unreadable).values().cloned());
         }
@@ -77,7 +79,7 @@ impl Scheduler {
     pub async fn mark_held(&self, vm: &Vm, processes: &mut [Process]) -> Result<(), Error> {
         if *self.active.borrow() {
             let name = vm.name().to_owned();
-            let held = self.ask(move |state| state.engine.held(&name).to_vec()).await?;
+            let held = self.run_on_loop(move |state| state.engine.held(&name).to_vec()).await?;
             for process in processes {
                 process.held = held
                     .binary_search(&Id { pid: process.pid, start_ns: process.start_ns })
@@ -91,12 +93,12 @@ impl Scheduler {
 
 impl Vm {
     /// Whether its processes are held through its memory, and not by its proxy.
-    pub(super) fn is_signalled(&self) -> bool {
+    pub(super) fn holds_through_memory(&self) -> bool {
         self.record().spec.hold == HoldBy::Memory
     }
 
     fn can_hold(&self, pid: u32) -> bool {
-        if self.is_signalled() {
+        if self.holds_through_memory() {
             return self.signals.problem(self).is_none();
         }
         self.link.as_ref().is_some_and(|link| {

@@ -1,4 +1,5 @@
-//! Holds processes with no agent: keeps those that the scheduler names stopped, and no others.
+//! Holds processes without a proxy, by signals sent through guest memory. Exactly the processes
+//! that the scheduler names are kept stopped.
 
 use std::collections::BTreeSet;
 use std::sync::atomic::{AtomicUsize, Ordering::SeqCst};
@@ -11,49 +12,50 @@ use tokio::time::{sleep, timeout};
 use yagura_introspect::{GuestOs, Letter};
 use yagura_wire::hold::LEASE;
 
-use super::journal::{Journal, Step};
+use super::journal::{SignalJournal, Step};
 use crate::error::{About, Error};
 use crate::vm::Vm;
 use crate::{lock, sight};
 
-/// Some dozens of signals take a pause each, so a guest must not be able to call for any number.
-const MOST_HELD: usize = 1024;
+/// The VM is paused once for every few dozen signals, so a guest must not be able to demand an
+/// unlimited number.
+const MAX_HELD: usize = 1024;
 
-/// Of one boot.
+/// The processes to hold, valid for one boot of the guest.
 #[derive(Clone)]
-pub struct Order {
+pub struct HoldRequest {
     pub os: Arc<dyn GuestOs>,
     pub resets: u64,
-    /// Pids, with their starts.
+    /// Pids, with their start times.
     pub processes: BTreeSet<(u32, u64)>,
-    pub given: Instant,
+    pub issued: Instant,
 }
 
 struct State {
-    journal: Journal,
-    /// The boot that the journal is about.
+    journal: SignalJournal,
+    /// The VM's reset count, which identifies the boot that the journal is for.
     resets: u64,
 }
 
 pub struct Signals {
     state: tokio::sync::Mutex<State>,
-    order: Mutex<Option<Order>>,
+    request: Mutex<Option<HoldRequest>>,
     changed: Notify,
     suspensions: AtomicUsize,
     problem: Mutex<Option<String>>,
 }
 
-/// The one right to pause the VM.
-pub struct Turn<'a>(tokio::sync::MutexGuard<'a, State>);
+/// The exclusive right to pause the VM.
+pub struct PauseGuard<'a>(tokio::sync::MutexGuard<'a, State>);
 
-impl Turn<'_> {
-    /// QEMU takes one connection to it.
-    pub fn bell(&mut self) -> &mut yagura_qemu::Bell {
-        &mut self.0.journal.bell
+impl PauseGuard<'_> {
+    /// The doorbell is behind this lock because QEMU accepts only one connection to it.
+    pub fn doorbell(&mut self) -> &mut yagura_qemu::Bell {
+        &mut self.0.journal.doorbell
     }
 }
 
-/// While it lives, nothing is held and the VM is not paused for it.
+/// While this guard lives, no process is held, and the VM is not paused to send signals.
 pub struct Suspension(Arc<Vm>);
 
 impl Drop for Suspension {
@@ -64,13 +66,13 @@ impl Drop for Suspension {
 }
 
 impl Signals {
-    pub fn new(journal: Journal) -> Self {
-        let (order, changed, suspensions, problem) = Default::default();
-        Self { state: State { journal, resets: 0 }.into(), order, changed, suspensions, problem }
+    pub fn new(journal: SignalJournal) -> Self {
+        let (request, changed, suspensions, problem) = Default::default();
+        Self { state: State { journal, resets: 0 }.into(), request, changed, suspensions, problem }
     }
 
-    pub fn order(&self, order: Order) {
-        *lock(&self.order) = Some(order);
+    pub fn request(&self, request: HoldRequest) {
+        *lock(&self.request) = Some(request);
         self.wake();
     }
 
@@ -78,50 +80,53 @@ impl Signals {
         self.changed.notify_one();
     }
 
-    /// Until this is dropped, no pause of the VM is ours.
-    pub async fn between_pauses(&self) -> Turn<'_> {
-        Turn(self.state.lock().await)
+    /// While the guard lives, no other part of the daemon pauses the VM to send signals or to check
+    /// it.
+    pub async fn lock_pauses(&self) -> PauseGuard<'_> {
+        PauseGuard(self.state.lock().await)
     }
 
-    /// Why what is ordered is not held.
+    /// Why the requested processes are not held.
     pub fn problem(&self, vm: &Vm) -> Option<String> {
-        let moving =
-            self.is_suspended(vm).then(|| format!("{}: nothing is held while it moves", vm.name()));
-        moving.or(lock(&self.problem).clone())
+        let migration = self
+            .is_suspended(vm)
+            .then(|| format!("{}: no process is held while the VM is migrating", vm.name()));
+        migration.or(lock(&self.problem).clone())
     }
 
     pub fn is_suspended(&self, vm: &Vm) -> bool {
-        self.suspensions.load(SeqCst) > 0 || vm.record().moving.is_some()
+        self.suspensions.load(SeqCst) > 0 || vm.record().migration.is_some()
     }
 
-    /// Lets everything go, for a migration: the other host knows nothing of it.
+    /// Continues all held processes before a migration, since the destination does not get the
+    /// signal journal.
     pub async fn suspend(vm: &Arc<Vm>) -> Result<Suspension, Error> {
-        if vm.is_signalled() {
+        if vm.holds_through_memory() {
             vm.holds.log_interruptions(vm, "nothing is held through memory during a migration");
         }
         vm.signals.suspensions.fetch_add(1, SeqCst);
         let suspension = Suspension(vm.clone());
-        vm.signals.settle(vm).await.map(|()| suspension)
+        vm.signals.apply(vm).await.map(|()| suspension)
     }
 
-    /// Carries out orders for as long as the VM lives.
-    pub async fn tend(&self, vm: &Vm) {
+    /// Applies hold requests for as long as the VM lives.
+    pub async fn run(&self, vm: &Vm) {
         loop {
-            let settled = self.settle(vm).await;
-            let is_idle = settled.is_ok() && self.state.lock().await.journal.is_empty();
-            let patience = if is_idle { Duration::MAX } else { LEASE / 5 };
-            let _ = timeout(patience, self.changed.notified()).await;
+            let applied = self.apply(vm).await;
+            let is_idle = applied.is_ok() && self.state.lock().await.journal.is_empty();
+            let time_limit = if is_idle { Duration::MAX } else { LEASE / 5 };
+            let _ = timeout(time_limit, self.changed.notified()).await;
         }
     }
 
-    /// Returns once the guest has had every signal that the last order calls for.
-    pub async fn settle(&self, vm: &Vm) -> Result<(), Error> {
-        let (mut since, mut insists) = (Instant::now(), true);
+    /// Returns once the guest has received every signal that the last request needs.
+    pub async fn apply(&self, vm: &Vm) -> Result<(), Error> {
+        let (mut since, mut stop_again) = (Instant::now(), true);
         let outcome = loop {
-            match self.step(vm, insists).await {
-                Ok(Step::Sent) => (since, insists) = (Instant::now(), false),
+            match self.step(vm, stop_again).await {
+                Ok(Step::Sent) => (since, stop_again) = (Instant::now(), false),
                 Ok(Step::Waiting) if since.elapsed() < 2 * LEASE => {}
-                Ok(Step::Waiting) => break Err(Error::Deaf(vm.name().into())),
+                Ok(Step::Waiting) => break Err(Error::SignalsIgnored(vm.name().into())),
                 done => break done.map(drop),
             }
             sleep(Duration::from_millis(1) + since.elapsed().min(LEASE) / 16).await;
@@ -130,51 +135,55 @@ impl Signals {
         outcome
     }
 
-    /// If it `insists`, one that the guest has continued is stopped again. Doing so every time would
-    /// let a guest keep us busy.
-    async fn step(&self, vm: &Vm, insists: bool) -> Result<Step, Error> {
+    /// With `stop_again`, a process that the guest has continued is stopped again. Doing so on
+    /// every step would let a guest keep the daemon busy.
+    async fn step(&self, vm: &Vm, stop_again: bool) -> Result<Step, Error> {
         let State { journal, resets } = &mut *self.state.lock().await;
         let ram = &vm.ram.with_hotplugged();
         journal.resume(&vm.qmp, ram).await?;
         if std::mem::replace(resets, vm.resets()) != *resets {
-            journal.void(ram)?;
+            journal.clear(ram)?;
         }
-        let is_in_force = |order: &Order| {
-            order.resets == *resets && order.given.elapsed() < LEASE && !order.processes.is_empty()
+        let is_in_force = |request: &HoldRequest| {
+            request.resets == *resets
+                && request.issued.elapsed() < LEASE
+                && !request.processes.is_empty()
         };
-        let order = lock(&self.order).clone().filter(is_in_force);
-        let Some(order) = order.filter(|_| !self.is_suspended(vm)) else {
+        let request = lock(&self.request).clone().filter(is_in_force);
+        let Some(request) = request.filter(|_| !self.is_suspended(vm)) else {
             return journal.undo(&vm.qmp, ram).await;
         };
-        if order.processes.len() > MOST_HELD {
+        if request.processes.len() > MAX_HELD {
             journal.undo(&vm.qmp, ram).await?;
-            return Err(Error::TooManyHeld(vm.name().into(), MOST_HELD));
+            return Err(Error::TooManyHeld(vm.name().into(), MAX_HELD));
         }
-        let mailbox = order.os.mailbox().about(vm.name())?;
-        if journal.is_about_another(mailbox) {
-            journal.void(ram)?;
+        let mailbox = request.os.mailbox().about(vm.name())?;
+        if journal.is_for_another_boot(mailbox) {
+            journal.clear(ram)?;
         }
         if !journal.is_read(ram, mailbox).await? {
             return Ok(Step::Waiting);
         }
 
-        let ours: BTreeSet<_> = journal.stopped().iter().map(|to| (to.pid, to.start_ns)).collect();
-        let found =
-            block_in_place(|| order.os.addressees(&(&ours | &order.processes), sight::deadline()));
+        let ours: BTreeSet<_> =
+            journal.stopped().iter().map(|task| (task.pid, task.start_ns)).collect();
+        let found = block_in_place(|| {
+            request.os.addressees(&(&ours | &request.processes), sight::deadline())
+        });
         if found.is_err() {
             journal.undo(&vm.qmp, ram).await?;
         }
-        let (mut stopped, mut letters) = (Vec::new(), Vec::new());
-        for (to, is_stopped) in found.about(vm.name())? {
-            let id = (to.pid, to.start_ns);
-            stopped.extend(ours.contains(&id).then_some(to));
-            match order.processes.contains(&id) {
-                // One that its own user has stopped is theirs to continue.
-                true if is_stopped || !insists && ours.contains(&id) => {}
-                true => letters.push((to, Letter::Stop)),
-                false => letters.push((to, Letter::Continue)),
+        let (mut stopped, mut signals) = (Vec::new(), Vec::new());
+        for (task, is_stopped) in found.about(vm.name())? {
+            let id = (task.pid, task.start_ns);
+            stopped.extend(ours.contains(&id).then_some(task));
+            match request.processes.contains(&id) {
+                // A process that its own user has stopped is left for that user to continue.
+                true if is_stopped || !stop_again && ours.contains(&id) => {}
+                true => signals.push((task, Letter::Stop)),
+                false => signals.push((task, Letter::Continue)),
             }
         }
-        journal.send((&vm.qmp, ram), mailbox, stopped, &letters).await
+        journal.send((&vm.qmp, ram), mailbox, stopped, &signals).await
     }
 }

@@ -24,8 +24,8 @@ use crate::vm::Vm;
 use crate::vm::heartbeat::NO_ANSWER;
 
 const FORMAT: u32 = 1;
-/// So a gap that a crash of the daemon begins is dated at most this much too early.
-const SAVING: Duration = Duration::from_secs(5);
+/// A gap caused by a crash of the daemon is dated at most this much too early.
+const SAVE_INTERVAL: Duration = Duration::from_secs(5);
 
 #[derive(Clone, Debug, PartialEq, Deserialize)]
 #[serde(deny_unknown_fields)]
@@ -33,11 +33,11 @@ pub struct Tool {
     pub(crate) name: String,
     vm: Option<Pattern>,
     command: Vec<String>,
-    /// Those of `yagura bpf`.
+    /// Options for `yagura bpf`.
     #[serde(default)]
     options: Vec<String>,
-    /// In a second, so that one guest cannot fill the journal at the speed of its tool.
-    #[serde(default = "usual_max_lines")]
+    /// Lines per second, so that one guest cannot flood the system journal through its tool.
+    #[serde(default = "default_max_lines")]
     max_lines: u32,
 }
 
@@ -49,7 +49,7 @@ impl Tool {
     }
 }
 
-fn usual_max_lines() -> u32 {
+fn default_max_lines() -> u32 {
     2000
 }
 
@@ -58,7 +58,9 @@ pub fn check(tools: &[Tool]) -> Result<(), String> {
         let problem = match () {
             () if !is_valid_name(name) => NAME_RULE,
             () if command.is_empty() => "its command is empty",
-            () if tools[..index].iter().any(|other| other.name == *name) => "another has this name",
+            () if tools[..index].iter().any(|other| other.name == *name) => {
+                "another [[tool]] has the same name"
+            }
             () => continue,
         };
         return Err(format!("[[tool]] {name:?}: {problem}"));
@@ -67,13 +69,13 @@ pub fn check(tools: &[Tool]) -> Result<(), String> {
 }
 
 impl Tool {
-    fn is_for(&self, vm: &str) -> bool {
+    fn matches_vm(&self, vm: &str) -> bool {
         self.vm.as_ref().is_none_or(|pattern| pattern.matches(vm))
     }
 }
 
 #[derive(Clone, Default, Deserialize, Serialize)]
-struct Book {
+struct CoverageHistory {
     /// When the records were last known to be true.
     saved_ms: u64,
     /// By VM, and then by tool.
@@ -82,7 +84,7 @@ struct Book {
 
 pub struct Tools {
     file: PathBuf,
-    book: Mutex<Book>,
+    history: Mutex<CoverageHistory>,
     /// How many sessions each running command has, by its pid.
     sessions: Mutex<BTreeMap<u32, watch::Sender<u32>>>,
 }
@@ -96,14 +98,14 @@ impl Drop for Attached {
     }
 }
 
-/// Dropped, it kills its command.
-struct Keeping {
+/// Kills the tool's command when dropped.
+struct ToolTask {
     vm: Arc<Vm>,
     tool: Tool,
     task: JoinHandle<Infallible>,
 }
 
-impl Drop for Keeping {
+impl Drop for ToolTask {
     fn drop(&mut self) {
         self.task.abort();
     }
@@ -114,15 +116,15 @@ impl Tools {
         let file = state_dir.join("tools.json");
         let loaded = file.exists().then(|| stored::load(&file, FORMAT)).transpose();
         let loaded =
-            loaded.inspect_err(|error| tracing::error!(%error, "the tools' gaps are forgotten"));
-        let mut book: Book = loaded.ok().flatten().unwrap_or_default();
-        for record in book.records.values_mut().flat_map(BTreeMap::values_mut) {
-            record.uncover(book.saved_ms, "the daemon was not running");
+            loaded.inspect_err(|error| tracing::error!(%error, "cannot load the coverage history of the standing tools, so it starts empty"));
+        let mut history: CoverageHistory = loaded.ok().flatten().unwrap_or_default();
+        for record in history.records.values_mut().flat_map(BTreeMap::values_mut) {
+            record.begin_gap(history.saved_ms, "the daemon was not running");
         }
-        Self { file, book: book.into(), sessions: Mutex::default() }
+        Self { file, history: history.into(), sessions: Mutex::default() }
     }
 
-    /// For a session that the process with this pid has opened.
+    /// Counts a session that the process with this pid has opened, if that is a standing tool.
     pub fn attached(&self, pid: u32) -> Option<Attached> {
         let count = lock(&self.sessions).get(&pid)?.clone();
         count.send_modify(|count| *count += 1);
@@ -131,18 +133,18 @@ impl Tools {
 
     /// Does nothing once the tool or the VM has been removed.
     fn change<T>(&self, vm: &str, tool: &str, change: impl FnOnce(&mut Record) -> T) -> Option<T> {
-        lock(&self.book).records.get_mut(vm)?.get_mut(tool).map(change)
+        lock(&self.history).records.get_mut(vm)?.get_mut(tool).map(change)
     }
 
-    fn uncover(&self, vm: &str, tool: &str, since_ms: u64, why: &str) {
-        if self.change(vm, tool, |record| record.uncover(since_ms, why)) == Some(true) {
-            tracing::warn!(vm, tool, why, "a gap begins");
+    fn begin_gap(&self, vm: &str, tool: &str, since_ms: u64, why: &str) {
+        if self.change(vm, tool, |record| record.begin_gap(since_ms, why)) == Some(true) {
+            tracing::warn!(vm, tool, why, "a gap in a standing tool's coverage begins");
         }
     }
 
     pub fn report(&self, registry: &Registry) -> Vec<Coverage> {
-        let (book, tools, mut all) =
-            (lock(&self.book).clone(), registry.config.tools.get(), Vec::new());
+        let (history, tools, mut all) =
+            (lock(&self.history).clone(), registry.config.tools.get(), Vec::new());
         for vm in registry.records().iter().map(|record| &record.spec.name) {
             let bare = |tool, why: &str| Coverage {
                 vm: vm.clone(),
@@ -152,43 +154,46 @@ impl Tools {
             };
             // This is no gap yet: if the guest answers again, its tools have missed nothing.
             let is_silent = registry.live(vm).is_ok_and(|vm| vm.heartbeat.silent_since().is_some());
-            let report =
-                |Tool { name, .. }: &Tool| match book.records.get(vm).and_then(|its| its.get(name))
-                {
-                    Some(record) => match record.report(vm, name) {
-                        report if report.covered && is_silent => {
-                            Coverage { covered: false, detail: Some(NO_ANSWER.into()), ..report }
-                        }
-                        report => report,
-                    },
-                    None => bare(Some(name.clone()), NOT_YET),
-                };
-            let its: Vec<_> = tools.iter().filter(|tool| tool.is_for(vm)).map(report).collect();
-            all.extend(its.is_empty().then(|| bare(None, "no [[tool]] is for it")));
-            all.extend(its);
+            let report = |Tool { name, .. }: &Tool| match history
+                .records
+                .get(vm)
+                .and_then(|by_tool| by_tool.get(name))
+            {
+                Some(record) => match record.report(vm, name) {
+                    report if report.covered && is_silent => {
+                        Coverage { covered: false, detail: Some(NO_ANSWER.into()), ..report }
+                    }
+                    report => report,
+                },
+                None => bare(Some(name.clone()), NOT_YET),
+            };
+            let reports: Vec<_> =
+                tools.iter().filter(|tool| tool.matches_vm(vm)).map(report).collect();
+            all.extend(reports.is_empty().then(|| bare(None, "no [[tool]] matches this VM")));
+            all.extend(reports);
         }
         all
     }
 
     pub fn save(&self) {
-        let book = Book { saved_ms: now_ms(), ..lock(&self.book).clone() };
-        if book.records.is_empty() {
+        let history = CoverageHistory { saved_ms: now_ms(), ..lock(&self.history).clone() };
+        if history.records.is_empty() {
             let _ = std::fs::remove_file(&self.file);
-        } else if let Err(error) = stored::save(&self.file, FORMAT, &book, Durability::Daemon) {
-            tracing::warn!(%error, "cannot store the tools' gaps");
+        } else if let Err(error) = stored::save(&self.file, FORMAT, &history, Durability::Daemon) {
+            tracing::warn!(%error, "cannot save the coverage history of the standing tools");
         }
     }
 
-    /// Leaves a record for each VM and each tool that is for it, and no other.
-    fn list(&self, vms: impl Iterator<Item = String>, tools: &[Tool]) {
-        let records = &mut lock(&self.book).records;
+    /// Keeps exactly one record for each VM and each tool that matches it.
+    fn sync_records(&self, vms: impl Iterator<Item = String>, tools: &[Tool]) {
+        let records = &mut lock(&self.history).records;
         let mut before = std::mem::take(records);
         for vm in vms {
-            let mut its = before.remove(&vm).unwrap_or_default();
-            for Tool { name, .. } in tools.iter().filter(|tool| tool.is_for(&vm)) {
-                let record = its.remove(name).unwrap_or_else(|| {
+            let mut by_tool = before.remove(&vm).unwrap_or_default();
+            for Tool { name, .. } in tools.iter().filter(|tool| tool.matches_vm(&vm)) {
+                let record = by_tool.remove(name).unwrap_or_else(|| {
                     let mut record = Record::default();
-                    record.uncover(now_ms(), NOT_YET);
+                    record.begin_gap(now_ms(), NOT_YET);
                     record
                 });
                 records.entry(vm.clone()).or_default().insert(name.clone(), record);
@@ -199,36 +204,37 @@ impl Tools {
 
 const NOT_YET: &str = "the tool had not been started yet";
 
-/// Follows the VMs and the config.
-pub async fn tend(registry: &Arc<Registry>) -> Infallible {
-    let (book, mut kept, mut saved) = (&registry.tools, Vec::<Keeping>::new(), Instant::now());
+/// Starts and stops tools as the VMs and the config change.
+pub async fn run(registry: &Arc<Registry>) -> Infallible {
+    let (history, mut tasks, mut saved) = (&registry.tools, Vec::<ToolTask>::new(), Instant::now());
     loop {
         let (tools, vms) = (registry.config.tools.get(), registry.all_live());
-        book.list(registry.records().iter().map(|record| record.spec.name.clone()), &tools);
-        kept.retain(|Keeping { vm, tool, .. }| {
+        history
+            .sync_records(registry.records().iter().map(|record| record.spec.name.clone()), &tools);
+        tasks.retain(|ToolTask { vm, tool, .. }| {
             let why = match vms.iter().any(|live| Arc::ptr_eq(live, vm)) {
                 true if tools.contains(tool) => return true,
-                true => "its config has changed",
+                true => "the tool's config has changed",
                 false => "the VM stopped",
             };
-            book.uncover(vm.name(), &tool.name, now_ms(), why);
+            history.begin_gap(vm.name(), &tool.name, now_ms(), why);
             false
         });
-        for vm in vms.iter().filter(|vm| !vm.is_arriving()) {
-            for tool in tools.iter().filter(|tool| tool.is_for(vm.name())) {
-                if !kept.iter().any(|one| Arc::ptr_eq(&one.vm, vm) && one.tool == *tool) {
+        for vm in vms.iter().filter(|vm| !vm.is_incoming()) {
+            for tool in tools.iter().filter(|tool| tool.matches_vm(vm.name())) {
+                if !tasks.iter().any(|one| Arc::ptr_eq(&one.vm, vm) && one.tool == *tool) {
                     let run =
                         run::Run { registry: registry.clone(), vm: vm.clone(), tool: tool.clone() };
-                    kept.push(Keeping {
+                    tasks.push(ToolTask {
                         vm: vm.clone(),
                         tool: tool.clone(),
-                        task: tokio::spawn(run.keep()),
+                        task: tokio::spawn(run.supervise()),
                     });
                 }
             }
         }
-        if saved.elapsed() >= SAVING {
-            block_in_place(|| book.save());
+        if saved.elapsed() >= SAVE_INTERVAL {
+            block_in_place(|| history.save());
             saved = Instant::now();
         }
         tokio::time::sleep(Duration::from_millis(if tools.is_empty() { 1000 } else { 100 })).await;
@@ -240,7 +246,7 @@ mod tests {
     use super::*;
 
     #[test]
-    fn a_book_of_format_1_opens_and_a_gap_begins_where_it_ends() {
+    fn a_history_of_format_1_loads_and_a_gap_begins_at_its_last_save() {
         let dir = tempfile::tempdir().unwrap();
         std::fs::write(
             dir.path().join("tools.json"),

@@ -1,4 +1,4 @@
-//! When one tool has not covered one VM. It outlives the daemon.
+//! The gaps in one tool's coverage of one VM. The record outlives the daemon.
 
 use std::collections::VecDeque;
 use std::time::SystemTime;
@@ -6,9 +6,9 @@ use std::time::SystemTime;
 use serde::{Deserialize, Serialize};
 use yagura_api::Coverage;
 
-const MOST_GAPS: usize = 32;
+const MAX_GAPS: usize = 32;
 
-/// Since 1970.
+/// Milliseconds since the Unix epoch.
 pub fn millis(time: SystemTime) -> u64 {
     time.duration_since(SystemTime::UNIX_EPOCH).unwrap_or_default().as_millis() as u64
 }
@@ -28,12 +28,12 @@ struct Gap {
 pub struct Record {
     gaps: VecDeque<Gap>,
     total_gaps: u64,
-    /// Of those that have ended.
+    /// The total length of the gaps that have ended.
     total_gap_ms: u64,
     pub starts: u64,
     pub lost_events: u64,
     pub dropped_lines: u64,
-    /// What stands in the way just now, which need not be what began the gap.
+    /// Why the VM is not covered now, which may differ from what began the gap.
     #[serde(skip)]
     detail: Option<String>,
     #[serde(skip)]
@@ -46,11 +46,11 @@ impl Record {
     }
 
     /// Returns whether this begins a gap.
-    pub fn uncover(&mut self, start_ms: u64, why: &str) -> bool {
+    pub fn begin_gap(&mut self, start_ms: u64, why: &str) -> bool {
         let is_new = self.open_gap().is_none();
         if is_new {
             self.gaps.push_back(Gap { start_ms, end_ms: None, why: why.into() });
-            self.gaps.drain(..self.gaps.len().saturating_sub(MOST_GAPS));
+            self.gaps.drain(..self.gaps.len().saturating_sub(MAX_GAPS));
             self.total_gaps += 1;
         }
         self.detail = Some(why.into());
@@ -58,7 +58,7 @@ impl Record {
     }
 
     /// Returns the length of the gap that this ends.
-    pub fn cover(&mut self, end_ms: u64) -> Option<u64> {
+    pub fn end_gap(&mut self, end_ms: u64) -> Option<u64> {
         self.detail = None;
         let gap = self.gaps.back_mut().filter(|gap| gap.end_ms.is_none())?;
         let length = gap.end_ms.insert(end_ms).saturating_sub(gap.start_ms);

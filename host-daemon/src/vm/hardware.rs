@@ -13,29 +13,31 @@ use super::Vm;
 use crate::error::{About, Error};
 use crate::lock;
 
-/// A guest can cause QEMU's events, and must not keep the monitor busy with our questions.
-const LEAST_INTERVAL: Duration = Duration::from_millis(50);
-/// After a failure; and for a split VM, since QEMU has no event for a new PCI device.
+/// A guest can trigger QEMU's events, and must not be able to keep QEMU's monitor busy with the
+/// resulting queries.
+const MIN_INTERVAL: Duration = Duration::from_millis(50);
+/// Used after a failure, and for a split VM, since QEMU has no event for a new PCI device.
 const POLL_INTERVAL: Duration = Duration::from_secs(3);
 
 #[derive(Default)]
 pub struct Hardware {
-    /// What the VM's RAM has been told of, unless that failed. Locked while QEMU is asked.
+    /// The hot-plugged memory that `Vm::ram` knows of, or `None` if updating it failed. Locked
+    /// while QEMU is queried.
     memory: tokio::sync::Mutex<Option<Vec<Hotplugged>>>,
     hotplugged_bytes: AtomicU64,
     vcpus: Mutex<Arc<[u32]>>,
-    /// Of a split VM.
+    /// Describes a device that cannot work while the VM is split.
     unusable_device: Mutex<Option<String>>,
     changed: Notify,
 }
 
 impl Hardware {
-    /// Has QEMU asked again soon.
+    /// Schedules another query of QEMU.
     pub fn may_have_changed(&self) {
         self.changed.notify_one();
     }
 
-    /// The id of each vCPU's thread, once QEMU has first answered. It is another `Arc` after each change.
+    /// The id of each vCPU's thread, once QEMU has first answered. Each change creates a new `Arc`.
     pub fn vcpus(&self) -> Arc<[u32]> {
         lock(&self.vcpus).clone()
     }
@@ -76,7 +78,8 @@ impl Vm {
         };
         let problem = device.map(|device| {
             format!(
-                "its device {device} cannot work while the VM is split. Run `yagura unsplit`, and attach the device again"
+                "the device {device} cannot work while the VM is split. Run `yagura \
+                 unsplit`, and attach the device again"
             )
         });
         *lock(&self.hardware.unusable_device) = problem;
@@ -86,12 +89,12 @@ impl Vm {
 
 pub async fn follow(vm: &Vm) -> Infallible {
     loop {
-        // libvirt lets nobody at the monitor of a domain that is arriving.
-        if !vm.is_arriving() {
+        // libvirt allows no access to QEMU's monitor during an incoming migration.
+        if !vm.is_incoming() {
             let is_settled = vm.follow_hardware().await.is_ok() && vm.record().split.is_none();
             let interval = if is_settled { Duration::MAX } else { POLL_INTERVAL };
             let _ = timeout(interval, vm.hardware.changed.notified()).await;
         }
-        sleep(LEAST_INTERVAL).await;
+        sleep(MIN_INTERVAL).await;
     }
 }

@@ -1,7 +1,7 @@
 //! Notices a guest that has stopped answering, such as one whose kernel has panicked.
 //!
-//! No connection closes then. The link is left as it is, since a guest that is merely slow must not lose its
-//! tools and holds. Only what is reported of it changes.
+//! No connection closes then. The link is left as it is, since a guest that is merely slow must not
+//! lose its tools and holds. Only what is reported of it changes.
 
 use std::convert::Infallible;
 use std::sync::Mutex;
@@ -37,7 +37,7 @@ pub async fn follow(vm: &Vm) -> Infallible {
                 *lock(&vm.heartbeat.0) = None;
                 let answered = SystemTime::now();
                 sleep(INTERVAL).await;
-                // A paused guest reads nothing, so questions would only pile up.
+                // A paused guest reads nothing, so requests would only pile up.
                 let is_running = || vm.state() == State::Running;
                 while !is_running() || timeout(TIMEOUT, link.confirm()).await.is_err() {
                     if !is_running() {

@@ -1,13 +1,14 @@
 //! One VM whose QEMU is alive.
 //!
 //! ```text
-//! arriving --> running                           see `moves`
-//! running <--> paused                            by someone else, and never undone by us; our own short pauses do not count
-//! running --> rebooting --> running              only while a tool maps guest memory
+//! arriving --> running               see `migration`
+//! running <--> paused                by another program; Yagura never undoes that, and its own
+//!                                    short pauses do not count
+//! running --> rebooting --> running  only while a tool maps guest memory
 //! running --> (power-off, stop, crash) --> gone
 //! ```
 //!
-//! The [`Supervisor`] alone follows QEMU's events and changes the state.
+//! Only the [`Supervisor`] handles QEMU's events and changes the state.
 
 mod hardware;
 pub mod heartbeat;
@@ -30,15 +31,15 @@ use yagura_qemu::{Event, Process, Qmp};
 use self::hardware::Hardware;
 use self::heartbeat::Heartbeat;
 pub use self::supervisor::Supervisor;
-use crate::adopt::aside::{Aside, Cause};
+use crate::adopt::inhibit::{Cause, Inhibitor};
 use crate::console::Console;
 use crate::error::{About, Error};
-use crate::kept::Kept;
-use crate::loans::{Hold, Loans};
+use crate::file_cache::FileCache;
 use crate::paging::Paging;
-use crate::record::{Moving, Record};
-use crate::sched::{Holds, Journal, Signals};
-use crate::sight::Sight;
+use crate::record::{PendingMigration, Record};
+use crate::sched::{Holds, SignalJournal, Signals};
+use crate::sight::Introspector;
+use crate::tool_sessions::{ResumeMarker, ToolSessions};
 use crate::watch::{self, Watch};
 use crate::{Config, block_on, lock};
 
@@ -70,24 +71,24 @@ pub struct Vm {
     pub ram: Arc<GuestRam>,
     pub hardware: Hardware,
     pub heartbeat: Heartbeat,
-    pub sight: Sight,
+    pub introspector: Introspector,
     pub link: Option<Link>,
-    /// An adopted VM's is its owner's.
+    /// `None` for an adopted VM, whose console belongs to its owner.
     pub console: Option<Console>,
-    pub aside: Aside,
+    pub inhibitor: Inhibitor,
     /// Held while a proxy is put into the guest, or taken out.
     pub delivering: tokio::sync::Mutex<()>,
-    /// Ends its supervision, and nothing else.
+    /// Ends the supervision of the VM, and leaves it running.
     pub released: Notify,
-    pub loans: Loans,
-    pub kept: Kept,
+    pub sessions: ToolSessions,
+    pub file_cache: FileCache,
     pub paging: Paging,
     pub holds: Holds,
     pub signals: Signals,
     pub watch: Watch,
     pub process: Arc<Process>,
     state: Mutex<State>,
-    cut_off: AtomicBool,
+    forced_off: AtomicBool,
     resets: AtomicU64,
 }
 
@@ -104,11 +105,11 @@ impl Vm {
         let pager = paging.pager();
         let managed = async {
             let supervisor = Self::connect(config, record, dir, process, file, paging).await?;
-            if supervisor.vm.record().moving.is_none() {
-                block_in_place(|| supervisor.vm.match_sharing_to_split());
+            if supervisor.vm.record().migration.is_none() {
+                block_in_place(|| supervisor.vm.sync_ram_sharing());
                 block_in_place(|| supervisor.vm.start_evicting(0))?;
             }
-            supervisor.vm.take_stock().await;
+            supervisor.vm.refresh_state().await;
             Ok(supervisor)
         };
         // There must never be two pagers, and there may be another attempt.
@@ -129,7 +130,7 @@ impl Vm {
         let (qmp, events) = match &record.adopted {
             Some(_) => loop {
                 let monitor = record.monitor(&dir).await;
-                // The pager goes on serving a split domain while its libvirt is away.
+                // The pager keeps serving a split domain while libvirt is unreachable.
                 if monitor.is_ok()
                     || paging.pager().is_none()
                     || timeout(Duration::from_secs(1), process.exited()).await.is_ok()
@@ -150,32 +151,36 @@ impl Vm {
         };
         let ram = Arc::new(ram);
         // Before anything is evicted.
-        let signals = Signals::new(Journal::reopen(&name, &dir, &ram, (&qmp, &process)).await?);
+        let signals =
+            Signals::new(SignalJournal::reopen(&name, &dir, &ram, (&qmp, &process)).await?);
         let console = match record.adopted {
             Some(_) => None,
             None => Some(Console::connect(&dir).await?),
         };
 
         watch::end_pause(&dir, &qmp).await.about(&name)?;
-        let hold = Hold::new(&dir);
-        let (state, missed) = match (&*qmp.status().await.about(&name)?, hold.is_noted()) {
+        let marker = ResumeMarker::new(&dir);
+        let (state, missed) = match (&*qmp.status().await.about(&name)?, marker.exists()) {
             ("running", _) => (State::Running, None),
             ("prelaunch", true) => {
                 qmp.run("cont").await.map(|_| (State::Running, None)).about(&name)?
             }
-            // QEMU does not keep the cause. A reboot taken for a power-off would be the worse error.
+            // QEMU does not keep the cause. A reboot taken for a power-off would be the worse
+            // error.
             ("shutdown", reset) if record.adopted.is_none() => {
                 (State::Running, Some(Event::Shutdown { reset }))
             }
             (status, _) => (State::Paused { by_fault: status.ends_with("-error") }, None),
         };
         // An adopted VM can be given its device later.
-        let to_come = record.adopted.as_ref().map(|_| Transport::Serial(dir.serial_link()));
+        let future_transport =
+            record.adopted.as_ref().map(|_| Transport::Serial(dir.serial_link()));
         let link = record
             .transport(&dir)
-            .or(to_come)
+            .or(future_transport)
             .map(|transport| Link::start(&name, transport, config.proxy));
-        let (state, cut_off, loans) = (Mutex::new(state), AtomicBool::new(false), Loans::new(hold));
+        let (state, forced_off, sessions) =
+            (Mutex::new(state), AtomicBool::new(false), ToolSessions::new(marker));
         let vm = Self {
             config,
             name,
@@ -189,18 +194,18 @@ impl Vm {
             ram,
             hardware: Hardware::default(),
             heartbeat: Heartbeat::default(),
-            sight: Sight::default(),
+            introspector: Introspector::default(),
             link,
             console,
-            aside: Aside::default(),
+            inhibitor: Inhibitor::default(),
             delivering: tokio::sync::Mutex::default(),
             released: Notify::new(),
-            loans,
-            kept: Kept::default(),
+            sessions,
+            file_cache: FileCache::default(),
             watch: Watch::default(),
             process,
             state,
-            cut_off,
+            forced_off,
             resets: AtomicU64::new(0),
         };
         Ok(Supervisor { vm: Arc::new(vm), events, missed })
@@ -216,25 +221,25 @@ impl Vm {
 
     /// Blocks until the change is on disk.
     pub fn change_record(&self, change: impl FnOnce(&mut Record)) -> Result<(), Error> {
-        let _turn = lock(&self.saving);
+        let _guard = lock(&self.saving);
         let mut record = Record::clone(&self.record());
         change(&mut record);
         record.save(&self.dir).map(|()| *lock(&self.record) = record.into())
     }
 
-    /// Gives up a vhost-user link for a serial one, for good. It blocks.
+    /// Permanently replaces a vhost-user link with a serial one. It blocks.
     pub fn swap_link(&self) -> Result<(), Error> {
-        block_on(self.loans.withdraw(self))?;
+        block_on(self.sessions.close_for_migration(self))?;
         block_on(self.qmp.swap_link(&self.record().spec, &self.dir)).about(self.name())?;
         self.change_record(|record| {
             record.spec.link = spec::Link { kind: LinkKind::Serial, ..Default::default() }
         })?;
         self.link.iter().for_each(|link| link.switch_to(Transport::Serial(self.dir.serial_link())));
-        self.loans.reopen();
+        self.sessions.reopen();
         Ok(())
     }
 
-    /// The processes that the guest's root has said to hold no secrets.
+    /// The processes that root in the guest has announced as containing no secrets.
     pub fn announced(&self) -> Vec<(u32, u64)> {
         let welcome = self.link.as_ref().and_then(|link| link.status().borrow().clone().ok());
         welcome
@@ -244,19 +249,21 @@ impl Vm {
             .collect()
     }
 
-    /// Prefers QEMU's own words to an error that only follows from its death.
-    pub async fn last_words(&self, error: yagura_qemu::Error) -> Error {
-        let words = self.process.dying_words(&self.dir).await;
-        Error::Qemu(self.name().into(), words.map_or(error, yagura_qemu::Error::Migration))
+    /// If QEMU has died, returns its own error output instead of `error`, which is then only a
+    /// consequence.
+    pub async fn prefer_qemu_error(&self, error: yagura_qemu::Error) -> Error {
+        let output = self.process.dying_words(&self.dir).await;
+        Error::Qemu(self.name().into(), output.map_or(error, yagura_qemu::Error::Migration))
     }
 
-    /// How often the machine has been reset. What was known of the guest before the last is void.
+    /// How many times the VM has been reset. A reset invalidates all that was known about the
+    /// guest.
     pub fn resets(&self) -> u64 {
         self.resets.load(Ordering::SeqCst)
     }
 
-    pub fn is_arriving(&self) -> bool {
-        matches!(self.record().moving, Some(Moving::In(_)))
+    pub fn is_incoming(&self) -> bool {
+        matches!(self.record().migration, Some(PendingMigration::In(_)))
     }
 
     pub fn require_readable(&self) -> Result<(), Error> {
@@ -266,21 +273,21 @@ impl Vm {
         }
     }
 
-    /// For an adopted VM, at the start and after events have gone unseen.
-    async fn take_stock(&self) {
+    /// Reads an adopted VM's state from QEMU, at the start and after events may have been missed.
+    async fn refresh_state(&self) {
         if self.record().adopted.is_none() {
             return;
         }
-        let turn = self.signals.between_pauses().await;
-        // libvirt may have gone away in the middle of one.
+        let guard = self.signals.lock_pauses().await;
+        // libvirt may have disconnected in the middle of a watcher's pause.
         let _ = watch::end_pause(&self.dir, &self.qmp).await;
         let status = self.qmp.status().await.unwrap_or_default();
-        drop(turn);
+        drop(guard);
         let paused = State::Paused { by_fault: status.ends_with("-error") };
         *lock(&self.state) = if status == "running" { State::Running } else { paused };
-        self.step_aside(Cause::Paused, status != "running").await;
-        if !self.is_arriving() {
-            self.look_for_copies().await;
+        self.set_inhibited(Cause::Paused, status != "running").await;
+        if !self.is_incoming() {
+            self.poll_migration_status().await;
         }
     }
 
@@ -292,8 +299,8 @@ impl Vm {
         *lock(&self.state)
     }
 
-    /// Says so if the guest may have run into a full RAM folder, which QEMU does not report as such.
-    fn lack_of_room(&self) -> Option<String> {
+    /// Returns a message if the RAM folder is full. QEMU does not report that cause itself.
+    fn ram_dir_full_message(&self) -> Option<String> {
         let file = self.ram.file().path();
         let full = yagura_guest_ram::free_bytes(file).ok()? < 1 << 20;
         full.then(|| {
@@ -306,21 +313,26 @@ impl Vm {
 
     pub fn report(&self) -> yagura_api::Vm {
         let (state, record) = (self.state(), self.record());
-        let mut report = record.report(if self.is_arriving() { "arriving" } else { state.name() });
+        let mut report = record.report(if self.is_incoming() { "arriving" } else { state.name() });
         report.qemu_pid = Some(self.process.pid());
         report.memory_bytes += self.hardware.hotplugged_bytes();
         if let cpus @ 1.. = self.hardware.vcpus().len() {
             report.cpus = cpus as u32;
         }
         report.detail = match state {
-            State::Rebooting => Some("waiting for tools to let go of its memory".into()),
-            State::Paused { by_fault: true } => Some(self.lack_of_room().unwrap_or_else(|| {
-                format!("QEMU stopped it after a disk or KVM error. {}", self.dir.last_words())
-            })),
-            State::Paused { .. } if record.moving.is_some() => {
-                Some("its migration is not settled yet".into())
+            State::Rebooting => Some("waiting for tools to unmap the VM's memory".into()),
+            State::Paused { by_fault: true } => {
+                Some(self.ram_dir_full_message().unwrap_or_else(|| {
+                    format!(
+                        "QEMU paused the VM after a disk or KVM error. {}",
+                        self.dir.last_words()
+                    )
+                }))
             }
-            _ => self.aside.why().map(Into::into).or(self.hardware.unusable_device()),
+            State::Paused { .. } if record.migration.is_some() => {
+                Some("the VM's migration has not finished yet".into())
+            }
+            _ => self.inhibitor.reason().map(Into::into).or(self.hardware.unusable_device()),
         };
         let paging = report.paging.get_or_insert_default();
         if record.unshared().is_some() {
@@ -342,7 +354,7 @@ impl Vm {
             paging.stalled_since = since.map(|since| since.as_secs());
         }
         let proxy = report.proxy.get_or_insert_default();
-        (proxy.tools, proxy.pinned_bytes) = (self.loans.tools(), self.ram.pinned_bytes());
+        (proxy.tools, proxy.pinned_bytes) = (self.sessions.tool_count(), self.ram.pinned_bytes());
         match self
             .link
             .as_ref()
@@ -364,33 +376,34 @@ impl Vm {
     }
 
     /// The link, once the proxy can be expected to answer.
-    pub async fn reach_proxy(&self, patience: Duration) -> Result<&Link, Error> {
+    pub async fn wait_for_proxy(&self, time_limit: Duration) -> Result<&Link, Error> {
         let link = self.link.as_ref().ok_or_else(|| Error::NoLink(self.name().into()))?;
         if self.record().is_unlinked() {
-            return Err(Error::Unplugged(self.name().into()));
+            return Err(Error::LinkNotPlugged(self.name().into()));
         }
-        let up = link.up(Instant::now() + patience).await;
+        let up = link.up(Instant::now() + time_limit).await;
         match self.state() {
             State::Running => up.map(|_| link).map_err(|e| Error::Link(self.name().into(), e)),
             state => Err(Error::NotRunning { vm: self.name().into(), state: state.name().into() }),
         }
     }
 
-    /// Presses the power button, and after `grace` pulls the plug. Returns whether it did.
+    /// Presses the power button, and forces the VM off after `grace`. Returns whether force was
+    /// needed.
     pub async fn stop(&self, grace: Duration) -> bool {
-        let politely = async {
+        let graceful = async {
             self.qmp.run("system_powerdown").await.ok();
             self.process.exited().await;
         };
         if !grace.is_zero()
             && self.state() == State::Running
-            && timeout(grace, politely).await.is_ok()
+            && timeout(grace, graceful).await.is_ok()
         {
             return false;
         }
-        self.cut_off.store(true, Ordering::Relaxed);
+        self.forced_off.store(true, Ordering::Relaxed);
         if let Some(domain) = self.qmp.domain() {
-            // Or libvirt would take it for a crash.
+            // Otherwise libvirt would take the exit for a crash.
             let _ = timeout(Duration::from_secs(20), domain.destroy()).await;
         }
         self.process.terminate().await;
@@ -398,11 +411,11 @@ impl Vm {
     }
 
     /// Ends every tool's session, so that a reboot need not wait for the next daemon.
-    pub async fn leave(&self) {
-        self.loans.close("the daemon stopped");
+    pub async fn detach(&self) {
+        self.sessions.close("the daemon stopped");
         let _ = timeout(Duration::from_secs(2), async {
-            self.loans.all_returned(self).await;
-            self.loans.settle(self).await;
+            self.sessions.wait_until_unmapped(self).await;
+            self.sessions.clean_up(self).await;
         })
         .await;
     }

@@ -1,4 +1,4 @@
-//! Follows one QEMU's events, and runs all that lasts as long as it does.
+//! Handles one QEMU's events, and runs the tasks that last as long as that QEMU.
 
 use std::sync::Arc;
 use std::sync::atomic::Ordering;
@@ -6,53 +6,55 @@ use std::sync::atomic::Ordering;
 use yagura_qemu::{Event, Events};
 
 use super::{State, Vm, hardware, heartbeat};
-use crate::adopt::aside::{self, Cause};
+use crate::adopt::inhibit::{self, Cause};
 use crate::error::{About, Error};
 use crate::{console, deliver, lock};
 
 pub struct Supervisor {
     pub vm: Arc<Vm>,
     pub(super) events: Events,
-    /// What happened while no daemon listened.
+    /// An event that occurred while no daemon was running.
     pub(super) missed: Option<Event>,
 }
 
 impl Supervisor {
-    /// Follows the VM until QEMU is gone, and returns why it is; or until it is released.
+    /// Supervises the VM until QEMU exits, and returns the reason. Returns `None` if the VM is
+    /// released first.
     pub async fn run(mut self) -> Option<String> {
         let (vm, mut powered_off) = (self.vm.clone(), false);
         tokio::select! {
             biased;
             () = vm.released.notified() => return None,
             () = self.follow(&mut powered_off) => {}
-            never = aside::tend(&vm) => match never {},
+            never = inhibit::run(&vm) => match never {},
             never = hardware::follow(&vm) => match never {},
             never = heartbeat::follow(&vm) => match never {},
-            never = deliver::tend(&vm) => match never {},
+            never = deliver::run(&vm) => match never {},
             never = vm.holds.follow(&vm) => match never {},
-            () = vm.loans.tend(&vm) => {}
-            () = vm.paging.tend(&vm) => {}
-            () = vm.signals.tend(&vm) => {}
+            () = vm.sessions.run(&vm) => {}
+            () = vm.paging.run(&vm) => {}
+            () = vm.signals.run(&vm) => {}
             () = console::trim_logs(&vm.dir) => {}
             () = vm.process.exited() => {}
         }
-        // Without its monitor QEMU is about to exit, and has no way back to us if it does not.
+        // Once its monitor has closed, QEMU is about to exit. If it does not, there is no way to
+        // reconnect.
         vm.process.exited().await;
-        vm.loans.close("the VM stopped");
-        // Its threads end when they next look up, which a silent store can put off.
+        vm.sessions.close("the VM stopped");
+        // The pager's threads stop at their next check, which an unresponsive store can delay.
         vm.paging.pager().inspect(|pager| pager.signal_stop());
         let paging = vm.clone();
         tokio::task::spawn_blocking(move || paging.paging.stop());
-        let words = vm.lack_of_room().unwrap_or_else(|| vm.dir.last_words());
-        Some(match (vm.cut_off.load(Ordering::Relaxed), powered_off, words) {
-            (true, ..) => "it was stopped".into(),
+        let output = vm.ram_dir_full_message().unwrap_or_else(|| vm.dir.last_words());
+        Some(match (vm.forced_off.load(Ordering::Relaxed), powered_off, output) {
+            (true, ..) => "the VM was powered off by force".into(),
             _ if vm.qmp.domain().is_some() => {
-                "libvirt no longer runs it here. It is adopted again when it does".into()
+                "libvirt no longer runs the domain on this host. It is adopted again when it next starts".into()
             }
-            _ if vm.record().adopted.is_some() => "its QEMU has ended".into(),
-            (_, true, _) => "it was shut down".into(),
-            (.., words) if words.is_empty() => "QEMU was killed".into(),
-            (.., words) => format!("QEMU exited: {words}"),
+            _ if vm.record().adopted.is_some() => "QEMU exited".into(),
+            (_, true, _) => "the guest shut down".into(),
+            (.., output) if output.is_empty() => "QEMU was killed".into(),
+            (.., output) => format!("QEMU exited: {output}"),
         })
     }
 
@@ -64,30 +66,30 @@ impl Supervisor {
         } {
             match event {
                 Event::Stop { ours: false } if vm.record().adopted.is_some() => {
-                    vm.step_aside(Cause::Paused, true).await;
+                    vm.set_inhibited(Cause::Paused, true).await;
                     let by_fault =
                         vm.qmp.status().await.is_ok_and(|status| status.ends_with("-error"));
                     *lock(&vm.state) = State::Paused { by_fault };
                 }
                 Event::Stop { .. } => {
-                    let _not_ours = vm.signals.between_pauses().await;
+                    let _pause_guard = vm.signals.lock_pauses().await;
                     let status = vm.qmp.status().await.unwrap_or_default();
                     if status != "running" {
                         *lock(&vm.state) = State::Paused { by_fault: status.ends_with("-error") };
-                        vm.step_aside(Cause::Paused, true).await;
+                        vm.set_inhibited(Cause::Paused, true).await;
                     }
                 }
                 Event::Resume => {
                     *lock(&vm.state) = State::Running;
-                    vm.step_aside(Cause::Paused, false).await;
+                    vm.set_inhibited(Cause::Paused, false).await;
                 }
-                Event::Copied(is_copied) => vm.step_aside(Cause::Copied, is_copied).await,
-                Event::Blind(is_blind) => {
-                    if !is_blind {
-                        vm.take_stock().await;
+                Event::Copied(is_copied) => vm.set_inhibited(Cause::BeingCopied, is_copied).await,
+                Event::Blind(is_unreachable) => {
+                    if !is_unreachable {
+                        vm.refresh_state().await;
                         vm.hardware.may_have_changed();
                     }
-                    vm.step_aside(Cause::Blind, is_blind).await;
+                    vm.set_inhibited(Cause::LibvirtUnreachable, is_unreachable).await;
                 }
                 Event::LinkClosed => vm.reset_link(),
                 Event::Hotplug => vm.hardware.may_have_changed(),
@@ -96,24 +98,24 @@ impl Supervisor {
                     vm.resets.fetch_add(1, Ordering::SeqCst);
                     vm.paging.forget_os();
                     vm.signals.wake();
-                    vm.loans.recall("the guest rebooted");
+                    vm.sessions.revoke_all("the guest rebooted");
                     vm.reset_link();
                     if vm.record().adopted.is_some() {
-                        vm.loans.snatch(vm).await;
+                        vm.sessions.reclaim_now(vm).await;
                     }
                 }
-                // What follows is its owner's business.
+                // The VM's owner decides what happens next.
                 Event::Shutdown { .. } if vm.record().adopted.is_some() => {
-                    vm.loans.recall("the guest shut down")
+                    vm.sessions.revoke_all("the guest shut down")
                 }
                 Event::Shutdown { reset: true } if !vm.record().spec.never_reboots() => {
                     if let Err(error) = reboot(vm).await {
-                        tracing::error!(%error, "cannot reboot");
+                        tracing::error!(%error, "cannot carry out the guest's reboot");
                     }
                 }
                 Event::Shutdown { .. } => {
                     *powered_off = true;
-                    vm.loans.close("the VM stopped");
+                    vm.sessions.close("the VM stopped");
                     vm.process.terminate().await;
                 }
             }
@@ -121,12 +123,12 @@ impl Supervisor {
     }
 }
 
-/// Carries out a reboot that QEMU held for us, once nobody maps the old kernel's pages.
+/// Carries out a reset that QEMU has deferred, once no tool maps the old kernel's pages.
 async fn reboot(vm: &Vm) -> Result<(), Error> {
     let before = std::mem::replace(&mut *lock(&vm.state), State::Rebooting);
-    vm.loans.recall("the guest rebooted");
+    vm.sessions.revoke_all("the guest rebooted");
     vm.reset_link();
-    let hold = vm.loans.reclaim(vm).await;
+    let marker = vm.sessions.reclaim(vm).await;
     let restart = async {
         vm.qmp.hold_reboots(false).await?;
         vm.qmp.reset().await?;
@@ -136,7 +138,7 @@ async fn reboot(vm: &Vm) -> Result<(), Error> {
         }
     };
     restart.await.about(vm.name())?;
-    hold.clear();
+    marker.clear();
     *lock(&vm.state) = before;
     Ok(())
 }

@@ -15,7 +15,8 @@ struct Thread {
     last: HostTime,
 }
 
-/// Follows vCPUs as they come and go. Each counts from when it is first seen, and the sums never fall.
+/// Follows vCPUs as they come and go. Each counts from when it is first seen, and the sums never
+/// fall.
 #[derive(Default)]
 pub struct VcpuTimes {
     vcpus: Arc<[u32]>,

@@ -1,4 +1,4 @@
-//! A VM, as its watcher may use it.
+//! The operations that a watcher may perform on a VM.
 
 use std::cell::{Cell, RefCell};
 use std::fs;
@@ -15,19 +15,19 @@ use yagura_qemu::args::VmDir;
 use yagura_qemu::{Freeze, Qmp};
 use yagura_watchdog::{Condition, Error, History, Machine, Pause, Result};
 
-use crate::sched::Turn;
+use crate::sched::PauseGuard;
 use crate::vm::Vm;
 use crate::vm::vcpu_times::VcpuTimes;
 
-pub struct Watched {
+pub struct WatchedVm {
     vm: Arc<Vm>,
     runtime: Handle,
     vcpus: RefCell<VcpuTimes>,
-    /// As of the last look.
+    /// The time of QEMU's last stop, as of the previous check.
     last_stop: Cell<Option<SystemTime>>,
 }
 
-/// While this file exists, a pause of the VM is a watcher's.
+/// While this file exists, the VM was paused by its watcher.
 fn marker(dir: &VmDir) -> PathBuf {
     dir.0.join("paused")
 }
@@ -37,11 +37,11 @@ pub fn has_paused(dir: &VmDir) -> bool {
 }
 
 async fn resume(qmp: &Qmp) -> Result<(), yagura_qemu::Error> {
-    // Not one that has stopped for another reason as well.
+    // Do not resume a VM that has also stopped for another reason.
     if qmp.status().await? == "paused" { qmp.run("cont").await.map(drop) } else { Ok(()) }
 }
 
-/// Ends a watcher's pause that was cut short.
+/// Resumes a VM that an interrupted watcher has left paused.
 pub async fn end_pause(dir: &VmDir, qmp: &Qmp) -> Result<(), yagura_qemu::Error> {
     if has_paused(dir) {
         resume(qmp).await?;
@@ -54,7 +54,7 @@ fn failed(error: impl ToString) -> Error {
     Error::Machine(error.to_string())
 }
 
-impl Watched {
+impl WatchedVm {
     pub fn new(vm: &Arc<Vm>) -> Self {
         Self {
             vm: vm.clone(),
@@ -71,27 +71,28 @@ impl Watched {
         vcpus.longest_wait
     }
 
-    /// Keeps a migration from starting, and holds from pausing the VM. `None` if it is not running here.
-    async fn turn(&self) -> Result<Option<Turn<'_>>> {
-        let (vm, turn) = (&self.vm, self.vm.signals.between_pauses().await);
+    /// Keeps a migration from starting, and holds from pausing the VM. `None` if the VM is paused,
+    /// migrating or inhibited.
+    async fn try_lock_pauses(&self) -> Result<Option<PauseGuard<'_>>> {
+        let (vm, guard) = (&self.vm, self.vm.signals.lock_pauses().await);
         let is_ours = !vm.signals.is_suspended(vm)
-            && vm.aside.why().is_none()
+            && vm.inhibitor.reason().is_none()
             && vm.qmp.status().await.map_err(failed)? == "running";
-        Ok(is_ours.then_some(turn))
+        Ok(is_ours.then_some(guard))
     }
 
-    /// For a VM that others can pause and copy. `None` if one of them does so just now.
-    fn freeze<'a>(&'a self, turn: Turn<'a>) -> Result<Option<Box<dyn Pause + 'a>>> {
+    /// Freezes a VM that other programs can pause and copy. `None` if one of them is doing so now.
+    fn freeze<'a>(&'a self, guard: PauseGuard<'a>) -> Result<Option<Box<dyn Pause + 'a>>> {
         const ATTEMPTS: usize = 20;
         let (vm, is_kvm) = (&self.vm, self.vm.record().accel == Accel::Kvm);
         let vcpus = self.runtime.block_on(vm.qmp.vcpus()).map_err(failed)?;
         let may_be_nested = is_kvm && self.runtime.block_on(vm.qmp.runs_nested_guests());
         for _ in 0..ATTEMPTS {
-            // The monitor does not answer during a freeze, so all is asked beforehand.
+            // QEMU's monitor does not answer during a freeze, so all queries come first.
             self.runtime.block_on(vm.follow_memory()).map_err(failed)?;
             let threads = vm.process.threads().map_err(failed)?;
             if self.runtime.block_on(vm.qmp.is_copied()).map_err(failed)?
-                || vm.aside.why().is_some()
+                || vm.inhibitor.reason().is_some()
             {
                 return Ok(None);
             }
@@ -106,14 +107,14 @@ impl Watched {
             // A new thread may be that of a migration, which would miss a repair.
             let is_alone = vm.process.threads().map_err(failed)?.is_subset(&threads);
             if let Some((_freeze, cpus)) = frozen.filter(|_| is_alone) {
-                return Ok(Some(Box::new(Frozen { cpus, may_be_nested, _freeze, _turn: turn })));
+                return Ok(Some(Box::new(Frozen { cpus, may_be_nested, _freeze, _guard: guard })));
             }
         }
         Ok(None)
     }
 }
 
-impl Machine for Watched {
+impl Machine for WatchedVm {
     fn name(&self) -> &str {
         self.vm.name()
     }
@@ -131,7 +132,7 @@ impl Machine for Watched {
     }
 
     fn os(&self) -> Result<Arc<dyn GuestOs>> {
-        self.runtime.block_on(self.vm.sight.os(&self.vm)).map_err(|error| match error {
+        self.runtime.block_on(self.vm.introspector.os(&self.vm)).map_err(|error| match error {
             crate::Error::Introspect(_, error) => error.into(),
             error => failed(error),
         })
@@ -140,21 +141,21 @@ impl Machine for Watched {
     fn condition(&self) -> Condition {
         let (vm, stats) = (&self.vm, self.vm.paging.pager().map(|pager| pager.stats()));
         let status = || async {
-            let _not_a_holds = vm.signals.between_pauses().await;
-            // For want of an answer, a pause of ours may have been left.
+            let _pause_guard = vm.signals.lock_pauses().await;
+            // An unanswered command may have left the VM paused by the watcher.
             let _ = end_pause(&vm.dir, &vm.qmp).await;
             vm.qmp.status().await
         };
         let excuse = match stats.as_ref().and_then(|stats| stats.stall.clone()) {
-            _ if vm.signals.is_suspended(vm) => Some("it is migrating".into()),
-            _ if vm.aside.why().is_some() => vm.aside.why().map(Into::into),
-            Some(stall) => Some(format!("it waits for a page: {stall}")),
+            _ if vm.signals.is_suspended(vm) => Some("the VM is migrating".into()),
+            _ if vm.inhibitor.reason().is_some() => vm.inhibitor.reason().map(Into::into),
+            Some(stall) => Some(format!("the VM is stalled on a page: {stall}")),
             None => match self
                 .runtime
                 .block_on(async { timeout(Duration::from_secs(2), status()).await })
             {
-                Ok(Ok(status)) => (status != "running").then(|| format!("it is {status}")),
-                _ => Some("its QEMU does not answer".into()),
+                Ok(Ok(status)) => (status != "running").then(|| format!("the VM is {status}")),
+                _ => Some("QEMU does not answer".into()),
             },
         };
         let (delay, has_stopped) = (
@@ -174,14 +175,15 @@ impl Machine for Watched {
 
     fn pause(&self) -> Result<Option<Box<dyn Pause + '_>>> {
         let vm = &self.vm;
-        let Some(turn) = self.runtime.block_on(self.turn())? else { return Ok(None) };
+        let Some(guard) = self.runtime.block_on(self.try_lock_pauses())? else { return Ok(None) };
         if vm.record().adopted.is_some() {
-            return self.freeze(turn);
+            return self.freeze(guard);
         }
-        // On a full disk, the watch matters more than the chance of the daemon's death in a pause.
+        // If the disk is full, pause anyway: the watch matters more than the risk that the daemon
+        // dies during the pause.
         let _ = fs::write(marker(&vm.dir), "");
         let mut paused =
-            Paused { watched: self, cpus: Vec::new(), is_ours: true, turn: turn.into() };
+            Paused { watched: self, cpus: Vec::new(), is_ours: true, guard: guard.into() };
         paused.is_ours = self.runtime.block_on(vm.qmp.pause()).map_err(failed)?;
         paused.cpus = self.runtime.block_on(vm.qmp.cpus()).map_err(failed)?;
         self.runtime.block_on(vm.follow_memory()).map_err(failed)?;
@@ -190,13 +192,13 @@ impl Machine for Watched {
 
     fn reboot(&self) -> Result<()> {
         let (vm, resets) = (&self.vm, self.vm.resets());
-        let turn = self
+        let guard = self
             .runtime
-            .block_on(self.turn())?
-            .ok_or_else(|| failed("it is paused, or migrating"))?;
+            .block_on(self.try_lock_pauses())?
+            .ok_or_else(|| failed("the VM is paused or migrating"))?;
         self.runtime.block_on(vm.qmp.run("system_reset")).map_err(failed)?;
-        drop(turn);
-        // A tool that maps its memory must let go first.
+        drop(guard);
+        // A tool that maps guest memory must unmap it first.
         let deadline = Instant::now() + 3 * vm.config.release_timeout.get().0;
         while vm.resets() == resets && Instant::now() < deadline {
             std::thread::sleep(Duration::from_millis(5));
@@ -206,7 +208,7 @@ impl Machine for Watched {
 
     fn keep(&self, history: &History) {
         if let Err(error) = super::save(&self.vm.dir, history) {
-            tracing::warn!(%error, "cannot store the findings");
+            tracing::warn!(%error, "cannot save the watch's findings");
         }
     }
 }
@@ -215,7 +217,7 @@ struct Frozen<'a> {
     cpus: Vec<(GuestAddress, u64)>,
     may_be_nested: bool,
     _freeze: Freeze,
-    _turn: Turn<'a>,
+    _guard: PauseGuard<'a>,
 }
 
 impl Pause for Frozen<'_> {
@@ -227,17 +229,17 @@ impl Pause for Frozen<'_> {
         self.may_be_nested
     }
 
-    /// KVM needs no word of it.
+    /// Unlike an emulator, KVM need not be told of modified code.
     fn has_written(&self, _: GuestAddress, _: &[u8]) -> Result<()> {
         Ok(())
     }
 }
 
 struct Paused<'a> {
-    watched: &'a Watched,
+    watched: &'a WatchedVm,
     cpus: Vec<(GuestAddress, u64)>,
     is_ours: bool,
-    turn: RefCell<Turn<'a>>,
+    guard: RefCell<PauseGuard<'a>>,
 }
 
 impl Pause for Paused<'_> {
@@ -250,13 +252,13 @@ impl Pause for Paused<'_> {
     }
 
     fn has_written(&self, address: GuestAddress, bytes: &[u8]) -> Result<()> {
-        let Watched { vm, runtime, .. } = self.watched;
+        let WatchedVm { vm, runtime, .. } = self.watched;
         match vm.record().accel == Accel::Kvm
-            || runtime.block_on(self.turn.borrow_mut().bell().write(address.0, bytes))
+            || runtime.block_on(self.guard.borrow_mut().doorbell().write(address.0, bytes))
         {
             true => Ok(()),
             false => Err(failed(
-                "QEMU cannot be told that code was repaired, and may go on running the old",
+                "cannot tell QEMU that code was repaired, so it may keep running the old code",
             )),
         }
     }
@@ -264,11 +266,11 @@ impl Pause for Paused<'_> {
 
 impl Drop for Paused<'_> {
     fn drop(&mut self) {
-        let Watched { vm, runtime, last_stop, .. } = self.watched;
+        let WatchedVm { vm, runtime, last_stop, .. } = self.watched;
         if self.is_ours {
             last_stop.set(vm.qmp.last_stop());
             if let Err(error) = runtime.block_on(resume(&vm.qmp)) {
-                return tracing::error!(vm = vm.name(), %error, "cannot resume");
+                return tracing::error!(vm = vm.name(), %error, "cannot resume the VM after the watch paused it");
             }
         }
         let _ = fs::remove_file(marker(&vm.dir));

@@ -1,4 +1,4 @@
-//! Wires a VM to its watcher, and keeps what that has found.
+//! Connects a VM to its watcher, and saves the watcher's findings.
 
 mod machine;
 
@@ -34,8 +34,8 @@ pub type MonitorCommand = fn() -> Command;
 #[derive(Default)]
 pub struct Watch {
     watcher: Mutex<Option<Watcher>>,
-    /// Held while it is started, stopped or read for a migration.
-    turn: tokio::sync::Mutex<()>,
+    /// Locked while the watch is started, stopped or exported for a migration.
+    changing: tokio::sync::Mutex<()>,
 }
 
 fn file(dir: &VmDir) -> PathBuf {
@@ -54,7 +54,7 @@ pub fn baseline(dir: &VmDir) -> PathBuf {
     dir.0.join(BASELINE_FILE)
 }
 
-/// It blocks.
+/// Tests whether a monitor can be started at the requested isolation level. It blocks.
 pub fn probe(
     config: &Config,
     vm: &str,
@@ -71,42 +71,42 @@ fn settings(request: &StartWatchRequest, asked_by: u32) -> Result<Settings, Stri
         find: fn(&str) -> Option<T>,
         names: &[&str],
     ) -> Result<Option<T>, String> {
-        let unknown = |name| format!("{name:?} is none of {}", names.join(", "));
+        let unknown = |name| format!("{name:?} is not one of {}", names.join(", "));
         given.as_ref().map(|name| find(name).ok_or_else(|| unknown(name))).transpose()
     }
-    let usual = Settings::default();
+    let defaults = Settings::default();
     let settings = Settings {
         on_anomaly: choose(&request.on_anomaly, Response::from_name, Response::NAMES)?
-            .unwrap_or(usual.on_anomaly),
+            .unwrap_or(defaults.on_anomaly),
         isolation: choose(&request.isolation, Isolation::from_name, Isolation::NAMES)?
-            .unwrap_or(usual.isolation),
-        period_ms: request.period_ms.unwrap_or(usual.period_ms),
-        stall_ms: request.stall_ms.unwrap_or(usual.stall_ms),
-        budget_percent: request.budget_percent.unwrap_or(usual.budget_percent),
-        max_reboots: request.max_reboots.unwrap_or(usual.max_reboots),
+            .unwrap_or(defaults.isolation),
+        period_ms: request.period_ms.unwrap_or(defaults.period_ms),
+        stall_ms: request.stall_ms.unwrap_or(defaults.stall_ms),
+        budget_percent: request.budget_percent.unwrap_or(defaults.budget_percent),
+        max_reboots: request.max_reboots.unwrap_or(defaults.max_reboots),
         asked_by: Some(asked_by),
     };
     settings.check().map(|()| settings).map_err(Into::into)
 }
 
 impl Watch {
-    /// Takes up the watch that an earlier daemon or another host left, for as long as the VM lives.
-    pub async fn tend(&self, vm: &Arc<Vm>, command: MonitorCommand) -> std::convert::Infallible {
-        while vm.is_arriving() {
+    /// Resumes the watch that an earlier daemon or a migration's source has saved. Never returns.
+    pub async fn run(&self, vm: &Arc<Vm>, command: MonitorCommand) -> std::convert::Infallible {
+        while vm.is_incoming() {
             sleep(Duration::from_millis(50)).await;
         }
-        let turn = self.turn.lock().await;
+        let guard = self.changing.lock().await;
         let resume = || load(&vm.dir)?.map_or(Ok(()), |history| self.begin(vm, command, history));
         if self.status().is_none()
             && let Err(error) = resume()
         {
-            tracing::error!(%error, "cannot watch");
+            tracing::error!(%error, "cannot resume the saved watch");
         }
-        drop(turn);
+        drop(guard);
         std::future::pending().await
     }
 
-    /// The VM is gone.
+    /// Drops the watcher, once the VM is gone.
     pub fn forget(&self) {
         lock(&self.watcher).take();
     }
@@ -114,7 +114,7 @@ impl Watch {
     fn begin(&self, vm: &Arc<Vm>, command: MonitorCommand, history: History) -> Result<(), Error> {
         let user_id = vm.config.user_id(vm.name(), Role::Monitor)?;
         let launcher = Launcher { level: history.settings.isolation, command, user_id };
-        let watcher = Watcher::start(Box::new(machine::Watched::new(vm)), launcher, history);
+        let watcher = Watcher::start(Box::new(machine::WatchedVm::new(vm)), launcher, history);
         watcher.map(|watcher| *lock(&self.watcher) = Some(watcher)).about(vm.name())
     }
 
@@ -127,15 +127,15 @@ impl Watch {
         watcher.map(|watcher| block_in_place(|| watcher.stop()))
     }
 
-    async fn settled(&self, vm: &Vm) -> Result<impl Sized, Error> {
-        let turn = self.turn.lock().await;
+    async fn lock_unless_migrating(&self, vm: &Vm) -> Result<impl Sized, Error> {
+        let guard = self.changing.lock().await;
         match vm.signals.is_suspended(vm) {
             true => Err(Error::NotRunning { vm: vm.name().into(), state: "migrating".into() }),
-            false => Ok(turn),
+            false => Ok(guard),
         }
     }
 
-    /// Returns once there is a baseline, or a reason why not yet.
+    /// Returns once there is a baseline, or a reason why there is none yet.
     pub async fn start(
         vm: Arc<Vm>,
         request: StartWatchRequest,
@@ -143,24 +143,29 @@ impl Watch {
         command: MonitorCommand,
     ) -> Result<yagura_api::Watch, Error> {
         vm.require_readable()?;
-        let (watch, settings) = (&vm.watch, settings(&request, asked_by).map_err(Error::BadOrder)?);
+        let (watch, settings) =
+            (&vm.watch, settings(&request, asked_by).map_err(Error::InvalidRequest)?);
         if settings.on_anomaly == Response::Reboot && vm.record().spec.never_reboots() {
-            return Err(Error::Refused(format!("{}: a reboot would power it off", vm.name())));
+            return Err(Error::Refused(format!(
+                "{}: cannot use --on-anomaly reboot: the VM is configured to power off \
+                 instead of rebooting. Use --on-anomaly repair or report",
+                vm.name()
+            )));
         }
         let record = vm.record();
-        let emulated =
-            (record.accel == Accel::Tcg).then(|| "someone else has started its emulator".into());
+        let emulated = (record.accel == Accel::Tcg)
+            .then(|| "the VM runs under an emulator that Yagura did not start".into());
         let obstacle = record.unshared().map(|why| why.to_string()).or(emulated);
         if let Some(why) =
             obstacle.filter(|_| record.adopted.is_some() && settings.on_anomaly != Response::Report)
         {
-            return Err(Error::Lacking {
+            return Err(Error::Unsupported {
                 vm: vm.name().into(),
-                feature: "a watch that does more than report",
-                why,
+                action: "use --on-anomaly repair or reboot",
+                why: format!("{why}. Use --on-anomaly report"),
             });
         }
-        let turn = watch.settled(&vm).await?;
+        let guard = watch.lock_unless_migrating(&vm).await?;
         block_in_place(|| {
             probe(&vm.config, vm.name(), &settings, command)?;
             let changed = lock(&watch.watcher).as_ref().map(|watcher| watcher.change(settings));
@@ -172,7 +177,7 @@ impl Watch {
             history.settings = settings;
             save(&vm.dir, &history).and_then(|()| watch.begin(&vm, command, history))
         })?;
-        drop(turn);
+        drop(guard);
         let deadline = Instant::now() + Duration::from_secs(30);
         while watch.status().is_some_and(|status| !status.has_tried) && Instant::now() < deadline {
             sleep(Duration::from_millis(10)).await;
@@ -181,28 +186,30 @@ impl Watch {
     }
 
     pub async fn stop(vm: Arc<Vm>) -> Result<yagura_api::Watch, Error> {
-        let _turn = vm.watch.settled(&vm).await?;
+        let _guard = vm.watch.lock_unless_migrating(&vm).await?;
         let status = vm.watch.end();
         [file(&vm.dir), baseline(&vm.dir)].into_iter().for_each(|path| _ = fs::remove_file(path));
         Ok(report(vm.name(), status.unwrap_or_default(), false))
     }
 
     pub fn drill(&self, vm: &Vm, drill: &str) -> Result<yagura_api::Watch, Error> {
-        let refuse = |why: &str| Err(Error::Refused(format!("{}: {why}", vm.name())));
+        let refuse =
+            |why: &str| Err(Error::Refused(format!("{}: cannot run a drill: {why}", vm.name())));
         let order = match drill {
             "crash" => Order::Crash,
             "spin" => Order::Spin,
             "write" => Order::Write,
             _ => {
-                let why = format!("{}: a drill is one of crash, spin and write", vm.name());
-                return Err(Error::BadOrder(why));
+                let why = format!("{}: the drill must be crash, spin or write", vm.name());
+                return Err(Error::InvalidRequest(why));
             }
         };
         match lock(&self.watcher).as_ref() {
-            None => return refuse("it is not watched"),
+            None => return refuse("the VM is not watched. Run `yagura watch start` first"),
             Some(watcher) if watcher.status().history.settings.isolation == Isolation::Thread => {
                 return refuse(
-                    "its monitor is a thread of the daemon, which would not survive a drill",
+                    "the monitor is a thread of the daemon, which would not survive it. Start \
+                     the watch with --isolation process or kvm",
                 );
             }
             Some(watcher) => watcher.drill(order),
@@ -216,9 +223,10 @@ impl Watch {
         report(vm.name(), status.unwrap_or_default(), is_on)
     }
 
-    /// For another host. The VM must be suspended, so that nothing changes any more.
+    /// Exports the history for a migration's destination. Signals must be suspended, so that the
+    /// history no longer changes.
     pub async fn export(&self, vm: &Vm) -> Result<Option<History>, Error> {
-        let _turn = self.turn.lock().await;
+        let _guard = self.changing.lock().await;
         self.status().map_or_else(|| load(&vm.dir), |status| Ok(Some(status.history)))
     }
 }
@@ -231,7 +239,8 @@ fn report(vm: &str, status: Status, is_on: bool) -> yagura_api::Watch {
         action: record.action.name().into(),
         time: record.time,
     };
-    let detail = if status.has_tried { status.obstacle } else { Some("it is starting".into()) };
+    let detail =
+        if status.has_tried { status.obstacle } else { Some("the watch is starting".into()) };
     yagura_api::Watch {
         vm: vm.into(),
         state: if is_on { detail.as_ref().map_or("watching", |_| "waiting") } else { "off" }.into(),
@@ -259,7 +268,7 @@ mod tests {
     use super::*;
 
     #[test]
-    fn a_watch_of_format_1_opens() {
+    fn a_watch_of_format_1_loads() {
         let file = concat!(env!("CARGO_MANIFEST_DIR"), "/fixtures/watch-format-1.json");
         let history = stored::load(file.as_ref(), FORMAT).unwrap();
         let watch = report("web", Status { history, ..Status::default() }, true);

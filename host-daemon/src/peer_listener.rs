@@ -1,4 +1,4 @@
-//! The port on which other daemons reach this one.
+//! The TCP listener for connections from other daemons.
 
 use std::io;
 use std::net::TcpListener;
@@ -11,23 +11,23 @@ use yagura_api::channel;
 use yagura_api::identity::Identity;
 
 use crate::registry::Registry;
-use crate::{Config, Error, moves};
+use crate::{Config, Error, migration};
 
-pub struct Port {
+pub struct PeerListener {
     address: String,
     identity: Identity,
     /// `None` while the host does not have the address.
     listener: Option<TcpListener>,
 }
 
-impl Port {
+impl PeerListener {
     pub fn open(config: &Config, address: &str) -> Result<Self, Error> {
         let listener = match TcpListener::bind(address) {
-            // An interface that is down must not keep split VMs from their pager.
+            // An interface that is down must not leave split VMs without their pager.
             Err(error) if error.kind() == io::ErrorKind::AddrNotAvailable => {
                 tracing::warn!(
                     address,
-                    "no VM can arrive until this host has the address in `listen`"
+                    "cannot accept migrations until the address in `listen` is assigned to this host"
                 );
                 None
             }
@@ -38,13 +38,13 @@ impl Port {
 
     pub fn serve(mut self, registry: Arc<Registry>) -> Result<(), Error> {
         let runtime = Handle::current();
-        let attend = move |channel, peer| {
+        let serve_connection = move |channel, peer| {
             let _runtime = runtime.enter();
-            moves::attend(&registry, channel, peer);
+            migration::serve_peer(&registry, channel, peer);
         };
         let serve = move || loop {
             if let Some(listener) = &self.listener {
-                channel::serve(listener, &self.identity, attend);
+                channel::serve(listener, &self.identity, serve_connection);
             }
             thread::sleep(Duration::from_secs(1));
             self.listener = TcpListener::bind(&self.address).ok();

@@ -1,7 +1,7 @@
 //! Keeps libvirt from taking shared disks away from the copy of a domain that survives a migration.
 //!
-//! When a migrated domain stops, libvirt leaves its files' owners alone only on file systems that it knows to
-//! be shared. To an NFS server that also runs domains, its own export looks local.
+//! When a migrated domain stops, libvirt leaves its files' owners alone only on file systems that
+//! it knows to be shared. To an NFS server that also runs domains, its own export looks local.
 
 use std::fs::Metadata;
 use std::os::unix::fs::{MetadataExt, chown};
@@ -9,7 +9,8 @@ use std::path::{Path, PathBuf};
 
 use rustix::fs::{XattrFlags, getxattr, removexattr, setxattr};
 
-/// Each counts the domains that use a file, in an extended attribute. Only the last one restores its label.
+/// libvirt's security drivers. Each counts the domains that use a file in an extended attribute,
+/// and restores the file's label only when the last one stops.
 const DRIVERS: [&str; 2] = ["dac", "selinux"];
 
 struct Protected {
@@ -18,7 +19,7 @@ struct Protected {
     users: [Option<u32>; DRIVERS.len()],
 }
 
-/// While it lives, a domain can be stopped without its files changing hands.
+/// While this guard lives, a domain can be stopped without the owner of its files changing.
 pub struct OwnershipGuard(Vec<Protected>);
 
 fn users(path: &Path, driver: &str) -> Option<u32> {
@@ -60,7 +61,7 @@ impl Drop for OwnershipGuard {
             if path.metadata().is_ok_and(|now| owner(&now) != owner(before))
                 && let Err(error) = chown(path, Some(before.uid()), Some(before.gid()))
             {
-                tracing::error!(file = %path.display(), %error, "cannot give a disk back to QEMU's user");
+                tracing::error!(file = %path.display(), %error, "cannot restore the owner of a disk to QEMU's user");
             }
         }
     }

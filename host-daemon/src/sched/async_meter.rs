@@ -1,7 +1,8 @@
-//! Keeps one guest's meter from holding up the loop that all guests share.
+//! Keeps one guest's meter from blocking the scheduler loop, which all guests share.
 //!
-//! A reading of a split VM can wait for a store, and a hostile guest can drag one out. Such a guest is read
-//! on a thread of its own, and its news comes in whichever quantum it is ready.
+//! Reading a split VM can wait for a store, and a hostile guest can make a reading slow. Such a
+//! guest is read on its own thread, and the results are reported in whichever quantum they are
+//! ready.
 
 use std::cell::RefCell;
 use std::collections::BTreeMap;
@@ -14,41 +15,41 @@ use yagura_introspect::{Activity, Error, Fault, Meter, Result};
 
 use crate::lock;
 
-/// A guest whose reading has once taken this long is not trusted with the loop's thread again.
+/// Once a reading has taken this long, the guest is never read on the loop's thread again.
 const SLOW: Duration = Duration::from_millis(50);
 /// How long the loop waits for the other thread.
-const GLANCE: Duration = Duration::from_millis(2);
+const POLL_TIMEOUT: Duration = Duration::from_millis(2);
 
-type Errand = Box<dyn FnOnce(&mut dyn Meter, &mut Vec<Activity>) -> Result<bool> + Send>;
+type Task = Box<dyn FnOnce(&mut dyn Meter, &mut Vec<Activity>) -> Result<bool> + Send>;
 type Outcome = (Vec<Activity>, Result<bool>);
 
-pub struct Aloof {
+pub struct AsyncMeter {
     meter: Arc<Mutex<Box<dyn Meter>>>,
-    is_suspect: Arc<AtomicBool>,
-    thread: Option<(Sender<Errand>, Receiver<Outcome>)>,
+    is_slow: Arc<AtomicBool>,
+    thread: Option<(Sender<Task>, Receiver<Outcome>)>,
     is_busy: bool,
-    /// What has come in, and is not passed on yet.
-    news: Vec<Activity>,
+    /// Activity that has been read but not reported yet.
+    activities: Vec<Activity>,
     /// The meter's earlier answers, so that holds last while it is busy.
     starts: RefCell<BTreeMap<(u32, u64), u64>>,
 }
 
-impl Aloof {
-    /// `is_suspect` outlasts this, so that a guest gains nothing by having its meter made anew.
-    pub fn new(meter: Box<dyn Meter>, is_suspect: Arc<AtomicBool>) -> Self {
-        let (thread, is_busy, news, starts) = Default::default();
-        Self { meter: Arc::new(meter.into()), is_suspect, thread, is_busy, news, starts }
+impl AsyncMeter {
+    /// `is_slow` outlives the meter, so that a guest gains nothing by having its meter recreated.
+    pub fn new(meter: Box<dyn Meter>, is_slow: Arc<AtomicBool>) -> Self {
+        let (thread, is_busy, activities, starts) = Default::default();
+        Self { meter: Arc::new(meter.into()), is_slow, thread, is_busy, activities, starts }
     }
 
-    /// The outcome of the errand that is under way, if it comes in time.
+    /// The outcome of the running task, if it finishes in time.
     fn collect(&mut self, until: Instant) -> Result<Option<bool>> {
         let Some((_, outcomes)) = self.thread.as_ref().filter(|_| self.is_busy) else {
             return Ok(None);
         };
         match outcomes.recv_timeout(until.saturating_duration_since(Instant::now())) {
-            Ok((news, outcome)) => {
+            Ok((activities, outcome)) => {
                 self.is_busy = false;
-                self.news.extend(news);
+                self.activities.extend(activities);
                 outcome.map(Some)
             }
             Err(RecvTimeoutError::Timeout) => Ok(None),
@@ -56,12 +57,13 @@ impl Aloof {
         }
     }
 
-    /// `None` if it is not done yet, or not even begun. Without `until`, it only glances.
-    fn run(&mut self, errand: Errand, until: Option<Instant>) -> Result<Option<bool>> {
+    /// `None` if the task has not finished, or not even started. Without `until`, waits only
+    /// briefly.
+    fn run(&mut self, task: Task, until: Option<Instant>) -> Result<Option<bool>> {
         let started = Instant::now();
-        if !self.is_suspect.load(Relaxed) {
-            let outcome = errand(&mut **lock(&self.meter), &mut self.news);
-            self.is_suspect.store(started.elapsed() > SLOW, Relaxed);
+        if !self.is_slow.load(Relaxed) {
+            let outcome = task(&mut **lock(&self.meter), &mut self.activities);
+            self.is_slow.store(started.elapsed() > SLOW, Relaxed);
             return outcome.map(Some);
         }
         self.collect(until.unwrap_or(started))?;
@@ -69,28 +71,28 @@ impl Aloof {
             return Ok(None);
         }
         let thread = self.thread.take().map_or_else(|| self.spawn(), Ok)?;
-        self.is_busy = self.thread.insert(thread).0.send(errand).is_ok();
-        self.collect(until.unwrap_or(started + GLANCE))
+        self.is_busy = self.thread.insert(thread).0.send(task).is_ok();
+        self.collect(until.unwrap_or(started + POLL_TIMEOUT))
     }
 
-    fn spawn(&self) -> Result<(Sender<Errand>, Receiver<Outcome>)> {
-        let ((errands, inbox), (outbox, outcomes)) = (mpsc::channel::<Errand>(), mpsc::channel());
+    fn spawn(&self) -> Result<(Sender<Task>, Receiver<Outcome>)> {
+        let ((tasks, inbox), (outbox, outcomes)) = (mpsc::channel::<Task>(), mpsc::channel());
         let meter = self.meter.clone();
         let serve = move || {
-            // The loop's priority is not for a guest to spend.
+            // A guest must not be able to consume CPU time at the loop's priority.
             let _ = rustix::process::setpriority_process(Some(rustix::thread::gettid()), 0);
-            for errand in inbox {
-                let mut news = Vec::new();
-                let outcome = errand(&mut **lock(&meter), &mut news);
-                let _ = outbox.send((news, outcome));
+            for task in inbox {
+                let mut activities = Vec::new();
+                let outcome = task(&mut **lock(&meter), &mut activities);
+                let _ = outbox.send((activities, outcome));
             }
         };
         let thread = std::thread::Builder::new().name("meter".into()).spawn(serve);
-        thread.map(|_| (errands, outcomes)).map_err(|_| Error::Unmetered)
+        thread.map(|_| (tasks, outcomes)).map_err(|_| Error::Unmetered)
     }
 }
 
-impl Meter for Aloof {
+impl Meter for AsyncMeter {
     fn read(
         &mut self,
         now: Instant,
@@ -98,13 +100,13 @@ impl Meter for Aloof {
         fresh: bool,
         report: &mut dyn FnMut(Activity),
     ) -> Result<()> {
-        let read: Errand = Box::new(move |meter, news| {
-            meter.read(now, deadline, fresh, &mut |one| news.push(one)).map(|()| true)
+        let read: Task = Box::new(move |meter, activities| {
+            meter.read(now, deadline, fresh, &mut |one| activities.push(one)).map(|()| true)
         });
         let outcome = self.run(read, fresh.then_some(deadline));
-        for activity in self.news.drain(..) {
+        for activity in self.activities.drain(..) {
             if let Activity::Ended { pid } = activity {
-                self.starts.get_mut().retain(|(its, _), _| *its != pid);
+                self.starts.get_mut().retain(|(other, _), _| *other != pid);
             }
             report(activity);
         }
@@ -146,9 +148,9 @@ mod tests {
     }
 
     #[test]
-    fn a_reading_that_waits_keeps_neither_the_loop_nor_its_news_nor_ends_a_hold() {
+    fn a_stalled_reading_does_not_block_the_loop_lose_activity_or_end_a_hold() {
         let (numbers, inbox) = mpsc::channel();
-        let mut meter = Aloof::new(Box::new(Stalled(inbox)), Arc::new(true.into()));
+        let mut meter = AsyncMeter::new(Box::new(Stalled(inbox)), Arc::new(true.into()));
         let (far, mut seen) = (Instant::now() + Duration::from_secs(600), Vec::new());
         assert_eq!(meter.shown_start_ns(7, 1), Some(2));
         for _ in 0..3 {

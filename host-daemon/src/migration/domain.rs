@@ -1,4 +1,5 @@
-//! What differs when the VM that moves is a libvirt domain: each host's own libvirt ends or starts its QEMU.
+//! The parts of a migration that are specific to libvirt domains. Each host's own libvirt stops or
+//! starts its QEMU.
 
 use std::sync::Arc;
 use std::time::Duration;
@@ -15,51 +16,59 @@ use yagura_qemu::spec::VmSpec;
 use yagura_qemu::survey::{Memory, Unshared};
 
 use super::ownership::OwnershipGuard;
-use crate::adopt::{Owner, Wishes, examine};
+use crate::adopt::{AdoptOptions, Owner, examine};
 use crate::error::{About, Context, Error};
 use crate::preflight;
-use crate::record::{Moving, Record};
+use crate::record::{PendingMigration, Record};
 use crate::registry::Registry;
 use crate::vm::Vm;
 
 /// libvirt compiles the domain's AppArmor profile anew for each device, and runs the host's hooks.
 pub const START_TIMEOUT: Duration = Duration::from_secs(240);
 
-/// It goes in the offer.
+/// The part of the offer that describes a libvirt domain.
 #[derive(Deserialize, Serialize)]
-pub struct Traveller {
-    pub passport: Passport,
-    /// The other QEMU cannot be asked before it has loaded the VM, and will have the same.
+pub struct DomainOffer {
+    #[serde(rename = "passport")]
+    pub params: Passport,
+    /// The destination's QEMU cannot be queried before it has loaded the VM, and will have the same
+    /// layout.
     memory: Memory,
-    wishes: Wishes,
+    #[serde(rename = "wishes")]
+    options: AdoptOptions,
 }
 
-impl Traveller {
-    /// `None` for a VM of our own.
+impl DomainOffer {
+    /// `None` for a VM that Yagura started.
     pub async fn of(vm: &Vm) -> Result<Option<Self>, Error> {
         let (name, Some(adopted)) = (vm.name(), vm.record().adopted.clone()) else {
             return Ok(None);
         };
-        let lacking = |why: String| Error::Lacking { vm: name.into(), feature: "migration", why };
-        let domain = vm
-            .qmp
-            .domain()
-            .ok_or_else(|| lacking("nobody could start its QEMU on the other host".into()))?;
-        // It may have been given more since it was adopted.
+        let unsupported =
+            |why: String| Error::Unsupported { vm: name.into(), action: "migrate", why };
+        let domain = vm.qmp.domain().ok_or_else(|| {
+            unsupported(
+                "the VM was adopted with --qmp. Only libvirt domains and VMs from `yagura \
+                 vm start` can be migrated"
+                    .into(),
+            )
+        })?;
+        // Memory may have been added since the domain was adopted.
         if let Some(why) = vm.qmp.memory(&vm.process).await.about(name)?.unshared {
-            return Err(lacking(why.to_string()));
+            return Err(unsupported(why.to_string()));
         }
         if !vm.qmp.hotplugged_memory().await.about(name)?.is_empty() {
-            return Err(lacking(Unshared::SeveralBackEnds.to_string()));
+            return Err(unsupported(Unshared::SeveralBackEnds.to_string()));
         }
         Ok(Some(Self {
-            passport: domain.begin().await.about(name)?,
+            params: domain.begin().await.about(name)?,
             memory: adopted.memory,
-            wishes: adopted.wishes,
+            options: adopted.options,
         }))
     }
 
-    /// Has libvirt start a QEMU that waits for it. That ends if the arrival is dropped.
+    /// Has libvirt start a QEMU that waits for the domain. That QEMU exits if the returned handle
+    /// is dropped.
     pub async fn admit(
         self,
         registry: &Arc<Registry>,
@@ -70,7 +79,7 @@ impl Traveller {
         let (config, name) = (&registry.config, spec.name.clone());
         registry.check_name(&name)?;
         let arrival =
-            Arrival::prepare(&config.libvirt, &self.passport, START_TIMEOUT).await.about(&name)?;
+            Arrival::prepare(&config.libvirt, &self.params, START_TIMEOUT).await.about(&name)?;
         let domain = Domain::new(config.libvirt.clone(), arrival.listed.clone());
         let process = Process::with_pid(domain.pid().about(&name)?).at("/proc".as_ref())?;
         let file = process
@@ -82,7 +91,7 @@ impl Traveller {
                 "{name}: {why}. See memory_backing_dir in libvirt's qemu.conf"
             )));
         }
-        preflight::check_room(
+        preflight::check_space(
             &file,
             &spec,
             split.map_or(self.memory.bytes, |split| split.keep_bytes),
@@ -91,18 +100,21 @@ impl Traveller {
 
         let accel = if offer.accel == Accel::Kvm.name() { Accel::Kvm } else { Accel::Tcg };
         let owner = Owner::Libvirt { uri: config.libvirt.clone(), domain: arrival.listed.clone() };
-        let makeup = domain.makeup().await.about(&name)?;
-        let record = examine::record(config, spec, accel, (owner, &process, self.memory), makeup)?;
-        let mut record = Record { moving: Some(Moving::In(offer.id.clone())), ..record };
+        let inventory = domain.makeup().await.about(&name)?;
+        let record =
+            examine::record(config, spec, accel, (owner, &process, self.memory), inventory)?;
+        let mut record =
+            Record { migration: Some(PendingMigration::In(offer.id.clone())), ..record };
         if let Some(adopted) = &mut record.adopted {
-            (adopted.wishes, adopted.definition) = (self.wishes, self.passport.definition);
-            adopted.autostart = self.passport.autostart;
+            (adopted.options, adopted.definition) = (self.options, self.params.definition);
+            adopted.autostart = self.params.autostart;
         }
-        Ok((registry.take_in(record, process).await?, arrival))
+        Ok((registry.add_adopted(record, process).await?, arrival))
     }
 }
 
-/// Once it runs here for good, makes it as persistent as it was, and start with the host if it did.
+/// Once the domain runs on this host for good, restores its persistent definition and autostart
+/// flag.
 pub async fn define(registry: &Registry, record: &Record) -> Result<(), Error> {
     let (vm, Some(adopted)) = (&record.spec.name, &record.adopted) else { return Ok(()) };
     let Some((domain, xml)) = adopted.owner.domain().zip(adopted.definition.as_ref()) else {
@@ -112,7 +124,8 @@ pub async fn define(registry: &Registry, record: &Record) -> Result<(), Error> {
         Err(error @ yagura_libvirt::Error::Refused { .. }) => {
             let file = registry.config.state_dir.join(format!("{vm}.xml"));
             std::fs::write(&file, xml).at(&file)?;
-            tracing::error!(vm, %error, definition = %file.display(), "a domain that has arrived stays transient");
+            tracing::error!(vm, %error, definition = %file.display(), "libvirt refused to define a migrated domain, so it stays transient. Its \
+                XML was saved for `virsh define`");
             Ok(())
         }
         Ok(()) => domain.set_autostart(adopted.autostart).await.about(vm),
@@ -120,17 +133,19 @@ pub async fn define(registry: &Registry, record: &Record) -> Result<(), Error> {
     }
 }
 
-/// Stops this host's copy of a domain, and leaves the disks to the other host's. It may be repeated.
+/// Stops this host's copy of a domain, and leaves the disks to the other host's copy. It is
+/// idempotent.
 pub async fn stop_copy(domain: &Domain, is_incoming: bool) -> Result<(), yagura_libvirt::Error> {
     let state = match domain.state().await {
         Err(yagura_libvirt::Error::Refused { .. }) | Ok(State::Off) => return Ok(()),
         state => state?,
     };
-    // The monitor is out of reach only while the domain arrives, when no file needs the guard.
+    // QEMU's monitor is unreachable only during an incoming migration, when no file needs the
+    // guard.
     let files = image_files(domain).await.unwrap_or_default();
     let _guard = block_in_place(|| OwnershipGuard::new(files));
     match state {
-        // libvirt still knows that it is a migration's.
+        // libvirt still knows that the domain is an incoming migration.
         State::InTransit if is_incoming => domain.destroy().await,
         _ => domain.stop_as_migrated().await,
     }

@@ -14,18 +14,18 @@ use crate::Config;
 use crate::error::Error;
 use crate::record::Record;
 
-const DOWNTIME: Duration = Duration::from_millis(50);
-const REPLICAS: u32 = 2;
-const MOST_STREAMS: usize = 64;
-const LEAST_BANDWIDTH: u64 = 64 << 10;
+const DEFAULT_DOWNTIME: Duration = Duration::from_millis(50);
+const DEFAULT_REPLICAS: u32 = 2;
+const MAX_STREAMS: usize = 64;
+const MIN_BANDWIDTH: u64 = 64 << 10;
 
-pub struct Order {
-    /// As it was called, and its address.
+pub struct MigrateOptions {
+    /// The destination as the user named it. `to` is its address.
     pub host: String,
     pub to: String,
-    /// Without it, the VM arrives whole.
+    /// How much memory the destination keeps resident. With `None`, the VM is not split there.
     pub keep_bytes: Option<u64>,
-    /// Those that the VM has already come first, in their order.
+    /// The VM's existing stores come first, in their current order.
     pub stores: Vec<String>,
     pub replicas: u32,
     pub protect: Protect,
@@ -38,10 +38,11 @@ pub struct Order {
     pub random_eviction: bool,
 }
 
-impl Order {
+impl MigrateOptions {
     pub fn new(request: MigrateRequest, config: &Config, record: &Record) -> Result<Self, Error> {
-        let require =
-            |holds: bool, problem: &str| holds.then_some(()).ok_or(Error::BadOrder(problem.into()));
+        let require = |condition: bool, problem: &str| {
+            condition.then_some(()).ok_or(Error::InvalidRequest(problem.into()))
+        };
         let memory = record.spec.memory_bytes();
         let keep_bytes = request.keep.map(|keep| match keep {
             Keep::KeepBytes(bytes) => bytes,
@@ -76,14 +77,15 @@ impl Order {
         )?;
         require(
             keep_bytes.is_none() || stores.len() <= MOST_STORES,
-            &format!("a VM can have {MOST_STORES} stores at most"),
+            &format!("a VM can have at most {MOST_STORES} stores"),
         )?;
 
         require(keep_bytes.is_some() || request.replicas.is_none(), "--replicas needs --keep")?;
-        let usual = record.split.as_ref().map_or(REPLICAS, |split| split.replicas);
-        let replicas = request
-            .replicas
-            .map_or(Ok(usual), |replicas| crate::stores::check_replicas(replicas, &stores))?;
+        let default_replicas =
+            record.split.as_ref().map_or(DEFAULT_REPLICAS, |split| split.replicas);
+        let replicas = request.replicas.map_or(Ok(default_replicas), |replicas| {
+            crate::stores::check_replicas(replicas, &stores)
+        })?;
 
         let protect = match (&*request.protect, request.policy_path) {
             ("" | "all", None) => Protect::All,
@@ -94,20 +96,20 @@ impl Order {
                 Protect::Selective(Rules::parse(path.as_ref(), &request.policy_contents)?)
             }
             (_, None) => {
-                return Err(Error::BadOrder("--protect takes all, selective or none".into()));
+                return Err(Error::InvalidRequest("--protect takes all, selective or none".into()));
             }
             (_, Some(_)) => {
-                return Err(Error::BadOrder("--policy needs --protect selective".into()));
+                return Err(Error::InvalidRequest("--policy needs --protect selective".into()));
             }
         };
         let bandwidth = Some(request.bandwidth).filter(|&rate| rate != 0);
         require(
-            bandwidth.is_none_or(|rate| rate >= LEAST_BANDWIDTH),
-            &format!("--bandwidth must be at least {}", Size(LEAST_BANDWIDTH)),
+            bandwidth.is_none_or(|rate| rate >= MIN_BANDWIDTH),
+            &format!("--bandwidth must be at least {}", Size(MIN_BANDWIDTH)),
         )?;
         require(
-            request.streams as usize <= MOST_STREAMS,
-            &format!("--streams must be at most {MOST_STREAMS}"),
+            request.streams as usize <= MAX_STREAMS,
+            &format!("--streams must be at most {MAX_STREAMS}"),
         )?;
 
         let cores = std::thread::available_parallelism().map_or(1, usize::from);
@@ -121,7 +123,7 @@ impl Order {
             dry_run: request.dry_run,
             bandwidth,
             downtime: if request.downtime_us == 0 {
-                DOWNTIME
+                DEFAULT_DOWNTIME
             } else {
                 Duration::from_micros(request.downtime_us)
             },

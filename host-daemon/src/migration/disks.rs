@@ -1,8 +1,9 @@
-//! Whether the destination has the VM's disks.
+//! Checks that the destination has the VM's disks.
 //!
-//! A disk that the guest can write must be the very same file, which the source's lock on it shows. A
-//! read-only one, such as a base image or an ISO, may be a copy, which its digest shows. Its lock would
-//! prove nothing: an NFSv4 client with a read delegation keeps its locks to itself.
+//! A writable disk must be the same file on both hosts, which the source's lock on it proves. A
+//! read-only one, such as a base image or an ISO, may be a copy, which is compared by digest. Its
+//! lock would prove nothing: an NFSv4 client with a read delegation does not send its locks to the
+//! server.
 
 use std::collections::BTreeMap;
 use std::fs::File;
@@ -21,16 +22,17 @@ use crate::error::{Context, Error};
 use crate::lock;
 
 const STORAGE_TIMEOUT: Duration = Duration::from_secs(60);
-/// Slower than this, storage counts as hung. In bytes a second.
-const LEAST_READ_RATE: u64 = 4 << 20;
-const MOST_CACHED: usize = 1024;
+/// In bytes per second. Slower storage counts as hung.
+const MIN_READ_RATE: u64 = 4 << 20;
+const MAX_CACHED: usize = 1024;
 
-/// By device, inode, length and time of modification, so that a base image is read once for all of its VMs.
+/// By device, inode, length and time of modification, so that a base image is read once for all of
+/// its VMs.
 static DIGESTS: Mutex<BTreeMap<[u64; 5], Vec<u8>>> = Mutex::new(BTreeMap::new());
 
-/// Runs `work` on a thread that is left behind at the timeout, since a call on hung storage never returns.
-/// `check` can end the wait sooner. `work` is told whether it is still wanted.
-fn within<T: Send + 'static>(
+/// Runs `work` on a thread that is left behind at the timeout, since a call on hung storage never
+/// returns. `check` can end the wait sooner. `work` is told whether it is still wanted.
+fn run_with_timeout<T: Send + 'static>(
     (vm, timeout): (&str, Duration),
     check: impl Fn() -> Result<(), Error>,
     work: impl FnOnce(&dyn Fn() -> bool) -> Result<T, Error> + Send + 'static,
@@ -45,12 +47,16 @@ fn within<T: Send + 'static>(
         }
         check()?;
     }
-    Err(Error::Timeout { vm: vm.into(), timeout, awaited: "the storage that its disks are on" })
+    Err(Error::Timeout {
+        vm: vm.into(),
+        timeout,
+        awaited: "the storage that the VM's disks are on",
+    })
 }
 
 /// The disks as this host sees them. Each comes with whether it is read-only.
 pub fn describe_all(vm: &str, disks: Vec<(PathBuf, bool)>) -> Result<Vec<Disk>, Error> {
-    within(
+    run_with_timeout(
         (vm, STORAGE_TIMEOUT),
         || Ok(()),
         move |_| disks.iter().map(|(path, read_only)| describe(path, *read_only)).collect(),
@@ -72,41 +78,45 @@ fn describe(path: &Path, read_only: bool) -> Result<Disk, Error> {
     })
 }
 
-/// Returns whether this host's file of the same path has yet to be compared with the source's, or else
-/// why it cannot be that disk.
+/// Returns whether this host's file at the same path must still be compared with the source's by
+/// digest. The error says why it cannot be the same disk.
 pub fn check(theirs: &Disk) -> Result<bool, String> {
     let read_only = theirs.read_only_inode.is_some();
     let why = match describe(theirs.path.as_ref(), read_only) {
-        Err(error) => return Err(format!("it cannot reach the disk {error}")),
-        Ok(ours) if read_only && ours.len != theirs.len => return Err(differs(theirs)),
+        Err(error) => return Err(format!("the destination cannot reach the disk {error}")),
+        Ok(ours) if read_only && ours.len != theirs.len => return Err(mismatch_message(theirs)),
         // An image grows as the guest writes to it.
-        Ok(ours) if ours.len < theirs.len => "is shorter there",
+        Ok(ours) if ours.len < theirs.len => "is shorter on the destination",
         Ok(ours) if theirs.locked && !ours.locked => {
-            "is another file there, or its file system does not share locks"
+            "is another file on the destination, or its file system does not share locks"
         }
         Ok(ours) => return Ok(ours.read_only_inode != theirs.read_only_inode),
     };
     Err(format!("the disk {} {why}. Disks must be on shared storage", theirs.path))
 }
 
-pub fn differs(theirs: &Disk) -> String {
-    format!("the read-only image {} has other contents there. Copy it from the source", theirs.path)
+pub fn mismatch_message(theirs: &Disk) -> String {
+    format!(
+        "the read-only image {} has other contents on the destination. Copy it from the source",
+        theirs.path
+    )
 }
 
-/// How long a host may take over the digests of these disks.
-pub fn digest_time(disks: &[&Disk]) -> Duration {
+/// How long a host may take to compute the digests of these disks.
+pub fn digest_timeout(disks: &[&Disk]) -> Duration {
     let bytes = disks.iter().fold(0, |sum: u64, disk| sum.saturating_add(disk.len));
-    STORAGE_TIMEOUT + Duration::from_secs(bytes / LEAST_READ_RATE)
+    STORAGE_TIMEOUT + Duration::from_secs(bytes / MIN_READ_RATE)
 }
 
-/// The SHA-256 of this host's file for each disk. `check` is called meanwhile, and can end the wait.
+/// The SHA-256 of this host's file for each disk. `check` is called meanwhile, and can end the
+/// wait.
 pub fn digests(
     vm: &str,
     disks: &[&Disk],
     check: impl Fn() -> Result<(), Error>,
 ) -> Result<Vec<Vec<u8>>, Error> {
     let paths: Vec<PathBuf> = disks.iter().map(|disk| disk.path.clone().into()).collect();
-    within((vm, digest_time(disks)), check, move |is_wanted| {
+    run_with_timeout((vm, digest_timeout(disks)), check, move |is_wanted| {
         paths.iter().map(|path| digest(path, is_wanted)).collect()
     })
 }
@@ -124,7 +134,7 @@ fn digest(path: &Path, is_wanted: &dyn Fn() -> bool) -> Result<Vec<u8>, Error> {
         hasher.update(&buffer[..len]);
     }
     let mut cache = lock(&DIGESTS);
-    if cache.len() >= MOST_CACHED {
+    if cache.len() >= MAX_CACHED {
         cache.clear();
     }
     Ok(cache.entry(key).or_insert(hasher.finish().as_ref().into()).clone())

@@ -1,0 +1,286 @@
+//! The sessions of tools with one VM, and the revocation of their mappings of guest RAM.
+//!
+//! ```text
+//! admit -> attached --tool exits, or is revoked--> ending --RAM is unmapped--> worker released
+//! ```
+//!
+//! The guest frees a session's pages only when its worker is released, and may reuse them only then
+//! or after a reboot. So while any tool maps guest RAM, QEMU is told to defer resets. Both the
+//! release and the reset wait until the host's kernel confirms that the RAM is unmapped.
+
+use std::collections::{BTreeMap, BTreeSet};
+use std::fs;
+use std::path::PathBuf;
+use std::sync::Mutex;
+use std::time::{Duration, SystemTime};
+
+use rustix::process::Signal;
+use tokio::sync::{MutexGuard, Notify, watch};
+use tokio::time::{sleep, timeout};
+use yagura_guest_ram::{Loan, Pin};
+use yagura_qemu::Process;
+use yagura_qemu::args::VmDir;
+
+use crate::adopt::inhibit::UNMAP_TIMEOUT;
+use crate::error::{About, Context, Error};
+use crate::lock;
+use crate::vm::Vm;
+
+/// The limit of a well-behaved proxy. Each tool costs the daemon four descriptors.
+const MAX_TOOLS: usize = 256;
+
+/// A marker file. While it exists, a stopped QEMU is waiting for the daemon, either to start the
+/// guest or to carry out a deferred reset.
+pub struct ResumeMarker(PathBuf);
+
+impl ResumeMarker {
+    pub fn new(dir: &VmDir) -> Self {
+        Self(dir.0.join("held"))
+    }
+
+    pub fn create(&self) -> Result<(), Error> {
+        fs::write(&self.0, "").at(&self.0)
+    }
+
+    pub fn exists(&self) -> bool {
+        self.0.exists()
+    }
+
+    pub fn clear(&self) {
+        let _ = fs::remove_file(&self.0);
+    }
+}
+
+/// What must be kept after a session ends, until the tool has unmapped guest RAM.
+#[derive(Default)]
+pub struct SessionResources {
+    pub pins: BTreeMap<u64, Pin>,
+    pub tool: Option<Process>,
+}
+
+#[derive(Default)]
+struct SessionTable {
+    last_id: u64,
+    attached: BTreeSet<u64>,
+    ending: BTreeMap<u64, SessionResources>,
+    closed: Option<&'static str>,
+}
+
+pub struct ToolSessions {
+    table: Mutex<SessionTable>,
+    /// Locked while QEMU's reboot action changes, and throughout a reboot.
+    marker: tokio::sync::Mutex<ResumeMarker>,
+    revocations: watch::Sender<&'static str>,
+    work: Notify,
+}
+
+/// Permission to attach. It must be returned with [`ToolSessions::finish`].
+pub struct Ticket {
+    pub id: u64,
+    /// Receives the reason when the session must end.
+    pub revoked: watch::Receiver<&'static str>,
+}
+
+impl ToolSessions {
+    pub fn new(marker: ResumeMarker) -> Self {
+        // Workers and mapping grants outlive a daemon, so their ids must not repeat.
+        let last_id = SystemTime::UNIX_EPOCH.elapsed().unwrap_or_default().as_nanos() as u64;
+        Self {
+            table: Mutex::new(SessionTable { last_id, ..SessionTable::default() }),
+            marker: marker.into(),
+            revocations: watch::Sender::new(""),
+            work: Notify::new(),
+        }
+    }
+
+    pub fn tool_count(&self) -> u32 {
+        lock(&self.table).attached.len() as u32
+    }
+
+    pub fn admit(&self, vm: &Vm) -> Result<Ticket, Error> {
+        let mut table = lock(&self.table);
+        if let Some(why) = table.closed.or(vm.inhibitor.reason()) {
+            return Err(Error::NotRunning {
+                vm: vm.name().into(),
+                state: format!("not accepting tools: {why}"),
+            });
+        }
+        if table.attached.len() >= MAX_TOOLS {
+            return Err(Error::TooManyTools(vm.name().into(), MAX_TOOLS));
+        }
+        table.last_id += 1;
+        let id = table.last_id;
+        table.attached.insert(id);
+        Ok(Ticket { id, revoked: self.revocations.subscribe() })
+    }
+
+    /// Grants a mapping of the RAM file. Must be called before the session's worker starts, so that
+    /// the guest cannot reboot unnoticed after it has named a frame.
+    pub async fn grant_mapping(&self, vm: &Vm, ticket: &Ticket) -> Result<Loan, Error> {
+        let marker = self.marker.lock().await;
+        if vm.record().adopted.is_none() {
+            marker.create()?;
+            vm.qmp.hold_reboots(true).await.about(vm.name())?;
+        }
+        vm.ram.lend(ticket.id).map_err(|error| Error::Ram(vm.name().into(), error))
+    }
+
+    pub fn finish(&self, ticket: Ticket, resources: SessionResources) {
+        let mut table = lock(&self.table);
+        table.attached.remove(&ticket.id);
+        table.ending.insert(ticket.id, resources);
+        self.work.notify_one();
+    }
+
+    /// Receives the reason each time all sessions are revoked.
+    pub fn revocations(&self) -> watch::Receiver<&'static str> {
+        self.revocations.subscribe()
+    }
+
+    /// Why no tool is admitted just now.
+    pub fn obstacle(&self, vm: &Vm) -> Option<&'static str> {
+        lock(&self.table).closed.or(vm.inhibitor.reason())
+    }
+
+    /// Ends every session.
+    pub fn revoke_all(&self, why: &'static str) {
+        self.revocations.send_replace(why);
+    }
+
+    /// Ends every session, and admits no more.
+    pub fn close(&self, why: &'static str) {
+        lock(&self.table).closed = Some(why);
+        self.revoke_all(why);
+    }
+
+    /// Ends every session for a migration, and admits none until [`Self::reopen`]. Afterwards no
+    /// tool maps guest memory, and no deferred reset is pending, which would resume the VM when
+    /// carried out.
+    pub async fn close_for_migration(&self, vm: &Vm) -> Result<(), Error> {
+        self.close("the VM is migrating to another host");
+        let all_unmapped = async {
+            drop(self.reclaim(vm).await);
+            while self.clean_up(vm).await
+                || self.tool_count() > 0
+                || self.marker.lock().await.exists()
+            {
+                sleep(Duration::from_millis(1)).await;
+            }
+        };
+        timeout(3 * vm.config.release_timeout.get().0, all_unmapped)
+            .await
+            .map_err(|_| Error::StillMapped(vm.name().into()))
+    }
+
+    pub fn reopen(&self) {
+        lock(&self.table).closed = None;
+    }
+
+    pub async fn wait_until_unmapped(&self, vm: &Vm) {
+        let mut backoff = Duration::from_millis(1);
+        while is_mapped(vm, None) {
+            sleep(backoff).await;
+            backoff = Duration::from_millis(200).min(2 * backoff);
+        }
+    }
+
+    /// Waits until every revoked mapping is gone, and kills tools that do not unmap in time. No new
+    /// mapping is granted while the guard lives.
+    pub async fn reclaim(&self, vm: &Vm) -> MutexGuard<'_, ResumeMarker> {
+        let marker = self.marker.lock().await;
+        while timeout(vm.config.release_timeout.get().0, self.wait_until_unmapped(vm))
+            .await
+            .is_err()
+        {
+            tracing::warn!(vm = vm.name(), "waiting for a process to unmap the VM's RAM file");
+            self.kill_mapping_tools(vm);
+        }
+        marker
+    }
+
+    /// For a VM whose reset or copy cannot be deferred: kills revoked tools that do not unmap at
+    /// once.
+    pub async fn reclaim_now(&self, vm: &Vm) {
+        for _ in 0..3 {
+            if timeout(UNMAP_TIMEOUT, self.wait_until_unmapped(vm)).await.is_err() {
+                self.kill_mapping_tools(vm);
+            }
+        }
+    }
+
+    fn kill_mapping_tools(&self, vm: &Vm) {
+        for (&id, resources) in &lock(&self.table).ending {
+            if let Some(tool) = resources.tool.as_ref().filter(|_| is_mapped(vm, Some(id))) {
+                tracing::warn!(
+                    vm = vm.name(),
+                    pid = tool.pid(),
+                    "killing a tool that did not unmap guest memory in time"
+                );
+                tool.signal(Signal::KILL);
+            }
+        }
+    }
+
+    /// Releases the workers of tools that have unmapped guest RAM, and stops deferring resets after
+    /// the last. Returns whether to call this again soon.
+    pub async fn clean_up(&self, vm: &Vm) -> bool {
+        let (waiting, attached) = {
+            let mut table = lock(&self.table);
+            for (id, _) in table.ending.extract_if(.., |&id, _| !is_mapped(vm, Some(id))) {
+                vm.link.iter().for_each(|link| link.release(id));
+            }
+            (!table.ending.is_empty(), !table.attached.is_empty())
+        };
+        // During a reboot, the reboot clears the marker itself.
+        let Ok(marker) = self.marker.try_lock() else { return true };
+        if !marker.exists() {
+            return waiting;
+        }
+        if is_mapped(vm, None) {
+            // If no tool is attached, the mapping was granted by an earlier daemon.
+            return waiting || !attached;
+        }
+        // A reset that is deferred at this moment still needs the marker.
+        if vm.qmp.hold_reboots(vm.record().spec.never_reboots()).await.is_ok()
+            && vm.qmp.status().await.is_ok_and(|status| status != "shutdown")
+        {
+            marker.clear();
+        }
+        waiting
+    }
+
+    /// Cleans up ended sessions for as long as the VM lives.
+    pub async fn run(&self, vm: &Vm) {
+        let Some(mut status) = vm.link.as_ref().map(|link| link.status()) else {
+            self.clean_up(vm).await;
+            return std::future::pending().await;
+        };
+        status.mark_changed();
+        let mut backoff = Duration::ZERO;
+        loop {
+            let again = self.clean_up(vm).await;
+            backoff = (2 * backoff).clamp(Duration::from_millis(1), Duration::from_secs(1));
+            tokio::select! {
+                () = sleep(backoff), if again => continue,
+                () = self.work.notified() => {}
+                _ = status.changed() => {
+                    // Workers that we do not know were left by an earlier daemon, or missed their
+                    // release while the link was down.
+                    let welcome = status.borrow_and_update().clone();
+                    let SessionTable { attached, ending, .. } = &mut *lock(&self.table);
+                    for id in welcome.iter().flat_map(|welcome| &welcome.sessions) {
+                        if !attached.contains(id) {
+                            ending.entry(*id).or_default();
+                        }
+                    }
+                }
+            }
+            backoff = Duration::ZERO;
+        }
+    }
+}
+
+/// Whether a tool maps the VM's RAM. An error counts as yes.
+fn is_mapped(vm: &Vm, id: Option<u64>) -> bool {
+    vm.ram.is_lent(id).unwrap_or(true)
+}
