@@ -63,14 +63,16 @@ fn check(call: &Syscall, options: &Options) -> Result<(), Response> {
     }
     let request = call.args.get(1).map_or(0, |&request| request as u32);
     match (table.number, call.args[0] as u32) {
-        (libc::SYS_socket, family) if !sockets::is_guests(family as i32, call.args[2] as i32) => {
+        (libc::SYS_socket, family)
+            if !sockets::is_guest_socket(family as i32, call.args[2] as i32) =>
+        {
             Err(unknown())
         }
         (libc::SYS_fchmod, fd) => check_change(fd as i32),
         (libc::SYS_bpf, bpf::OBJ_PIN | bpf::OBJ_GET) => check_path(Some(0), 0),
         (libc::SYS_bpf, command) if command as usize >= bpf::COMMANDS.len() => Err(unknown()),
         (libc::SYS_ioctl, _)
-            if perf::ioctl(request).is_none() && !sockets::is_about_interface(request) =>
+            if perf::ioctl(request).is_none() && !sockets::is_interface_query(request) =>
         {
             Err(unknown())
         }

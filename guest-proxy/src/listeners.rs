@@ -8,7 +8,7 @@ use std::sync::mpsc;
 use std::thread;
 
 use rustix::event::{PollFd, PollFlags, poll};
-use yagura_wire::places::PROXY_PORT_NAME;
+use yagura_wire::endpoints::PROXY_PORT_NAME;
 use yagura_wire::{mux, tcp};
 
 use crate::options::Options;
@@ -34,13 +34,14 @@ fn serve_tcp(listener: &TcpListener, key: &[u8], accept: &mut dyn FnMut(OwnedFd)
             // The host's answer comes in one piece.
             let (stream, challenge) = unauthenticated.remove(ready);
             let authenticated = (stream.set_nonblocking(true).and(stream.set_nodelay(true)))
-                .and_then(|()| tcp::as_guest(stream, key, challenge));
+                .and_then(|()| tcp::guest_handshake(stream, key, challenge));
             authenticated.into_iter().for_each(|plain| accept(plain.into()));
         } else if let Ok((stream, _)) = listener.accept() {
             if unauthenticated.len() == MAX_UNAUTHENTICATED {
                 unauthenticated.remove(0);
             }
-            unauthenticated.extend(tcp::greet(&stream).ok().map(|challenge| (stream, challenge)));
+            unauthenticated
+                .extend(tcp::send_challenge(&stream).ok().map(|challenge| (stream, challenge)));
         }
     }
 }

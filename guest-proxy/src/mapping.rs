@@ -73,7 +73,7 @@ impl Mappings {
         let mut more = false;
         for (&id, mapping) in &mut self.0 {
             let Some(relay) = &mut mapping.relay else { continue };
-            let mut changes = Changes::to(id);
+            let mut changes = Changes::for_mapping(id);
             more |= relay.collect(share, &mut changes);
             if !changes.is_empty() {
                 pulled.push(changes);

@@ -1,6 +1,6 @@
 //! The command line, and the guest owner's limits that it sets.
 
-use yagura_wire::places::LAST_PRIVILEGED_PORT;
+use yagura_wire::endpoints::LAST_PRIVILEGED_PORT;
 use yagura_wire::tables::paths;
 
 pub const USAGE: &str = "\
@@ -87,7 +87,7 @@ impl Options {
         let own = |(process, _, fd)| process == "self" && fd < yagura_wire::FD_LIMIT;
         paths::normalise(path) == path
             && (paths::descriptor_entry(path).is_some_and(own)
-                || self.allowed.is_empty() && (!writes || paths::is_kernels(path))
+                || self.allowed.is_empty() && (!writes || paths::is_kernel_interface(path))
                 || self.allowed.iter().any(|entry| paths::covers(entry, path)))
     }
 }

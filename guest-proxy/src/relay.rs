@@ -6,7 +6,7 @@
 use rustix::io::Errno;
 use rustix::mm::{MapFlags, ProtFlags};
 use yagura_wire::PAGE;
-use yagura_wire::mirror::{Mirror, PERF_CONTROL, PERF_HEAD, PERF_TAIL, Shared};
+use yagura_wire::mirror::{Mirror, PERF_CONTROL, PERF_HEAD, PERF_TAIL, SharedMemory};
 use yagura_wire::session::{Changes, Map, Shape};
 
 use crate::sys::{self, Region};
@@ -19,7 +19,7 @@ pub struct Relay {
 }
 
 impl Relay {
-    pub fn new(memory: Shared, map: &Map) -> Result<Self, Errno> {
+    pub fn new(memory: SharedMemory, map: &Map) -> Result<Self, Errno> {
         let shape = map.shape();
         let sent = match shape {
             Shape::Plain | Shape::UserRing => 0,

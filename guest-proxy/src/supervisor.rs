@@ -13,9 +13,9 @@ use rustix::event::{PollFd, PollFlags, Timespec, poll};
 use rustix::process::{Pid, Resource, Rlimit, Signal, WaitOptions, kill_process};
 use rustix::time::ClockId;
 use vsock::{VMADDR_CID_ANY, VsockListener};
+use yagura_wire::endpoints::VSOCK_PORT;
 use yagura_wire::frame::{self, FrameError, MAX_SMALL_FRAME};
 use yagura_wire::link::{Hello, Order, Processes, Program, Purpose, Welcome, order};
-use yagura_wire::places::VSOCK_PORT;
 use yagura_wire::{FD_LIMIT, VERSIONS, common_version};
 
 use crate::holds::Holds;

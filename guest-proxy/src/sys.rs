@@ -6,7 +6,7 @@ use std::ptr::{self, NonNull};
 
 use rustix::io::Errno;
 use rustix::mm::{MapFlags, ProtFlags};
-use yagura_wire::mirror::Shared;
+use yagura_wire::mirror::SharedMemory;
 use yagura_wire::{FD_LIMIT, syscall};
 
 /// One of the tool's descriptors. Those below [`FD_LIMIT`] belong to no Rust value.
@@ -114,9 +114,9 @@ impl Region {
     /// # Safety
     ///
     /// The region must be readable, and outlive every use of the view.
-    pub unsafe fn view(&self) -> Shared {
+    pub unsafe fn view(&self) -> SharedMemory {
         // SAFETY: page-aligned, and the caller guarantees the rest.
-        unsafe { Shared::new(self.start, self.len) }
+        unsafe { SharedMemory::new(self.start, self.len) }
     }
 }
 

@@ -6,7 +6,7 @@ use std::time::{Duration, Instant};
 
 use rustix::io::retry_on_intr;
 use rustix::net::sockopt::{Timeout, set_socket_timeout};
-use yagura_wire::queue::Bell;
+use yagura_wire::queue::Doorbell;
 
 /// A vsock connection, or a stream of the serial port.
 pub struct Stream(pub OwnedFd);
@@ -45,7 +45,7 @@ pub struct GuestDoorbell<'a> {
     pub spin: Duration,
 }
 
-impl Bell for GuestDoorbell<'_> {
+impl Doorbell for GuestDoorbell<'_> {
     #[inline(always)]
     fn spin(&mut self, ready: impl Fn() -> bool) -> bool {
         // No PAUSE and few clock readings: under emulation either costs more than a call.

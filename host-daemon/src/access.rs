@@ -54,7 +54,7 @@ pub struct Caller {
 
 impl Caller {
     pub fn from_socket(socket: &UnixStream, operators: Option<u32>) -> std::io::Result<Self> {
-        let (peer, mut groups) = (socket.peer_cred()?, yagura_qemu::groups_behind(socket)?);
+        let (peer, mut groups) = (socket.peer_cred()?, yagura_qemu::peer_groups(socket)?);
         groups.push(peer.gid());
         let is_operator = [0, geteuid().as_raw()].contains(&peer.uid())
             || operators.is_some_and(|group| groups.contains(&group));

@@ -12,8 +12,8 @@ use rustix::process::geteuid;
 use serde::Deserialize;
 use yagura_api::identity::{self, Identity};
 use yagura_libvirt::Uri;
-use yagura_qemu::files::{self, Span};
-use yagura_wire::places::SYSTEM_RUN_DIR;
+use yagura_qemu::files::{self, TimeSpan};
+use yagura_wire::endpoints::SYSTEM_RUN_DIR;
 
 use crate::access::Grant;
 use crate::error::{Context, Error};
@@ -65,11 +65,11 @@ pub struct Config {
     /// id.
     qemu_user: Option<String>,
     /// How long a tool waits for a proxy that is not connected.
-    pub(crate) proxy_timeout: Reloadable<Span>,
+    pub(crate) proxy_timeout: Reloadable<TimeSpan>,
     /// How long a guest's reboot waits for a tool to unmap guest memory before the tool is killed.
-    pub(crate) release_timeout: Reloadable<Span>,
+    pub(crate) release_timeout: Reloadable<TimeSpan>,
     /// How long each step of a switchover may take before the migration is rolled back.
-    pub(crate) switchover_timeout: Reloadable<Span>,
+    pub(crate) switchover_timeout: Reloadable<TimeSpan>,
     /// The address to listen on for incoming migrations. Without it, none is accepted.
     pub(crate) listen: Option<String>,
     /// The host's certificate file, from `yagura enrol`.
@@ -117,9 +117,9 @@ impl Default for Config {
             group: None,
             qemu: "qemu-system-x86_64".into(),
             qemu_user: None,
-            proxy_timeout: Span(Duration::from_secs(5)).into(),
-            release_timeout: Span(Duration::from_secs(10)).into(),
-            switchover_timeout: Span(Duration::from_secs(60)).into(),
+            proxy_timeout: TimeSpan(Duration::from_secs(5)).into(),
+            release_timeout: TimeSpan(Duration::from_secs(10)).into(),
+            switchover_timeout: TimeSpan(Duration::from_secs(60)).into(),
             listen: None,
             identity: identity::SYSTEM_HOST.into(),
             pages_in_tls: Reloadable::default(),

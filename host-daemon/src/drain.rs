@@ -46,7 +46,7 @@ impl QemuDrain {
 
 fn has_direct_io(vm: &Vm) -> Result<bool> {
     match vm.process.pinning().map_err(failed)? {
-        Pinning::Lasting(device) => Err(pinned(
+        Pinning::LongTerm(device) => Err(pinned(
             vm,
             format!("QEMU has {device} open, through which a device can write to any page"),
         )),

@@ -14,7 +14,7 @@ use std::time::Duration;
 
 use tokio::time::{sleep, timeout};
 use yagura_guest_ram::GuestRam;
-use yagura_migration::switchover::Departure;
+use yagura_migration::switchover::SourcePhase;
 use yagura_qemu::args::VmDir;
 use yagura_qemu::{Error, Process, Qmp};
 
@@ -39,7 +39,7 @@ pub(crate) fn start(mut command: Command, state_dir: &Path) -> io::Result<Child>
 }
 
 /// The keeper's main function.
-pub async fn keep(state_dir: &Path) -> io::Result<()> {
+pub async fn run_keeper(state_dir: &Path) -> io::Result<()> {
     io::copy(&mut io::stdin(), &mut io::sink())?;
     // The dying daemon may hold the lock a moment longer than the pipe.
     let mut refusals = 0;
@@ -76,7 +76,7 @@ async fn recover_all(state_dir: &Path) -> io::Result<bool> {
 async fn roll_back(dir: &VmDir, journal: &MigrationJournal) -> Result<(), Error> {
     let Ok(record) = Record::load(dir) else { return Ok(()) };
     let Some(PendingMigration::Out(id)) = record.migration.clone() else { return Ok(()) };
-    if let Ok(Some(entry @ Outgoing { phase: Departure::Stopped, .. })) = journal.load(&id) {
+    if let Ok(Some(entry @ Outgoing { phase: SourcePhase::Stopped, .. })) = journal.load(&id) {
         let (qmp, _events) = record.monitor(dir).await?;
         qmp.roll_back(entry.resume).await?;
         let _ = journal.save(&id, &Outgoing { phase: entry.phase.interrupted(), ..entry });
@@ -112,12 +112,12 @@ async fn continue_all(dir: &VmDir) -> Result<bool, crate::Error> {
 async fn finish_deferred_reset(dir: &VmDir) -> Result<bool, Error> {
     let marker = ResumeMarker::new(dir);
     let (true, Ok(record)) = (marker.exists(), Record::load(dir)) else { return Ok(true) };
-    if yagura_guest_ram::is_lent(&record.ram_file).unwrap_or(false) {
+    if yagura_guest_ram::has_open_grant(&record.ram_file).unwrap_or(false) {
         return Ok(false);
     }
     let (qmp, _events) = record.monitor(dir).await?;
     if !record.spec.never_reboots() {
-        qmp.hold_reboots(false).await?;
+        qmp.defer_reboots(false).await?;
         if qmp.status().await? == "shutdown" {
             qmp.reset().await?;
         }

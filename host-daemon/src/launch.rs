@@ -53,7 +53,7 @@ pub async fn launch(
     }
     let obstacle = match spec.accel {
         AccelChoice::Tcg => None,
-        _ => accel::kvm_obstacle(&qemu, config.cache_dir()).await.about(&name)?,
+        _ => accel::kvm_unusable_reason(&qemu, config.cache_dir()).await.about(&name)?,
     };
     let accel = match (spec.accel, obstacle.clone()) {
         (AccelChoice::Kvm, Some(why)) => return Err(Error::NoKvm { vm: name, why }),
@@ -115,7 +115,7 @@ async fn start(
     match Vm::manage(config.clone(), record.clone(), dir.clone(), process.clone()).await {
         Ok(supervisor) => Ok(supervisor),
         Err(error) => {
-            let output = process.dying_words(dir).await;
+            let output = process.exit_message(dir).await;
             process.terminate().await;
             Err(output
                 .map_or(error, |output| Error::Qemu(name, yagura_qemu::Error::Failed(output))))

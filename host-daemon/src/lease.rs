@@ -48,8 +48,10 @@ async fn serve_tool(mut socket: UnixStream, registry: Arc<Registry>, operators: 
         Ok(admitted) => admitted,
         Err(error) => return end_session(socket, error.to_string()),
     };
-    let mut resources =
-        SessionResources { tool: Process::behind(&socket).ok(), ..SessionResources::default() };
+    let mut resources = SessionResources {
+        tool: Process::from_socket_peer(&socket).ok(),
+        ..SessionResources::default()
+    };
     // A process that has the RAM file can also harm the host's side of the VM, which no grant
     // allows.
     match grant(&socket, &vm, &ticket, attach.copy || !caller.is_operator).await {

@@ -10,7 +10,7 @@ use tokio::task::spawn_blocking;
 use yagura_guest_ram::{PAGE, RamFile, split_marker};
 use yagura_migration::pager::{Pager, Parts, Split};
 use yagura_migration::policy::Protect;
-use yagura_migration::{Judge, Progress, Secret, Table, Uffd};
+use yagura_migration::{PageClassifier, Progress, Secret, Table, Uffd};
 use yagura_qemu::{Mapping, Process};
 
 use crate::error::{About, Error};
@@ -18,14 +18,14 @@ use crate::migration::{self, PendingDeletes};
 use crate::record::Record;
 use crate::registry::Registry;
 use crate::vm::Vm;
-use crate::{Config, lock, preflight, sight, stores};
+use crate::{Config, introspection, lock, preflight, stores};
 
 #[derive(Default)]
 pub struct Paging {
     pager: Mutex<Option<Arc<Pager>>>,
     /// The page classifiers that need to know what runs in the guest: the pager's, and a
     /// migration's.
-    classifiers: Mutex<Vec<Weak<Judge>>>,
+    classifiers: Mutex<Vec<Weak<PageClassifier>>>,
     classifier_added: Notify,
     /// Locked while a drained store deletes the VM's pages, and while a store is added.
     pub drained: Mutex<()>,
@@ -68,10 +68,10 @@ impl Paging {
         };
         let mapping = Mapping::find(qemu, file.path()).about(name)?;
         let table = Table::open(&path, file.size() / PAGE).about(name)?;
-        let uffd = (mapping.kept_userfaultfd().about(name)?, mapping.base);
+        let uffd = (mapping.existing_userfaultfd().about(name)?, mapping.base);
         let pager =
             Pager::resume(split, parts(config, record, split, file, table, uffd)?).about(name)?;
-        let unknown_pins = yagura_guest_ram::is_lent(file.path()).unwrap_or(true).into();
+        let unknown_pins = yagura_guest_ram::has_open_grant(file.path()).unwrap_or(true).into();
         Ok(Self { pager: Some(pager).into(), unknown_pins, ..Self::default() })
     }
 
@@ -83,7 +83,7 @@ impl Paging {
         self.pager().inspect(|pager| pager.stop());
     }
 
-    fn classifiers(&self) -> Vec<Arc<Judge>> {
+    fn classifiers(&self) -> Vec<Arc<PageClassifier>> {
         let mut classifiers = lock(&self.classifiers);
         classifiers.retain(|classifier| classifier.strong_count() > 0);
         classifiers.iter().filter_map(Weak::upgrade).collect()
@@ -91,7 +91,7 @@ impl Paging {
 
     /// After a reset, what the old kernel left in memory says nothing of who uses a page.
     pub fn forget_os(&self) {
-        self.classifiers().iter().for_each(|classifier| classifier.tell(None, Vec::new()));
+        self.classifiers().iter().for_each(|classifier| classifier.set_guest(None, Vec::new()));
     }
 
     /// Keeps the page classifiers up to date for as long as the VM lives.
@@ -118,11 +118,11 @@ impl Paging {
             let os = vm.introspector.os(vm).await.ok().filter(|_| vm.resets() == resets);
             self.classifiers()
                 .iter()
-                .for_each(|classifier| classifier.tell(os.clone(), vm.announced()));
+                .for_each(|classifier| classifier.set_guest(os.clone(), vm.announced()));
             // Classifiers never fetch pages, so this brings back the process list if it has been
             // evicted.
             if let Some(os) = os {
-                let _ = spawn_blocking(move || os.prepare_survey(sight::deadline())).await;
+                let _ = spawn_blocking(move || os.prepare_survey(introspection::deadline())).await;
             }
             tokio::time::sleep(Duration::from_secs(1)).await;
         }
@@ -134,8 +134,8 @@ impl Vm {
         Mapping::find(self.process.clone(), self.ram.file().path()).about(self.name())
     }
 
-    pub fn new_classifier(&self, protect: Protect) -> Arc<Judge> {
-        let classifier = Arc::new(Judge::new(protect, self.ram.clone()));
+    pub fn new_classifier(&self, protect: Protect) -> Arc<PageClassifier> {
+        let classifier = Arc::new(PageClassifier::new(protect, self.ram.clone()));
         if classifier.is_selective() {
             lock(&self.paging.classifiers).push(Arc::downgrade(&classifier));
             self.paging.classifier_added.notify_one();

@@ -10,8 +10,8 @@ use yagura_guest_ram::RamFile;
 use yagura_migration::pager::Split;
 use yagura_qemu::accel::Accel;
 use yagura_qemu::args::VmDir;
+use yagura_qemu::ram_layout::UnsharedReason;
 use yagura_qemu::spec::{LinkKind, VmSpec};
-use yagura_qemu::survey::Unshared;
 use yagura_qemu::{Events, Process, Qmp};
 
 use crate::adopt::{Adopted, Owner};
@@ -98,7 +98,7 @@ impl Record {
         self.spec.link.kind == LinkKind::None
     }
 
-    pub fn unshared(&self) -> Option<Unshared> {
+    pub fn unshared(&self) -> Option<UnsharedReason> {
         self.adopted.as_ref()?.memory.unshared
     }
 

@@ -16,7 +16,7 @@ use crate::access::{Caller, Level};
 use crate::registry::Registry;
 use crate::sched::Applied;
 use crate::{
-    Config, Error, adopt, clocks, doctor, migration, paging, sight, stores, viewer, watch,
+    Config, Error, adopt, clocks, doctor, introspection, migration, paging, stores, viewer, watch,
 };
 
 pub struct Service(pub Arc<Registry>);
@@ -162,7 +162,7 @@ impl Control for Service {
                 let vm = registry.live(&name)?;
                 let mut processes = vm
                     .introspector
-                    .query(&vm, move |os, deadline| sight::processes(&name, os, deadline))
+                    .query(&vm, move |os, deadline| introspection::processes(&name, os, deadline))
                     .await?;
                 registry.scheduler.mark_held(&vm, &mut processes).await.map(|()| processes)
             })
@@ -189,13 +189,13 @@ impl Control for Service {
     async fn show_memory(&self, request: Request<ShowMemoryRequest>) -> Reply<Memory> {
         let (caller, ShowMemoryRequest { name }) = caller_and_message(request)?;
         let vm = self.vm_to_read(&caller, &name)?;
-        Ok(vm.introspector.query(&vm, sight::memory).await?.into())
+        Ok(vm.introspector.query(&vm, introspection::memory).await?.into())
     }
 
     async fn read_log(&self, request: Request<ReadLogRequest>) -> Reply<Log> {
         let (caller, ReadLogRequest { name }) = caller_and_message(request)?;
         let vm = self.vm_to_read(&caller, &name)?;
-        Ok(vm.introspector.query(&vm, sight::log).await?.into())
+        Ok(vm.introspector.query(&vm, introspection::log).await?.into())
     }
 
     async fn resolve(&self, request: Request<ResolveRequest>) -> Reply<ResolveResponse> {

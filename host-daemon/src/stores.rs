@@ -8,7 +8,7 @@ use std::time::Duration;
 use yagura_api::{Holding, Job};
 use yagura_guest_ram::PAGE;
 use yagura_migration::pager::{Pager, Split};
-use yagura_migration::{MOST_STORES, Named, Progress, Stores};
+use yagura_migration::{MAX_STORES, NamedStore, Progress, Stores};
 use yagura_page_store::{Remote, Store, Valkey, without_secrets};
 
 use crate::error::{About, Error};
@@ -16,7 +16,7 @@ use crate::registry::Registry;
 use crate::vm::Vm;
 use crate::{Config, lock};
 
-fn connect_one(config: &Config, address: &str) -> Result<Named, Error> {
+fn connect_one(config: &Config, address: &str) -> Result<NamedStore, Error> {
     let name = config.store_name(address);
     let store: Arc<dyn Store> = match address.contains("://") {
         true => Arc::new(
@@ -85,7 +85,7 @@ pub fn list(registry: &Registry) -> Vec<yagura_api::Store> {
         for (address, (pages, sole)) in split
             .stores
             .into_iter()
-            .zip(pager.holdings())
+            .zip(pager.pages_per_store())
             .filter(|(address, _)| !address.is_empty())
         {
             all.entry(address).or_default().push(Holding {
@@ -198,8 +198,8 @@ pub fn add(
     let place = split.stores.iter().position(String::is_empty).unwrap_or(split.stores.len());
     if is_new {
         check_no_pending_delete(registry, &split, address)?;
-        if place == MOST_STORES {
-            return Err(Error::Refused(format!("a VM can have at most {MOST_STORES} stores")));
+        if place == MAX_STORES {
+            return Err(Error::Refused(format!("a VM can have at most {MAX_STORES} stores")));
         }
         split.stores.resize(split.stores.len().max(place + 1), String::new());
         split.stores[place] = address.into();

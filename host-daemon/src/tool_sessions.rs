@@ -17,7 +17,7 @@ use std::time::{Duration, SystemTime};
 use rustix::process::Signal;
 use tokio::sync::{MutexGuard, Notify, watch};
 use tokio::time::{sleep, timeout};
-use yagura_guest_ram::{Loan, Pin};
+use yagura_guest_ram::{MappingGrant, Pin};
 use yagura_qemu::Process;
 use yagura_qemu::args::VmDir;
 
@@ -116,13 +116,13 @@ impl ToolSessions {
 
     /// Grants a mapping of the RAM file. Must be called before the session's worker starts, so that
     /// the guest cannot reboot unnoticed after it has named a frame.
-    pub async fn grant_mapping(&self, vm: &Vm, ticket: &Ticket) -> Result<Loan, Error> {
+    pub async fn grant_mapping(&self, vm: &Vm, ticket: &Ticket) -> Result<MappingGrant, Error> {
         let marker = self.marker.lock().await;
         if vm.record().adopted.is_none() {
             marker.create()?;
-            vm.qmp.hold_reboots(true).await.about(vm.name())?;
+            vm.qmp.defer_reboots(true).await.about(vm.name())?;
         }
-        vm.ram.lend(ticket.id).map_err(|error| Error::Ram(vm.name().into(), error))
+        vm.ram.grant_mapping(ticket.id).map_err(|error| Error::Ram(vm.name().into(), error))
     }
 
     pub fn finish(&self, ticket: Ticket, resources: SessionResources) {
@@ -241,7 +241,7 @@ impl ToolSessions {
             return waiting || !attached;
         }
         // A reset that is deferred at this moment still needs the marker.
-        if vm.qmp.hold_reboots(vm.record().spec.never_reboots()).await.is_ok()
+        if vm.qmp.defer_reboots(vm.record().spec.never_reboots()).await.is_ok()
             && vm.qmp.status().await.is_ok_and(|status| status != "shutdown")
         {
             marker.clear();
@@ -282,5 +282,5 @@ impl ToolSessions {
 
 /// Whether a tool maps the VM's RAM. An error counts as yes.
 fn is_mapped(vm: &Vm, id: Option<u64>) -> bool {
-    vm.ram.is_lent(id).unwrap_or(true)
+    vm.ram.has_open_grant(id).unwrap_or(true)
 }

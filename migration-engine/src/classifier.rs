@@ -8,16 +8,16 @@ use std::time::{Duration, Instant};
 
 use yagura_api::peer::Protection;
 use yagura_guest_ram::GuestRam;
-use yagura_introspect::{GuestOs, Holding, Owner, Survey};
+use yagura_introspect::{GuestOs, Owner, PageKind, Survey};
 use yagura_wire::hold::{TICK_NS, is_same_start};
 
-use crate::policy::{ExemptRegion, Protect, Rule, Rules, Who};
+use crate::policy::{ExemptRegion, ProcessSelector, Protect, Rule, Rules};
 use crate::{PAGE, lock};
 
 /// If a guest makes a survey take longer than this, its pages are encrypted and nothing waits.
 const SURVEY_TIMEOUT: Duration = Duration::from_millis(100);
 
-pub struct Judge {
+pub struct PageClassifier {
     protect: Protect,
     ram: Arc<GuestRam>,
     guest: Mutex<Option<Arc<GuestInfo>>>,
@@ -33,7 +33,7 @@ struct GuestInfo {
 /// The ranges of one process that are exempt from encryption, and the protection that each gets.
 type Exemptions = Vec<(Range<u64>, Protection)>;
 
-impl Judge {
+impl PageClassifier {
     /// Exempts nothing until it is given the guest's OS.
     pub fn new(protect: Protect, ram: Arc<GuestRam>) -> Self {
         Self { protect, ram, guest: Mutex::default(), surveys: AtomicU64::new(0) }
@@ -43,7 +43,7 @@ impl Judge {
         matches!(self.protect, Protect::Selective(_))
     }
 
-    pub fn tell(&self, os: Option<Arc<dyn GuestOs>>, announced: Vec<(u32, u64)>) {
+    pub fn set_guest(&self, os: Option<Arc<dyn GuestOs>>, announced: Vec<(u32, u64)>) {
         *lock(&self.guest) = os.map(|os| Arc::new(GuestInfo { os, announced }));
     }
 
@@ -71,7 +71,7 @@ impl Judge {
             for (page, protection) in pages.iter().zip(&mut protections) {
                 let address = self.ram.address_of(page * PAGE as u64);
                 if let Some(holding) =
-                    address.and_then(|address| survey.holding(address, &mut users))
+                    address.and_then(|address| survey.page_kind(address, &mut users))
                 {
                     *protection = evaluator.protection(&holding, &users);
                 }
@@ -104,16 +104,16 @@ struct RuleEvaluator<'a> {
 
 impl RuleEvaluator<'_> {
     /// Protections are ordered from the strictest, and the strictest user decides.
-    fn protection(&mut self, holding: &Holding, users: &[(usize, u64)]) -> Protection {
+    fn protection(&mut self, holding: &PageKind, users: &[(usize, u64)]) -> Protection {
         let Self { rules, survey, .. } = *self;
         let must_encrypt = |&(owner, _): &(usize, u64)| {
             rules.sealed.iter().any(|name| name.as_bytes() == survey.owners()[owner].name)
         };
         match holding {
             _ if users.iter().any(must_encrypt) => Protection::Sealed,
-            Holding::KernelCode | Holding::UserCode if rules.code => Protection::Checked,
-            Holding::KernelCode | Holding::UserCode => Protection::Sealed,
-            Holding::Anonymous => {
+            PageKind::KernelCode | PageKind::UserCode if rules.code => Protection::Checked,
+            PageKind::KernelCode | PageKind::UserCode => Protection::Sealed,
+            PageKind::Anonymous => {
                 let each = users.iter().map(|&(owner, address)| self.for_user(owner, address));
                 each.min().unwrap_or(Protection::Sealed)
             }
@@ -138,12 +138,14 @@ impl RuleEvaluator<'_> {
         covering.map(|(_, protection)| *protection).max().unwrap_or(Protection::Sealed)
     }
 
-    fn matches(&self, who: &Who, owner: &Owner) -> bool {
+    fn matches(&self, who: &ProcessSelector, owner: &Owner) -> bool {
         match who {
-            Who::Name(name) => name.as_bytes() == owner.name,
-            Who::Pid { pid, start_ns } => (*pid, *start_ns) == (owner.pid, Some(owner.start_ns)),
+            ProcessSelector::Name(name) => name.as_bytes() == owner.name,
+            ProcessSelector::Pid { pid, start_ns } => {
+                (*pid, *start_ns) == (owner.pid, Some(owner.start_ns))
+            }
 
-            Who::Announced => (self.announced.iter()).any(|&(pid, ticks)| {
+            ProcessSelector::Announced => (self.announced.iter()).any(|&(pid, ticks)| {
                 pid == owner.pid && is_same_start(ticks, owner.start_ns / TICK_NS)
             }),
         }
@@ -188,7 +190,7 @@ mod tests {
         fn owners(&self) -> &[Owner] {
             &self.0
         }
-        fn holding(&self, _: GuestAddress, _: &mut Vec<(usize, u64)>) -> Option<Holding> {
+        fn page_kind(&self, _: GuestAddress, _: &mut Vec<(usize, u64)>) -> Option<PageKind> {
             None
         }
         fn code(&self, _: usize) -> Option<Range<u64>> {
@@ -207,10 +209,14 @@ mod tests {
             Owners([(0, "db"), (1, "web"), (2, "sh"), (3, "vault"), (4, "job")].map(owner).into());
         let rule = |who, part, checks_own_data| Rule { who, part, checks_own_data };
         let exempt = vec![
-            rule(Who::Name("db".into()), ExemptRegion::Range { start: 0x1800, len: 0x2000 }, true),
-            rule(Who::Name("web".into()), ExemptRegion::Whole, false),
-            rule(Who::Pid { pid: 2, start_ns: Some(7) }, ExemptRegion::Whole, false),
-            rule(Who::Announced, ExemptRegion::Whole, false),
+            rule(
+                ProcessSelector::Name("db".into()),
+                ExemptRegion::Range { start: 0x1800, len: 0x2000 },
+                true,
+            ),
+            rule(ProcessSelector::Name("web".into()), ExemptRegion::Whole, false),
+            rule(ProcessSelector::Pid { pid: 2, start_ns: Some(7) }, ExemptRegion::Whole, false),
+            rule(ProcessSelector::Announced, ExemptRegion::Whole, false),
         ];
         let rules = Rules { code: true, exempt, sealed: vec!["vault".into()] };
         let announced = &[(2, 9), (3, 50), (4, 50)];
@@ -230,9 +236,9 @@ mod tests {
             (&[(4, 0)], Checked),
             (&[], Sealed),
         ] {
-            assert_eq!(evaluator.protection(&Holding::Anonymous, users), expected, "{users:?}");
+            assert_eq!(evaluator.protection(&PageKind::Anonymous, users), expected, "{users:?}");
         }
-        assert_eq!(evaluator.protection(&Holding::UserCode, &[(0, 0x2000), (2, 0)]), Checked);
-        assert_eq!(evaluator.protection(&Holding::UserCode, &[(2, 0), (3, 0)]), Sealed);
+        assert_eq!(evaluator.protection(&PageKind::UserCode, &[(0, 0x2000), (2, 0)]), Checked);
+        assert_eq!(evaluator.protection(&PageKind::UserCode, &[(2, 0), (3, 0)]), Sealed);
     }
 }

@@ -72,12 +72,12 @@ fn tag_of(meta: &PageMeta) -> u128 {
     u128::from(meta.tag_high) << 64 | u128::from(meta.tag_low)
 }
 
-pub struct Keys {
+pub struct PageKeys {
     root: Prk,
     derived: Mutex<BTreeMap<u32, Arc<LessSafeKey>>>,
 }
 
-impl Keys {
+impl PageKeys {
     pub fn new(secret: &Secret, space: &str) -> Self {
         let root = Salt::new(HKDF_SHA256, space.as_bytes()).extract(&secret.0);
         Self { root, derived: Mutex::default() }
@@ -93,7 +93,7 @@ impl Keys {
     }
 
     /// `epoch` must be above zero, and never be given to a second encryptor.
-    pub fn writer(&self, epoch: u32) -> PageEncryptor {
+    pub fn encryptor(&self, epoch: u32) -> PageEncryptor {
         PageEncryptor { key: self.key(epoch), next: AtomicU64::new(*versions_of(epoch).start()) }
     }
 
@@ -195,12 +195,12 @@ mod tests {
     #[test]
     fn a_replica_authenticates_only_for_its_own_vm_page_and_version() {
         let secret = Secret::random();
-        let keys = Keys::new(&secret, "web");
+        let keys = PageKeys::new(&secret, "web");
         for protection in [Protection::Sealed, Protection::Checked] {
-            let (writer, mut protected) = (keys.writer(1), [7; PAGE]);
+            let (writer, mut protected) = (keys.encryptor(1), [7; PAGE]);
             let meta = writer.encrypt(&[5], &[protection], &mut protected)[0];
             assert_eq!(protected == [7; PAGE], protection == Protection::Checked);
-            let decrypt = |keys: &Keys, meta: PageMeta, mut data: [u8; PAGE]| {
+            let decrypt = |keys: &PageKeys, meta: PageMeta, mut data: [u8; PAGE]| {
                 if keys.decrypt(&[meta], &mut data).is_empty() {
                     Ok(data)
                 } else {
@@ -212,7 +212,7 @@ mod tests {
             let mut flipped = protected;
             flipped[4095] ^= 1;
             assert_eq!(decrypt(&keys, meta, flipped), Err(5));
-            assert_eq!(decrypt(&Keys::new(&secret, "mail"), meta, protected), Err(5));
+            assert_eq!(decrypt(&PageKeys::new(&secret, "mail"), meta, protected), Err(5));
             assert_eq!(decrypt(&keys, PageMeta { number: 6, ..meta }, protected), Err(6));
             for version in [meta.version + 1, *versions_of(2).start()] {
                 assert_eq!(decrypt(&keys, PageMeta { version, ..meta }, protected), Err(5));
@@ -222,8 +222,8 @@ mod tests {
 
     #[test]
     fn no_two_versions_or_pages_share_a_key_stream() {
-        let keys = Keys::new(&Secret::random(), "web");
-        let (first, second) = (keys.writer(1), keys.writer(2));
+        let keys = PageKeys::new(&Secret::random(), "web");
+        let (first, second) = (keys.encryptor(1), keys.encryptor(2));
         let mut seen = std::collections::BTreeSet::new();
         for (writer, page) in [(&first, 0), (&first, 0), (&first, 1), (&second, 0)] {
             let mut data = [0; PAGE];

@@ -24,13 +24,13 @@ mod uffd;
 use std::io;
 use std::sync::{Mutex, MutexGuard, PoisonError};
 
-pub use classifier::Judge;
-pub use crypto::{Keys, PageEncryptor, Secret, random_name, versions_of};
+pub use classifier::PageClassifier;
+pub use crypto::{PageEncryptor, PageKeys, Secret, random_name, versions_of};
 pub use progress::Progress;
 pub use receive::{Receiver, Sink};
-pub use stores::{MOST_STORES, Named, Stores};
+pub use stores::{MAX_STORES, NamedStore, Stores};
 pub use table::Table;
-pub use track::{Reads, Tracker};
+pub use track::{ReadTracker, Tracker};
 pub use uffd::{Fault, Mode, Uffd};
 
 pub const PAGE: usize = 4096;

@@ -43,14 +43,14 @@ pub struct Rules {
 
 #[derive(Clone, Debug, PartialEq, Eq, Deserialize, Serialize)]
 pub struct Rule {
-    pub who: Who,
+    pub who: ProcessSelector,
     pub part: ExemptRegion,
     pub checks_own_data: bool,
 }
 
 #[derive(Clone, Debug, PartialEq, Eq, Deserialize, Serialize)]
 #[serde(rename_all = "lowercase")]
-pub enum Who {
+pub enum ProcessSelector {
     Name(String),
     /// Matches no process until the start time is filled in, and then never a later one with that
     /// pid.
@@ -112,8 +112,11 @@ struct Seal {
 impl Rules {
     /// The rules that apply without a policy file.
     pub fn standard() -> Self {
-        let announced =
-            Rule { who: Who::Announced, part: ExemptRegion::Whole, checks_own_data: false };
+        let announced = Rule {
+            who: ProcessSelector::Announced,
+            part: ExemptRegion::Whole,
+            checks_own_data: false,
+        };
         Self { code: true, exempt: vec![announced], sealed: Vec::new() }
     }
 
@@ -158,9 +161,9 @@ impl Exempt {
             (true, ..) => {
                 return Err("`code = true` cannot be combined with other keys in a rule".into());
             }
-            (_, Some(name), None, false) => Who::Name(process_name(name)?),
-            (_, None, Some(pid), false) => Who::Pid { pid, start_ns: None },
-            (_, None, None, true) => Who::Announced,
+            (_, Some(name), None, false) => ProcessSelector::Name(process_name(name)?),
+            (_, None, Some(pid), false) => ProcessSelector::Pid { pid, start_ns: None },
+            (_, None, None, true) => ProcessSelector::Announced,
             _ => return Err("a rule needs exactly one of code, process, pid and announced".into()),
         };
         let part = match (self.start, self.length, self.program, self.pointer, self.size) {
@@ -239,7 +242,7 @@ mod tests {
     fn a_file_from_windows_is_read() {
         let text = "\u{feff}[[exempt]]\r\ncode = true\r\n[[exempt]]\r\nprocess = \"db\"\r\nstart = 0x1000\r\nlength = \"2 mb\"\r\nchecks_own_data = true\r\n[[seal]]\r\nprocess = \"vault\"\r\n";
         let part = ExemptRegion::Range { start: 0x1000, len: 2 << 20 };
-        let rule = Rule { who: Who::Name("db".into()), part, checks_own_data: true };
+        let rule = Rule { who: ProcessSelector::Name("db".into()), part, checks_own_data: true };
         assert_eq!(
             parse(text),
             Ok(Rules { code: true, exempt: vec![rule], sealed: vec!["vault".into()] })

@@ -22,7 +22,7 @@ enum CancelState {
 }
 
 impl CancelState {
-    fn hang_up(&mut self) {
+    fn disconnect(&mut self) {
         if let Self::Open(handles) = self {
             handles.drain(..).for_each(|handle| handle.shutdown());
         }
@@ -66,18 +66,18 @@ impl Progress {
         if matches!(*cancel_state, CancelState::Committed) {
             return false;
         }
-        cancel_state.hang_up();
+        cancel_state.disconnect();
         *cancel_state = CancelState::Cancelled;
         self.cancelled.notify_all();
         true
     }
 
     /// Shuts down the job's connections, as a cancel would.
-    pub fn hang_up(&self) {
-        lock(&self.cancel_state).hang_up();
+    pub fn disconnect(&self) {
+        lock(&self.cancel_state).disconnect();
     }
 
-    pub fn cut_on_cancel(&self, channel: &Channel) -> Result<()> {
+    pub fn disconnect_on_cancel(&self, channel: &Channel) -> Result<()> {
         match &mut *lock(&self.cancel_state) {
             CancelState::Open(handles) => handles.push(channel.shutdown_handle()?),
             CancelState::Cancelled => return Err(Error::Cancelled),

@@ -9,7 +9,7 @@ use yagura_guest_ram::RamFile;
 use yagura_page_store::MAX_PAGES;
 
 use crate::pager::Pager;
-use crate::{Error, Keys, PAGE, Result, lock, runs};
+use crate::{Error, PAGE, PageKeys, Result, lock, runs};
 
 /// Where pages go.
 pub struct Sink {
@@ -19,7 +19,7 @@ pub struct Sink {
 }
 
 pub struct Receiver {
-    keys: Keys,
+    keys: PageKeys,
     /// The sender's.
     epoch: u32,
     sink: RwLock<Option<Sink>>,
@@ -29,7 +29,7 @@ pub struct Receiver {
 }
 
 impl Receiver {
-    pub fn new(keys: Keys, epoch: u32, sink: Sink) -> Self {
+    pub fn new(keys: PageKeys, epoch: u32, sink: Sink) -> Self {
         let (sink, last_message) = (Some(sink).into(), Instant::now().into());
         Self { keys, epoch, sink, writing: Mutex::default(), last_message }
     }
@@ -59,7 +59,7 @@ impl Receiver {
             Some(request::Request::Flush(_)) => Ok(answer(channel, reply::Reply::Ok(true))?),
             _ => Err(Error::Protocol("received an unexpected request on a page stream")),
         };
-        let mut outcome = channel.set_patience(None).map_err(Error::from);
+        let mut outcome = channel.set_read_timeout(None).map_err(Error::from);
         while outcome.is_ok() {
             outcome = next(&mut channel);
             *lock(&self.last_message) = Instant::now();

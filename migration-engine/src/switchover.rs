@@ -14,11 +14,11 @@
 use serde::{Deserialize, Serialize};
 
 /// What the destination reports of its copy of the VM.
-pub type Fate = yagura_api::peer::Fate;
+pub type DestinationState = yagura_api::peer::Fate;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, Deserialize, Serialize)]
 #[serde(rename_all = "lowercase")]
-pub enum Departure {
+pub enum SourcePhase {
     Copying,
     /// The VM may be paused, and the destination may be ready.
     Stopped,
@@ -29,14 +29,14 @@ pub enum Departure {
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, Deserialize, Serialize)]
 #[serde(rename_all = "lowercase")]
-pub enum Arrival {
+pub enum DestinationPhase {
     Receiving,
     Ready,
     Running,
     Dropped,
 }
 
-impl Departure {
+impl SourcePhase {
     /// After a cancel, an error, a lost link or a crash.
     pub fn interrupted(self) -> Self {
         match self {
@@ -54,10 +54,10 @@ impl Departure {
         }
     }
 
-    pub fn answered(self, fate: Fate) -> Self {
+    pub fn after_reply(self, fate: DestinationState) -> Self {
         match (self, fate) {
-            (Self::Committed, Fate::Running) => Self::Gone,
-            (Self::Committed, Fate::Dropped) => Self::Aborted,
+            (Self::Committed, DestinationState::Running) => Self::Gone,
+            (Self::Committed, DestinationState::Dropped) => Self::Aborted,
             (phase, _) => phase,
         }
     }
@@ -68,29 +68,29 @@ impl Departure {
     }
 }
 
-impl Arrival {
+impl DestinationPhase {
     /// After a lost link or a crash.
     pub fn interrupted(self) -> Self {
         if self == Self::Receiving { Self::Dropped } else { self }
     }
 
     /// After its QEMU has ended.
-    pub fn died(self) -> Self {
+    pub fn after_qemu_exit(self) -> Self {
         if self == Self::Running { self } else { Self::Dropped }
     }
 
-    pub fn told(self, commit: bool) -> Self {
+    pub fn after_verdict(self, commit: bool) -> Self {
         match (self, commit) {
             (Self::Ready, true) | (Self::Running, _) => Self::Running,
             _ => Self::Dropped,
         }
     }
 
-    pub fn fate(self) -> Fate {
+    pub fn state(self) -> DestinationState {
         match self {
-            Self::Running => Fate::Running,
-            Self::Dropped => Fate::Dropped,
-            Self::Receiving | Self::Ready => Fate::Unknown,
+            Self::Running => DestinationState::Running,
+            Self::Dropped => DestinationState::Dropped,
+            Self::Receiving | Self::Ready => DestinationState::Unknown,
         }
     }
 
@@ -108,8 +108,8 @@ mod tests {
     /// Messages stay in flight for ever, so that each can be lost, late or repeated.
     #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
     struct World {
-        source: Departure,
-        destination: Arrival,
+        source: SourcePhase,
+        destination: DestinationPhase,
         ready: bool,
         verdicts: [bool; 2],
         fates: [bool; 3],
@@ -120,16 +120,16 @@ mod tests {
         let mut next = vec![
             World { source: source.interrupted(), ..world },
             World { destination: destination.interrupted(), ..world },
-            World { destination: destination.died(), ..world },
+            World { destination: destination.after_qemu_exit(), ..world },
         ];
-        if source == Departure::Copying {
-            next.push(World { source: Departure::Stopped, ..world });
+        if source == SourcePhase::Copying {
+            next.push(World { source: SourcePhase::Stopped, ..world });
         }
-        if source != Departure::Copying && destination == Arrival::Receiving {
-            next.push(World { destination: Arrival::Ready, ready: true, ..world });
+        if source != SourcePhase::Copying && destination == DestinationPhase::Receiving {
+            next.push(World { destination: DestinationPhase::Ready, ready: true, ..world });
         }
-        if source == Departure::Stopped && world.ready {
-            next.push(World { source: Departure::Committed, ..world });
+        if source == SourcePhase::Stopped && world.ready {
+            next.push(World { source: SourcePhase::Committed, ..world });
         }
         if let Some(commit) = source.verdict() {
             let mut sent = world;
@@ -139,19 +139,21 @@ mod tests {
         for commit in
             [false, true].into_iter().filter(|&commit| world.verdicts[usize::from(commit)])
         {
-            let mut told = World { destination: destination.told(commit), ..world };
-            told.fates[told.destination.fate() as usize] = true;
+            let mut told = World { destination: destination.after_verdict(commit), ..world };
+            told.fates[told.destination.state() as usize] = true;
             next.push(told);
         }
-        let fates = [Fate::Unknown, Fate::Running, Fate::Dropped].into_iter();
+        let fates =
+            [DestinationState::Unknown, DestinationState::Running, DestinationState::Dropped]
+                .into_iter();
         let fates = fates.filter(|&fate| world.fates[fate as usize]);
-        next.extend(fates.map(|fate| World { source: source.answered(fate), ..world }));
+        next.extend(fates.map(|fate| World { source: source.after_reply(fate), ..world }));
         next
     }
 
     #[test]
     fn at_most_one_host_runs_the_vm_and_exactly_one_after_reconnecting() {
-        let (source, destination) = (Departure::Copying, Arrival::Receiving);
+        let (source, destination) = (SourcePhase::Copying, DestinationPhase::Receiving);
         let mut pending = vec![World {
             source,
             destination,
@@ -163,13 +165,13 @@ mod tests {
         while let Some(world) = pending.pop() {
             assert!(!(world.source.owns_vm() && world.destination.owns_vm()), "{world:?}");
             let source = world.source.interrupted();
-            let destination = world.destination.told(source.verdict().unwrap());
+            let destination = world.destination.after_verdict(source.verdict().unwrap());
             assert!(
-                source.answered(destination.fate()).owns_vm() != destination.owns_vm(),
+                source.after_reply(destination.state()).owns_vm() != destination.owns_vm(),
                 "{world:?}"
             );
             pending.extend(successors(world).into_iter().filter(|&next| seen.insert(next)));
         }
-        assert!(seen.iter().any(|world| world.source == Departure::Gone));
+        assert!(seen.iter().any(|world| world.source == SourcePhase::Gone));
     }
 }

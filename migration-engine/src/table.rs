@@ -26,7 +26,7 @@ use rustix::fs::{FallocateFlags, SeekFrom, fallocate, seek};
 use yagura_api::peer::Verification;
 
 use crate::crypto::LAST_EPOCH;
-use crate::{Error, IoContext, MOST_STORES, PAGE, PageMeta, Result, Secret};
+use crate::{Error, IoContext, MAX_STORES, PAGE, PageMeta, Result, Secret};
 
 const MAGIC: u64 = u64::from_le_bytes(*b"YAGURAPT");
 const FORMAT: u64 = 1;
@@ -164,7 +164,7 @@ impl Table {
     /// The instance of the store at this index that is known to have all of its replicas, or else
     /// zero.
     pub(crate) fn verified_instance(&self, store_index: usize) -> &AtomicU64 {
-        &self.words()[VERIFIED..][..MOST_STORES][store_index]
+        &self.words()[VERIFIED..][..MAX_STORES][store_index]
     }
 
     pub(crate) fn scrub_page(&self) -> &AtomicU64 {
@@ -177,7 +177,7 @@ impl Table {
 
     pub fn verification(&self) -> Verification {
         Verification {
-            instances: (0..MOST_STORES)
+            instances: (0..MAX_STORES)
                 .map(|store_index| self.verified_instance(store_index).load(Relaxed))
                 .collect(),
             scrub_page: self.scrub_page().load(Relaxed),

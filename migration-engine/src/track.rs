@@ -166,20 +166,20 @@ impl Drop for Tracker {
 }
 
 /// Finds the pages that the guest uses: QEMU unmaps all pages, and those mapped again are in use.
-pub struct Reads {
+pub struct ReadTracker {
     pagemap: File,
     base: u64,
     unmapping: Option<JoinHandle<bool>>,
     unmapped: bool,
 }
 
-impl Drop for Reads {
+impl Drop for ReadTracker {
     fn drop(&mut self) {
         self.wait();
     }
 }
 
-impl Reads {
+impl ReadTracker {
     /// `unmap` makes QEMU unmap the pages, and returns whether it could. That is slow, so it runs
     /// on its own thread.
     pub fn start(pagemap: File, base: u64, unmap: impl FnOnce() -> bool + Send + 'static) -> Self {

@@ -7,7 +7,7 @@ use std::collections::BTreeMap;
 use std::time::{Duration, Instant};
 
 use crate::context::{PolicyContext, SetMask, set_indices};
-use crate::{HostTime, News, Profile};
+use crate::{GuestEvent, HostTime, ProcessInfo};
 
 /// The two clocks are compared over about this long, since each is brought up to date only now and then.
 const DECAY_TIME: Duration = Duration::from_millis(200);
@@ -15,7 +15,7 @@ const DECAY_TIME: Duration = Duration::from_millis(200);
 const MAX_ANCESTORS: usize = 64;
 
 pub struct ProcessAccount {
-    pub profile: Profile,
+    pub profile: ProcessInfo,
     pub sets: SetMask,
     pub used_ns: u64,
     runnable: bool,
@@ -39,8 +39,8 @@ pub struct CpuAccounting {
 }
 
 impl CpuAccounting {
-    fn sets_of(&self, profile: &Profile, context: &PolicyContext) -> SetMask {
-        let parent = |of: &Profile| self.accounts.get(&of.ppid).map(|account| &account.profile);
+    fn sets_of(&self, profile: &ProcessInfo, context: &PolicyContext) -> SetMask {
+        let parent = |of: &ProcessInfo| self.accounts.get(&of.ppid).map(|account| &account.profile);
         let ancestors =
             || std::iter::successors(parent(profile), |of| parent(of)).take(MAX_ANCESTORS);
         set_indices(self.covered).fold(0, |sets, index| {
@@ -87,18 +87,23 @@ impl CpuAccounting {
     }
 
     /// Applies and drains the events. Returns whether any process has started, exited or changed.
-    pub fn apply_events(&mut self, events: &mut Vec<News>, context: &mut PolicyContext) -> bool {
-        let reported =
-            |event: &News| if let News::Ran { ns, .. } = event { *ns as f64 } else { 0.0 };
+    pub fn apply_events(
+        &mut self,
+        events: &mut Vec<GuestEvent>,
+        context: &mut PolicyContext,
+    ) -> bool {
+        let reported = |event: &GuestEvent| {
+            if let GuestEvent::Ran { ns, .. } = event { *ns as f64 } else { 0.0 }
+        };
         self.reported_ns += events.iter().map(reported).sum::<f64>();
         let (scale, mut changed) = ((self.real_ns / self.reported_ns).min(1.0), false);
         for event in events.drain(..) {
-            changed |= !matches!(event, News::Ran { .. });
+            changed |= !matches!(event, GuestEvent::Ran { .. });
             match event {
-                News::Restart => self.remove_all(context),
-                News::Ended { pid } => self.remove(pid, context),
-                News::Seen(profile) => self.add_or_update(profile, context),
-                News::Ran { pid, ns, runnable } => {
+                GuestEvent::Restart => self.remove_all(context),
+                GuestEvent::Ended { pid } => self.remove(pid, context),
+                GuestEvent::Seen(profile) => self.add_or_update(profile, context),
+                GuestEvent::Ran { pid, ns, runnable } => {
                     let Some(account) = self.accounts.get_mut(&pid) else { continue };
                     let charge = (ns as f64 * scale) as u64;
                     account.used_ns += charge;
@@ -111,7 +116,7 @@ impl CpuAccounting {
         changed
     }
 
-    fn add_or_update(&mut self, profile: Profile, context: &mut PolicyContext) {
+    fn add_or_update(&mut self, profile: ProcessInfo, context: &mut PolicyContext) {
         let (pid, sets) = (profile.id.pid, self.sets_of(&profile, context));
         match self.accounts.get_mut(&pid).filter(|account| account.profile.id == profile.id) {
             Some(account) => {

@@ -8,7 +8,7 @@ use yagura_qemu::files::FileError;
 use crate::accounting::{CpuAccounting, ProcessAccount};
 use crate::context::{PolicyContext, SetMask};
 use crate::selector::Pattern;
-use crate::{ByHand, Guest, Id, News, Policy, Profile, Role};
+use crate::{Guest, GuestEvent, ManualHoldChange, Policy, ProcessId, ProcessInfo, Role};
 
 /// How often the list of held processes is sent to a guest again, to renew the lease.
 const RENEWAL_INTERVAL: Duration = Duration::from_millis(400);
@@ -20,13 +20,13 @@ const MIN_RUN_AFTER_MAX_HOLD: Duration = Duration::from_millis(20);
 struct ScheduledVm {
     guest: Box<dyn Guest>,
     accounting: CpuAccounting,
-    manual_holds: BTreeSet<Id>,
+    manual_holds: BTreeSet<ProcessId>,
     /// Whether the accounting has every process, so that a process missing from it has exited.
     is_complete: bool,
     /// What is held, or in a dry run would be.
-    held: Vec<Id>,
+    held: Vec<ProcessId>,
     /// The processes that the guest was last asked to hold.
-    requested: Vec<Id>,
+    requested: Vec<ProcessId>,
     /// When that last changed.
     changed_at: Option<Instant>,
     /// When `held` must be recomputed even if nothing changes.
@@ -46,7 +46,7 @@ impl Target {
         text.parse().map(Self::Pid).or_else(|_| Pattern::new(text).map(Self::Name))
     }
 
-    fn matches(&self, profile: &Profile) -> bool {
+    fn matches(&self, profile: &ProcessInfo) -> bool {
         match self {
             Self::Pid(pid) => *pid == profile.id.pid,
             Self::Name(pattern) => pattern.matches(&profile.name),
@@ -56,12 +56,12 @@ impl Target {
 
 /// Why a manual hold or release failed.
 #[derive(Debug, PartialEq, Eq, thiserror::Error)]
-pub enum Refusal {
+pub enum ManualHoldError {
     #[error("the scheduler is not tracking this VM")]
     NotScheduled,
     /// A retry may succeed.
     #[error("timed out reading the VM's process list")]
-    Late,
+    ScanIncomplete,
     #[error("the VM has no such process")]
     NoSuchProcess,
     #[error("init, kernel threads, qemu-ga and Yagura's own processes are never held")]
@@ -73,11 +73,11 @@ pub enum Refusal {
 pub struct Row<'a> {
     pub vm: &'a str,
     /// `None` stands for all of the VM's processes that have exited.
-    pub process: Option<&'a Profile>,
+    pub process: Option<&'a ProcessInfo>,
     pub used_ns: u64,
     /// Whether it is held, or in a dry run would be.
     pub held: bool,
-    pub by_hand: bool,
+    pub is_manual: bool,
 }
 
 #[derive(Default)]
@@ -90,7 +90,7 @@ pub struct Engine {
     known_sets: usize,
     first_tick: Option<Instant>,
     last_tick: Option<Instant>,
-    events: Vec<News>,
+    events: Vec<GuestEvent>,
 }
 
 impl Engine {
@@ -126,7 +126,7 @@ impl Engine {
     pub fn add(&mut self, vm: &str, guest: Box<dyn Guest>) {
         self.remove(vm);
         let ((accounting, held, requested), manual_holds) =
-            (Default::default(), guest.held_by_hand().into_iter().collect());
+            (Default::default(), guest.manual_holds().into_iter().collect());
         self.vms.insert(
             vm.into(),
             ScheduledVm {
@@ -162,14 +162,14 @@ impl Engine {
     }
 
     /// Manually holds or releases the processes that match now, from the next quantum on. Returns them.
-    pub fn by_hand(
+    pub fn set_manual_hold(
         &mut self,
         vm: &str,
         target: &Target,
         hold: bool,
         now: Instant,
-    ) -> Result<Vec<Profile>, Refusal> {
-        let scheduled = self.vms.get_mut(vm).ok_or(Refusal::NotScheduled)?;
+    ) -> Result<Vec<ProcessInfo>, ManualHoldError> {
+        let scheduled = self.vms.get_mut(vm).ok_or(ManualHoldError::NotScheduled)?;
         let is_current =
             scheduled.read_events(now, true, &mut self.events, &mut self.policy.context());
         scheduled.computed_for = None;
@@ -185,23 +185,23 @@ impl Engine {
                 false => scheduled.manual_holds.contains(&profile.id),
             });
         match (eligible.is_empty(), others.is_empty(), hold) {
-            (true, _, true) if !is_current => return Err(Refusal::Late),
-            (true, true, _) => return Err(Refusal::NoSuchProcess),
-            (true, false, true) => return Err(Refusal::Exempt),
-            (true, false, false) => return Err(Refusal::NotHeld),
+            (true, _, true) if !is_current => return Err(ManualHoldError::ScanIncomplete),
+            (true, true, _) => return Err(ManualHoldError::NoSuchProcess),
+            (true, false, true) => return Err(ManualHoldError::Exempt),
+            (true, false, false) => return Err(ManualHoldError::NotHeld),
             (false, ..) => {}
         }
-        for Profile { id, .. } in &eligible {
+        for ProcessInfo { id, .. } in &eligible {
             let _ = if hold {
                 scheduled.manual_holds.insert(*id)
             } else {
                 scheduled.manual_holds.remove(id)
             };
         }
-        scheduled.guest.note_by_hand(if hold {
-            ByHand::Held(&eligible)
+        scheduled.guest.record_manual_hold(if hold {
+            ManualHoldChange::Held(&eligible)
         } else {
-            ByHand::Released(&eligible)
+            ManualHoldChange::Released(&eligible)
         });
         Ok(eligible)
     }
@@ -260,7 +260,7 @@ impl Engine {
                     process,
                     used_ns: account.used_ns,
                     held,
-                    by_hand,
+                    is_manual: by_hand,
                 })
             });
             running.chain([Row {
@@ -268,7 +268,7 @@ impl Engine {
                 process: None,
                 used_ns: scheduled.accounting.exited_ns,
                 held: false,
-                by_hand: false,
+                is_manual: false,
             }])
         })
     }
@@ -279,7 +279,7 @@ impl Engine {
     }
 
     /// What a VM has been told to hold.
-    pub fn held(&self, vm: &str) -> &[Id] {
+    pub fn held(&self, vm: &str) -> &[ProcessId] {
         self.vms.get(vm).map_or(&[], |scheduled| &scheduled.requested)
     }
 }
@@ -290,11 +290,12 @@ impl ScheduledVm {
         &mut self,
         now: Instant,
         fresh: bool,
-        events: &mut Vec<News>,
+        events: &mut Vec<GuestEvent>,
         context: &mut PolicyContext,
     ) -> bool {
-        let (is_current, was_complete) = (self.guest.news(now, fresh, events), self.is_complete);
-        let has_restarted = events.iter().any(|event| matches!(event, News::Restart));
+        let (is_current, was_complete) =
+            (self.guest.poll_events(now, fresh, events), self.is_complete);
+        let has_restarted = events.iter().any(|event| matches!(event, GuestEvent::Restart));
         self.is_complete = fresh && is_current || was_complete && !has_restarted;
         if self.accounting.apply_events(events, context) || self.is_complete != was_complete {
             self.computed_for = None;
@@ -312,13 +313,13 @@ impl ScheduledVm {
         now: Instant,
     ) {
         let accounts = &mut self.accounting.accounts;
-        let is_gone = |id: &Id| {
+        let is_gone = |id: &ProcessId| {
             self.is_complete
                 && accounts.get(&id.pid).is_none_or(|account| account.profile.id != *id)
         };
         self.manual_holds
             .extract_if(.., is_gone)
-            .for_each(|id| self.guest.note_by_hand(ByHand::Gone(id)));
+            .for_each(|id| self.guest.record_manual_hold(ManualHoldChange::Gone(id)));
         let was_due = self.next_update.is_some_and(|at| at <= now);
         let mut next = None::<Instant>;
         self.held.clear();

@@ -21,20 +21,20 @@ mod tests;
 
 use std::time::Instant;
 
-pub use engine::{Engine, Refusal, Row, Target};
+pub use engine::{Engine, ManualHoldError, Row, Target};
 pub use policy::Policy;
 pub use selector::Pattern;
 
 /// Identifies a process uniquely, which a pid alone does not, since pids are reused.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
-pub struct Id {
+pub struct ProcessId {
     pub pid: u32,
     pub start_ns: u64,
 }
 
 #[derive(Clone, Debug, PartialEq, Eq)]
-pub struct Profile {
-    pub id: Id,
+pub struct ProcessInfo {
+    pub id: ProcessId,
     pub ppid: u32,
     pub uid: u32,
     pub name: String,
@@ -46,18 +46,18 @@ pub struct Profile {
 pub enum Role {
     Ordinary,
     /// Accounted for like any other process, but never held.
-    Vital,
+    Exempt,
     /// A kernel thread or one of Yagura's own processes. It is in no set, since the work that it does
     /// on behalf of other processes would otherwise cause them to be held.
-    Service,
+    System,
 }
 
 #[derive(Clone, Debug)]
-pub enum News {
+pub enum GuestEvent {
     /// All known processes are gone, as after a reboot.
     Restart,
     /// A process is new, or has changed. Parents come before their children.
-    Seen(Profile),
+    Seen(ProcessInfo),
     /// A process ran for `ns` by the guest's clock, which includes time stolen by the host.
     Ran {
         pid: u32,
@@ -79,11 +79,11 @@ pub struct HostTime {
 
 /// A change to the manual holds, which are those from `yagura hold`.
 #[derive(Clone, Copy, Debug)]
-pub enum ByHand<'a> {
-    Held(&'a [Profile]),
-    Released(&'a [Profile]),
+pub enum ManualHoldChange<'a> {
+    Held(&'a [ProcessInfo]),
+    Released(&'a [ProcessInfo]),
     /// The process no longer exists.
-    Gone(Id),
+    Gone(ProcessId),
 }
 
 pub trait Guest: Send {
@@ -92,14 +92,14 @@ pub trait Guest: Send {
     /// Appends the events since the last call. It must not block for long.
     /// With `fresh`, it must not put off looking for new processes. Returns whether the events
     /// are complete.
-    fn news(&mut self, now: Instant, fresh: bool, events: &mut Vec<News>) -> bool;
+    fn poll_events(&mut self, now: Instant, fresh: bool, events: &mut Vec<GuestEvent>) -> bool;
 
     /// Asks for exactly these processes to be held. The call is repeated every 400 ms while there are
     /// any, and the guest must release them when the calls stop.
-    fn hold(&mut self, processes: &[Id]);
+    fn hold(&mut self, processes: &[ProcessId]);
 
     /// The processes that were held manually before this guest was added to the engine.
-    fn held_by_hand(&self) -> Vec<Id>;
+    fn manual_holds(&self) -> Vec<ProcessId>;
 
-    fn note_by_hand(&mut self, change: ByHand);
+    fn record_manual_hold(&mut self, change: ManualHoldChange);
 }

@@ -8,7 +8,7 @@ use std::time::Duration;
 use serde::Deserialize;
 use serde::de::{self, Deserializer};
 use toml::Spanned;
-use yagura_qemu::files::{self, FileError, Span};
+use yagura_qemu::files::{self, FileError, TimeSpan};
 
 use crate::context::{MAX_PERIOD, PolicyContext, SetMask};
 use crate::lua::Script;
@@ -112,18 +112,18 @@ macro_rules! selector_table {
     };
 }
 
-selector_table!(Idle { threshold: Option<Percent>, delay: Option<Span> });
+selector_table!(Idle { threshold: Option<Percent>, delay: Option<TimeSpan> });
 selector_table!(Level {});
 selector_table!(Weighted { weight: f64 });
 selector_table!(Cap { limit: Percent });
-selector_table!(Yield { to: Pattern, threshold: Option<Percent>, delay: Option<Span> });
+selector_table!(Yield { to: Pattern, threshold: Option<Percent>, delay: Option<TimeSpan> });
 
 #[derive(Deserialize)]
 #[serde(deny_unknown_fields)]
 struct Priority {
     order: Vec<Level>,
     threshold: Option<Percent>,
-    delay: Option<Span>,
+    delay: Option<TimeSpan>,
 }
 
 #[derive(Deserialize)]
@@ -135,9 +135,9 @@ struct Share {
 #[derive(Default, Deserialize)]
 #[serde(default, deny_unknown_fields)]
 struct File {
-    quantum: Option<Spanned<Span>>,
+    quantum: Option<Spanned<TimeSpan>>,
     autonomous: Option<Spanned<Percent>>,
-    max_hold: Option<Spanned<Span>>,
+    max_hold: Option<Spanned<TimeSpan>>,
     idle: Vec<Spanned<Idle>>,
     priority: Vec<Spanned<Priority>>,
     share: Vec<Spanned<Share>>,
@@ -164,7 +164,7 @@ fn require(condition: bool, problem: &str) -> Result<(), String> {
 fn threshold(
     context: &mut PolicyContext,
     share: Option<Percent>,
-    delay: Option<Span>,
+    delay: Option<TimeSpan>,
 ) -> Result<Threshold, String> {
     let quanta = delay
         .map_or(DEFAULT_DELAY, |delay| delay.0)

@@ -2,7 +2,7 @@
 
 use regex::{Regex, RegexBuilder};
 
-use crate::{Profile, Role};
+use crate::{ProcessInfo, Role};
 
 /// A regular expression that must match a whole name.
 #[derive(Clone, Debug)]
@@ -53,12 +53,12 @@ impl Selector {
 
     pub fn matches<'a>(
         &self,
-        process: &Profile,
-        mut ancestors: impl Iterator<Item = &'a Profile>,
+        process: &ProcessInfo,
+        mut ancestors: impl Iterator<Item = &'a ProcessInfo>,
     ) -> bool {
         let path = &process.cgroup;
         let mut groups = path.match_indices('/').map(|(at, _)| &path[..at.max(1)]).chain([&**path]);
-        process.role != Role::Service
+        process.role != Role::System
             && self.process.as_ref().is_none_or(|pattern| pattern.matches(&process.name))
             && self.user.is_none_or(|uid| uid == process.uid)
             && self.cgroup.as_ref().is_none_or(|pattern| groups.any(|group| pattern.matches(group)))

@@ -12,10 +12,10 @@ const QUANTUM: u64 = 10_000_000;
 #[derive(Default)]
 struct SimulatedGuest {
     time: HostTime,
-    events: Vec<News>,
+    events: Vec<GuestEvent>,
     /// By pid: whether it wants to run, and how long it really has.
     processes: BTreeMap<u32, (bool, u64)>,
-    held: Vec<Id>,
+    held: Vec<ProcessId>,
     orders: usize,
     is_slow: bool,
 }
@@ -25,13 +25,13 @@ impl Guest for Arc<Mutex<SimulatedGuest>> {
         self.lock().unwrap().time
     }
 
-    fn held_by_hand(&self) -> Vec<Id> {
+    fn manual_holds(&self) -> Vec<ProcessId> {
         Vec::new()
     }
 
-    fn note_by_hand(&mut self, _: crate::ByHand) {}
+    fn record_manual_hold(&mut self, _: crate::ManualHoldChange) {}
 
-    fn news(&mut self, _: Instant, _: bool, events: &mut Vec<News>) -> bool {
+    fn poll_events(&mut self, _: Instant, _: bool, events: &mut Vec<GuestEvent>) -> bool {
         let mut guest = self.lock().unwrap();
         if !guest.is_slow {
             events.append(&mut guest.events);
@@ -39,7 +39,7 @@ impl Guest for Arc<Mutex<SimulatedGuest>> {
         !guest.is_slow
     }
 
-    fn hold(&mut self, processes: &[Id]) {
+    fn hold(&mut self, processes: &[ProcessId]) {
         let mut guest = self.lock().unwrap();
         (guest.held, guest.orders) = (processes.into(), guest.orders + 1);
     }
@@ -60,9 +60,9 @@ fn example(name: &str) -> Policy {
     parse(name, &std::fs::read_to_string(file).unwrap()).unwrap()
 }
 
-fn profile(pid: u32, name: &str) -> Profile {
-    Profile {
-        id: Id { pid, start_ns: 0 },
+fn profile(pid: u32, name: &str) -> ProcessInfo {
+    ProcessInfo {
+        id: ProcessId { pid, start_ns: 0 },
         ppid: 1,
         uid: 0,
         name: name.into(),
@@ -81,19 +81,19 @@ impl Host {
         host
     }
 
-    fn start(&mut self, vm: &'static str, profile: Profile) {
+    fn start(&mut self, vm: &'static str, profile: ProcessInfo) {
         let guest = self.vms.entry(vm).or_default();
         if !self.engine.has(vm) {
             self.engine.add(vm, Box::new(guest.clone()));
         }
         guest.lock().unwrap().processes.insert(profile.id.pid, (true, 0));
-        guest.lock().unwrap().events.push(News::Seen(profile));
+        guest.lock().unwrap().events.push(GuestEvent::Seen(profile));
     }
 
     fn make_idle(&self, vm: &str) {
         let mut guest = self.vms[vm].lock().unwrap();
         guest.processes.get_mut(&9).unwrap().0 = false;
-        guest.events.push(News::Ran { pid: 9, ns: 1, runnable: false });
+        guest.events.push(GuestEvent::Ran { pid: 9, ns: 1, runnable: false });
         guest.time.running_ns += 1;
     }
 
@@ -114,7 +114,7 @@ impl Host {
                     guest.processes.get_mut(&pid).unwrap().1 += ns / busy;
                     guest.time.running_ns += ns / busy;
                     guest.time.waiting_ns += ns - ns / busy;
-                    guest.events.push(News::Ran { pid, ns, runnable: true });
+                    guest.events.push(GuestEvent::Ran { pid, ns, runnable: true });
                 }
             }
             drop(guests);
@@ -145,7 +145,7 @@ fn steal_time_is_not_charged() {
             .collect::<Vec<_>>()
     };
     assert_eq!(charged(&host), [50, 0, 25, 25, 0]);
-    host.vms["b"].lock().unwrap().events.push(News::Ended { pid: 10 });
+    host.vms["b"].lock().unwrap().events.push(GuestEvent::Ended { pid: 10 });
     host.vms["b"].lock().unwrap().time.running_ns += 1;
     host.engine.tick(host.now).unwrap();
     assert_eq!(charged(&host), [50, 0, 25, 25]);
@@ -164,11 +164,11 @@ fn an_idle_process_runs_only_when_nothing_else_does() {
 #[test]
 fn priorities_follow_users_and_ancestors() {
     let mut host = Host::new(example("priority.toml"), &[("web", "lighttpd")]);
-    host.start("db", Profile { uid: 105, ..profile(9, "postgres") });
+    host.start("db", ProcessInfo { uid: 105, ..profile(9, "postgres") });
     host.start("jobs", profile(9, "cron"));
     host.make_idle("jobs");
-    host.start("jobs", Profile { ppid: 9, ..profile(10, "sh") });
-    host.start("jobs", Profile { ppid: 10, ..profile(11, "gzip") });
+    host.start("jobs", ProcessInfo { ppid: 9, ..profile(10, "sh") });
+    host.start("jobs", ProcessInfo { ppid: 10, ..profile(11, "gzip") });
     assert_eq!(host.run(), [0, 0, 0, 0, 100]);
     host.make_idle("web");
     assert_eq!(host.run(), [99, 0, 0, 0, 0]);
@@ -180,9 +180,9 @@ fn priorities_follow_users_and_ancestors() {
 fn shares_apply_while_both_want_to_run() {
     let mut host = Host::new(example("share.toml"), &[("mail", "scanner"), ("media", "encoder")]);
     assert_eq!(host.run(), [11, 89]);
-    host.engine.by_hand("media", &Target::Pid(9), true, host.now).unwrap();
+    host.engine.set_manual_hold("media", &Target::Pid(9), true, host.now).unwrap();
     assert!(host.run()[0] >= 97, "a group that cannot run delays no other");
-    host.engine.by_hand("media", &Target::Pid(9), false, host.now).unwrap();
+    host.engine.set_manual_hold("media", &Target::Pid(9), false, host.now).unwrap();
     host.make_idle("media");
     assert_eq!(host.run(), [100, 0]);
 }
@@ -190,9 +190,9 @@ fn shares_apply_while_both_want_to_run() {
 #[test]
 fn a_cap_spans_vms_and_the_groups_below_its_own() {
     let mut host = Host::new(example("cap.toml"), &[]);
-    host.start("a", Profile { cgroup: "/batch.slice/one.service".into(), ..profile(9, "x") });
-    host.start("b", Profile { cgroup: "/batch.slice".into(), ..profile(9, "y") });
-    host.start("c", Profile { cgroup: "/batch.slices".into(), ..profile(9, "z") });
+    host.start("a", ProcessInfo { cgroup: "/batch.slice/one.service".into(), ..profile(9, "x") });
+    host.start("b", ProcessInfo { cgroup: "/batch.slice".into(), ..profile(9, "y") });
+    host.start("c", ProcessInfo { cgroup: "/batch.slices".into(), ..profile(9, "z") });
     assert_eq!(host.run(), [13, 13, 75]);
 }
 
@@ -222,7 +222,7 @@ fn a_held_process_runs_for_its_autonomous_share_and_after_max_hold() {
 fn nothing_is_held_for_exempt_processes_reused_pids_or_dry_runs() {
     let all = || parse("p", "[[cap]]\nvm = \".*\"\nlimit = \"0%\"").unwrap();
     let mut host = Host::new(all(), &[("a", "x")]);
-    host.start("a", Profile { role: Role::Vital, ..profile(1, "init") });
+    host.start("a", ProcessInfo { role: Role::Exempt, ..profile(1, "init") });
     assert_eq!(host.run(), [100, 0]);
     assert!((20..35).contains(&host.vms["a"].lock().unwrap().orders), "the hold is renewed");
     host.engine.apply(Some(all()), true);
@@ -230,10 +230,13 @@ fn nothing_is_held_for_exempt_processes_reused_pids_or_dry_runs() {
     assert_eq!(host.engine.rows(false).filter(|row| row.held).count(), 1);
 
     host.engine.apply(None, false);
-    assert_eq!(host.engine.by_hand("a", &Target::Pid(1), true, host.now), Err(Refusal::Exempt));
-    host.engine.by_hand("a", &Target::parse("x|init").unwrap(), true, host.now).unwrap();
+    assert_eq!(
+        host.engine.set_manual_hold("a", &Target::Pid(1), true, host.now),
+        Err(ManualHoldError::Exempt)
+    );
+    host.engine.set_manual_hold("a", &Target::parse("x|init").unwrap(), true, host.now).unwrap();
     assert_eq!(host.run(), [100, 0]);
-    host.start("a", Profile { id: Id { pid: 9, start_ns: 7 }, ..profile(9, "x") });
+    host.start("a", ProcessInfo { id: ProcessId { pid: 9, start_ns: 7 }, ..profile(9, "x") });
     assert_eq!(host.run(), [50, 50]);
     assert!(!host.engine.is_active());
 }
@@ -242,9 +245,9 @@ fn nothing_is_held_for_exempt_processes_reused_pids_or_dry_runs() {
 fn a_slow_scan_is_not_reported_as_a_missing_process() {
     let mut host = Host::new(example("idle.toml"), &[("a", "x")]);
     host.start("a", profile(20, "new"));
-    for (is_slow, wanted) in [(true, Err(Refusal::Late)), (false, Ok(1))] {
+    for (is_slow, wanted) in [(true, Err(ManualHoldError::ScanIncomplete)), (false, Ok(1))] {
         host.vms["a"].lock().unwrap().is_slow = is_slow;
-        let held = host.engine.by_hand("a", &Target::Pid(20), true, host.now);
+        let held = host.engine.set_manual_hold("a", &Target::Pid(20), true, host.now);
         assert_eq!(held.map(|held| held.len()), wanted);
     }
 }

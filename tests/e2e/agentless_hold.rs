@@ -103,7 +103,7 @@ fn no_process_stays_stopped_after_a_clear_or_a_daemon_crash() {
     lab.yagura("sched clear").ok();
     apply_policy(&lab, "flicker.lua", toggle_script, "").ok();
     eventually("the daemon is caught in a pause", || {
-        let daemon = lab.daemon("a").unwrap();
+        let daemon = lab.node_pid("a").unwrap();
         signal(daemon, Signal::STOP);
         let is_caught =
             qmp("query-status")["status"] == "paused" && qmp("query-status")["status"] == "paused";

@@ -171,15 +171,15 @@ fn vm_with_disk_and_network_runs_unprivileged_until_stopped() {
 #[test]
 fn vms_survive_a_daemon_restart() {
     for (link, how, why) in [
-        ("vsock", Signal::KILL, "the daemon went away"),
+        ("vsock", Signal::KILL, "the daemon closed the connection"),
         ("serial", Signal::TERM, "the daemon stopped"),
     ] {
         let lab = new_lab();
         let vm = lab.up("web", &with_test_tools(&format!("--link {link}")));
         let (qemu, tool) = (vm.qemu_pid(), start_map_holder(&vm, Mode::Mapped, "orphan"));
 
-        signal(lab.daemon("a").unwrap(), how);
-        eventually("the daemon is dead", || lab.daemon("a").is_none());
+        signal(lab.node_pid("a").unwrap(), how);
+        eventually("the daemon is dead", || lab.node_pid("a").is_none());
         assert_disconnected(tool, why);
         assert_eq!(vm.sh("echo alive").ok(), "alive\n");
 
@@ -203,8 +203,8 @@ fn deferred_reboot_completes_after_the_daemon_dies() {
         signal(tool.tool_pid(), Signal::STOP);
         let _rebooting = vm.sh("reboot -f").start();
         eventually("the reboot is deferred", || vm.show()["state"] == "rebooting");
-        signal(lab.daemon("a").unwrap(), Signal::KILL);
-        eventually("the daemon is dead", || lab.daemon("a").is_none());
+        signal(lab.node_pid("a").unwrap(), Signal::KILL);
+        eventually("the daemon is dead", || lab.node_pid("a").is_none());
 
         if new_daemon {
             // The new daemon has never seen the tool, but still knows that it has guest RAM mapped.
@@ -224,8 +224,8 @@ fn unresponsive_qemu_is_listed_as_unknown_until_it_responds() {
     let lab = new_lab();
     let vm = lab.up("web", "");
     let qemu = vm.qemu_pid();
-    signal(lab.daemon("a").unwrap(), Signal::TERM);
-    eventually("the daemon is dead", || lab.daemon("a").is_none());
+    signal(lab.node_pid("a").unwrap(), Signal::TERM);
+    eventually("the daemon is dead", || lab.node_pid("a").is_none());
     signal(qemu, Signal::STOP);
     lab.yagura("lab start a").ok();
     assert_eq!((vm.show()["state"].as_str(), vm.qemu_pid()), (Some("unknown"), qemu));

@@ -50,10 +50,10 @@ fn each_kind_of_corruption_gives_a_specific_error() {
 
     let file = File::options().write(true).open(&copy).unwrap();
     for (changes, expected) in [
-        (vec![(tasks, words(&[0xdead_0000_0000_0100]))], "wild pointer"),
-        (vec![(tasks, words(&[spare])), (spare, words(&[spare, spare]))], "runs in a cycle"),
+        (vec![(tasks, words(&[0xdead_0000_0000_0100]))], "invalid pointer"),
+        (vec![(tasks, words(&[spare])), (spare, words(&[spare, spare]))], "contains a cycle"),
         (vec![(btf, vec![0; 2])], "BTF is damaged: it does not start"),
-        (vec![(btf + 12, vec![0xff; 4])], "BTF is damaged: it is cut short"),
+        (vec![(btf + 12, vec![0xff; 4])], "BTF is damaged: it is truncated"),
         (vec![(btf + 24, vec![0xff; 4096])], "BTF is damaged: it has a type of an unknown kind"),
         (vec![(table("num_syms"), vec![0xff; 4])], "kallsyms is damaged: it claims millions"),
         (vec![(table("names"), vec![0xff; 1 << 20])], "kallsyms is damaged"),

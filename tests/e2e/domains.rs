@@ -135,7 +135,10 @@ fn domain_stays_on_the_source_when_migration_fails_at_any_stage() {
     for stage in [Stage::Pages, Stage::Devices, Stage::Ready] {
         let relay = Relay::to(lab.address("b"));
         relay.reconnect(hook_at_stage(stage, || false));
-        assert_contains(vm.migrate_command(&relay.address, "--keep 80M").fails(), "lost the link");
+        assert_contains(
+            vm.migrate_command(&relay.address, "--keep 80M").fails(),
+            "lost the connection to the other host",
+        );
         relay.reconnect(|_| true);
         assert_still_on_source(&lab, &a, &b);
     }
@@ -217,7 +220,10 @@ fn virsh_suspend_save_and_migrate_work_with_holds_and_tools_active() {
     vm.record_migration();
     vm.bpf(Mode::Mapped, &client("maps")).ok();
     assert_eq!(domain.sh("dmesg | grep -cE 'BUG:|Oops' || true"), "0\n");
-    assert_contains(lab.log("a"), r#"process="job" cause="libvirt no longer runs it here"#);
+    assert_contains(
+        lab.log("a"),
+        r#"process="job" cause="libvirt no longer runs the domain on this host"#,
+    );
 }
 
 #[test]

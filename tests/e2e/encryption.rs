@@ -157,14 +157,17 @@ fn tampered_pages_stall_the_guest_and_are_never_accepted() {
         frame.bulk.iter_mut().take(1).for_each(|byte| *byte ^= 1);
         true
     });
-    assert_contains(vm.migrate_command(&relay.address, "").fails(), "it was changed on the way");
+    assert_contains(vm.migrate_command(&relay.address, "").fails(), "it was modified in transit");
 
     vm.migrate(&format!("--keep 96M --replicas 1 --store {address}"));
     let stall = || vm.show()["paging"]["stall"].as_str().map(String::from);
     for fault in [StoreFault::Flip, StoreFault::Swap, StoreFault::Replay, StoreFault::Withhold] {
         *store.fault.lock().unwrap() = Some(fault);
-        let expected =
-            if fault == StoreFault::Withhold { "does not have page" } else { "fails its check" };
+        let expected = if fault == StoreFault::Withhold {
+            "does not have page"
+        } else {
+            "failed its integrity check"
+        };
         eventually("the guest stalls", || {
             stall().is_some_and(|why| why.contains(expected) && why.contains(&address))
         });

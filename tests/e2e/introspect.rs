@@ -9,7 +9,7 @@ use std::time::Instant;
 use serde_json::Value;
 use yagura_guest_ram::GuestAddress;
 use yagura_introspect::{GuestOs, PageClass, PageUser};
-use yagura_testkit::{Guest, Lab, PATIENCE, Run, eventually};
+use yagura_testkit::{Guest, Lab, Run, TIMEOUT, eventually};
 
 use crate::{CLIENT, assert_contains, new_lab};
 
@@ -29,7 +29,7 @@ pub fn boot_without_proxy<'a>(lab: &'a Lab, options: &str) -> Guest<'a> {
 }
 
 fn new_deadline() -> Instant {
-    Instant::now() + PATIENCE
+    Instant::now() + TIMEOUT
 }
 
 fn open(vm: &Guest) -> Arc<dyn GuestOs> {

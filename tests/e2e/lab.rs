@@ -33,7 +33,7 @@ fn lab_shell_needs_no_proxy_and_the_lab_is_removed_when_its_owner_exits() {
     .ok();
     let vm = lab.guest("web");
     assert_contains(vm.sh("cat /proc/cmdline").ok(), "lab.test=1");
-    assert_contains(vm.bpf(Mode::Mapped, "true").fails(), "web: it has no link to a proxy");
+    assert_contains(vm.bpf(Mode::Mapped, "true").fails(), "web: the VM has no link to a proxy");
     assert_contains(lab.up_command("web", "").fails(), "already has a guest");
     assert_contains(lab.guest("db").sh("true").fails(), "db: the lab has no running guest");
     assert_eq!(lab.yagura("--host b vm list --json").ok().trim(), "[]");
@@ -45,7 +45,7 @@ fn lab_shell_needs_no_proxy_and_the_lab_is_removed_when_its_owner_exits() {
     eventually("the background job finishes", || vm.sh("ls /tmp").ok().contains("done"));
 
     let (qemu, ram_file) = (vm.qemu_pid(), vm.show()["ram_file"].take());
-    signal(lab.daemon("a").unwrap(), Signal::KILL);
+    signal(lab.node_pid("a").unwrap(), Signal::KILL);
     drop(owner);
     assert_all_gone(&lab);
     assert!(
@@ -101,7 +101,7 @@ pub fn check_demo(lab: &Lab) {
     assert_contains(&shown, ": tracepoint  name tracepoint__syscalls__sys_enter_execve");
     let busy = shown.split("\n== ").find(|part| part.contains("gets busy")).unwrap_or_default();
     assert!(busy.lines().any(|line| line.contains("md5sum") && line.contains("held")), "{shown}");
-    assert_contains(&shown, "\ndemo moved to b in");
+    assert_contains(&shown, "\ndemo migrated to b in");
     assert_contains(&shown, "\nevery file is good");
     assert!(!shown.contains("no proxy answers"), "{shown}");
     assert_all_gone(lab);

@@ -111,6 +111,6 @@ fn guest_keeps_mapped_pages_until_the_tool_unmaps_them() {
     assert_contains(vm.sh("pidof yagura-proxy").ok(), supervisor.trim());
 
     signal(tool.tool_pid(), Signal::CONT);
-    assert_disconnected(tool, "the guest's proxy hung up");
+    assert_disconnected(tool, "the guest proxy closed the connection");
     eventually("the pages are freed", || !vm.sh("bpftool map list").ok().contains("kept"));
 }

@@ -39,8 +39,8 @@ enum Misbehavior {
 
 fn serve(stream: TcpStream, now: &Mutex<Misbehavior>) -> Result<(), Box<dyn std::error::Error>> {
     let misbehavior = *now.lock().unwrap();
-    let challenge = tcp::greet(&stream)?;
-    let mut stream = tcp::as_guest(stream, KEY.as_bytes(), challenge)?;
+    let challenge = tcp::send_challenge(&stream)?;
+    let mut stream = tcp::guest_handshake(stream, KEY.as_bytes(), challenge)?;
     let purpose = frame::read::<Hello>(&stream, MAX_FRAME)?.purpose();
     if purpose == Purpose::Control {
         let mut welcome = Welcome { oldest_version: 1, newest_version: 1, ..Welcome::default() };
@@ -143,7 +143,7 @@ fn invalid_proxy_responses_fail_the_call_without_crashing_the_tool_or_daemon() {
     eventually("all tools are attached", || malicious.show()["proxy"]["tools"] == waiting.len());
     assert_contains(
         run_uname(Misbehavior::Flood).fails(),
-        "256 processes are attached to it, which is the limit",
+        "256 processes are attached to the VM, which is the limit",
     );
     honest.sh("client spin job").ok();
     lab.yagura("hold honest job").ok();

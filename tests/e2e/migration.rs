@@ -44,7 +44,7 @@ fn busy_guest_migrates_both_ways_whole_and_split() {
     shell.expect("waiting");
     let whole = vm.migrate("");
     assert!(whole["tracking"] == "async" && whole["store_bytes"] == 0, "{whole}");
-    assert_contains(lab.yagura("ps web").fails(), "it has moved to b");
+    assert_contains(lab.yagura("ps web").fails(), "the VM was migrated to b");
     vm.sh("touch /tmp/moved").ok();
     assert_contains(shell.succeeds(), "done");
     let before = verify_workload(&vm);
@@ -264,7 +264,7 @@ fn impossible_migrations_are_refused_before_they_start() {
         r#""c" is neither ADDRESS:PORT nor one of the [hosts]"#,
     );
     assert_contains(migrate_error("a", ""), "a VM of this name exists");
-    assert_contains(migrate_error(&lab.address("s1"), ""), "not as a host");
+    assert_contains(migrate_error(&lab.address("s1"), ""), "is not a host certificate");
     assert_contains(
         migrate_error("b", "--keep 1M"),
         "--keep must be between 16 MiB and the VM's 256 MiB",

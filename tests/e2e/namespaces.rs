@@ -108,7 +108,7 @@ fn tcp_connection_survives_migration_between_network_namespaces() {
         vm.yagura("job list").ok().contains("copying")
     });
     hub.sh(&lab, "ip link set host1 down").ok();
-    assert_contains(job.fails(), "it does not answer");
+    assert_contains(job.fails(), "the connection timed out");
     assert_echoes("cut");
     hub.sh(&lab, "ip link set host1 up").ok();
     yagura_testkit::eventually("the other copy is dropped", || {

@@ -3,7 +3,7 @@
 use std::fs;
 
 use yagura_testkit::{Mode, Run, eventually};
-use yagura_wire::places::VSOCK_PORT;
+use yagura_wire::endpoints::VSOCK_PORT;
 
 use crate::lifetimes::start_map_holder;
 use crate::{assert_contains, new_lab, with_test_tools};

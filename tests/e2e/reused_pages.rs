@@ -57,7 +57,7 @@ impl StoppedTool {
 #[track_caller]
 fn check_stopped_tool_across(lab: &Lab, vm: &Guest, event: impl FnOnce()) {
     eventually("the proxy is connected", || vm.show()["proxy"]["connected"] == true);
-    let (tool, daemon) = (StoppedTool::new(vm), lab.daemon("a").unwrap());
+    let (tool, daemon) = (StoppedTool::new(vm), lab.node_pid("a").unwrap());
     signal(daemon, Signal::STOP);
     let _continued = ContinueOnDrop(daemon);
     event();

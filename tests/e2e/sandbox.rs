@@ -160,10 +160,7 @@ fn tool_is_unprivileged_and_options_select_host_or_guest_resources() {
     assert_eq!(sh("--guest-time", "date +%Y; printf '%(%Y)T'").ok(), "2001\n2001\n");
     assert_ne!(sh("", "date +%Y").ok(), "2001\n");
     let explained = sh("--explain", "cat /proc/1/comm /etc/debian_version").start().finish().2;
-    assert_contains(
-        &explained,
-        "openat(/proc/1/comm): guest, since it is a process of the guest's",
-    );
+    assert_contains(&explained, "openat(/proc/1/comm): guest, since it is a guest process");
     assert_contains(&explained, "openat(/etc/debian_version): host, since");
 
     // The second read of the symbols comes from the daemon's cache, which is valid until a module
@@ -224,6 +221,6 @@ fn built_in_probes_work_on_an_opaque_vm_over_tcp() {
     fs::write(lab.dir().join("guests/web/key"), "some other key, long enough").unwrap();
     vm.sh("killall -9 yagura-proxy").ok();
     eventually("the wrong key is reported", || {
-        vm.show()["proxy"]["problem"].to_string().contains("another key")
+        vm.show()["proxy"]["problem"].to_string().contains("a different key")
     });
 }

@@ -145,7 +145,7 @@ fn manual_hold_lasts_until_released_and_each_interruption_is_logged() {
         eventually(cause, || {
             lab.log(vm.host())
                 .lines()
-                .any(|line| line.contains("a hold by hand") && line.contains(cause))
+                .any(|line| line.contains("a manual hold") && line.contains(cause))
         })
     };
     hold();
@@ -154,7 +154,7 @@ fn manual_hold_lasts_until_released_and_each_interruption_is_logged() {
 
     // Holds expire when the daemon hangs.
     hold();
-    yagura_testkit::signal(lab.daemon("a").unwrap(), rustix::process::Signal::STOP);
+    yagura_testkit::signal(lab.node_pid("a").unwrap(), rustix::process::Signal::STOP);
     wait_until_running(&vm, "job");
     lab.kill("a");
     lab.yagura("lab start a").ok();
@@ -164,7 +164,7 @@ fn manual_hold_lasts_until_released_and_each_interruption_is_logged() {
     vm.sh(&format!("kill -STOP {PROXY_PID}")).ok();
     wait_until_running(&vm, "job");
     vm.sh("killall -CONT yagura-proxy").ok();
-    wait_for_log("no order in time");
+    wait_for_log("lease was not renewed in time");
     wait_until_held(&vm, "job");
 
     vm.migrate("--keep 25%");
@@ -174,7 +174,7 @@ fn manual_hold_lasts_until_released_and_each_interruption_is_logged() {
     vm.sh(&format!("mv /sbin/yagura-proxy /; kill -9 {PROXY_PID}")).ok();
     wait_until_running(&vm, "job");
     wait_for_log("the link to the proxy is lost");
-    assert_contains(vm.yagura("sched status").ok(), "not all can be held: no proxy answers");
+    assert_contains(vm.yagura("sched status").ok(), "cannot hold all processes: no proxy answers");
     vm.sh("killall job").ok();
     wait_for_log("the process has ended");
 }

@@ -79,11 +79,14 @@ fn check_metrics(lab: &Lab, address: &str) {
 fn standing_tool_is_restarted_and_its_gaps_are_reported() {
     let lab = new_lab();
     let vm = lab.up("web", "--link serial");
-    assert_contains(lab.yagura("tool status").ok(), "NOT COVERED: no [[tool]] is for it");
+    assert_contains(lab.yagura("tool status").ok(), "NOT COVERED: no [[tool]] matches this VM");
     let metrics = TcpListener::bind("127.0.0.1:0").unwrap().local_addr().unwrap().to_string();
     lab.configure("a", TOOLS_CONFIG);
     lab.configure("b", &format!("metrics = '{metrics}'\n{TOOLS_CONFIG}"));
-    assert_contains(lab.log("b"), "some changes take a restart keys=\"metrics\"");
+    assert_contains(
+        lab.log("b"),
+        "only take effect after a restart of the daemon keys=\"metrics\"",
+    );
 
     assert_tool_sees(&lab, &vm, "at-first");
     assert!(
@@ -167,7 +170,7 @@ fn grants_control_access_and_every_request_is_audited() {
     let other_grants = grant(READERS, "web", "read-only") + &grant(OTHERS, "we", "full");
     lab.configure("a", &(grant(OWNERS, "w.*", "full") + &other_grants));
 
-    let run_dir = yagura_wire::places::lab_run_dir(&lab.dir(), "a");
+    let run_dir = yagura_wire::endpoints::lab_run_dir(&lab.dir(), "a");
     for dir in run_dir.ancestors().take_while(|dir| dir.starts_with(lab.scratch())) {
         fs::set_permissions(dir, PermissionsExt::from_mode(0o755)).unwrap();
     }
@@ -275,5 +278,8 @@ fn packaged_config_is_valid_and_the_command_reference_is_current() {
     lab.yagura("enrol me --out host.pem --authority authority.pem").current_dir(lab.scratch()).ok();
     check().ok();
     fs::write(&file, "[[tool]]\nname = 'x'\ncommand = ['true']\noptions = ['--coppy']").unwrap();
-    assert_contains(check().fails(), "[[tool]] \"x\": its options: unexpected argument '--coppy'");
+    assert_contains(
+        check().fails(),
+        "[[tool]] \"x\": invalid options: unexpected argument '--coppy'",
+    );
 }

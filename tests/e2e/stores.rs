@@ -91,8 +91,8 @@ fn no_page_is_lost_to_bit_flips_a_store_rollback_or_a_store_reboot() {
 
     // The second store is lost permanently, and the first store's machine reboots.
     lab.kill("s2");
-    signal(lab.daemon("s1").unwrap(), Signal::TERM);
-    eventually("the store has stopped", || lab.daemon("s1").is_none());
+    signal(lab.node_pid("s1").unwrap(), Signal::TERM);
+    eventually("the store has stopped", || lab.node_pid("s1").is_none());
     fs::remove_dir_all(lab.store_dir("s1")).unwrap();
     lab.yagura("lab start s1").ok();
     vm.sh("killall -CONT client").ok();
@@ -112,9 +112,9 @@ fn two_replicas_survive_any_failure_of_one_store() {
     assert_eq!(paging(&vm)["replicas"], 2);
     let has_problem = |part: &str| paging(&vm)["problems"].to_string().contains(part);
 
-    let hung = lab.daemon("s1").unwrap();
+    let hung = lab.node_pid("s1").unwrap();
     signal(hung, Signal::STOP);
-    eventually("the outage is reported", || has_problem("s1: it does not answer"));
+    eventually("the outage is reported", || has_problem("s1: the connection timed out"));
     eventually("missing replicas are reported", || as_u64(&paging(&vm)["short_bytes"]) > MIB);
     verify_workload(&vm);
     signal(hung, Signal::CONT);
@@ -141,13 +141,13 @@ fn two_replicas_survive_any_failure_of_one_store() {
         vm.migrate_command("a", &format!("--keep 64M --store {alias}")).fails(),
         "under another address",
     );
-    assert_contains(vm.yagura("store drain s1").ok(), "left s1");
+    assert_contains(vm.yagura("store drain s1").ok(), "out of s1");
     eventually("the store is empty", || fs::read_dir(lab.store_dir("s1")).unwrap().count() == 0);
     wait_until_redundant(&vm, "s2");
     *faulty.fault.lock().unwrap() = Some(StoreFault::Flip);
-    eventually("the corruption is detected", || has_problem("fails its check"));
+    eventually("the corruption is detected", || has_problem("failed its integrity check"));
     verify_workload(&vm);
-    assert_contains(vm.yagura("store drain s2 --replicas 1").fails(), "no other store is sound");
+    assert_contains(vm.yagura("store drain s2 --replicas 1").fails(), "no other store is healthy");
     vm.yagura("store add web s1").ok();
     wait_until_redundant(&vm, "s2");
 
@@ -162,7 +162,7 @@ fn two_replicas_survive_any_failure_of_one_store() {
     vm.migrate("--keep 64M");
     assert_eq!(paging(&vm)["stores"], serde_json::json!(["s1"]));
     assert_eq!(paging(&vm)["replicas"], 1);
-    assert_contains(vm.yagura("store add web s2").fails(), "still to delete");
+    assert_contains(vm.yagura("store add web s2").fails(), "has not yet deleted the pages");
     lab.yagura("lab start s2").ok();
     eventually("the store is empty", || fs::read_dir(lab.store_dir("s2")).unwrap().count() == 0);
     vm.yagura("unsplit web").ok();
@@ -177,16 +177,16 @@ fn with_one_replica_the_guest_stalls_for_its_store_and_the_watch_reports_no_hang
     vm.yagura("watch start web --on-anomaly reboot --stall 2s --period 200ms").ok();
     assert_contains(
         vm.migrate("--keep 80M --replicas 1 --store s1")["warnings"].to_string(),
-        "one copy",
+        "only one replica",
     );
     let wait_for_stall =
         || eventually("the guest stalls", || paging(&vm)["stall"].to_string().contains("store s1"));
 
     // A query that needs the store times out with an error that names the store.
     vm.sh("for n in $(seq 100); do sleep 9999 >/dev/null 2>&1 & done; client spend 90").ok();
-    let hung = lab.daemon("s1").unwrap();
+    let hung = lab.node_pid("s1").unwrap();
     signal(hung, Signal::STOP);
-    assert_contains(vm.yagura("ps web").fails(), "store s1: it does not answer");
+    assert_contains(vm.yagura("ps web").fails(), "store s1: the connection timed out");
 
     lab.kill("s1");
     wait_for_stall();
@@ -224,7 +224,9 @@ fn full_store_stalls_the_guest_until_another_is_added_and_a_stalled_guest_can_be
     vm.yagura("store drain s1").ok();
     store.pages.reserve("other", store.pages.room("other").unwrap()).unwrap();
     let mut filling = vm.sh("client spend 90").start();
-    eventually("the guest stalls", || paging(&vm)["stall"].to_string().contains("it is full"));
+    eventually("the guest stalls", || {
+        paging(&vm)["stall"].to_string().contains("the store is full")
+    });
     vm.yagura("store add web s2").ok();
     filling.succeeds();
     verify_workload(&vm);
@@ -247,7 +249,7 @@ fn guest_stalled_on_a_hung_store_does_not_end_holds_in_another_guest() {
     other.sh("client spin job").ok();
     vm.migrate("--keep 64M --replicas 1 --store s1");
     other.migrate("");
-    let hung = lab.daemon("s1").unwrap();
+    let hung = lab.node_pid("s1").unwrap();
     other.yagura("hold other job").ok();
     wait_until_held(&other, "job");
     wait_for_page_ins(&vm, 20_000);

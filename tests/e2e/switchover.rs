@@ -98,7 +98,7 @@ fn at_most_one_copy_runs_while_the_link_is_cut_and_exactly_one_afterwards() {
                 "past its commit point",
             );
         } else {
-            assert_contains(job.fails(), "lost the link");
+            assert_contains(job.fails(), "lost the connection to the other host");
             assert_ne!(vm_states(&lab, &vm)[1], "running", "{stage:?}");
             verify_workload(&vm);
         }
@@ -135,7 +135,7 @@ fn cancel_at_any_stage_leaves_the_vm_unchanged() {
     let vm = boot_busy_guest(&lab, &crate::workload::direct_io_disk(&lab));
     for stage in [Stage::Accepted, Stage::Pages, Stage::Devices, Stage::Ready] {
         let (id, _relay, barrier) = start_migration_blocked_at(&lab, &vm, stage);
-        assert_contains(vm.migrate_command("b", "").fails(), &format!("job {id} is still at work"));
+        assert_contains(vm.migrate_command("b", "").fails(), &format!("job {id} is still running"));
         let mut cancel = vm.yagura(&format!("job cancel {id} --json")).start();
         eventually("the migration rolls back", || {
             vm.yagura("job list --json").ok().contains("rolling back")

@@ -6,7 +6,7 @@ use std::time::Instant;
 
 use rustix::process::Signal;
 use yagura_introspect::{Btf, Description};
-use yagura_testkit::{Guest, PATIENCE, Run, signal};
+use yagura_testkit::{Guest, Run, TIMEOUT, signal};
 use yagura_walk::{Fault, Kernel, Memory};
 
 /// The bytes to write at each virtual address.
@@ -37,7 +37,7 @@ pub struct Tamper<'a> {
 impl<'a> Tamper<'a> {
     /// Valid for one boot of the guest, on any host.
     pub fn new(vm: &'a Guest) -> Self {
-        let deadline = Instant::now() + PATIENCE;
+        let deadline = Instant::now() + TIMEOUT;
         let os = yagura_introspect::open_file(&vm.ram_file(), deadline).unwrap();
         Self { vm, kernel: os.describe(deadline).unwrap() }
     }

@@ -56,7 +56,7 @@ fn isolation_levels(vm: &Guest) -> Vec<&'static str> {
     }
     assert_contains(
         vm.yagura("watch start web --isolation kvm").fails(),
-        "the `kvm` level cannot be used here",
+        "cannot use --isolation kvm on this host",
     );
     // Bypasses the test harness, which hides what a passing test prints.
     fs::write("/dev/stderr", "NOT TESTED: the kvm level of `yagura watch`, for want of /dev/kvm\n")
@@ -220,9 +220,9 @@ fn failed_kernel_is_reported_and_rebooted_within_a_limit_and_a_failed_monitor_is
     for level in &isolation_levels(&vm)[1..] {
         start_watch(&vm, &format!("--isolation {level}"));
         let how = if *level == "kvm" {
-            ["crashed", "spins", "tried to write"]
+            ["crashed", "is stuck in a loop", "tried to write"]
         } else {
-            ["SIGILL", "spins", "SIGSEGV"]
+            ["SIGILL", "is stuck in a loop", "SIGSEGV"]
         };
         for (count, (drill, how)) in (1..).zip(["crash", "spin", "write"].into_iter().zip(how)) {
             let monitor = watch_status(&vm)["monitor_pid"].clone();
@@ -328,7 +328,7 @@ fn watch_follows_a_migration_and_does_not_report_a_pause_or_stall_as_a_hang() {
     };
     let mut monitor = Monitor::connect(&socket);
     monitor.run("stop", json!({}));
-    assert_waiting("it is paused");
+    assert_waiting("the VM is paused");
     assert_eq!(vm.show()["state"], "paused");
     monitor.run("cont", json!({}));
 
@@ -336,7 +336,7 @@ fn watch_follows_a_migration_and_does_not_report_a_pause_or_stall_as_a_hang() {
     let change = vec![(kernel.symbol("linux_banner"), b"Minix".into())];
     let before = kernel.apply(&change);
     assert_contains(next_finding(&vm, &mut 0), "rodata reported");
-    signal(lab.daemon("a").unwrap(), Signal::STOP);
+    signal(lab.node_pid("a").unwrap(), Signal::STOP);
     monitor.run("stop", json!({}));
     fs::write(lab.dir().join("a/vms/web/paused"), "").unwrap();
     lab.kill("a");
@@ -349,7 +349,7 @@ fn watch_follows_a_migration_and_does_not_report_a_pause_or_stall_as_a_hang() {
     vm.sh("client churn 128 2000").ok();
     vm.migrate("--keep 128M --replicas 1 --store s1");
     vm.sh("client spend 150").ok();
-    let store = lab.daemon("s1").unwrap();
+    let store = lab.node_pid("s1").unwrap();
     signal(store, Signal::STOP);
     std::thread::sleep(std::time::Duration::from_secs(4));
     signal(store, Signal::CONT);

@@ -18,7 +18,7 @@ fn kdump_kernel_is_not_rebooted() {
     let _dying = vm.sh("echo c >/proc/sysrq-trigger").start();
     let found = next_finding(&vm, &mut 0);
     assert_contains(&found, "panic reported");
-    assert_contains(&found, "not rebooted: its kdump kernel is saving a crash dump");
+    assert_contains(&found, "not rebooted: the guest's kdump kernel is saving a crash dump");
     eventually("the kdump kernel runs", || {
         vm.sh("test -e /proc/vmcore").start().finish().0.success()
     });

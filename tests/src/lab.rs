@@ -86,7 +86,7 @@ impl Lab {
     }
 
     /// The pid of a host's daemon or of a store, if it is running.
-    pub fn daemon(&self, node: &str) -> Option<u32> {
+    pub fn node_pid(&self, node: &str) -> Option<u32> {
         Some(self.node(node)["pid"].as_u64()? as u32)
     }
 
@@ -116,17 +116,17 @@ impl Lab {
                 .map(|it| self.log(host).matches(it).count())
         };
         let earlier = reloads();
-        crate::signal(self.daemon(host).unwrap(), rustix::process::Signal::HUP);
+        crate::signal(self.node_pid(host).unwrap(), rustix::process::Signal::HUP);
         crate::eventually("the config is read", || reloads() != earlier);
     }
 
     /// Kills a node, and waits until it is dead.
     pub fn kill(&self, node: &str) {
         crate::signal(
-            self.daemon(node).expect("the node is running"),
+            self.node_pid(node).expect("the node is running"),
             rustix::process::Signal::KILL,
         );
-        crate::eventually("the node is dead", || self.daemon(node).is_none());
+        crate::eventually("the node is dead", || self.node_pid(node).is_none());
     }
 }
 

@@ -27,12 +27,12 @@ pub use redis::Redis;
 pub use relay::{Frame, Relay};
 
 /// Far longer than anything should take, on a slow and busy machine.
-pub const PATIENCE: Duration = Duration::from_secs(240);
+pub const TIMEOUT: Duration = Duration::from_secs(240);
 
 /// Polls until `condition` is true, and panics after [`TIMEOUT`]. `what` describes the condition.
 #[track_caller]
 pub fn eventually(what: &str, condition: impl FnMut() -> bool) {
-    eventually_within(PATIENCE, what, condition);
+    eventually_within(TIMEOUT, what, condition);
 }
 
 #[track_caller]

@@ -6,7 +6,7 @@ use std::path::Path;
 
 use serde_json::{Value, json};
 
-use crate::{PATIENCE, eventually};
+use crate::{TIMEOUT, eventually};
 
 pub struct Monitor {
     socket: BufReader<UnixStream>,
@@ -21,7 +21,7 @@ impl Monitor {
             socket.is_some()
         });
         let socket = socket.unwrap();
-        socket.set_read_timeout(Some(PATIENCE)).unwrap();
+        socket.set_read_timeout(Some(TIMEOUT)).unwrap();
         let mut monitor = Self { socket: BufReader::new(socket), events: Vec::new() };
         monitor.run("qmp_capabilities", json!({}));
         monitor

@@ -6,7 +6,7 @@ use std::sync::mpsc::{self, Receiver};
 use std::thread::{self, JoinHandle};
 use std::time::{Duration, Instant};
 
-use crate::PATIENCE;
+use crate::TIMEOUT;
 
 pub trait Run {
     /// Starts the command, with its standard streams piped.
@@ -98,7 +98,7 @@ impl Running {
 
     #[track_caller]
     pub fn expect_any(&mut self, texts: &[&str]) -> String {
-        let deadline = Instant::now() + PATIENCE;
+        let deadline = Instant::now() + TIMEOUT;
         while let Some(line) = self.next_line(deadline) {
             if texts.iter().any(|text| line.contains(text)) {
                 return line;
@@ -122,7 +122,7 @@ impl Running {
     /// Closes its input and waits. Returns its status, output and error output.
     #[track_caller]
     pub fn finish(&mut self) -> (ExitStatus, String, String) {
-        self.finish_within(PATIENCE)
+        self.finish_within(TIMEOUT)
     }
 
     #[track_caller]
@@ -154,7 +154,7 @@ impl Running {
 
     #[track_caller]
     pub fn succeeds(&mut self) -> String {
-        self.succeeds_within(PATIENCE)
+        self.succeeds_within(TIMEOUT)
     }
 
     #[track_caller]

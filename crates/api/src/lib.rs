@@ -11,7 +11,7 @@ use std::path::{Path, PathBuf};
 use hyper_util::rt::TokioIo;
 use tokio::net::UnixStream;
 use tonic::transport::{Channel, Endpoint};
-use yagura_wire::places::CONTROL_SOCKET;
+use yagura_wire::endpoints::CONTROL_SOCKET;
 
 pub use generated::*;
 pub use tonic::Code;

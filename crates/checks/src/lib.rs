@@ -23,7 +23,7 @@ use yagura_walk::{Kernel, Memory, Result};
 pub use bytes::GAP;
 pub use input::CheckInput;
 use mapped_ram::MappedRam;
-pub use mapped_ram::{Mappings, Order};
+pub use mapped_ram::{Mappings, MonitorRequest};
 use report::Report;
 
 /// The report of a pass, and the state that it keeps for the next. All zeros is the initial state.
@@ -43,7 +43,7 @@ fn pass(
     let kernel = Kernel { memory, map: input.plan.address_map() };
     report.clear();
     let outcomes = [
-        liveness::sample(&kernel, &input.plan.liveness, &mut report.pulse),
+        liveness::sample(&kernel, &input.plan.liveness, &mut report.liveness),
         bytes::check(&kernel, input, report),
         modules::check(&kernel, &input.plan.modules, report),
         tasks::check(&kernel, input.plan, listed, tracker, report),

@@ -14,7 +14,7 @@ use crate::{CheckInput, CheckState};
 const MAX_STEPS: u64 = 8 << 20;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub enum Order {
+pub enum MonitorRequest {
     Pass,
     /// Reply without doing any work.
     Wake,
@@ -24,7 +24,7 @@ pub enum Order {
     Write,
 }
 
-impl Order {
+impl MonitorRequest {
     pub fn from_number(number: u8) -> Option<Self> {
         [Self::Pass, Self::Wake, Self::Crash, Self::Spin, Self::Write]
             .get(usize::from(number))
@@ -46,17 +46,19 @@ impl Mappings {
     ///
     /// `ram` must map every region in the input, the input must not change, and nothing else may
     /// write the state. A drill returns only if the isolation failed to stop it.
-    pub unsafe fn execute(&self, request: Order) {
+    pub unsafe fn execute(&self, request: MonitorRequest) {
         // SAFETY: the caller guarantees the conditions above.
         unsafe {
             match request {
-                Order::Wake => {}
-                Order::Crash => core::arch::asm!("ud2"),
-                Order::Spin => loop {
+                MonitorRequest::Wake => {}
+                MonitorRequest::Crash => core::arch::asm!("ud2"),
+                MonitorRequest::Spin => loop {
                     core::hint::spin_loop();
                 },
-                Order::Write => self.ram.cast_mut().write_volatile(!self.ram.read_volatile()),
-                Order::Pass => {
+                MonitorRequest::Write => {
+                    self.ram.cast_mut().write_volatile(!self.ram.read_volatile())
+                }
+                MonitorRequest::Pass => {
                     let input =
                         CheckInput::new(core::slice::from_raw_parts(self.input, self.input_len));
                     let used =

@@ -133,7 +133,7 @@ const MAX_PER_CAUSE: u64 = 32;
 #[derive(Clone, Copy, Pod, Zeroable)]
 #[repr(C)]
 pub struct Report {
-    pub pulse: LivenessSample,
+    pub liveness: LivenessSample,
     /// Changes when a module comes or goes.
     pub modules: u64,
     /// Whether something was skipped because the kernel was changing it.

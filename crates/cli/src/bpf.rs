@@ -15,7 +15,7 @@ use nix::unistd::{Gid, Uid};
 use yagura_api::AwaitProxyRequest;
 use yagura_forward::{CARRIER, backstop, names};
 use yagura_sandbox::{Broker, Sandbox, User};
-use yagura_wire::places::TOOL_SOCKET;
+use yagura_wire::endpoints::TOOL_SOCKET;
 
 use crate::{block_on, embedded};
 
@@ -179,14 +179,14 @@ pub fn run(args: Args, run_dir: &Path) -> Result<ExitCode> {
         user: args.user(proxy.tool_user_id)?,
         shim: embedded::SHIM,
         clock_shifts: [clocks.monotonic_ns, clocks.boottime_ns],
-        named: args.host_path.iter().cloned().chain([program]).chain(files).collect(),
+        exposed_paths: args.host_path.iter().cloned().chain([program]).chain(files).collect(),
         scratch: args.scratch,
         syslog: args.syslog,
         network: args.network,
         broker: Broker { daemon: run_dir.join(TOOL_SOCKET), vm: args.vm, copy: args.copy },
     };
     let ended = sandbox.run(command).map_err(|error| eprintln!("yagura: {error}"));
-    ended.map_or(Ok(126.into()), |status| yagura_sandbox::end_like(status))
+    ended.map_or(Ok(126.into()), |status| yagura_sandbox::exit_with_status(status))
 }
 
 /// `None` for a script, or anything else that is not ELF.

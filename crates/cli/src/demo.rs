@@ -10,7 +10,7 @@ use std::{env, thread};
 use anyhow::{Result, anyhow, bail, ensure};
 use rustix::process::{Pid, Signal, kill_process};
 use yagura_lab::{Guest, Lab, find_program};
-use yagura_wire::places::lab_run_dir;
+use yagura_wire::endpoints::lab_run_dir;
 
 use crate::{block_on, embedded, vm};
 

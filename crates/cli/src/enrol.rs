@@ -69,5 +69,5 @@ pub fn revoke(Revoke { name, older, authority }: Revoke, format: Format) -> Resu
 }
 
 fn default_ca_file() -> PathBuf {
-    Lab::from_env().map_or(identity::SYSTEM_AUTHORITY.into(), |lab| lab.authority())
+    Lab::from_env().map_or(identity::SYSTEM_CA.into(), |lab| lab.ca_file())
 }

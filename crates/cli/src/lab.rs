@@ -183,7 +183,7 @@ pub fn run(command: Command, format: Format) -> Result<ExitCode> {
         Command::Start { node } => block_on(lab()?.start(&node))?,
         Command::Down => block_on(lab()?.down())?,
         Command::Helper { vsock, dir } => yagura_lab::helper::run(&dir, vsock)?,
-        Command::Janitor { owner } => block_on(lab()?.outlive(owner))?,
+        Command::Janitor { owner } => block_on(lab()?.run_janitor(owner))?,
     }
     Ok(ExitCode::SUCCESS)
 }

@@ -31,7 +31,7 @@ use std::process::ExitCode;
 
 use anyhow::{Result, bail};
 use clap::{CommandFactory, Parser, Subcommand};
-use yagura_wire::places;
+use yagura_wire::endpoints;
 
 use output::Format;
 
@@ -196,19 +196,19 @@ fn run(Cli { host, json, command }: Cli) -> Result<ExitCode> {
         Command::Doctor(args) => doctor::run(args, &run_dir()?, format)?,
         Command::Lab(command) => return lab::run(command, format),
         Command::Demo => demo::run()?,
-        Command::Keeper { state_dir } => block_on(yagura_daemon::keep(&state_dir))?,
+        Command::Keeper { state_dir } => block_on(yagura_daemon::run_keeper(&state_dir))?,
         Command::Monitor => yagura_watchdog::monitor::serve_process(embedded::MICRO_VM),
-        Command::Meter => match yagura_probes::relay(io::stdout().lock())? {},
+        Command::Meter => match yagura_probes::run_meter(io::stdout().lock())? {},
     }
     Ok(ExitCode::SUCCESS)
 }
 
 fn run_dir(host: Option<&str>) -> Result<PathBuf> {
-    let dir = match (host, places::dir_from_env("YAGURA_LAB")) {
-        (None, _) => places::default_run_dir(),
+    let dir = match (host, endpoints::dir_from_env("YAGURA_LAB")) {
+        (None, _) => endpoints::default_run_dir(),
         (Some(path), _) if path.contains('/') => path.into(),
         (Some(host), Some(lab)) if yagura_lab::HOSTS.contains(&host) => {
-            places::lab_run_dir(&lab, host)
+            endpoints::lab_run_dir(&lab, host)
         }
         (Some(host), _) => {
             bail!(

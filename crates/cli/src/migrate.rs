@@ -10,7 +10,7 @@ use yagura_api::{
     AwaitJobRequest, CancelJobRequest, Client, Error, Job, ListJobsRequest, MigrateRequest,
     UnsplitRequest,
 };
-use yagura_qemu::files::{Size, Span};
+use yagura_qemu::files::{Size, TimeSpan};
 
 use crate::output::{Format, table};
 
@@ -51,12 +51,12 @@ pub struct Migrate {
     bandwidth: Option<Size>,
     /// Target for how long the guest is paused during the switchover [default: 50ms]
     #[arg(long, value_name = "TIME")]
-    downtime: Option<Span>,
+    downtime: Option<TimeSpan>,
     /// Time to spend tracking which pages the guest uses before sending any, such as 10s, so that
     /// those pages are kept on the destination host. Tracking continues during the migration
     /// [default: no wait]
     #[arg(long, value_name = "TIME")]
-    observe: Option<Span>,
+    observe: Option<TimeSpan>,
     /// Number of parallel connections for sending pages [default: the number of cores, from 2 to 8]
     #[arg(long, value_name = "N", value_parser = clap::value_parser!(u32).range(1..))]
     streams: Option<u32>,
@@ -116,7 +116,7 @@ pub async fn migrate(args: Migrate, run_dir: &Path, format: Format) -> Result<()
         yagura_wire::file::read(file).map_err(|error| anyhow!("{}: {error}", file.display()))
     };
     // To the daemon, zero means the default.
-    let micros = |span: Option<Span>| span.map_or(0, |span| (span.0.as_micros() as u64).max(1));
+    let micros = |span: Option<TimeSpan>| span.map_or(0, |span| (span.0.as_micros() as u64).max(1));
     let request = MigrateRequest {
         name: args.vm,
         to: args.to,

@@ -10,7 +10,7 @@ use yagura_api::identity::{Identity, SYSTEM_STORE};
 use yagura_lab::Lab;
 use yagura_page_store::{Folder, PAGE};
 use yagura_qemu::files::Size;
-use yagura_wire::places::dir_from_env;
+use yagura_wire::endpoints::dir_from_env;
 
 const MIN_CAPACITY: Size = Size(2 << 20);
 
@@ -61,7 +61,8 @@ fn is_in_memory(dir: &Path) -> bool {
 
 pub fn serve(Args { listen, capacity, dir, save_dir, identity }: Args) -> Result<()> {
     ensure!(capacity.0 >= MIN_CAPACITY.0, "--capacity must be at least {MIN_CAPACITY}");
-    let default = || Lab::from_env().map_or(SYSTEM_STORE.into(), |lab| lab.store_identity());
+    let default =
+        || Lab::from_env().map_or(SYSTEM_STORE.into(), |lab| lab.store_certificate_file());
     let identity = Identity::load(&identity.unwrap_or_else(default))?;
     let listener = TcpListener::bind(&listen)
         .map_err(|error| anyhow!("cannot listen on {listen}: {error}"))?;

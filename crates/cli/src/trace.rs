@@ -81,7 +81,7 @@ fn catch_stop() -> Result<PipeReader> {
             )
         });
         std::thread::sleep(Duration::from_millis(100));
-        yagura_sandbox::end_like(ExitStatus::from_raw(signal as i32))
+        yagura_sandbox::exit_with_status(ExitStatus::from_raw(signal as i32))
     });
     Ok(reader)
 }
@@ -128,7 +128,7 @@ pub fn probe(topic: Topic, format: Format) -> Result<()> {
         Ok(()) => {
             let mut signal = [0];
             stop.read_exact(&mut signal)?;
-            yagura_sandbox::end_like(ExitStatus::from_raw(signal[0].into()))
+            yagura_sandbox::exit_with_status(ExitStatus::from_raw(signal[0].into()))
         }
         Err(yagura_probes::Error::Io(error)) => Err(error.into()),
         Err(error) => Err(anyhow::anyhow!(printable(&error.to_string()))),

@@ -6,7 +6,7 @@ use std::time::Duration;
 use anyhow::Result;
 use clap::builder::PossibleValuesParser;
 use yagura_api::{DrillWatchRequest, Error, Finding, StartWatchRequest, Watch, WatchRequest};
-use yagura_qemu::files::{Size, Span};
+use yagura_qemu::files::{Size, TimeSpan};
 use yagura_watchdog::{Isolation, Response};
 use yagura_wire::text::escaped;
 
@@ -52,11 +52,11 @@ pub struct Start {
     isolation: Option<String>,
     /// Interval between checks of the guest's kernel [default: 1s]
     #[arg(long, value_name = "TIME")]
-    period: Option<Span>,
+    period: Option<TimeSpan>,
     /// How long the guest's clock or a vCPU may make no progress before that counts as an anomaly
     /// [default: 20s]
     #[arg(long, value_name = "TIME")]
-    stall: Option<Span>,
+    stall: Option<TimeSpan>,
     /// CPU limit for the checks, as a percentage of one host core. Checks run less often if they
     /// would exceed it [default: 5%]
     #[arg(long, value_name = "N%", value_parser = |text: &str| text.trim_end_matches('%').parse::<u32>())]
@@ -68,7 +68,7 @@ pub struct Start {
 
 pub async fn run(command: Command, run_dir: &Path, format: Format) -> Result<()> {
     let mut client = yagura_api::connect(run_dir).await?;
-    let millis = |Span(time)| u32::try_from(time.as_millis()).unwrap_or(u32::MAX);
+    let millis = |TimeSpan(time)| u32::try_from(time.as_millis()).unwrap_or(u32::MAX);
     let answer = match command {
         Command::Start(Start { vm, on_anomaly, isolation, period, stall, budget, max_reboots }) => {
             let (period_ms, stall_ms) = (period.map(millis), stall.map(millis));

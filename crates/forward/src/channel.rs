@@ -8,7 +8,7 @@ use std::time::{Duration, Instant};
 use rustix::event::{PollFd, PollFlags, Timespec, poll};
 use rustix::io::Errno;
 use rustix::net::{self, RecvFlags, SendFlags, Shutdown};
-use yagura_wire::queue::{Bell, HostEnd};
+use yagura_wire::queue::{Doorbell, HostEnd};
 
 use crate::owners::ShimFd;
 
@@ -90,7 +90,7 @@ impl HostDoorbell {
     }
 }
 
-impl Bell for HostDoorbell {
+impl Doorbell for HostDoorbell {
     #[inline]
     fn spin(&mut self, ready: impl Fn() -> bool) -> bool {
         // After this long the worker is busy or waking, and QEMU may need our core for that.
@@ -154,7 +154,7 @@ impl Channel {
     pub fn begin(&mut self) -> &mut Self {
         match self {
             Self::Stream(stream) => stream.deadline = None,
-            Self::Queue(queue) => queue.bell().stream.deadline = None,
+            Self::Queue(queue) => queue.doorbell().stream.deadline = None,
         }
         self
     }

@@ -13,7 +13,7 @@ use std::ptr::NonNull;
 use memmap2::MmapRaw;
 use rustix::fs::MemfdFlags;
 use rustix::io::Errno;
-use yagura_wire::mirror::{Mirror, OutOfBounds, PERF_TAIL, Shared};
+use yagura_wire::mirror::{Mirror, OutOfBounds, PERF_TAIL, SharedMemory};
 use yagura_wire::session::{Changes, Shape};
 
 use crate::Result;
@@ -37,7 +37,7 @@ enum Source {
     /// position up to which the guest has the data, once that is known.
     Relayed { sent: Option<Option<u64>> },
     /// The guest's own pages, read-only.
-    Shared(Shared, Content),
+    Shared(SharedMemory, Content),
 }
 
 struct MappingCopy {
@@ -94,12 +94,12 @@ impl Copies {
         let view = MmapRaw::map_raw(&file).map_err(|_| Errno::NOMEM)?;
         let start = NonNull::new(view.as_mut_ptr()).ok_or(Errno::NOMEM)?;
         // SAFETY: a writable mapping of `len` bytes, kept beside the mirror.
-        let mut mirror = Mirror::new(unsafe { Shared::new(start, len) }, shape);
+        let mut mirror = Mirror::new(unsafe { SharedMemory::new(start, len) }, shape);
         if let Source::Shared(pages, content) = &source {
             if let Content::Array { bytes } = *content {
                 mirror.track_at_most(bytes);
             }
-            mirror.follow(pages);
+            mirror.pull_from(pages);
         }
         self.0.insert(id, MappingCopy { mirror, writable, source, _view: view });
         Ok(file)
@@ -123,7 +123,12 @@ impl Copies {
     }
 
     /// Adds a writable copy of the guest's `pages`, and returns its file.
-    pub fn add_shared(&mut self, id: u64, pages: Shared, content: Content) -> Result<OwnedFd> {
+    pub fn add_shared(
+        &mut self,
+        id: u64,
+        pages: SharedMemory,
+        content: Content,
+    ) -> Result<OwnedFd> {
         let shape = match content {
             Content::Array { .. } => Shape::Plain,
             Content::Position => Shape::Ring,
@@ -137,7 +142,7 @@ impl Copies {
         if let Some(MappingCopy { source: Source::Relayed { sent: Some(sent) }, mirror, .. }) =
             self.0.get_mut(&id)
         {
-            *sent = Some(mirror.known(0));
+            *sent = Some(mirror.peer_value(0));
         }
     }
 
@@ -151,7 +156,7 @@ impl Copies {
         self.0.values_mut().filter(|copy| copy.writable).any(
             |MappingCopy { mirror, source, .. }| match (scope, source) {
                 (Scope::Urgent, Source::Shared(_, Content::PerfControl { ring_bytes })) => {
-                    mirror.memory.load(PERF_TAIL).wrapping_sub(mirror.known(PERF_TAIL))
+                    mirror.memory.load(PERF_TAIL).wrapping_sub(mirror.peer_value(PERF_TAIL))
                         >= *ring_bytes / 8
                 }
                 (_, Source::Shared(_, content)) => scope.includes(*content) && mirror.has_changes(),
@@ -164,7 +169,7 @@ impl Copies {
     pub fn collect_writes(&mut self) -> (Vec<Changes>, bool) {
         let (mut room, mut more, mut all) = (1 << 19, false, Vec::new());
         for (&id, copy) in self.0.iter_mut().filter(|(_, copy)| copy.writable) {
-            let mut changes = Changes::to(id);
+            let mut changes = Changes::for_mapping(id);
             more |= match &mut copy.source {
                 Source::Relayed { sent: Some(Some(sent)) } => {
                     copy.mirror.collect_ring(sent, 4 << 20, &mut changes)
@@ -187,7 +192,7 @@ impl Copies {
     pub fn refresh_shared(&mut self, scope: Scope) -> bool {
         self.0.values_mut().fold(false, |has_changed, copy| match &copy.source {
             Source::Shared(pages, content) if scope.includes(*content) => {
-                copy.mirror.follow(pages) | has_changed
+                copy.mirror.pull_from(pages) | has_changed
             }
             _ => has_changed,
         })

@@ -143,7 +143,7 @@ fn is_obviously_host(number: i64, args: &Args) -> bool {
     match number {
         libc::SYS_ioctl => {
             !is_guest(args[0] as i32)
-                && !yagura_wire::tables::sockets::is_about_interface(args[1] as u32)
+                && !yagura_wire::tables::sockets::is_interface_query(args[1] as u32)
         }
         _ => syscalls::find(number).is_some_and(|call| {
             matches!(call.args[0], Arg::Dir | Arg::Path)

@@ -114,7 +114,7 @@ impl Marshal {
 
     /// Whether a response writes only what the kernel could have: it stays within the output
     /// buffers, and leaves pointers unchanged or clears them.
-    pub fn admits(&self, result: i64, patches: &[Patch]) -> bool {
+    pub fn is_valid_response(&self, result: i64, patches: &[Patch]) -> bool {
         let blocks = &self.call.blocks;
         let is_in_bounds = |patch: &Patch| {
             blocks.get(patch.block as usize).is_some_and(|block| {
@@ -165,15 +165,15 @@ mod tests {
         marshal.buffer(Slot::Field(0, 0), 4, Flow::In).unwrap();
         marshal.buffer(Slot::Field(0, 8), 4, Flow::Counted).unwrap();
 
-        assert!(!marshal.admits(0, &patch(1, 0, b"x")), "writes to an input");
-        assert!(!marshal.admits(0, &patch(2, 3, b"xy")), "writes past the end");
-        assert!(!marshal.admits(0, &patch(3, 0, b"x")), "writes to no block");
-        assert!(!marshal.admits(0, &patch(0, 15, b"x")), "changes a pointer");
-        assert!(!marshal.admits(5, &[]), "claims more than fits");
-        assert!(marshal.admits(0, &patch(0, 8, &[0; 9])), "clears a pointer");
+        assert!(!marshal.is_valid_response(0, &patch(1, 0, b"x")), "writes to an input");
+        assert!(!marshal.is_valid_response(0, &patch(2, 3, b"xy")), "writes past the end");
+        assert!(!marshal.is_valid_response(0, &patch(3, 0, b"x")), "writes to no block");
+        assert!(!marshal.is_valid_response(0, &patch(0, 15, b"x")), "changes a pointer");
+        assert!(!marshal.is_valid_response(5, &[]), "claims more than fits");
+        assert!(marshal.is_valid_response(0, &patch(0, 8, &[0; 9])), "clears a pointer");
 
         let honest = patch(2, 0, b"abcd");
-        assert!(marshal.admits(4, &honest));
+        assert!(marshal.is_valid_response(4, &honest));
         marshal.write_back(&honest).unwrap();
         assert_eq!(&output, b"abcd");
     }

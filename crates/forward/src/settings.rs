@@ -6,7 +6,7 @@ use std::os::unix::ffi::OsStringExt;
 use std::path::PathBuf;
 use std::sync::OnceLock;
 
-use yagura_wire::places;
+use yagura_wire::endpoints;
 use yagura_wire::tables::paths;
 
 pub mod names {
@@ -83,14 +83,15 @@ pub(crate) fn settings() -> &'static Settings {
             overrides.extend(absolute.map(|path| (paths::normalise(path), side)));
         }
         overrides.sort_by_key(|(path, _)| std::cmp::Reverse(path.len()));
-        let broker = places::dir_from_env(names::BROKER);
+        let broker = endpoints::dir_from_env(names::BROKER);
         Settings {
             vm: env::var(names::VM).unwrap_or_default(),
             copy: is_on(names::COPY),
             refreshes_only_on_wakeup: is_on(names::SPARING),
             explain: is_on(names::EXPLAIN),
             is_sandboxed: broker.is_some(),
-            socket: broker.unwrap_or_else(|| places::default_run_dir().join(places::TOOL_SOCKET)),
+            socket: broker
+                .unwrap_or_else(|| endpoints::default_run_dir().join(endpoints::TOOL_SOCKET)),
             overrides,
         }
     })

@@ -278,7 +278,7 @@ impl Table {
         let shared = self.mappings.iter().filter(|mapping| mapping.vma_count > 0);
         for window in shared.flat_map(|mapping| &mapping.pieces).chain(self.shim_windows.values()) {
             // SAFETY: `remove_range` removes whatever the tool unmaps.
-            unsafe { window.cut_loose() };
+            unsafe { window.detach() };
         }
         let is_detached = |at: usize| {
             let mut pieces = self

@@ -14,8 +14,8 @@ use rustix::net::addr::{SocketAddrArg, SocketAddrLen, SocketAddrOpaque};
 use rustix::net::sockopt::{Timeout, set_socket_timeout};
 use rustix::net::{self, AddressFamily, SocketAddrUnix, SocketFlags, SocketType};
 use vsock::{VMADDR_CID_ANY, VsockAddr};
+use yagura_wire::endpoints::{LAST_PRIVILEGED_PORT, VSOCK_PORT};
 use yagura_wire::mux::{Handle, HostEnd};
-use yagura_wire::places::{LAST_PRIVILEGED_PORT, VSOCK_PORT};
 use yagura_wire::tcp;
 
 /// How long any one step of a handshake may take.
@@ -116,7 +116,7 @@ fn tcp(address: &SocketAddr, key: &Path) -> io::Result<OwnedFd> {
         TcpStream::connect_timeout(address, HANDSHAKE_TIMEOUT)?.into(),
     )?);
     stream.set_nodelay(true)?;
-    with_timeouts(tcp::as_host(stream, &key)?.into())
+    with_timeouts(tcp::host_handshake(stream, &key)?.into())
 }
 
 struct Address(VsockAddr);

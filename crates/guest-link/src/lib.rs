@@ -97,16 +97,16 @@ impl Link {
     }
 
     /// If the link is down, retries now and resets the back-off.
-    pub fn hurry(&self) {
+    pub fn retry_now(&self) {
         self.retry_now.notify_one();
     }
 
     /// Waits for the link to be up, retrying without back-off meanwhile.
-    pub async fn up(&self, deadline: Instant) -> Status {
+    pub async fn wait_until_up(&self, deadline: Instant) -> Status {
         let mut status = self.status();
         let retrying = async {
             while status.borrow_and_update().is_err() {
-                self.hurry();
+                self.retry_now();
                 let _ = tokio::time::timeout(MIN_BACKOFF, status.changed()).await;
             }
         };

@@ -192,7 +192,7 @@ impl RamFile {
 
     /// Fills a hole with what belongs there.
     pub(crate) fn fill_hole(&self, page: u64) -> Result<(), Error> {
-        let (extent, pager) = (Extent::of(page..page + 1), self.steady().pager()?);
+        let (extent, pager) = (Extent::of(page..page + 1), self.suspend_eviction().pager()?);
         match (pager, &self.private) {
             (Some(pager), _) => pager.fetch(extent, Access::Read),
             (_, Some(_)) => self.mirror(extent, &mut Vec::new()),
@@ -201,7 +201,7 @@ impl RamFile {
         }
     }
 
-    pub fn steady(&self) -> EvictionGuard<'_> {
+    pub fn suspend_eviction(&self) -> EvictionGuard<'_> {
         EvictionGuard(self.pager.read().unwrap_or_else(PoisonError::into_inner))
     }
 
@@ -280,7 +280,7 @@ impl RamFile {
             let within = extents.iter().copied().filter(|extent| extent.offset < boot.size);
             return boot.pin(within.collect(), access);
         }
-        let pager = self.steady().pager()?;
+        let pager = self.suspend_eviction().pager()?;
         // Several tools may pin the same ring, so the limit can be above the RAM's size.
         let limit = pager.as_ref().map_or(self.size.saturating_mul(4), |pager| pager.pin_limit());
         let pin = self.pins.pin(extents, access, limit)?;
@@ -324,7 +324,8 @@ impl RamFile {
             return private.read(offset, buffer).map_err(Error::Process);
         }
         while !buffer.is_empty() {
-            let (len, steady) = (buffer.len().min((PAGE - offset % PAGE) as usize), self.steady());
+            let (len, steady) =
+                (buffer.len().min((PAGE - offset % PAGE) as usize), self.suspend_eviction());
             let pager = steady.pager()?;
             match pager.map(|pager| (pager.presence(offset / PAGE), pager)) {
                 Some((Presence::Remote, _)) if !fetch => return Err(Error::Remote),

@@ -9,16 +9,16 @@ use std::io;
 use std::os::fd::{AsFd, AsRawFd, BorrowedFd};
 
 /// The RAM file, opened for one tool to map.
-pub struct Loan(File);
+pub struct MappingGrant(File);
 
-impl Loan {
+impl MappingGrant {
     pub(crate) fn new(file: File, number: u64) -> io::Result<Self> {
         lock(&file, libc::F_OFD_SETLK, libc::F_RDLCK, Some(number))?;
         Ok(Self(file))
     }
 }
 
-impl AsFd for Loan {
+impl AsFd for MappingGrant {
     fn as_fd(&self) -> BorrowedFd<'_> {
         self.0.as_fd()
     }

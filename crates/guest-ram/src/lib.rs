@@ -24,14 +24,14 @@ use std::io;
 use std::path::PathBuf;
 
 pub use file::{EvictionGuard, Pager, Presence, RamFile};
-pub use grant::Loan;
+pub use grant::MappingGrant;
 pub use layout::{Extent, Layout, Region};
 pub use pins::{Access, Pin};
 pub use private::Piece;
 pub use ram::{
-    GuestRam, Hotplugged, allocated_bytes, create_file, free_bytes, is_lent, split_marker,
+    GuestRam, Hotplugged, allocated_bytes, create_file, free_bytes, has_open_grant, split_marker,
 };
-pub use read_only::{Gaze, Holes};
+pub use read_only::{HoleFaultHandler, ReadOnlyMapping};
 pub use vm_memory::GuestAddress;
 pub use window::Window;
 

@@ -9,7 +9,7 @@ use std::sync::{Arc, PoisonError, RwLock};
 use vm_memory::GuestAddress;
 
 use crate::file::{file_error, open};
-use crate::{Access, Error, Extent, Layout, Loan, Pin, RamFile, Region, grant};
+use crate::{Access, Error, Extent, Layout, MappingGrant, Pin, RamFile, Region, grant};
 
 /// The kernel's own limit.
 const MAX_SYMLINKS: usize = 40;
@@ -33,7 +33,7 @@ pub fn free_bytes(dir: &Path) -> io::Result<u64> {
 }
 
 /// Whether any mapping grant for a RAM file is still open or mapped in any process.
-pub fn is_lent(path: &Path) -> Result<bool, Error> {
+pub fn has_open_grant(path: &Path) -> Result<bool, Error> {
     open(path).and_then(|file| grant::is_open(&file, None)).map_err(file_error(path))
 }
 
@@ -209,14 +209,14 @@ impl GuestRam {
     }
 
     /// Opens the file for a tool, which maps only what has been pinned for it.
-    pub fn lend(&self, number: u64) -> Result<Loan, Error> {
+    pub fn grant_mapping(&self, number: u64) -> Result<MappingGrant, Error> {
         open(self.file.path())
-            .and_then(|file| Loan::new(file, number))
+            .and_then(|file| MappingGrant::new(file, number))
             .map_err(|e| self.file.error(e))
     }
 
     /// Whether grant `number`, or with `None` any grant, is still open or mapped in any process.
-    pub fn is_lent(&self, number: Option<u64>) -> Result<bool, Error> {
+    pub fn has_open_grant(&self, number: Option<u64>) -> Result<bool, Error> {
         grant::is_open(&self.file.file, number).map_err(|error| self.file.error(error))
     }
 }
@@ -337,22 +337,22 @@ mod tests {
     fn a_grant_stays_open_until_its_window_is_detached() {
         let (_dir, ram) = ram();
         ram.write(GuestAddress(5 * PAGE), b"five").unwrap();
-        let grant = ram.lend(7).unwrap();
+        let grant = ram.grant_mapping(7).unwrap();
         let (prot, len) = (ProtFlags::READ | ProtFlags::WRITE, 2 * PAGE as usize);
         // SAFETY: no fixed address.
         let window = unsafe { Window::map(grant.as_fd(), [page(9), page(5)], None, len, prot) };
         let window = window.unwrap();
         drop(grant);
-        assert!(ram.is_lent(Some(7)).unwrap() && ram.is_lent(None).unwrap());
-        assert!(!ram.is_lent(Some(8)).unwrap());
+        assert!(ram.has_open_grant(Some(7)).unwrap() && ram.has_open_grant(None).unwrap());
+        assert!(!ram.has_open_grant(Some(8)).unwrap());
 
         let second = (window.start + PAGE as usize) as *mut [u8; 4];
         // SAFETY: the window is mapped and writable, before and after.
         unsafe {
-            window.cut_loose();
+            window.detach();
             assert_eq!(&second.replace(*b"mine"), b"five");
         }
-        assert!(!ram.is_lent(None).unwrap());
+        assert!(!ram.has_open_grant(None).unwrap());
         let mut guest_sees = [0; 4];
         ram.read(GuestAddress(5 * PAGE), &mut guest_sees).unwrap();
         assert_eq!(&guest_sees, b"five");

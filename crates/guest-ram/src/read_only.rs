@@ -18,7 +18,7 @@ use rustix::mm::{UserfaultfdFlags, userfaultfd};
 
 use crate::{Error, PAGE, RamFile};
 
-pub struct Gaze {
+pub struct ReadOnlyMapping {
     // In this order, so that the mapping is dropped first.
     map: MmapRaw,
     uffd: Option<OwnedFd>,
@@ -33,7 +33,7 @@ unsafe fn ioctl<T>(fd: &OwnedFd, request: u32, mut argument: T) -> io::Result<()
     if failed { Err(io::Error::last_os_error()) } else { Ok(()) }
 }
 
-impl Gaze {
+impl ReadOnlyMapping {
     pub fn new(file: &File, is_paged: bool) -> io::Result<Self> {
         // Private, since a userfaultfd takes no shared mapping of a file that cannot be written. With
         // no write to it, it still shows the guest's own pages.
@@ -67,18 +67,18 @@ impl Gaze {
     }
 
     /// To be passed to [`HoleFaultHandler::new`], with [`Self::start`].
-    pub fn guard(&self) -> Option<BorrowedFd<'_>> {
+    pub fn userfaultfd(&self) -> Option<BorrowedFd<'_>> {
         self.uffd.as_ref().map(AsFd::as_fd)
     }
 }
 
 /// The daemon's side of a [`ReadOnlyMapping`]. Its descriptor is readable when a fault is pending.
-pub struct Holes {
+pub struct HoleFaultHandler {
     uffd: OwnedFd,
     start: u64,
 }
 
-impl Holes {
+impl HoleFaultHandler {
     pub fn new(uffd: OwnedFd, start: u64) -> Self {
         Self { uffd, start }
     }
@@ -98,7 +98,7 @@ impl Holes {
     }
 }
 
-impl AsFd for Holes {
+impl AsFd for HoleFaultHandler {
     fn as_fd(&self) -> BorrowedFd<'_> {
         self.uffd.as_fd()
     }

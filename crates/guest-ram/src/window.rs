@@ -68,7 +68,7 @@ impl Window {
     /// # Safety
     ///
     /// The window must still be mapped.
-    pub unsafe fn cut_loose(&self) {
+    pub unsafe fn detach(&self) {
         let (start, len) = (self.start as *mut _, self.len);
         let (prot, flags) = (ProtFlags::READ | ProtFlags::WRITE, MapFlags::PRIVATE);
         // SAFETY: the copy is fresh, the window is made readable before it is read, and only the

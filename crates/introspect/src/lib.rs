@@ -16,7 +16,7 @@ use std::time::Instant;
 pub use file::open_file;
 pub use linux::btf::Btf;
 pub use linux::kallsyms::Symbols;
-pub use linux::mailbox::{Addressee, Letter, Mailbox};
+pub use linux::mailbox::{Mailbox, Signal, TargetTask};
 pub use query::Query;
 use yagura_guest_ram::{GuestAddress, GuestRam};
 pub use yagura_walk::Fault;
@@ -42,7 +42,7 @@ pub enum Error {
     #[error("the guest has too many {0} to list within the limit of 32 MiB")]
     TooMany(&'static str),
     #[error("the program that measures the CPU time of the guest's processes has ended")]
-    Unmetered,
+    MeterEnded,
     #[error("{0}")]
     Ram(String),
     #[error(transparent)]
@@ -182,11 +182,11 @@ pub trait GuestOs: Send + Sync {
 
     /// Looks up processes by pid and start time. Returns those that still exist, and whether each
     /// is stopped.
-    fn addressees(
+    fn find_targets(
         &self,
         wanted: &BTreeSet<(u32, u64)>,
         deadline: Instant,
-    ) -> Result<Vec<(Addressee, bool)>>;
+    ) -> Result<Vec<(TargetTask, bool)>>;
 
     /// Whether a free page may be replaced by zeros. Kernels that poison free pages check their
     /// contents.
@@ -266,7 +266,7 @@ pub trait Meter: Send {
 
     /// A process's start time as the guest's own programs see it, by a clock that counts time in
     /// suspend.
-    fn shown_start_ns(&self, pid: u32, start_ns: u64) -> Option<u64>;
+    fn start_boottime_ns(&self, pid: u32, start_ns: u64) -> Option<u64>;
 }
 
 /// A process that has its own address space.
@@ -279,7 +279,7 @@ pub struct Owner {
 
 /// What a page contains, if that is certain.
 #[derive(Clone, Debug, PartialEq, Eq)]
-pub enum Holding {
+pub enum PageKind {
     /// Part of the system's own image.
     KernelCode,
     /// Part of a file that is mapped executable, and that no process maps for writing.
@@ -294,7 +294,7 @@ pub trait Survey {
 
     /// Classifies a page, and fills `users` with every owner that may map it and the address of
     /// that mapping.
-    fn holding(&self, page: GuestAddress, users: &mut Vec<(usize, u64)>) -> Option<Holding>;
+    fn page_kind(&self, page: GuestAddress, users: &mut Vec<(usize, u64)>) -> Option<PageKind>;
 
     /// The address range of the code of an owner's main program.
     fn code(&self, owner: usize) -> Option<Range<u64>>;

@@ -14,8 +14,8 @@ use std::thread;
 
 use rustix::event::{PollFd, PollFlags, poll};
 use rustix::process::{Pid, PidfdFlags, Signal, kill_process_group, pidfd_open};
+use yagura_wire::endpoints::LAB_PORT_NAME;
 use yagura_wire::frame::{self, MAX_SMALL_FRAME};
-use yagura_wire::places::LAB_PORT_NAME;
 use yagura_wire::shell::report::Report as ReportKind;
 use yagura_wire::shell::{Report, Run};
 

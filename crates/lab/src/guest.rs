@@ -9,7 +9,7 @@ use tokio::time::{Instant, sleep};
 use toml::{Table, Value};
 use yagura_api::{AwaitProxyRequest, Client, ShowVmRequest, StartVmRequest, StopVmRequest, Vm};
 use yagura_qemu::args::{VmDir, has_kernel_vsock, quote};
-use yagura_wire::places::LAB_PORT_NAME;
+use yagura_wire::endpoints::LAB_PORT_NAME;
 use yagura_wire::text::printable;
 
 use crate::helper::GuestDir;

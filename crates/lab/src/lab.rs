@@ -9,7 +9,7 @@ use std::path::{Path, PathBuf};
 use rustix::process::{Pid, PidfdFlags, geteuid};
 use yagura_api::identity::{self, Role};
 use yagura_api::{Client, ListVmsRequest, StopVmRequest};
-use yagura_wire::places::{dir_from_env, lab_run_dir};
+use yagura_wire::endpoints::{dir_from_env, lab_run_dir};
 
 use crate::helper::GuestDir;
 use crate::node::Node;
@@ -79,12 +79,12 @@ impl Lab {
         nodes().chain([CA_DIR, "guests"]).map(|name| self.root.join(name))
     }
 
-    pub fn authority(&self) -> PathBuf {
+    pub fn ca_file(&self) -> PathBuf {
         self.root.join(CA_DIR).join("authority.pem")
     }
 
     /// A certificate file that any store may use to join the lab.
-    pub fn store_identity(&self) -> PathBuf {
+    pub fn store_certificate_file(&self) -> PathBuf {
         self.certificate_file(STORES[0])
     }
 
@@ -167,7 +167,7 @@ impl Lab {
             if HOSTS.contains(&node) { Role::Host } else { Role::Store },
         );
         if !file.exists() {
-            identity::save(&file, &identity::enrol(&self.authority(), node, role)?).at(&file)?;
+            identity::save(&file, &identity::enrol(&self.ca_file(), node, role)?).at(&file)?;
         }
         if role == Role::Host {
             return self.start_host(node).await;
@@ -280,7 +280,7 @@ impl Lab {
     }
 
     /// Waits for the owner to exit, and then takes the lab down.
-    pub async fn outlive(&self, owner: u32) -> Result<(), Error> {
+    pub async fn run_janitor(&self, owner: u32) -> Result<(), Error> {
         let pid = Pid::from_raw(owner as i32);
         if let Some(Ok(owner)) =
             pid.map(|pid| rustix::process::pidfd_open(pid, PidfdFlags::empty()))

@@ -4,7 +4,7 @@ use std::env;
 use std::path::{Path, PathBuf};
 use std::process::{Command, Stdio};
 
-use yagura_wire::places::dir_from_env;
+use yagura_wire::endpoints::dir_from_env;
 
 use crate::{Context, Error};
 

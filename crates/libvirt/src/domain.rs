@@ -9,7 +9,7 @@ use tokio::sync::{Mutex, mpsc};
 
 use crate::rpc::{Connection, Messages, Procedure, qemu, remote};
 use crate::xdr::{Decoder, Encoder};
-use crate::xml::{LINK_ALIAS, LINK_XML, Makeup};
+use crate::xml::{DomainConfig, LINK_ALIAS, LINK_XML};
 use crate::{Error, Result, Uri};
 
 const DEFINE_XML: Procedure = remote(11, "DefineXml");
@@ -38,14 +38,14 @@ const PING_TIMEOUT: Duration = Duration::from_secs(8);
 
 /// A domain as libvirt names it.
 #[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord, Deserialize, Serialize)]
-pub struct Listed {
+pub struct DomainRef {
     pub name: String,
     pub uuid: [u8; 16],
     /// The id of the domain's current run. Negative if it is not running.
     pub id: i32,
 }
 
-impl Listed {
+impl DomainRef {
     pub(crate) fn read(from: &mut Decoder) -> Result<Self> {
         Ok(Self { name: from.text()?, uuid: from.fixed()?, id: from.word()? as i32 })
     }
@@ -99,31 +99,32 @@ impl Hypervisor {
         self.connection().await?.call(procedure, arguments).await
     }
 
-    pub async fn running(&self) -> Result<Vec<Listed>> {
+    pub async fn running(&self) -> Result<Vec<DomainRef>> {
         const ACTIVE: u32 = 1;
         let mut answer =
             self.call(LIST_ALL_DOMAINS, Encoder::default().word(1).word(ACTIVE)).await?;
-        let mut all =
-            (0..answer.word()?).map(|_| Listed::read(&mut answer)).collect::<Result<Vec<_>>>()?;
+        let mut all = (0..answer.word()?)
+            .map(|_| DomainRef::read(&mut answer))
+            .collect::<Result<Vec<_>>>()?;
         all.sort();
         Ok(all)
     }
 
-    pub async fn find(&self, name: &str) -> Result<Listed> {
-        Listed::read(&mut self.call(LOOKUP_BY_NAME, Encoder::default().bytes(name)).await?)
+    pub async fn find(&self, name: &str) -> Result<DomainRef> {
+        DomainRef::read(&mut self.call(LOOKUP_BY_NAME, Encoder::default().bytes(name)).await?)
     }
 }
 
 /// A domain, which libvirt identifies by its UUID.
 pub struct Domain {
     pub hypervisor: Hypervisor,
-    pub listed: Listed,
+    pub listed: DomainRef,
     /// Whether we have begun a migration's last phase, and not ended it.
     pub(crate) has_migration_job: std::sync::atomic::AtomicBool,
 }
 
 impl Domain {
-    pub fn new(uri: Uri, listed: Listed) -> Self {
+    pub fn new(uri: Uri, listed: DomainRef) -> Self {
         Self { hypervisor: Hypervisor::new(uri), listed, has_migration_job: false.into() }
     }
 
@@ -151,8 +152,8 @@ impl Domain {
         pid.filter(has_our_uuid).ok_or(Error::NoProcess(file))
     }
 
-    pub async fn makeup(&self) -> Result<Makeup> {
-        Makeup::parse(
+    pub async fn config(&self) -> Result<DomainConfig> {
+        DomainConfig::parse(
             &self.hypervisor.call(GET_XML_DESC, self.domain_args().word(0)).await?.text()?,
         )
     }
@@ -222,7 +223,7 @@ impl Domain {
         let attach = |xml| {
             self.call_for_effect(ATTACH_DEVICE_FLAGS, self.domain_args().bytes(xml).word(LIVE))
         };
-        if !self.makeup().await?.has_serial_bus {
+        if !self.config().await?.has_serial_bus {
             attach("<controller type='virtio-serial'/>").await?;
         }
         attach(LINK_XML).await
@@ -302,7 +303,7 @@ impl Domain {
 }
 
 fn read_event(mut body: Decoder) -> Result<Value> {
-    let (_, _, name) = (body.word()?, Listed::read(&mut body)?, body.text()?);
+    let (_, _, name) = (body.word()?, DomainRef::read(&mut body)?, body.text()?);
     let (seconds, microseconds) = (i64::from_be_bytes(body.fixed()?), body.word()?);
     let data: Value = serde_json::from_str(&body.optional_text()?).unwrap_or_default();
     let timestamp = json!({ "seconds": seconds, "microseconds": microseconds });

@@ -14,10 +14,10 @@ mod xml;
 use std::io;
 use std::path::PathBuf;
 
-pub use domain::{Domain, Hypervisor, Listed, MonitorNotice, State};
-pub use migrate::{Arrival, Passport};
+pub use domain::{Domain, DomainRef, Hypervisor, MonitorNotice, State};
+pub use migrate::{IncomingMigration, MigrationParams};
 pub use uri::Uri;
-pub use xml::{LINK_XML, Makeup};
+pub use xml::{DomainConfig, LINK_XML};
 
 #[derive(Debug, thiserror::Error)]
 pub enum Error {

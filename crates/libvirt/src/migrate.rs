@@ -15,7 +15,7 @@ use serde::{Deserialize, Serialize};
 
 use crate::rpc::{Connection, Procedure, remote};
 use crate::xdr::Encoder;
-use crate::{Domain, Error, Hypervisor, Listed, Result, Uri};
+use crate::{Domain, DomainRef, Error, Hypervisor, Result, Uri};
 
 const BEGIN: Procedure = remote(302, "MigrateBegin");
 const PREPARE_TUNNEL: Procedure = remote(304, "MigratePrepareTunnel");
@@ -32,7 +32,7 @@ const FLAGS: u32 = 1 | 32 | 512;
 
 /// Everything that the destination needs to prepare a domain.
 #[derive(Clone, Debug, Deserialize, Serialize)]
-pub struct Passport {
+pub struct MigrationParams {
     pub name: String,
     pub xml: String,
     cookie: Vec<u8>,
@@ -44,12 +44,12 @@ pub struct Passport {
 
 impl Domain {
     /// Runs the Begin phase without a job, so it changes nothing.
-    pub async fn begin(&self) -> Result<Passport> {
+    pub async fn begin(&self) -> Result<MigrationParams> {
         let (definition, autostart) = (self.definition().await?, self.has_autostart().await?);
         let mut answer =
             self.hypervisor.call(BEGIN, self.domain_args().parameters(&[]).word(FLAGS)).await?;
         let (cookie, xml) = (answer.bytes()?, answer.text()?);
-        Ok(Passport { name: self.listed.name.clone(), xml, cookie, definition, autostart })
+        Ok(MigrationParams { name: self.listed.name.clone(), xml, cookie, definition, autostart })
     }
 
     /// Starts the job that [`Self::cancel_migration`] or [`Self::stop_as_migrated`] ends, and returns the domain's XML.
@@ -111,17 +111,17 @@ impl Domain {
 }
 
 /// A domain whose QEMU waits for its stream.
-pub struct Arrival {
+pub struct IncomingMigration {
     connection: Connection,
     serial: u32,
-    pub listed: Listed,
+    pub listed: DomainRef,
     /// For [`Domain::perform`].
     pub cookie: Vec<u8>,
 }
 
-impl Arrival {
+impl IncomingMigration {
     /// Has libvirt start QEMU. If QEMU becomes ready only after `timeout`, it is destroyed at that point.
-    pub async fn prepare(uri: &Uri, params: &Passport, timeout: Duration) -> Result<Self> {
+    pub async fn prepare(uri: &Uri, params: &MigrationParams, timeout: Duration) -> Result<Self> {
         let (connection, _) = Connection::open(uri).await?;
         let arguments = Encoder::default().parameters(&[("destination_xml", &params.xml)]);
         let (arguments, serial) =
@@ -185,7 +185,7 @@ mod tests {
         let params = serde_json::from_str(r#"{"name":"db","xml":"","cookie":[]}"#).unwrap();
         let moment = Duration::from_millis(100);
         let (incoming, (late_answer, mut client)) =
-            tokio::join!(Arrival::prepare(&uri, &params, moment), libvirt);
+            tokio::join!(IncomingMigration::prepare(&uri, &params, moment), libvirt);
 
         assert!(matches!(incoming, Err(Error::Timeout("MigratePrepareTunnel", _))));
         assert!(tokio::time::timeout(moment, client.read_u8()).await.is_err(), "we hung up early");

@@ -3,7 +3,7 @@
 use std::path::{Path, PathBuf};
 
 use serde::{Deserialize, Serialize};
-use yagura_wire::places::dir_from_env;
+use yagura_wire::endpoints::dir_from_env;
 
 use crate::Error;
 

@@ -3,7 +3,7 @@
 use std::path::PathBuf;
 
 use roxmltree::{Document, Node};
-use yagura_wire::places::PROXY_PORT_NAME;
+use yagura_wire::endpoints::PROXY_PORT_NAME;
 
 use crate::{Error, Result};
 
@@ -13,7 +13,7 @@ pub(crate) const LINK_ALIAS: &str = "ua-yagura-link";
 
 /// The settings that we need from a running domain's XML.
 #[derive(Debug, Default, PartialEq, Eq)]
-pub struct Makeup {
+pub struct DomainConfig {
     /// QEMU's socket for the proxy's serial port.
     pub link: Option<PathBuf>,
     pub vsock_cid: Option<u32>,
@@ -28,7 +28,7 @@ fn child<'a>(of: Node<'a, 'a>, name: &str) -> Option<Node<'a, 'a>> {
     of.children().find(|node| node.has_tag_name(name))
 }
 
-impl Makeup {
+impl DomainConfig {
     pub(crate) fn parse(xml: &str) -> Result<Self> {
         let document = Document::parse(xml).map_err(|_| Error::MalformedReply)?;
         let root = document.root_element();
@@ -64,13 +64,13 @@ mod tests {
     #[test]
     fn vsock_encryption_and_destroy_on_reboot_are_parsed() {
         let xml = "<domain><on_reboot>destroy</on_reboot><launchSecurity type='sev'/><devices><vsock><cid auto='yes' address='5'/></vsock></devices></domain>";
-        let expected = Makeup {
+        let expected = DomainConfig {
             vsock_cid: Some(5),
             is_opaque: true,
             never_reboots: true,
-            ..Makeup::default()
+            ..DomainConfig::default()
         };
-        assert_eq!(Makeup::parse(xml).unwrap(), expected);
+        assert_eq!(DomainConfig::parse(xml).unwrap(), expected);
         assert!(LINK_XML.contains(PROXY_PORT_NAME) && LINK_XML.contains(LINK_ALIAS));
     }
 }

@@ -3,7 +3,7 @@
 //! Only a build that aborts on panic, as the embedded one does, can do without the standard library.
 #![cfg_attr(panic = "abort", no_std, no_main)]
 
-use yagura_checks::{Mappings, Order};
+use yagura_checks::{Mappings, MonitorRequest};
 
 /// Each read of `doorbell` causes a VM exit, which reports that the last request is done and
 /// returns the next.
@@ -16,7 +16,10 @@ unsafe extern "C" fn enter(mappings: &Mappings, doorbell: *const u8) -> ! {
     loop {
         // SAFETY: the caller guarantees what `execute` requires.
         unsafe {
-            mappings.execute(Order::from_number(doorbell.read_volatile()).unwrap_or(Order::Crash))
+            mappings.execute(
+                MonitorRequest::from_number(doorbell.read_volatile())
+                    .unwrap_or(MonitorRequest::Crash),
+            )
         }
     }
 }

@@ -17,7 +17,7 @@ use std::time::Duration;
 pub use client::Remote;
 pub use folder::Folder;
 pub use instance::{Instance, Machine};
-pub use server::{attend, serve};
+pub use server::{serve, serve_connection};
 pub use valkey::{Valkey, cluster_nodes, without_secrets};
 
 pub const PAGE: usize = 4096;

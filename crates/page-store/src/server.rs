@@ -12,9 +12,11 @@ use yagura_api::peer::{Keys, StoreReply, StoreRequest};
 use crate::{Error, Instance, Key, MAX_PAGES, PAGE, Store};
 
 pub fn serve(listener: &TcpListener, identity: &Identity, store: Arc<dyn Store>) -> ! {
-    channel::serve(listener, identity, move |channel, peer| match attend(channel, &*store) {
-        Ok(()) | Err(channel::Error::Closed) => {}
-        Err(error) => tracing::warn!(%peer, %error, "closed a connection after an error"),
+    channel::serve(listener, identity, move |channel, peer| {
+        match serve_connection(channel, &*store) {
+            Ok(()) | Err(channel::Error::Closed) => {}
+            Err(error) => tracing::warn!(%peer, %error, "closed a connection after an error"),
+        }
     })
 }
 
@@ -32,8 +34,8 @@ fn buffer_for<'a>(keys: &[Key], buffer: &'a mut Vec<u8>) -> Result<&'a mut [u8],
 }
 
 /// Serves one connection until it ends.
-pub fn attend(mut channel: Channel, store: &dyn Store) -> Result<(), channel::Error> {
-    channel.set_patience(None)?;
+pub fn serve_connection(mut channel: Channel, store: &dyn Store) -> Result<(), channel::Error> {
+    channel.set_read_timeout(None)?;
     let mut buffer = Vec::new();
     loop {
         let StoreRequest { space, request } = channel.receive()?;

@@ -11,8 +11,8 @@ mod meter;
 mod record;
 mod trace;
 
-pub use meter::relay;
-pub use record::{Decoder, MOST_PROCESSES};
+pub use meter::run_meter;
+pub use record::{Decoder, MAX_PROCESSES};
 pub use trace::{Action, Event, Topic, trace};
 
 #[derive(Debug, thiserror::Error)]
@@ -30,7 +30,7 @@ pub enum Error {
     #[error("Yagura's eBPF object has no program or map named {0}")]
     Missing(&'static str),
     #[error("the CPU meter in the guest reports {0}")]
-    Nonsense(&'static str),
+    InvalidData(&'static str),
     #[error(transparent)]
     Io(#[from] std::io::Error),
 }

@@ -8,12 +8,12 @@ use zerocopy::IntoBytes;
 
 use crate::Error;
 use crate::load::{self, LoadedObject};
-use crate::record::{Header, MOST_PROCESSES, SEEN_BYTES};
+use crate::record::{Header, MAX_PROCESSES, SEEN_BYTES};
 
 static OBJECT: &[u8] = aya::include_bytes_aligned!(concat!(env!("OUT_DIR"), "/meter.o"));
 
 /// Meters the kernel that this process's calls go to, until `out` is closed.
-pub fn relay(mut out: impl Write) -> Result<std::convert::Infallible, Error> {
+pub fn run_meter(mut out: impl Write) -> Result<std::convert::Infallible, Error> {
     let mut loaded = LoadedObject::new(OBJECT)?;
     loaded.attach("freed", "sched_process_free")?;
     loaded.attach("charged", "sched_stat_runtime")?;
@@ -24,7 +24,7 @@ pub fn relay(mut out: impl Write) -> Result<std::convert::Infallible, Error> {
     list.load("task", btf)?;
     let link = list.attach()?;
     let file = list.take_link(link)?.into_file()?;
-    file.take((MOST_PROCESSES * SEEN_BYTES) as u64).read_to_end(&mut listed)?;
+    file.take((MAX_PROCESSES * SEEN_BYTES) as u64).read_to_end(&mut listed)?;
     let mut parents_first: Vec<_> = listed.chunks_exact(SEEN_BYTES).collect();
     parents_first.sort_by_key(|record| Header::parse(record).map(|header| header.start_ns));
     out.write_all(&[&parents_first.concat(), Header::LISTED.as_bytes()].concat())?;

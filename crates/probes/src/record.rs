@@ -7,7 +7,7 @@ use zerocopy::{FromBytes, Immutable, IntoBytes};
 
 use crate::Error;
 
-pub const MOST_PROCESSES: usize = 32_768;
+pub const MAX_PROCESSES: usize = 32_768;
 pub(crate) const SEEN_BYTES: usize = size_of::<Header>() + size_of::<Seen>();
 
 const SEEN: u32 = 1;
@@ -91,10 +91,10 @@ impl Decoder {
                 }
                 RAN | ENDED => {}
                 LISTED => self.has_listed = true,
-                _ => return Err(Error::Nonsense("a record of an unknown kind")),
+                _ => return Err(Error::InvalidData("a record of an unknown kind")),
             }
-            if self.starts.len().max(self.runnable.len()) > MOST_PROCESSES {
-                return Err(Error::Nonsense("more than 32,768 processes"));
+            if self.starts.len().max(self.runnable.len()) > MAX_PROCESSES {
+                return Err(Error::InvalidData("more than 32,768 processes"));
             }
             rest = after;
         }

@@ -40,7 +40,10 @@ struct ProbeResult {
 }
 
 /// Why KVM cannot be used, or `None` if it can. The answer is remembered in `cache_dir`.
-pub async fn kvm_obstacle(qemu: &Program, cache_dir: &Path) -> Result<Option<String>, Error> {
+pub async fn kvm_unusable_reason(
+    qemu: &Program,
+    cache_dir: &Path,
+) -> Result<Option<String>, Error> {
     if let Err(error) = fs::File::options().read(true).write(true).open("/dev/kvm") {
         return Ok(Some(format!("cannot open /dev/kvm: {error}")));
     }

@@ -2,7 +2,7 @@
 
 use std::path::{Path, PathBuf};
 
-use yagura_wire::places::PROXY_PORT_NAME;
+use yagura_wire::endpoints::PROXY_PORT_NAME;
 
 use crate::accel::Accel;
 use crate::spec::{HoldBy, LinkKind, Machine, NetworkKind, VmSpec};

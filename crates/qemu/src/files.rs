@@ -159,7 +159,7 @@ impl fmt::Display for Size {
 
 /// A length of time.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub struct Span(pub Duration);
+pub struct TimeSpan(pub Duration);
 
 const EXPECTED_DURATION: &str = r#"a time with a unit, such as "10s""#;
 const DURATION_UNITS: &[(&[&str], u64)] = &[
@@ -170,7 +170,7 @@ const DURATION_UNITS: &[(&[&str], u64)] = &[
     (&["h"], 3_600_000_000),
 ];
 
-impl<'de> Deserialize<'de> for Span {
+impl<'de> Deserialize<'de> for TimeSpan {
     fn deserialize<D: Deserializer<'de>>(from: D) -> Result<Self, D::Error> {
         deserialize_quantity(from, DURATION_UNITS, EXPECTED_DURATION)
             .map(Duration::from_micros)
@@ -178,7 +178,7 @@ impl<'de> Deserialize<'de> for Span {
     }
 }
 
-impl FromStr for Span {
+impl FromStr for TimeSpan {
     type Err = String;
 
     fn from_str(text: &str) -> Result<Self, String> {

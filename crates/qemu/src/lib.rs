@@ -5,7 +5,7 @@ pub mod args;
 mod fd_passing;
 pub mod files;
 mod freeze;
-pub mod hazards;
+pub mod inventory;
 mod libvirt_migration;
 mod link;
 mod mapping;
@@ -17,9 +17,9 @@ mod pinning;
 mod process;
 mod qmp;
 mod qtest;
+pub mod ram_layout;
 pub mod spec;
 pub mod stream;
-pub mod survey;
 pub mod trace;
 
 use std::io;
@@ -27,12 +27,12 @@ use std::io;
 pub use freeze::Freeze;
 pub use libvirt_migration::try_migration_socket;
 pub use mapping::Mapping;
-pub use peer::groups_behind;
+pub use peer::peer_groups;
 pub use pid_file::PidFile;
 pub use pinning::Pinning;
 pub use process::{Process, Program, tail, trim};
 pub use qmp::{Event, Events, Qmp, send_with_fds};
-pub use qtest::Bell;
+pub use qtest::QtestClient;
 pub use stream::{DeviceStream, Saved};
 
 #[derive(Debug, thiserror::Error)]

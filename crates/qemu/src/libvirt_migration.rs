@@ -77,7 +77,7 @@ pub async fn try_migration_socket(domain: &Domain, qemu: &Process) -> Result<(),
 impl Qmp {
     /// Has libvirt stop the VM and save its devices. `xml` is what the destination was offered, and `cookie`
     /// is its reply. Also returns the stream's header. The rest of the stream must be read within `time`.
-    pub async fn hand_over(
+    pub async fn start_libvirt_migration(
         &self,
         qemu: &Process,
         xml: &str,

@@ -5,7 +5,7 @@ use std::os::unix::net::UnixListener;
 
 use serde_json::json;
 use tokio::time::{Instant, sleep};
-use yagura_wire::places::PROXY_PORT_NAME;
+use yagura_wire::endpoints::PROXY_PORT_NAME;
 
 use crate::args::{VmDir, link_bus};
 use crate::migrate::POLL;

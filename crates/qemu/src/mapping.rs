@@ -108,7 +108,7 @@ impl Mapping {
     }
 
     /// A copy of the userfaultfd that QEMU already has.
-    pub fn kept_userfaultfd(&self) -> Result<OwnedFd, Error> {
+    pub fn existing_userfaultfd(&self) -> Result<OwnedFd, Error> {
         let kept = self.qemu.descriptors(USERFAULTFD)?;
         let kept = kept
             .first()
@@ -127,7 +127,7 @@ impl Mapping {
 
     /// Drops QEMU's page table entries. The pages stay in the file, and those that the guest uses
     /// come back, which [`Self::pagemap`] shows.
-    pub fn forget_use(&self) -> Result<(), Error> {
+    pub fn drop_page_table_entries(&self) -> Result<(), Error> {
         // In steps, since QEMU's main loop waits meanwhile.
         const STEP: u64 = 2 << 30;
         let (_tracer, len) = (self.qemu.lock_tracer(), self.file.len());

@@ -93,7 +93,7 @@ impl Qmp {
     }
 
     /// Waits until the VM has stopped and its disks are idle. Returns when it last stopped.
-    pub async fn stopped(&self) -> Result<Option<SystemTime>, Error> {
+    pub async fn wait_until_stopped(&self) -> Result<Option<SystemTime>, Error> {
         self.migration_reaches("pre-switchover", "stop the VM").await?;
         Ok(self.migration.borrow().last_stop)
     }
@@ -110,7 +110,7 @@ impl Qmp {
     }
 
     /// Waits until all devices are saved, or loaded.
-    pub async fn migrated(&self) -> Result<(), Error> {
+    pub async fn wait_until_migrated(&self) -> Result<(), Error> {
         self.migration_reaches("completed", "finish migrating the devices").await
     }
 

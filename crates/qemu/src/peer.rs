@@ -4,7 +4,7 @@ use std::io;
 use std::os::fd::{AsFd, AsRawFd};
 
 /// The supplementary groups that the peer had when it connected.
-pub fn groups_behind(socket: impl AsFd) -> io::Result<Vec<u32>> {
+pub fn peer_groups(socket: impl AsFd) -> io::Result<Vec<u32>> {
     let mut groups = vec![0u32; 64];
     loop {
         let (fd, mut len) = (socket.as_fd().as_raw_fd(), size_of_val(&groups[..]) as u32);

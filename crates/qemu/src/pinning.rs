@@ -30,7 +30,7 @@ pub enum Pinning {
     /// For the length of one disk request. See [`Qmp::drain_disks`].
     DiskIo,
     /// For as long as QEMU has this device open.
-    Lasting(String),
+    LongTerm(String),
 }
 
 impl Process {
@@ -40,7 +40,7 @@ impl Process {
         let mut found = Pinning::None;
         for (number, path) in self.open_files("/")? {
             if LONG_TERM_PINNERS.iter().any(|start| path.starts_with(start)) {
-                return Ok(Pinning::Lasting(printable(&path)));
+                return Ok(Pinning::LongTerm(printable(&path)));
             }
             // Not by stat alone, which on a file of an unreachable NFS server would hang.
             let is_block_device = || {

@@ -60,7 +60,7 @@ impl Process {
     }
 
     /// The host's boot id and the process's start time. With the PID, this identifies the process for good.
-    pub fn birth(&self) -> io::Result<String> {
+    pub fn start_stamp(&self) -> io::Result<String> {
         let stat = fs::read(format!("/proc/{}/stat", self.pid()))?;
         let stat = String::from_utf8_lossy(&stat);
         let ticks =
@@ -124,7 +124,7 @@ impl Process {
     }
 
     /// The process at the other end of a socket.
-    pub fn behind(socket: &UnixStream) -> io::Result<Self> {
+    pub fn from_socket_peer(socket: &UnixStream) -> io::Result<Self> {
         Self::open(socket.peer_cred()?.pid())
     }
 
@@ -183,9 +183,9 @@ impl Process {
     }
 
     /// After a failure: if QEMU exits within a second, the end of its standard error.
-    pub async fn dying_words(&self, dir: &VmDir) -> Option<String> {
+    pub async fn exit_message(&self, dir: &VmDir) -> Option<String> {
         timeout(Duration::from_secs(1), self.exited()).await.ok()?;
-        Some(dir.last_words()).filter(|words| !words.is_empty())
+        Some(dir.stderr_tail()).filter(|words| !words.is_empty())
     }
 
     /// Ends the process: by SIGTERM, on which QEMU flushes its disks, or else by force.
@@ -200,7 +200,7 @@ impl Process {
 
 impl VmDir {
     /// The last lines that QEMU wrote to its standard error.
-    pub fn last_words(&self) -> String {
+    pub fn stderr_tail(&self) -> String {
         let log = tail(&self.stderr(), 4096);
         let lines: Vec<_> = String::from_utf8_lossy(&log).lines().map(printable).collect();
         lines[lines.len().saturating_sub(10)..].join("\n")

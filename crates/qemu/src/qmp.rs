@@ -33,9 +33,9 @@ pub enum Event {
     },
     Resume,
     /// Whether any program's migration or save is under way. QEMU reports this only with its `events` capability on.
-    Copied(bool),
+    Migrating(bool),
     /// Whether events are missed from now on, because the connection to libvirt is down.
-    Blind(bool),
+    EventsLost(bool),
     /// The guest closed the proxy's serial port.
     LinkClosed,
     /// Memory, a vCPU or a device may have come or gone.
@@ -124,7 +124,7 @@ impl Qmp {
     }
 
     /// Sends no command to QEMU yet, since libvirt would refuse that during an incoming migration.
-    pub async fn through(domain: Arc<Domain>) -> Result<(Self, Events), Error> {
+    pub async fn via_libvirt(domain: Arc<Domain>) -> Result<(Self, Events), Error> {
         let mut notices = domain.listen().await?;
         let (qmp, handler, events) = Self::with_transport(Transport::Libvirt(domain));
         tokio::spawn(async move {
@@ -137,7 +137,7 @@ impl Qmp {
                     other => {
                         _ = handler
                             .events
-                            .send(Event::Blind(matches!(other, MonitorNotice::Disconnected)))
+                            .send(Event::EventsLost(matches!(other, MonitorNotice::Disconnected)))
                     }
                 }
             }
@@ -254,7 +254,7 @@ impl Qmp {
     }
 
     /// With `defer`, a reboot stops the VM with [`Event::Shutdown`]. Without, it resets the VM at once.
-    pub async fn hold_reboots(&self, defer: bool) -> Result<(), Error> {
+    pub async fn defer_reboots(&self, defer: bool) -> Result<(), Error> {
         let action = if defer { "shutdown" } else { "reset" };
         self.execute("set-action", json!({ "reboot": action })).await.map(drop)
     }
@@ -344,7 +344,7 @@ impl EventHandler {
                         migration.stop_before = migration.last_stop;
                     }
                 });
-                Event::Copied(is_under_way(text("status")))
+                Event::Migrating(is_under_way(text("status")))
             }
             "RESUME" => Event::Resume,
             "ACPI_DEVICE_OST" | "DEVICE_DELETED" | "MEMORY_DEVICE_SIZE_CHANGE" => Event::Hotplug,

@@ -12,18 +12,18 @@ use tokio::time::timeout;
 use crate::args::VmDir;
 use crate::qmp::MONITOR_TIMEOUT;
 
-pub struct Bell {
+pub struct QtestClient {
     dir: VmDir,
     stream: Option<BufStream<UnixStream>>,
 }
 
-impl Bell {
+impl QtestClient {
     pub fn new(dir: &VmDir) -> Self {
         Self { dir: dir.clone(), stream: None }
     }
 
     /// Interrupts the first CPU. After a failure, the guest just waits for its next ordinary interrupt.
-    pub async fn ring(&mut self, vector: u8) {
+    pub async fn send_interrupt(&mut self, vector: u8) {
         self.send_command(format!("writel 0xfee00000 {vector}\n"), Duration::from_millis(500))
             .await;
     }

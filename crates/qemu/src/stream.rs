@@ -44,7 +44,7 @@ impl DeviceStream {
 
     /// Also returns the stream's [`plain_header`].
     pub(crate) fn with_plain_header(socket: UnixStream) -> io::Result<(Self, Vec<u8>)> {
-        let (head, awaits_answer) = plain_head(&socket)?;
+        let (head, awaits_answer) = plain_header(&socket)?;
         Ok((Self { awaits_answer, ..Self::new(socket) }, head))
     }
 
@@ -152,7 +152,7 @@ impl<R: Read> HeaderReader<R> {
 /// Reads the start of a stream that was made with `x-ignore-shared`, and returns it as it would be without
 /// that and without a return path. To a QEMU that loads this, the shared RAM simply has no pages. Also returns
 /// whether the source awaits an answer.
-pub fn plain_head(stream: impl Read) -> io::Result<(Vec<u8>, bool)> {
+pub fn plain_header(stream: impl Read) -> io::Result<(Vec<u8>, bool)> {
     let require = |condition: bool| {
         condition
             .then_some(())

@@ -120,7 +120,7 @@ pub fn inject_with<const N: usize>(
 }
 
 /// Keeps threads from running for a while. Neither QEMU nor the guest is told.
-pub fn hold(threads: &[u32], time: Duration) -> io::Result<()> {
+pub fn pause_threads(threads: &[u32], time: Duration) -> io::Result<()> {
     on_own_thread(|| {
         let threads = || threads.iter().map(|&thread| Pid::from_raw(thread as i32));
         threads().try_for_each(seize)?;

@@ -81,7 +81,7 @@ pub struct Sandbox<'a> {
     /// What to add to the monotonic and the boot clock, in nanoseconds.
     pub clock_shifts: [i64; 2],
     /// Paths that `user` must be able to reach, even through directories that it may not search.
-    pub named: Vec<PathBuf>,
+    pub exposed_paths: Vec<PathBuf>,
     /// Directories that start empty, are writable, and are discarded when the tool exits.
     pub scratch: Vec<PathBuf>,
     /// Whether to copy the tool's syslog messages to standard output. The tool is then killed once
@@ -191,7 +191,7 @@ impl Sandbox<'_> {
 }
 
 /// Exits with the same code as `status`, or dies of the same signal.
-pub fn end_like(status: ExitStatus) -> ! {
+pub fn exit_with_status(status: ExitStatus) -> ! {
     if let Some(signal) = status.signal() {
         let none = rustix::process::Rlimit { current: Some(0), maximum: Some(0) };
         let _ = rustix::process::setrlimit(rustix::process::Resource::Core, none);

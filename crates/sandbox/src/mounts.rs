@@ -91,7 +91,7 @@ fn expose_paths(sandbox: &Sandbox, user: &User) -> Result<(), Error> {
         })
     };
     let mut unreachable = Vec::new();
-    for path in sandbox.named.iter().filter_map(|path| std::path::absolute(path).ok()) {
+    for path in sandbox.exposed_paths.iter().filter_map(|path| std::path::absolute(path).ok()) {
         if let Some(blocking_dir) =
             path.ancestors().skip(1).filter(is_unsearchable).last().map(Path::to_owned)
             && let Ok(file) = File::options().read(true).custom_flags(libc::O_PATH).open(&path)

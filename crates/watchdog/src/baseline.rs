@@ -118,7 +118,7 @@ impl Baseline {
 
     /// The same bytes, with another plan.
     pub(crate) fn with_plan(&self, plan: &Plan) -> Result<Self> {
-        let mut rest = self.brief().bytes;
+        let mut rest = self.check_input().bytes;
         Self::assemble(plan, self.header.clone(), |_, _, bytes| {
             rest.read_exact(bytes).context("copy the baseline")
         })
@@ -130,7 +130,7 @@ impl Baseline {
             let mut file = File::create(&temporary)?;
             file.write_all(&serde_json::to_vec(&self.header)?)?;
             file.write_all(b"\n")?;
-            file.write_all(self.brief().bytes)?;
+            file.write_all(self.check_input().bytes)?;
             fs::rename(&temporary, folder.join(FILE))
         };
         write().inspect_err(|_| _ = fs::remove_file(&temporary)).context("write the baseline file")
@@ -178,10 +178,10 @@ impl Baseline {
     fn bytes_of(&self, module: u64) -> Option<&[u8]> {
         let index = self.units().iter().position(|unit| unit.module == module)?;
         let at: u64 = self.units()[..index].iter().map(CodeUnit::len).sum();
-        Some(&self.brief().bytes[at as usize..][..self.units()[index].len() as usize])
+        Some(&self.check_input().bytes[at as usize..][..self.units()[index].len() as usize])
     }
 
-    pub fn brief(&self) -> CheckInput<'_> {
+    pub fn check_input(&self) -> CheckInput<'_> {
         CheckInput::new(&self.map)
     }
 
@@ -217,7 +217,7 @@ mod tests {
     fn a_baseline_of_format_1_opens_for_its_own_boot_only() {
         let folder = Path::new(concat!(env!("CARGO_MANIFEST_DIR"), "/fixtures/format-1"));
         let baseline = Baseline::load(folder, &Plan::zeroed(), &[1, 2, 3, 4]).unwrap().unwrap();
-        let input = baseline.brief();
+        let input = baseline.check_input();
         assert_eq!(input.original(8193), Some(&b"ata"[..]));
         assert_eq!(
             (baseline.bytes_of(77), input.sites[0].kind),

@@ -5,7 +5,7 @@ use std::sync::Arc;
 use std::thread::sleep;
 use std::time::Duration;
 
-use yagura_checks::Order;
+use yagura_checks::MonitorRequest;
 use yagura_checks::report::{Cause, Finding, Report};
 use yagura_guest_ram::{Access, GuestRam, Pin};
 use yagura_introspect::{GuestOs, Query};
@@ -17,7 +17,7 @@ use crate::error::{Error, Result};
 use crate::history::{Key, Response, Settings};
 use crate::liveness::{Liveness, LivenessFailure};
 use crate::machine::{Machine, Pause};
-use crate::monitor::{Desk, Launcher, Monitor};
+use crate::monitor::{Launcher, Monitor, StateFile};
 use crate::profile::{Profile, deadline};
 use crate::repair::{RepairOutcome, Repairer};
 
@@ -37,7 +37,7 @@ pub struct Checker {
     /// Whether kdump was saving the guest's memory at the last pass. If so, the guest is neither
     /// repaired nor reset.
     pub is_dumping: bool,
-    state: Desk,
+    state: StateFile,
     liveness: Liveness,
     /// On a split VM, keeps the guarded bytes resident.
     pin: Option<Pin>,
@@ -163,7 +163,7 @@ impl Checker {
         let is_new = stored.is_none();
         let baseline =
             stored.map_or_else(|| take_baseline(machine, (&*os, &ram), &profile, None), Ok)?;
-        let (state, liveness) = (Desk::new()?, Liveness::after(baseline.oopses()));
+        let (state, liveness) = (StateFile::new()?, Liveness::after(baseline.oopses()));
         Ok((
             Self {
                 os,
@@ -197,7 +197,7 @@ impl Checker {
     /// Also replaces the state file, which a failed monitor may have corrupted.
     pub fn discard_monitor(&mut self) -> Result<()> {
         self.monitor = None;
-        Desk::new().map(|state| self.state = state)
+        StateFile::new().map(|state| self.state = state)
     }
 
     pub fn start_monitor(&mut self, launcher: &Launcher) -> Result<&mut Monitor> {
@@ -207,7 +207,7 @@ impl Checker {
         if self.ram.file().is_paged() {
             let memory = Query::new(&self.ram, deadline());
             let kernel = self.profile.kernel(&memory);
-            let pages = (self.baseline.brief().spans.iter())
+            let pages = (self.baseline.check_input().spans.iter())
                 .flat_map(|span| (span.address..span.address + span.len).step_by(PAGE as usize));
             let frames = pages.filter_map(|page| Some((kernel.physical(page).ok()? / PAGE, 1)));
             // If the pin does not fit, each pass fetches the pages instead.
@@ -237,9 +237,9 @@ impl Checker {
     fn pass(&mut self, timeout: Duration) -> Result<Box<Report>> {
         let monitor = self.monitor.as_mut().ok_or(Error::Monitor("is not running".into()))?;
         self.ram.file().refresh()?;
-        monitor.order(Order::Pass, timeout)?;
+        monitor.request(MonitorRequest::Pass, timeout)?;
         let report = self.state.report()?;
-        let sample = &report.pulse;
+        let sample = &report.liveness;
         self.is_dumping =
             if sample.has_panicked != 0 { sample.has_kdump } else { sample.is_kdump } != 0;
         Ok(report)
@@ -256,7 +256,7 @@ impl Checker {
     ) -> Result<()> {
         let report = self.pass(PASS_TIMEOUT)?;
         let anomalies =
-            keys(&report, &self.liveness.observe(&report.pulse, time, settings.stall()));
+            keys(&report, &self.liveness.observe(&report.liveness, time, settings.stall()));
         let mut suspects: BTreeSet<_> =
             anomalies.iter().copied().filter(|key| !known.contains(key)).collect();
         let is_complete = report.is_partial == 0;
@@ -276,7 +276,7 @@ impl Checker {
             if report.is_partial == 0 {
                 let again = keys(
                     &report,
-                    &self.liveness.observe(&report.pulse, Duration::ZERO, settings.stall()),
+                    &self.liveness.observe(&report.liveness, Duration::ZERO, settings.stall()),
                 );
                 suspects.retain(|key| again.contains(key));
             }
@@ -285,7 +285,7 @@ impl Checker {
             }
             let is_stuck = suspects.iter().any(|key| matches!(key.0, STALLED_CLOCK | STUCK_CPU));
             let typical = if is_stuck {
-                typical_instruction_pointers(|| machine.instructions())?
+                typical_instruction_pointers(|| machine.instruction_pointers())?
             } else {
                 Vec::new()
             };
@@ -324,7 +324,7 @@ impl Checker {
         let instructions: Vec<_> = (pause.cpus().iter().enumerate())
             .map(|(cpu, (_, at))| *typical.get(cpu).unwrap_or(at))
             .collect();
-        for failure in self.liveness.observe(&report.pulse, Duration::ZERO, settings.stall()) {
+        for failure in self.liveness.observe(&report.liveness, Duration::ZERO, settings.stall()) {
             if is_new(round, key_of(failure)) {
                 let description = self.describer().describe_failure(failure, &instructions);
                 round.confirmed.push(Confirmed {

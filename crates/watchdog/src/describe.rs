@@ -56,7 +56,7 @@ impl Describer<'_> {
     }
 
     fn changed_bytes(&self, &Finding { address, len, .. }: &Finding) -> Description {
-        let (memory, input) = (Query::new(self.ram, deadline()), self.baseline.brief());
+        let (memory, input) = (Query::new(self.ram, deadline()), self.baseline.check_input());
         let kernel = self.profile.kernel(&memory);
         let span = input.spans.iter().find(|span| address.wrapping_sub(span.address) < span.len);
         let was = |at| {

@@ -41,4 +41,4 @@ pub use history::{Action, History, Isolation, Record, Response, Settings};
 pub use machine::{Condition, Machine, Pause};
 pub use profile::Profile;
 pub use watcher::{Status, Watcher};
-pub use yagura_checks::Order;
+pub use yagura_checks::MonitorRequest;

@@ -15,7 +15,7 @@ pub enum Condition {
     /// it is unknown how long the guest could run.
     Running(Option<Duration>),
     /// The VM cannot be checked now, for this reason.
-    Excused(String),
+    Unavailable(String),
 }
 
 /// One VM. Every call may block.
@@ -36,7 +36,7 @@ pub trait Machine: Send {
     fn condition(&self) -> Condition;
 
     /// Each vCPU's RIP, without a pause.
-    fn instructions(&self) -> Result<Vec<u64>>;
+    fn instruction_pointers(&self) -> Result<Vec<u64>>;
 
     /// Returns `None` if the watch may not pause the VM now. Until the pause ends, [`Self::ram`] is
     /// all of its memory.
@@ -45,7 +45,7 @@ pub trait Machine: Send {
     /// Returns once it has been reset.
     fn reboot(&self) -> Result<()>;
 
-    fn keep(&self, history: &History);
+    fn save_history(&self, history: &History);
 }
 
 /// The VM runs again when this is dropped.
@@ -57,5 +57,5 @@ pub trait Pause {
     fn is_in_nested_guest(&self) -> bool;
 
     /// Reports a write to guest code, since an emulator must discard its translation of that code.
-    fn has_written(&self, address: GuestAddress, bytes: &[u8]) -> Result<()>;
+    fn notify_code_written(&self, address: GuestAddress, bytes: &[u8]) -> Result<()>;
 }

@@ -63,7 +63,7 @@ impl Repairer<'_> {
         report: &Report,
         pause: &dyn Pause,
     ) -> Result<RepairOutcome> {
-        let (is_code, input) = (cause.is_byte_change(), self.baseline.brief());
+        let (is_code, input) = (cause.is_byte_change(), self.baseline.check_input());
         let writes: Option<Vec<(u64, Vec<u8>)>> = match cause {
             Cause::Bytes => {
                 let original =
@@ -110,7 +110,7 @@ impl Repairer<'_> {
         for (place, bytes) in parts {
             self.ram.write(place, bytes)?;
             if is_code {
-                pause.has_written(place, bytes)?;
+                pause.notify_code_written(place, bytes)?;
             }
         }
         Ok(RepairOutcome::Written)

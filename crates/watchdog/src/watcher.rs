@@ -15,7 +15,7 @@ use std::thread::{self, JoinHandle};
 use std::time::{Duration, Instant};
 
 use rustix::time::{ClockId, clock_gettime};
-use yagura_checks::Order;
+use yagura_checks::MonitorRequest;
 use yagura_introspect::Error::NoKernel;
 use yagura_wire::text::escaped;
 
@@ -39,7 +39,7 @@ pub struct Status {
     /// Whether the loop has completed an iteration yet.
     pub has_tried: bool,
     /// Why the last pass was skipped or failed.
-    pub obstacle: Option<String>,
+    pub waiting_reason: Option<String>,
     pub passes: u64,
     pub last_round: Duration,
     pub guarded_bytes: u64,
@@ -50,7 +50,7 @@ pub struct Status {
 }
 
 enum Control {
-    Drill(Order),
+    Drill(MonitorRequest),
     Change(Settings, Sender<()>),
 }
 
@@ -91,12 +91,12 @@ impl Watcher {
             self.thread.is_finished().then(|| "the watcher thread has panicked. Run `yagura watch stop` and then `yagura watch start`".into());
         Status {
             has_tried: status.has_tried || died.is_some(),
-            obstacle: died.or(status.obstacle.clone()),
+            waiting_reason: died.or(status.waiting_reason.clone()),
             ..status
         }
     }
 
-    pub fn drill(&self, request: Order) {
+    pub fn drill(&self, request: MonitorRequest) {
         let _ = self.controls.send(Control::Drill(request));
     }
 
@@ -150,7 +150,7 @@ impl WatchLoop {
             let obstacle =
                 self.run_once(interval, drill.take()).err().map(|error| error.to_string());
             let mut status = self.status();
-            if obstacle != status.obstacle || !status.has_tried {
+            if obstacle != status.waiting_reason || !status.has_tried {
                 tracing::info!(
                     vm = self.machine.name(),
                     "{}",
@@ -160,7 +160,7 @@ impl WatchLoop {
                 );
             }
             status.passes += u64::from(obstacle.is_none());
-            (status.obstacle, status.has_tried) = (obstacle, true);
+            (status.waiting_reason, status.has_tried) = (obstacle, true);
             status.monitor_pid =
                 self.checker.as_ref().and_then(|checker| checker.monitor.as_ref()?.pid());
             drop(status);
@@ -190,13 +190,13 @@ impl WatchLoop {
         self.save_history();
     }
 
-    fn run_once(&mut self, interval: Duration, drill: Option<Order>) -> Result<()> {
+    fn run_once(&mut self, interval: Duration, drill: Option<MonitorRequest>) -> Result<()> {
         if std::mem::replace(&mut self.resets, self.machine.resets()) != self.resets {
             self.checker = None;
             let _ = fs::remove_file(self.machine.folder().join(baseline::FILE));
         }
         let time = match self.machine.condition() {
-            Condition::Excused(why) => return Err(Error::Machine(why)),
+            Condition::Unavailable(why) => return Err(Error::Machine(why)),
             // A long interval may mean that the whole host was stalled.
             Condition::Running(delay) => delay.map_or(Duration::ZERO, |delay| {
                 interval.saturating_sub(delay).min(2 * self.settings.period())
@@ -252,7 +252,7 @@ impl WatchLoop {
         Ok(())
     }
 
-    fn check(&mut self, time: Duration, drill: Option<Order>) -> Result<()> {
+    fn check(&mut self, time: Duration, drill: Option<MonitorRequest>) -> Result<()> {
         // Findings for which a reboot was refused are handled again once a reboot is allowed.
         let may_reboot = self.status().history.may_reboot(history::now()) && !self.is_dumping();
         let known = if may_reboot { Vec::new() } else { self.status().history.ongoing.clone() };
@@ -262,7 +262,7 @@ impl WatchLoop {
             (Instant::now(), monitor.cpu_time(), monitor.has_priority());
         let mut round = Round::default();
         let mut outcome = (drill
-            .map_or(Ok(()), |request| monitor.order(request, Duration::from_secs(10))))
+            .map_or(Ok(()), |request| monitor.request(request, Duration::from_secs(10))))
         .and_then(|()| checker.check(&*self.machine, &self.settings, (&known, time), &mut round));
         self.spent += checker
             .monitor
@@ -275,7 +275,7 @@ impl WatchLoop {
             Ok(()) => {
                 status.last_round = start.elapsed();
                 (status.guarded_bytes, status.has_priority) =
-                    (checker.baseline.brief().bytes.len() as u64, has_priority);
+                    (checker.baseline.check_input().bytes.len() as u64, has_priority);
             }
             Err(error @ Error::Monitor(_)) => {
                 tracing::warn!(vm = self.machine.name(), %error, "restarting the monitor");
@@ -399,6 +399,6 @@ impl WatchLoop {
 
     fn save_history(&self) {
         let history = self.status().history.clone();
-        self.machine.keep(&history);
+        self.machine.save_history(&history);
     }
 }

@@ -136,7 +136,8 @@ mod tests {
     #[test]
     fn a_response_with_too_many_fields_is_rejected() {
         let with_spans = |count| {
-            let changes = Changes { spans: vec![Span::default(); count], ..Changes::to(1) };
+            let changes =
+                Changes { spans: vec![Span::default(); count], ..Changes::for_mapping(1) };
             encode(&Response { result: -2, pulled: vec![changes], ..Response::default() })
         };
         assert_eq!(Response::read_untrusted(&*with_spans(9), MAX_FRAME).unwrap().result, -2);

@@ -13,11 +13,11 @@ pub fn is_same_start(ticks: u64, other: u64) -> bool {
     ticks.abs_diff(other) <= 1
 }
 
-pub fn is_ours(name: &[u8]) -> bool {
+pub fn is_yagura_process(name: &[u8]) -> bool {
     name == b"yagura-proxy" || name == b"yagura-lab-agen"
 }
 
 /// Whether a process is exempt from holds, as kernel threads also are.
-pub fn is_spared(pid: u32, name: &[u8]) -> bool {
-    pid == 1 || name == b"qemu-ga" || is_ours(name)
+pub fn is_exempt(pid: u32, name: &[u8]) -> bool {
+    pid == 1 || name == b"qemu-ga" || is_yagura_process(name)
 }

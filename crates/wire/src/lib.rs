@@ -1,12 +1,12 @@
 //! The protocols between the shim, the daemon and the guest proxy.
 
 pub mod element;
+pub mod endpoints;
 pub mod file;
 pub mod frame;
 pub mod hold;
 pub mod mirror;
 pub mod mux;
-pub mod places;
 pub mod queue;
 mod raw;
 pub mod tables;

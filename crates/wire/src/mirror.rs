@@ -18,15 +18,15 @@ pub const PERF_CONTROL: usize = 1088;
 pub struct OutOfBounds;
 
 /// Memory that another process or the kernel reads and writes concurrently.
-pub struct Shared {
+pub struct SharedMemory {
     start: NonNull<u8>,
     len: usize,
 }
 
 // SAFETY: the memory is not tied to a thread, and is only accessed by atomics and raw copies.
-unsafe impl Send for Shared {}
+unsafe impl Send for SharedMemory {}
 
-impl Shared {
+impl SharedMemory {
     /// # Safety
     ///
     /// `start` must be aligned to 8 and stay readable for `len` bytes while this value is used, and
@@ -107,14 +107,14 @@ impl Shared {
 /// side may write its own variables, even within one word, and a counter that one side resets loses
 /// nothing that the other has counted meanwhile.
 pub struct Mirror {
-    pub memory: Shared,
+    pub memory: SharedMemory,
     shadow: Vec<u64>,
 }
 
 impl Mirror {
     /// The peer's copy is assumed to start as zeros. Of a ring, only the positions are
     /// tracked; its data travels in spans.
-    pub fn new(memory: Shared, shape: Shape) -> Self {
+    pub fn new(memory: SharedMemory, shape: Shape) -> Self {
         let tracked = match shape {
             Shape::Plain => memory.len,
             Shape::Ring | Shape::UserRing => 8,
@@ -124,7 +124,7 @@ impl Mirror {
     }
 
     /// The peer's last known value of a tracked word.
-    pub fn known(&self, offset: usize) -> u64 {
+    pub fn peer_value(&self, offset: usize) -> u64 {
         self.shadow[offset / 8]
     }
 
@@ -143,7 +143,7 @@ impl Mirror {
     pub fn collect(&mut self, limit: usize, changes: &mut Changes) -> bool {
         for offset in (0..self.shadow.len() * 8).step_by(8) {
             let value = self.memory.load(offset);
-            if value != self.known(offset) {
+            if value != self.peer_value(offset) {
                 if changes.index.len() >= limit {
                     return true;
                 }
@@ -176,7 +176,7 @@ impl Mirror {
 
     /// Applies the peer's changes by reading its memory directly. All of our changes must already
     /// have been applied there. Returns whether there were any.
-    pub fn follow(&mut self, other: &Shared) -> bool {
+    pub fn pull_from(&mut self, other: &SharedMemory) -> bool {
         let mut has_changed = false;
         other.compare(&mut self.shadow, |index, value, known| {
             has_changed = true;
@@ -253,7 +253,7 @@ impl Mirror {
 
 impl Changes {
     /// An empty set of changes for mapping `id`.
-    pub fn to(id: u64) -> Self {
+    pub fn for_mapping(id: u64) -> Self {
         Self { id, ..Self::default() }
     }
 
@@ -269,7 +269,7 @@ mod tests {
     fn mirror() -> Mirror {
         let start = NonNull::from(Box::leak(Box::new([0u64; 4]))).cast();
         // SAFETY: leaked, aligned and 32 bytes long.
-        Mirror::new(unsafe { Shared::new(start, 32) }, Shape::Plain)
+        Mirror::new(unsafe { SharedMemory::new(start, 32) }, Shape::Plain)
     }
 
     fn send(from: &mut Mirror, to: &mut Mirror) -> usize {
@@ -304,7 +304,7 @@ mod tests {
                 let mut changes = Changes::default();
                 host.collect_additions(usize::MAX, &mut changes);
                 changes.added.iter().for_each(|&amount| guest.memory.add(0, amount).unwrap());
-                host.follow(&guest.memory);
+                host.pull_from(&guest.memory);
             };
             exchange(&mut host, 255);
             assert_eq!(host.memory.word(0).swap(0, Ordering::Relaxed), 255);
@@ -317,9 +317,13 @@ mod tests {
     fn changes_outside_the_mapping_are_refused() {
         for offset in [31, u64::MAX] {
             let spans = vec![Span { offset, data: vec![1, 2] }];
-            assert_eq!(mirror().apply(&Changes { spans, ..Changes::to(0) }), Err(OutOfBounds));
+            assert_eq!(
+                mirror().apply(&Changes { spans, ..Changes::for_mapping(0) }),
+                Err(OutOfBounds)
+            );
         }
-        let word = Changes { index: vec![4], value: vec![1], mask: vec![1], ..Changes::to(0) };
+        let word =
+            Changes { index: vec![4], value: vec![1], mask: vec![1], ..Changes::for_mapping(0) };
         assert_eq!(mirror().apply(&word), Err(OutOfBounds));
     }
 }

@@ -37,7 +37,7 @@ const LINE: usize = 128;
 const WORD: usize = 8;
 
 /// How one side waits for the other, and wakes it.
-pub trait Bell {
+pub trait Doorbell {
     /// Polls `ready` for as long as is worthwhile. Returns whether it came true.
     fn spin(&mut self, ready: impl Fn() -> bool) -> bool;
     /// Blocks until the peer rings. May return early.
@@ -116,7 +116,7 @@ pub struct Queue<B, const IS_HOST: bool> {
 // SAFETY: the area is not tied to a thread, and `&mut self` orders this end's accesses.
 unsafe impl<B: Send, const IS_HOST: bool> Send for Queue<B, IS_HOST> {}
 
-impl<B: Bell, const IS_HOST: bool> Queue<B, IS_HOST> {
+impl<B: Doorbell, const IS_HOST: bool> Queue<B, IS_HOST> {
     /// # Safety
     ///
     /// `area` must be page-aligned, and stay readable and writable for [`QUEUE_BYTES`] as long as the
@@ -137,7 +137,7 @@ impl<B: Bell, const IS_HOST: bool> Queue<B, IS_HOST> {
         }
     }
 
-    pub fn bell(&mut self) -> &mut B {
+    pub fn doorbell(&mut self) -> &mut B {
         &mut self.doorbell
     }
 
@@ -212,7 +212,7 @@ impl<B: Bell, const IS_HOST: bool> Queue<B, IS_HOST> {
     }
 }
 
-impl<B: Bell> HostEnd<B> {
+impl<B: Doorbell> HostEnd<B> {
     /// Fails if the guest has reused the queue's first page.
     #[inline(always)]
     pub fn check(&self) -> io::Result<()> {
@@ -222,7 +222,7 @@ impl<B: Bell> HostEnd<B> {
     }
 }
 
-impl<B: Bell> GuestEnd<B> {
+impl<B: Doorbell> GuestEnd<B> {
     /// Skips the padding after the last request.
     #[inline(always)]
     pub fn next_request(&mut self) -> io::Result<()> {
@@ -279,7 +279,7 @@ fn pages_reclaimed() -> io::Error {
 
 // The `_exact` and `_all` methods are spelled out so that they inline: under emulation, each call
 // and return in the guest costs as much as dozens of instructions.
-impl<B: Bell, const IS_HOST: bool> Read for Queue<B, IS_HOST> {
+impl<B: Doorbell, const IS_HOST: bool> Read for Queue<B, IS_HOST> {
     #[inline(always)]
     fn read_exact(&mut self, mut buffer: &mut [u8]) -> io::Result<()> {
         while !buffer.is_empty() {
@@ -312,7 +312,7 @@ impl<B: Bell, const IS_HOST: bool> Read for Queue<B, IS_HOST> {
     }
 }
 
-impl<B: Bell, const IS_HOST: bool> Write for Queue<B, IS_HOST> {
+impl<B: Doorbell, const IS_HOST: bool> Write for Queue<B, IS_HOST> {
     #[inline(always)]
     fn write_all(&mut self, mut bytes: &[u8]) -> io::Result<()> {
         while !bytes.is_empty() {
@@ -367,7 +367,7 @@ mod tests {
     /// Never polls, so that every wait depends on a wake-up.
     struct BlockingDoorbell(UnixStream);
 
-    impl Bell for BlockingDoorbell {
+    impl Doorbell for BlockingDoorbell {
         fn spin(&mut self, _: impl Fn() -> bool) -> bool {
             false
         }

@@ -61,7 +61,7 @@ fn verify_proof(stream: &mut impl Read, expected: [u8; 32]) -> io::Result<()> {
 }
 
 /// Runs the host's side of the handshake. Returns a socket that carries the plaintext.
-pub fn as_host(mut stream: TcpStream, key: &[u8]) -> io::Result<UnixStream> {
+pub fn host_handshake(mut stream: TcpStream, key: &[u8]) -> io::Result<UnixStream> {
     let challenges = [receive(&mut stream)?, challenge()?];
     stream.write_all([challenges[1], derive(key, b"host proof", challenges)].as_flattened())?;
     verify_proof(&mut stream, derive(key, b"guest proof", challenges))?;
@@ -69,13 +69,17 @@ pub fn as_host(mut stream: TcpStream, key: &[u8]) -> io::Result<UnixStream> {
 }
 
 /// The guest's first step of the handshake. Returns the challenge, which the second step needs.
-pub fn greet(mut stream: impl Write) -> io::Result<[u8; 32]> {
+pub fn send_challenge(mut stream: impl Write) -> io::Result<[u8; 32]> {
     let ours = challenge()?;
     stream.write_all(&ours).map(|()| ours)
 }
 
 /// The guest's second step of the handshake. Returns a socket that carries the plaintext.
-pub fn as_guest(mut stream: TcpStream, key: &[u8], ours: [u8; 32]) -> io::Result<UnixStream> {
+pub fn guest_handshake(
+    mut stream: TcpStream,
+    key: &[u8],
+    ours: [u8; 32],
+) -> io::Result<UnixStream> {
     let challenges = [ours, receive(&mut stream)?];
     verify_proof(&mut stream, derive(key, b"host proof", challenges))?;
     stream.write_all(&derive(key, b"guest proof", challenges))?;
@@ -158,10 +162,10 @@ mod tests {
 
     fn handshake(host: TcpStream, guest: TcpStream, key: &[u8]) -> [io::Result<UnixStream>; 2] {
         let guest = thread::spawn(move || {
-            let challenge = greet(&guest)?;
-            as_guest(guest, b"ours", challenge)
+            let challenge = send_challenge(&guest)?;
+            guest_handshake(guest, b"ours", challenge)
         });
-        [as_host(host, key), guest.join().unwrap()]
+        [host_handshake(host, key), guest.join().unwrap()]
     }
 
     #[test]

@@ -5,7 +5,7 @@ use std::fs;
 use std::time::{Duration, Instant};
 
 use rustix::io::Errno;
-use yagura_wire::hold::{is_same_start, is_spared};
+use yagura_wire::hold::{is_exempt, is_same_start};
 
 use super::thread::{self, Event, InterruptedWaits};
 use crate::stat;
@@ -78,7 +78,7 @@ impl HeldProcess {
             return Ok(());
         }
         let Some(stat) = self.stat() else { return Ok(()) };
-        if stat.in_kernel || is_spared(self.pid, &stat.name) {
+        if stat.in_kernel || is_exempt(self.pid, &stat.name) {
             return Err(
                 "init, kernel threads, qemu-ga and Yagura's own processes are never held".into()
             );

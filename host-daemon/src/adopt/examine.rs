@@ -3,11 +3,11 @@
 use std::num::NonZeroU16;
 use std::sync::Arc;
 
-use yagura_libvirt::{Makeup, State};
+use yagura_libvirt::{DomainConfig, State};
 use yagura_qemu::accel::Accel;
 use yagura_qemu::files::Size;
+use yagura_qemu::ram_layout::Memory;
 use yagura_qemu::spec::{self, Link, LinkKind, VmSpec};
-use yagura_qemu::survey::Memory;
 use yagura_qemu::{Process, Qmp};
 
 use super::{AdoptOptions, Adopted, Owner};
@@ -20,7 +20,7 @@ impl Owner {
         match self {
             Self::Qmp(socket) => Qmp::connect(socket).await,
             Self::Libvirt { uri, domain } => {
-                Qmp::through(Arc::new(yagura_libvirt::Domain::new(uri.clone(), domain.clone())))
+                Qmp::via_libvirt(Arc::new(yagura_libvirt::Domain::new(uri.clone(), domain.clone())))
                     .await
             }
         }
@@ -41,9 +41,9 @@ pub async fn examine(
         Some(domain) => {
             let process =
                 Process::with_pid(domain.pid().about(name)?).map_err(yagura_qemu::Error::from);
-            (process.about(name)?, domain.makeup().await.about(name)?)
+            (process.about(name)?, domain.config().await.about(name)?)
         }
-        None => (qmp.process().await.about(name)?, Makeup::default()),
+        None => (qmp.process().await.about(name)?, DomainConfig::default()),
     };
     process.check_access().map_err(yagura_guest_ram::Error::Process).about(name)?;
     let (memory, cpus) =
@@ -75,14 +75,14 @@ pub fn record(
     mut spec: VmSpec,
     accel: Accel,
     (owner, process, memory): (Owner, &Process, Memory),
-    inventory: Makeup,
+    inventory: DomainConfig,
 ) -> Result<Record, Error> {
     spec.link = match inventory.vsock_cid.filter(|_| yagura_qemu::args::has_kernel_vsock()) {
         _ if inventory.link.is_some() => Link { kind: LinkKind::Serial, ..Link::default() },
         cid @ Some(_) => Link { kind: LinkKind::Vsock, cid, ..Link::default() },
         None => Link { kind: LinkKind::None, ..Link::default() },
     };
-    let (pid, birth) = (process.pid(), process.birth().at("/proc".as_ref())?);
+    let (pid, birth) = (process.pid(), process.start_stamp().at("/proc".as_ref())?);
     let adopted = Adopted {
         owner,
         pid,

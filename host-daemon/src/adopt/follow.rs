@@ -5,7 +5,7 @@ use std::collections::BTreeMap;
 use std::sync::Arc;
 use std::time::Duration;
 
-use yagura_libvirt::{Hypervisor, Listed, Uri};
+use yagura_libvirt::{DomainRef, Hypervisor, Uri};
 
 use super::{AdoptOptions, Owner, adopt, name_of, set_up_link_and_proxy};
 use crate::config::AdoptAll;
@@ -21,7 +21,7 @@ enum RunState {
 
 pub async fn follow(registry: Arc<Registry>) {
     let (mut hypervisors, mut runs) =
-        (BTreeMap::<Uri, Hypervisor>::new(), BTreeMap::<(Uri, Listed), RunState>::new());
+        (BTreeMap::<Uri, Hypervisor>::new(), BTreeMap::<(Uri, DomainRef), RunState>::new());
     loop {
         tokio::time::sleep(Duration::from_secs(1)).await;
         let adopt_all = match *registry.config.adopt_all.get() {

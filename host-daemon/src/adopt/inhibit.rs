@@ -74,7 +74,7 @@ impl Vm {
 
     /// Asks QEMU whether it is migrating or saving the VM, in case no event has reported that.
     pub async fn poll_migration_status(&self) {
-        if let Ok(is_copied) = self.qmp.is_copied().await {
+        if let Ok(is_copied) = self.qmp.is_migrating().await {
             self.set_inhibited(Cause::BeingCopied, is_copied).await;
         }
     }

@@ -15,10 +15,10 @@ use std::sync::Arc;
 use serde::{Deserialize, Serialize};
 use tokio::task::block_in_place;
 use yagura_api::{AdoptVmRequest, Adoption};
-use yagura_libvirt::{Domain, Hypervisor, Listed, Uri};
+use yagura_libvirt::{Domain, DomainRef, Hypervisor, Uri};
 use yagura_qemu::Process;
+use yagura_qemu::ram_layout::Memory;
 use yagura_qemu::spec::{LinkKind, NAME_RULE, is_valid_name};
-use yagura_qemu::survey::Memory;
 
 use crate::error::{About, Error};
 use crate::record::Record;
@@ -29,7 +29,7 @@ use crate::{deliver, watch};
 #[derive(Clone, Debug, Deserialize, Serialize)]
 #[serde(rename_all = "lowercase")]
 pub enum Owner {
-    Libvirt { uri: Uri, domain: Listed },
+    Libvirt { uri: Uri, domain: DomainRef },
     Qmp(PathBuf),
 }
 
@@ -78,24 +78,25 @@ impl Owner {
 impl Adopted {
     /// The QEMU process, unless it has exited.
     pub fn process(&self) -> Option<Process> {
-        let is_match = |process: &Process| process.birth().is_ok_and(|birth| birth == self.birth);
+        let is_match =
+            |process: &Process| process.start_stamp().is_ok_and(|birth| birth == self.birth);
         Process::with_pid(self.pid).ok().filter(is_match)
     }
 }
 
 /// The VM name for a domain. Unlike a VM name, a domain's name may contain any character.
-pub fn name_of(domain: &Listed) -> String {
+pub fn name_of(domain: &DomainRef) -> String {
     let plain = |c: char| if c.is_ascii_alphanumeric() || "_.".contains(c) { c } else { '-' };
     let name: String = domain.name.chars().map(plain).take(48).collect();
     if is_valid_name(&name) { name } else { domain.uuid_text() }
 }
 
 /// Finds a running domain by its libvirt name, its VM name or its UUID.
-pub async fn find(uri: &Uri, name: &str) -> Result<Listed, Error> {
+pub async fn find(uri: &Uri, name: &str) -> Result<DomainRef, Error> {
     let hypervisor = Hypervisor::new(uri.clone());
     let mut running = hypervisor.running().await.about(name)?;
     running.sort_by_key(|domain| domain.name != name);
-    let is_match = |domain: &Listed| {
+    let is_match = |domain: &DomainRef| {
         [&domain.name, &name_of(domain), &domain.uuid_text()].iter().any(|alias| *alias == name)
     };
     match running.into_iter().find(is_match) {
@@ -116,7 +117,7 @@ pub async fn handle_request(
         .map_or(Ok(registry.config.libvirt.clone()), Uri::try_from)
         .about("--connect")?;
     let of_libvirt =
-        |domain: Listed| (name_of(&domain), Owner::Libvirt { uri: uri.clone(), domain });
+        |domain: DomainRef| (name_of(&domain), Owner::Libvirt { uri: uri.clone(), domain });
     let wanted = match (request.name, request.qmp) {
         (Some(name), Some(_)) if !is_valid_name(&name) => {
             return Err(Error::InvalidRequest(format!("{name:?}: {NAME_RULE}")));
@@ -204,10 +205,10 @@ async fn set_up_link_and_proxy(vm: &Arc<Vm>, more: AdoptOptions) -> Result<(), E
             |error: &dyn ToString| Error::HotplugLink(vm.name().into(), error.to_string());
         let socket = match vm.qmp.domain() {
             Some(domain) => {
-                if domain.makeup().await.about(vm.name())?.link.is_none() {
+                if domain.config().await.about(vm.name())?.link.is_none() {
                     domain.plug_link().await.map_err(|error| hotplug_error(&error))?;
                 }
-                domain.makeup().await.about(vm.name())?.link
+                domain.config().await.about(vm.name())?.link
             }
             None => vm
                 .qmp

@@ -40,7 +40,7 @@ pub async fn require(vm: &Vm) -> Result<&Domain, Error> {
             "the agent can only be reached through libvirt, and this VM is not a libvirt domain",
         )
     })?;
-    match domain.makeup().await.about(vm.name())?.has_agent {
+    match domain.config().await.about(vm.name())?.has_agent {
         true => Ok(domain),
         false => Err(unavailable(
             "the domain has no channel named org.qemu.guest_agent.0. Add one with `virsh edit`",

@@ -9,20 +9,20 @@ use yagura_guest_ram::{GuestRam, RamFile};
 use yagura_introspect::Query;
 use yagura_qemu::accel::Accel;
 use yagura_qemu::args::VmDir;
+use yagura_qemu::ram_layout::UnsharedReason;
 use yagura_qemu::spec::{HoldBy, LinkKind, is_valid_name};
-use yagura_qemu::survey::Unshared;
 use yagura_qemu::{Process, Qmp};
 
 use super::host::{Host, ram_dir_problem};
 use super::{Problem, Verdict, check, trials};
 use crate::adopt::{self, Owner};
 use crate::error::{About, Context, Error};
+use crate::introspection::KernelHint;
 use crate::record::Record;
 use crate::registry::Registry;
-use crate::sight::KernelHint;
 use crate::vm::Vm;
 use crate::vm::heartbeat::NO_ANSWER;
-use crate::{Config, sight};
+use crate::{Config, introspection};
 
 pub const WRITE_TRACKING: &str = "write-tracking";
 
@@ -136,7 +136,7 @@ fn try_introspection(
     ram: &Arc<GuestRam>,
     hint: Option<KernelHint>,
 ) -> Result<bool, yagura_introspect::Error> {
-    let deadline = sight::deadline();
+    let deadline = introspection::deadline();
     let os = yagura_introspect::discover(ram, hint.map(|hint| hint.offset), deadline)?;
     let description = os.processes(deadline).and_then(|_| os.describe(deadline))?;
     let kernel = yagura_walk::Kernel { memory: &Query::new(ram, deadline), map: description.map };
@@ -163,11 +163,11 @@ impl VmUnderTest<'_> {
             }
         };
         let problem = adopted.memory.unshared.map(|why| match why {
-            Unshared::Private => Problem::new(why, share),
-            Unshared::HugePages => {
+            UnsharedReason::Private => Problem::new(why, share),
+            UnsharedReason::HugePages => {
                 Problem::new(why, format!("Remove huge pages from the VM's configuration. {share}"))
             }
-            Unshared::SeveralBackEnds => Problem::new(
+            UnsharedReason::SeveralBackEnds => Problem::new(
                 why,
                 format!("Configure the VM with one NUMA node and no DIMM. {share}"),
             ),
@@ -220,7 +220,7 @@ impl VmUnderTest<'_> {
         let by_hand = "Copy the file that `yagura proxy-path` names into the guest, and run it \
             as root with --vsock --serial";
         let inventory = match self.qmp.domain() {
-            Some(domain) => Some(domain.makeup().await.about(name)?),
+            Some(domain) => Some(domain.config().await.about(name)?),
             None => None,
         };
         let is_unlinked = self.record.spec.link.kind == LinkKind::None;
@@ -300,7 +300,7 @@ impl VmUnderTest<'_> {
             )
         });
 
-        let inventory = qmp.makeup(&record.spec.qemu_args).await.about(name)?;
+        let inventory = qmp.device_inventory(&record.spec.qemu_args).await.about(name)?;
         let qmp_only = record.adopted.as_ref().filter(|_| qmp.domain().is_none()).map(|_| {
             Problem::new(
                 "the VM was adopted with --qmp, so Yagura cannot start its QEMU on the destination",
@@ -331,12 +331,12 @@ impl VmUnderTest<'_> {
             .or(host.ptrace.clone().or(host.tracking.clone()));
         let [tracking, socket] = self.try_migration(&file, untrackable).await;
         let no_migration = (opaque.clone().or(qmp_only).or(unshared.clone()))
-            .or(has_dimm.then(|| blocked_by(Unshared::SeveralBackEnds.to_string())))
+            .or(has_dimm.then(|| blocked_by(UnsharedReason::SeveralBackEnds.to_string())))
             .or_else(|| ram_dir_problem(&file, to_grow, false, setting))
             .or(memfd)
-            .or(inventory.obstacle.map(blocked_by))
+            .or(inventory.migration_blocker.map(blocked_by))
             .or(tracking.problem().or(socket.problem()).or(host.certificate.clone()));
-        let no_split = no_migration.clone().or(inventory.split_obstacle.map(blocked_by));
+        let no_split = no_migration.clone().or(inventory.split_blocker.map(blocked_by));
         let [bpf, mapped] = self.try_tool(no_bpf, opaque.clone().or(unshared.clone())).await;
         let is_watched =
             self.managed.is_some_and(|(_, vm)| vm.watch.report(vm).state == "watching");

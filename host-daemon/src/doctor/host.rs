@@ -81,12 +81,12 @@ impl Host {
         let program = Program::find(&config.qemu).await;
         let cache = Some(config.cache_dir()).filter(|_| daemon.is_some());
         let kvm = match (&program, cache) {
-            (Ok(qemu), Some(cache)) => accel::kvm_obstacle(qemu, cache)
+            (Ok(qemu), Some(cache)) => accel::kvm_unusable_reason(qemu, cache)
                 .await
                 .unwrap_or_else(|error| Some(error.to_string())),
             // The probe leaves files.
             (Ok(qemu), None) => match tempfile::tempdir() {
-                Ok(scratch) => accel::kvm_obstacle(qemu, scratch.path())
+                Ok(scratch) => accel::kvm_unusable_reason(qemu, scratch.path())
                     .await
                     .unwrap_or_else(|error| Some(error.to_string())),
                 Err(error) => Some(error.to_string()),

@@ -14,8 +14,8 @@ use yagura_api::peer::request::Request;
 use yagura_api::peer::{self, Compare, DeviceState, Disk, Load, Offer, Verdict};
 use yagura_migration::Error::{Link, Protocol};
 use yagura_migration::pager::Split;
-use yagura_migration::switchover::{Arrival, Fate};
-use yagura_migration::{Keys, Receiver, Secret, Sink};
+use yagura_migration::switchover::{DestinationPhase, DestinationState};
+use yagura_migration::{PageKeys, Receiver, Secret, Sink};
 use yagura_qemu::accel::Accel;
 use yagura_qemu::spec::{AccelChoice, VmSpec, is_valid_name};
 use yagura_watchdog::History;
@@ -24,11 +24,11 @@ use super::domain::{self, DomainOffer};
 use super::journal::Incoming;
 use super::{disks, in_background, retry_with_backoff};
 use crate::error::{About, Context, Error};
+use crate::introspection::KernelHint;
 use crate::launch::IncomingVm;
 use crate::record::Record;
 use crate::registry::Registry;
 use crate::sched::StoredHolds;
-use crate::sight::KernelHint;
 use crate::vm::Vm;
 use crate::{block_on, lock, preflight, watch};
 
@@ -114,10 +114,10 @@ pub fn serve_peer(registry: &Arc<Registry>, mut channel: Channel, peer: SocketAd
 /// Where QEMU's migration stream is written.
 enum StreamTarget {
     Qemu(UnixStream),
-    Libvirt(yagura_libvirt::Arrival),
+    Libvirt(yagura_libvirt::IncomingMigration),
 }
 
-type Admitted = (Arc<Vm>, Option<Split>, Option<yagura_libvirt::Arrival>);
+type Admitted = (Arc<Vm>, Option<Split>, Option<yagura_libvirt::IncomingMigration>);
 
 /// Waits for the source's next request, for as long as `idle_time` stays below the timeout.
 fn receive_request_within(
@@ -207,7 +207,8 @@ fn admit(
         watch::probe(&registry.config, &spec.name, &history.settings, registry.monitor)
     })?;
 
-    let entry = Incoming { phase: Arrival::Receiving, resume: false, epoch: 0, boot: boot_id() };
+    let entry =
+        Incoming { phase: DestinationPhase::Receiving, resume: false, epoch: 0, boot: boot_id() };
     registry.journal.save(&offer.id, &entry)?;
     let incoming = IncomingVm {
         id: offer.id.clone(),
@@ -248,7 +249,7 @@ fn receive(
         ),
     };
     let sink = Sink { file: vm.ram.file().clone(), pager };
-    let receiver = Arc::new(Receiver::new(Keys::new(&secret, &offer.space), offer.epoch, sink));
+    let receiver = Arc::new(Receiver::new(PageKeys::new(&secret, &offer.space), offer.epoch, sink));
     lock(&registry.migrations.receivers).insert(offer.id.clone(), receiver.clone());
     reply(channel, accepted)?;
 
@@ -291,7 +292,7 @@ fn receive(
         StreamTarget::Qemu(mut devices) => {
             let written = devices.write_all(&buffered).map_err(yagura_qemu::Error::from);
             written
-                .and_then(|()| block_on(vm.qmp.migrated()))
+                .and_then(|()| block_on(vm.qmp.wait_until_migrated()))
                 .map_err(|error| block_on(vm.prefer_qemu_error(error)))?
         }
         StreamTarget::Libvirt(arrival) => {
@@ -305,11 +306,12 @@ fn receive(
         let entry = registry
             .journal
             .load::<Incoming>(&offer.id)?
-            .filter(|entry| entry.phase == Arrival::Receiving);
+            .filter(|entry| entry.phase == DestinationPhase::Receiving);
         let entry = entry.ok_or(yagura_migration::Error::Cancelled).about(vm.name())?;
-        registry
-            .journal
-            .save(&offer.id, &Incoming { phase: Arrival::Ready, resume, epoch, ..entry })?;
+        registry.journal.save(
+            &offer.id,
+            &Incoming { phase: DestinationPhase::Ready, resume, epoch, ..entry },
+        )?;
     }
     reply(channel, Reply::Ok(true))?;
     match receive_request_within(
@@ -333,7 +335,7 @@ fn handle_verdict(
     advance(
         registry,
         id,
-        |phase| phase.told(verdict.commit),
+        |phase| phase.after_verdict(verdict.commit),
         |state| told = reply(channel, Reply::Fate(state.into())),
     )?;
     let wait = (IDLE_TIMEOUT, "confirmation that the migration is finished");
@@ -351,7 +353,7 @@ pub fn finish_later(registry: &Arc<Registry>, id: &str) {
     let id = id.to_owned();
     in_background(registry, move |registry| {
         retry_with_backoff("finish an incoming migration", || {
-            advance(registry, &id, Arrival::interrupted, drop)
+            advance(registry, &id, DestinationPhase::interrupted, drop)
         });
     });
 }
@@ -359,9 +361,9 @@ pub fn finish_later(registry: &Arc<Registry>, id: &str) {
 /// Applies the operator's verdict in place of the source's. Returns whether a verdict was awaited.
 pub fn resolve(registry: &Arc<Registry>, id: &str, keep: bool) -> Result<bool, Error> {
     let mut was_ready = false;
-    let step = |phase: Arrival| {
-        was_ready = phase == Arrival::Ready;
-        if was_ready { phase.told(keep) } else { phase }
+    let step = |phase: DestinationPhase| {
+        was_ready = phase == DestinationPhase::Ready;
+        if was_ready { phase.after_verdict(keep) } else { phase }
     };
     advance(registry, id, step, drop).map(|()| was_ready)
 }
@@ -370,53 +372,53 @@ pub fn resolve(registry: &Arc<Registry>, id: &str, keep: bool) -> Result<bool, E
 fn advance(
     registry: &Arc<Registry>,
     id: &str,
-    step: impl FnOnce(Arrival) -> Arrival,
-    announce: impl FnOnce(Fate),
+    step: impl FnOnce(DestinationPhase) -> DestinationPhase,
+    announce: impl FnOnce(DestinationState),
 ) -> Result<(), Error> {
     let mutex = registry.migrations.lock_for(id);
     let _guard = lock(&mutex);
     let entry = registry.journal.load::<Incoming>(id)?;
-    let Some(entry) =
-        entry.filter(|entry| entry.boot == boot_id() || entry.phase.fate() != Fate::Unknown)
-    else {
+    let Some(entry) = entry.filter(|entry| {
+        entry.boot == boot_id() || entry.phase.state() != DestinationState::Unknown
+    }) else {
         // It may have been dropped while its QEMU was still starting.
         block_on(registry.remove_migrating_vm(id))?;
-        announce(Fate::Unknown);
+        announce(DestinationState::Unknown);
         return Ok(());
     };
     let mut phase = step(entry.phase);
-    let vm = if phase == Arrival::Dropped { None } else { registry.migrating_vm(id)? };
+    let vm = if phase == DestinationPhase::Dropped { None } else { registry.migrating_vm(id)? };
     if vm.is_none() {
-        phase = entry.phase.died();
+        phase = entry.phase.after_qemu_exit();
     }
     let enter = |phase| registry.journal.save(id, &Incoming { phase, ..entry.clone() });
     if phase != entry.phase {
         enter(phase)?;
     }
-    if let Some(vm) = vm.as_ref().filter(|_| phase == Arrival::Running && entry.resume) {
+    if let Some(vm) = vm.as_ref().filter(|_| phase == DestinationPhase::Running && entry.resume) {
         match block_on(vm.qmp.run("cont")) {
             // For example, QEMU cannot activate the disks. The guest has then not run, so the
             // source's copy is still valid.
             Err(error @ yagura_qemu::Error::Refused { .. })
-                if entry.phase != Arrival::Running
+                if entry.phase != DestinationPhase::Running
                     && block_on(vm.qmp.status()).is_ok_and(|status| status == "paused") =>
             {
                 tracing::error!(vm = vm.name(), %error, "cannot resume an incoming VM, so this host's copy is discarded");
-                phase = Arrival::Dropped;
+                phase = DestinationPhase::Dropped;
                 enter(phase)?;
             }
             resumed => resumed.map(drop).about(vm.name())?,
         }
     }
-    if phase == Arrival::Dropped {
+    if phase == DestinationPhase::Dropped {
         block_on(registry.remove_migrating_vm(id))?;
         // The source cannot have committed before the destination was ready, so it needs no answer.
-        if entry.phase == Arrival::Receiving {
+        if entry.phase == DestinationPhase::Receiving {
             registry.journal.remove::<Incoming>(id);
         }
     }
-    announce(phase.fate());
-    if phase != Arrival::Running {
+    announce(phase.state());
+    if phase != DestinationPhase::Running {
         return Ok(());
     }
     if entry.resume {
@@ -434,7 +436,7 @@ fn finish_incoming(vm: &Arc<Vm>, entry: &Incoming) -> Result<(), Error> {
     tracing::info!(vm = vm.name(), "the VM was migrated to this host");
     if let Some(link) = &vm.link {
         // The link has backed off during the migration, so reconnect now.
-        link.hurry();
+        link.retry_now();
     }
     if entry.resume && (!vm.record().spec.networks.is_empty() || vm.record().adopted.is_some()) {
         // Tell network switches where the guest is now. QEMU's own announcement came before the

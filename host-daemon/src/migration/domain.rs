@@ -7,13 +7,13 @@ use std::time::Duration;
 use serde::{Deserialize, Serialize};
 use tokio::task::block_in_place;
 use yagura_api::peer::Offer;
-use yagura_libvirt::{Arrival, Domain, Passport, State};
+use yagura_libvirt::{Domain, IncomingMigration, MigrationParams, State};
 use yagura_migration::pager::Split;
 use yagura_qemu::Process;
 use yagura_qemu::accel::Accel;
-use yagura_qemu::hazards::image_files;
+use yagura_qemu::inventory::image_files;
+use yagura_qemu::ram_layout::{Memory, UnsharedReason};
 use yagura_qemu::spec::VmSpec;
-use yagura_qemu::survey::{Memory, Unshared};
 
 use super::ownership::OwnershipGuard;
 use crate::adopt::{AdoptOptions, Owner, examine};
@@ -30,7 +30,7 @@ pub const START_TIMEOUT: Duration = Duration::from_secs(240);
 #[derive(Deserialize, Serialize)]
 pub struct DomainOffer {
     #[serde(rename = "passport")]
-    pub params: Passport,
+    pub params: MigrationParams,
     /// The destination's QEMU cannot be queried before it has loaded the VM, and will have the same
     /// layout.
     memory: Memory,
@@ -58,7 +58,7 @@ impl DomainOffer {
             return Err(unsupported(why.to_string()));
         }
         if !vm.qmp.hotplugged_memory().await.about(name)?.is_empty() {
-            return Err(unsupported(Unshared::SeveralBackEnds.to_string()));
+            return Err(unsupported(UnsharedReason::SeveralBackEnds.to_string()));
         }
         Ok(Some(Self {
             params: domain.begin().await.about(name)?,
@@ -75,11 +75,12 @@ impl DomainOffer {
         offer: &Offer,
         spec: VmSpec,
         split: Option<&Split>,
-    ) -> Result<(Arc<Vm>, Arrival), Error> {
+    ) -> Result<(Arc<Vm>, IncomingMigration), Error> {
         let (config, name) = (&registry.config, spec.name.clone());
         registry.check_name(&name)?;
-        let arrival =
-            Arrival::prepare(&config.libvirt, &self.params, START_TIMEOUT).await.about(&name)?;
+        let arrival = IncomingMigration::prepare(&config.libvirt, &self.params, START_TIMEOUT)
+            .await
+            .about(&name)?;
         let domain = Domain::new(config.libvirt.clone(), arrival.listed.clone());
         let process = Process::with_pid(domain.pid().about(&name)?).at("/proc".as_ref())?;
         let file = process
@@ -100,7 +101,7 @@ impl DomainOffer {
 
         let accel = if offer.accel == Accel::Kvm.name() { Accel::Kvm } else { Accel::Tcg };
         let owner = Owner::Libvirt { uri: config.libvirt.clone(), domain: arrival.listed.clone() };
-        let inventory = domain.makeup().await.about(&name)?;
+        let inventory = domain.config().await.about(&name)?;
         let record =
             examine::record(config, spec, accel, (owner, &process, self.memory), inventory)?;
         let mut record =

@@ -7,7 +7,7 @@ use std::path::{Path, PathBuf};
 use serde::de::DeserializeOwned;
 use serde::{Deserialize, Serialize};
 use yagura_migration::pager::Split;
-use yagura_migration::switchover::{Arrival, Departure};
+use yagura_migration::switchover::{DestinationPhase, SourcePhase};
 
 use crate::error::{Context, Error};
 use crate::stored::{self, Durability};
@@ -27,7 +27,7 @@ pub trait JournalEntry: Serialize + DeserializeOwned {
 #[derive(Clone, Debug, Deserialize, Serialize)]
 pub struct Outgoing {
     pub vm: String,
-    pub phase: Departure,
+    pub phase: SourcePhase,
     /// The destination's address.
     pub to: String,
     /// Whether the destination may be waiting for a verdict.
@@ -44,7 +44,7 @@ pub struct Outgoing {
 
 #[derive(Clone, Debug, Deserialize, Serialize)]
 pub struct Incoming {
-    pub phase: Arrival,
+    pub phase: DestinationPhase,
     pub resume: bool,
     /// The last epoch that the source has used.
     pub epoch: u32,
@@ -66,7 +66,7 @@ impl Outgoing {
     /// Whether the destination may be running on the VM's stored pages. That is possible even in
     /// `Stopped`, since the commit that follows it may not have reached the disk.
     pub fn is_in_doubt(&self) -> bool {
-        self.phase == Departure::Stopped || !self.phase.owns_vm()
+        self.phase == SourcePhase::Stopped || !self.phase.owns_vm()
     }
 }
 
@@ -86,7 +86,7 @@ impl JournalEntry for Outgoing {
     /// If a lost commit is read back as `Stopped`, the source sends an abort, which a destination
     /// that runs the VM ignores.
     fn durability(&self) -> Durability {
-        if self.phase == Departure::Committed { Durability::Daemon } else { Durability::Host }
+        if self.phase == SourcePhase::Committed { Durability::Daemon } else { Durability::Host }
     }
 }
 
@@ -94,7 +94,7 @@ impl JournalEntry for Incoming {
     const EXTENSION: &str = "in";
 
     fn durability(&self) -> Durability {
-        if matches!(self.phase, Arrival::Ready | Arrival::Running) {
+        if matches!(self.phase, DestinationPhase::Ready | DestinationPhase::Running) {
             Durability::Daemon
         } else {
             Durability::Host
@@ -144,8 +144,9 @@ impl MigrationJournal {
     /// The entry of a committed migration, under which a VM of this name may still be started on
     /// another host.
     pub fn committed(&self, vm: &str) -> Option<(PathBuf, Outgoing)> {
-        let is_match =
-            |(_, entry): &(String, Outgoing)| entry.vm == vm && entry.phase == Departure::Committed;
+        let is_match = |(_, entry): &(String, Outgoing)| {
+            entry.vm == vm && entry.phase == SourcePhase::Committed
+        };
         self.all().into_iter().find(is_match).map(|(id, entry)| (self.path::<Outgoing>(&id), entry))
     }
 
@@ -179,7 +180,7 @@ mod tests {
         let JournalEntries { outgoing, incoming, deletes } = MigrationJournal(fixtures).entries();
         assert_eq!(
             (outgoing[0].1.phase, incoming[0].1.phase),
-            (Departure::Committed, Arrival::Ready)
+            (SourcePhase::Committed, DestinationPhase::Ready)
         );
         assert_eq!(outgoing[0].1.sent.as_ref().unwrap().purge.as_ref().unwrap().0, 3);
         assert_eq!(deletes[0].1.forget, ["10.0.0.9:7472"]);

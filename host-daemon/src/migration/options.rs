@@ -5,8 +5,8 @@ use std::time::Duration;
 
 use yagura_api::MigrateRequest;
 use yagura_api::migrate_request::Keep;
-use yagura_migration::MOST_STORES;
-use yagura_migration::pager::LEAST_KEEP_BYTES;
+use yagura_migration::MAX_STORES;
+use yagura_migration::pager::MIN_KEEP_BYTES;
 use yagura_migration::policy::{Protect, Rules};
 use yagura_qemu::files::Size;
 
@@ -50,13 +50,10 @@ impl MigrateOptions {
         });
         let range = format!(
             "--keep must be between {} and the VM's {}",
-            Size(LEAST_KEEP_BYTES),
+            Size(MIN_KEEP_BYTES),
             Size(memory)
         );
-        require(
-            keep_bytes.is_none_or(|bytes| (LEAST_KEEP_BYTES..=memory).contains(&bytes)),
-            &range,
-        )?;
+        require(keep_bytes.is_none_or(|bytes| (MIN_KEEP_BYTES..=memory).contains(&bytes)), &range)?;
         require(keep_bytes.is_some() || request.stores.is_empty(), "--store needs --keep")?;
 
         let mut stores =
@@ -76,8 +73,8 @@ impl MigrateOptions {
             "--keep needs a --store, or [stores] in the daemon's config",
         )?;
         require(
-            keep_bytes.is_none() || stores.len() <= MOST_STORES,
-            &format!("a VM can have at most {MOST_STORES} stores"),
+            keep_bytes.is_none() || stores.len() <= MAX_STORES,
+            &format!("a VM can have at most {MAX_STORES} stores"),
         )?;
 
         require(keep_bytes.is_some() || request.replicas.is_none(), "--replicas needs --keep")?;

@@ -5,8 +5,8 @@ use std::sync::Arc;
 use yagura_api::peer::Offer;
 use yagura_guest_ram::PAGE;
 use yagura_migration::pager::{Budget, Split};
-use yagura_migration::policy::{Protect, Who};
-use yagura_migration::switchover::Departure;
+use yagura_migration::policy::{ProcessSelector, Protect};
+use yagura_migration::switchover::SourcePhase;
 use yagura_migration::{Progress, Secret, Stores, random_name, send};
 use yagura_qemu::accel::Accel;
 use yagura_qemu::files::Size;
@@ -51,7 +51,7 @@ impl Plan {
         let (name, record) = (vm.name(), vm.record());
         let cannot_migrate = |why: String| Error::CannotMigrate(name.into(), why);
         let domain_offer = block_on(DomainOffer::of(vm))?;
-        let inventory = block_on(vm.qmp.makeup(&record.spec.qemu_args)).about(name)?;
+        let inventory = block_on(vm.qmp.device_inventory(&record.spec.qemu_args)).about(name)?;
         let paused = !is_running(vm)?;
         let swaps_link = record.spec.link.kind == LinkKind::VhostUser;
         let obstacle =
@@ -59,8 +59,8 @@ impl Plan {
                 .or(record
                     .has_duplicate
                     .then(|| "a second copy of the VM has run and shares its stored pages. Run `yagura unsplit` first".into()))
-                .or(inventory.obstacle)
-                .or(inventory.split_obstacle.filter(|_| options.keep_bytes.is_some()))
+                .or(inventory.migration_blocker)
+                .or(inventory.split_blocker.filter(|_| options.keep_bytes.is_some()))
                 .or(preflight::ram_dir_obstacle(&record.ram_file, false)?
                     .map(|why| format!("{why}. See `yagura doctor {name}`")))
                 .or(preflight::memfd_obstacle(&record.ram_file, inventory.version))
@@ -148,7 +148,7 @@ impl Plan {
         };
         let entry = Outgoing {
             vm: name.into(),
-            phase: Departure::Copying,
+            phase: SourcePhase::Copying,
             to: options.to.clone(),
             awaited: false,
             resume: false,
@@ -203,7 +203,7 @@ impl Storage {
         stores::check_machines(vm.name(), &stores, least)?;
         let used =
             if record.spec.overcommit { estimate(vm)?.0 } else { record.spec.memory_bytes() };
-        let needed = (used / PAGE).saturating_sub(budget.steady()) + SLACK_PAGES;
+        let needed = (used / PAGE).saturating_sub(budget.eviction_threshold()) + SLACK_PAGES;
         // No store needs more than one replica of each page.
         let room: Vec<_> = room.into_iter().map(|room| room.min(needed)).collect();
         let count = split.stores.iter().filter(|address| !address.is_empty()).count();
@@ -253,7 +253,7 @@ pub fn estimate(vm: &Vm) -> Result<(u64, u64), Error> {
 fn bind_pids(vm: &Vm, mut protect: Protect) -> Result<Protect, Error> {
     let Protect::Selective(rules) = &mut protect else { return Ok(protect) };
     for rule in &mut rules.exempt {
-        if let Who::Pid { pid, start_ns } = &mut rule.who {
+        if let ProcessSelector::Pid { pid, start_ns } = &mut rule.who {
             let processes =
                 block_on(vm.introspector.query(vm, |os, deadline| os.processes(deadline)))?;
             let process = processes.iter().find(|process| process.pid == *pid);

@@ -16,9 +16,9 @@ use yagura_api::peer::request::Request;
 use yagura_api::peer::{Compare, DeviceState, Digests, Disk, Load, Verification};
 use yagura_guest_ram::PAGE;
 use yagura_introspect::GuestOs;
-use yagura_migration::send::{self, Machine, Sender, answer, tell};
-use yagura_migration::switchover::Departure;
-use yagura_migration::{Keys, Progress, Reads, Tracker, Uffd};
+use yagura_migration::send::{self, Machine, Sender, receive_reply, send_request};
+use yagura_migration::switchover::SourcePhase;
+use yagura_migration::{PageKeys, Progress, ReadTracker, Tracker, Uffd};
 use yagura_qemu::{DeviceStream, Saved};
 
 use super::plan::{self, Plan, Storage};
@@ -30,7 +30,7 @@ use crate::record::PendingMigration;
 use crate::registry::Registry;
 use crate::sched::Signals;
 use crate::vm::Vm;
-use crate::{block_on, lock, sight, watch};
+use crate::{block_on, introspection, lock, watch};
 
 /// The destination may first have to find out whether its KVM works.
 const OFFER_TIMEOUT: Duration =
@@ -82,7 +82,7 @@ pub fn migrate(
         aborted => {
             let phase = progress.report().phase;
             progress.phase("rolling back");
-            progress.hang_up();
+            progress.disconnect();
             if let Err(error) = finalizer.finish(None, &mut || {}) {
                 progress.warn(format!(
                     "the rollback is not complete yet, and the daemon keeps retrying it: {error}"
@@ -102,12 +102,12 @@ pub fn migrate(
             job.total_ms = millis(started.elapsed());
             job.downtime_ms = stopped_at.and_then(|at| at.elapsed().ok()).map_or(0.0, millis);
         });
-        sender.tidy(&shares);
+        sender.clean_up_stores(&shares);
     };
     let mut control = Some(control);
     let end = retry_with_backoff("finish an outgoing migration", || {
         match finalizer.finish(control.take(), &mut running) {
-            Err(error) if finalizer.entry.phase == Departure::Committed => {
+            Err(error) if finalizer.entry.phase == SourcePhase::Committed => {
                 progress.phase(format!(
                     "committed; the VM stays paused until {} answers",
                     options.host
@@ -117,14 +117,14 @@ pub fn migrate(
             end => Ok(end),
         }
     });
-    if !matches!(end, Ok(Departure::Gone | Departure::Aborted)) {
+    if !matches!(end, Ok(SourcePhase::Gone | SourcePhase::Aborted)) {
         finalizer.finish_later();
     }
     let failed =
         |why: &str| Err(Error::CannotMigrate(vm.name().into(), format!("{} {why}", options.host)));
     match end? {
-        Departure::Gone => Ok((vm, Some(sender))),
-        Departure::Aborted => failed(
+        SourcePhase::Gone => Ok((vm, Some(sender))),
+        SourcePhase::Aborted => failed(
             "could not resume the VM, so it stays on this host. See the daemon's log \
              on the destination",
         ),
@@ -148,7 +148,7 @@ impl Source<'_> {
     fn connect(&self) -> Result<Channel, Error> {
         let channel = Channel::connect(&self.options.to, &self.vm.config.identity()?, Role::Host);
         let channel = channel.map_err(|error| Error::Peer(self.options.host.clone(), error))?;
-        self.progress.cut_on_cancel(&channel).about(self.vm.name()).map(|()| channel)
+        self.progress.disconnect_on_cancel(&channel).about(self.vm.name()).map(|()| channel)
     }
 
     /// Returns the sender and when the guest stopped, unless this is a dry run.
@@ -161,7 +161,7 @@ impl Source<'_> {
         let (id, space, epoch) =
             (plan.offer.id.clone(), plan.offer.space.clone(), plan.offer.epoch);
         let disks = plan.offer.disks.clone();
-        tell(control, Request::Offer(plan.offer.into()), &[])
+        send_request(control, Request::Offer(plan.offer.into()), &[])
             .map_err(|error| self.peer_error(error))?;
         let shared_vm = vm.clone();
         let os = self.runtime.spawn(async move { shared_vm.introspector.os(&shared_vm).await });
@@ -181,7 +181,8 @@ impl Source<'_> {
         if options.dry_run {
             self.track().map(drop)?;
             let (used, free) = plan::estimate(vm)?;
-            let main = plan.split.map_or(used, |split| used.min(split.budget.steady() * PAGE));
+            let main =
+                plan.split.map_or(used, |split| used.min(split.budget.eviction_threshold() * PAGE));
             progress.update(|job| {
                 (job.main_bytes, job.store_bytes, job.free_bytes) = (main, used - main, free)
             });
@@ -202,17 +203,17 @@ impl Source<'_> {
         };
         if options.keep_bytes.is_some() && !options.observe.is_zero() {
             progress.phase("watching which pages the guest uses");
-            reads.as_mut().map(Reads::wait);
+            reads.as_mut().map(ReadTracker::wait);
             progress.sleep(options.observe).about(name)?;
         }
         let join = |_| {
             let mut stream = self.connect()?;
-            tell(&mut stream, Request::Join(id.clone()), &[])
+            send_request(&mut stream, Request::Join(id.clone()), &[])
                 .map(|()| stream)
                 .map_err(|error| self.peer_error(error))
         };
         let classifier = vm.new_classifier(plan.protect);
-        classifier.tell(os.as_ref().ok().cloned(), vm.announced());
+        classifier.set_guest(os.as_ref().ok().cloned(), vm.announced());
         let kernel_hint = os.as_ref().ok().map(|os| os.hint());
         let new_instances = plan.split.as_ref().map(Storage::new_instances);
         let mut sender = Sender::new(send::Parts {
@@ -222,8 +223,8 @@ impl Source<'_> {
             reads,
             drain,
             balloon: plan.balloon,
-            judge: classifier,
-            writer: Keys::new(&plan.secret, &space).writer(epoch),
+            classifier: classifier,
+            encryptor: PageKeys::new(&plan.secret, &space).encryptor(epoch),
             split: plan.split.map(|split| (split.stores, split.budget)),
             streams: (0..options.streams).map(join).collect::<Result<_, _>>()?,
             bandwidth: options.bandwidth,
@@ -258,18 +259,18 @@ impl Source<'_> {
         let verification = new_instances.map(|new| {
             let mut known =
                 pager.map_or_else(Verification::default, |pager| pager.table().verification());
-            known.instances.resize(yagura_migration::MOST_STORES, 0);
+            known.instances.resize(yagura_migration::MAX_STORES, 0);
             new.into_iter().for_each(|(place, instance)| known.instances[place] = instance);
             known
         });
         let holds = serde_json::to_string(&vm.holds.export()).ok();
         let load = Load { resume, epoch, cookie, kernel_hint, verification, holds };
-        tell(control, Request::Load(load), &[]).map_err(|error| self.peer_error(error))?;
+        send_request(control, Request::Load(load), &[]).map_err(|error| self.peer_error(error))?;
         let timeout = vm.config.switchover_timeout.get().0;
         self.answer_within(control, timeout, "the destination to load the state of the devices")?;
         let stopped_at = stopped_at.filter(|_| resume);
         progress.commit().about(name)?;
-        lock(&self.finalizer).enter(Departure::Committed)?;
+        lock(&self.finalizer).enter(SourcePhase::Committed)?;
         Ok(Some((sender, stopped_at)))
     }
 
@@ -282,7 +283,7 @@ impl Source<'_> {
         if !control.has_message_within(timeout) {
             return Err(Error::Timeout { vm: self.vm.name().into(), timeout, awaited });
         }
-        answer(control).map_err(|error| self.peer_error(error))
+        receive_reply(control).map_err(|error| self.peer_error(error))
     }
 
     /// Returns the destination's answer to the offer, after the digests that it asks for.
@@ -297,7 +298,8 @@ impl Source<'_> {
         let check = || self.progress.check().about(self.vm.name());
         let digests = Digests { sha256: disks::digests(self.vm.name(), &wanted, check)? };
         self.progress.phase(CHECKING);
-        tell(control, Request::Digests(digests), &[]).map_err(|error| self.peer_error(error))?;
+        send_request(control, Request::Digests(digests), &[])
+            .map_err(|error| self.peer_error(error))?;
         self.answer_within(control, OFFER_TIMEOUT + disks::digest_timeout(&wanted), AWAITED)
     }
 
@@ -311,7 +313,8 @@ impl Source<'_> {
             if (&file).take(512 << 10).read_to_end(&mut piece).at(&path)? == 0 {
                 return Ok(());
             }
-            tell(control, Request::Baseline(piece), &[]).map_err(|error| self.peer_error(error))?;
+            send_request(control, Request::Baseline(piece), &[])
+                .map_err(|error| self.peer_error(error))?;
         }
     }
 
@@ -335,23 +338,25 @@ impl Source<'_> {
     }
 
     /// Starts tracking which pages the guest reads. This keeps QEMU's main loop busy for a while.
-    fn watch_reads(&self) -> Result<Option<Reads>, Error> {
+    fn watch_reads(&self) -> Result<Option<ReadTracker>, Error> {
         let mapping = self.vm.mapping()?;
         let (pagemap, base) =
             (mapping.pagemap().ok().filter(|_| self.options.keep_bytes.is_some()), mapping.base);
-        Ok(pagemap.map(|pagemap| Reads::start(pagemap, base, move || mapping.forget_use().is_ok())))
+        Ok(pagemap.map(|pagemap| {
+            ReadTracker::start(pagemap, base, move || mapping.drop_page_table_entries().is_ok())
+        }))
     }
 
     /// Journals that the VM may be paused from now on. Returns whether it was running, and so must
     /// be resumed.
     fn journal_stop(&self) -> Result<bool, Error> {
         let mut finalizer = lock(&self.finalizer);
-        if finalizer.entry.phase == Departure::Copying {
+        if finalizer.entry.phase == SourcePhase::Copying {
             self.progress.check().about(self.vm.name())?;
             finalizer.entry.resume = plan::is_running(self.vm)?;
             finalizer.entry.awaited = true;
-            finalizer.enter(Departure::Stopped)?;
-            self.vm.paging.pager().inspect(|pager| pager.hold(true));
+            finalizer.enter(SourcePhase::Stopped)?;
+            self.vm.paging.pager().inspect(|pager| pager.suspend_eviction(true));
         }
         Ok(finalizer.entry.resume)
     }
@@ -375,7 +380,7 @@ impl Source<'_> {
             // ROMs and video memory come first, while the guest still runs, and can be loaded at
             // once.
             let piece = DeviceState { data, held: must_buffer.load(Ordering::SeqCst) };
-            tell(control, Request::DeviceState(piece), &[])
+            send_request(control, Request::DeviceState(piece), &[])
                 .map_err(|error| self.peer_error(error))?;
             if until_saved && saved == Saved::All {
                 return Ok(());
@@ -397,9 +402,9 @@ impl Source<'_> {
         // The stream is relayed in two steps.
         let time = vm.config.switchover_timeout.get().0.saturating_mul(2);
         let (mut devices, data, performance) =
-            block_on(vm.qmp.hand_over(&vm.process, xml, cookie, time)).about(name)?;
+            block_on(vm.qmp.start_libvirt_migration(&vm.process, xml, cookie, time)).about(name)?;
         let mut relay = || {
-            tell(
+            send_request(
                 control,
                 Request::DeviceState(DeviceState { data: data.clone(), held: true }),
                 &[],
@@ -436,7 +441,7 @@ impl Source<'_> {
             (block_on(qmp.start_outgoing()).about(name)?, AtomicBool::new(false));
         let all_saved = Notify::new();
         let stop = async {
-            let stopped_at = qmp.stopped().await?;
+            let stopped_at = qmp.wait_until_stopped().await?;
             must_buffer.store(true, Ordering::SeqCst);
             tokio::select! {
                 answer = qmp.save_devices() => answer.map(|()| stopped_at),
@@ -460,7 +465,7 @@ impl Source<'_> {
         })?;
         sender.finish(unconfirmed).map_err(|error| self.peer_error(error))?;
         self.relay(&mut devices, control, &must_buffer, false)?;
-        block_on(qmp.migrated()).about(name).map(|()| stopped_at)
+        block_on(qmp.wait_until_migrated()).about(name).map(|()| stopped_at)
     }
 }
 
@@ -469,10 +474,10 @@ fn machine_error(error: impl ToString) -> yagura_migration::Error {
 }
 
 impl Machine for Source<'_> {
-    fn hold(&self, time: Duration) -> yagura_migration::Result<()> {
+    fn pause_vcpus(&self, time: Duration) -> yagura_migration::Result<()> {
         let mut threads = self.vm.hardware.vcpus().to_vec();
         threads.dedup();
-        yagura_qemu::trace::hold(&threads, time).map_err(machine_error)
+        yagura_qemu::trace::pause_threads(&threads, time).map_err(machine_error)
     }
 
     fn quiesce(&self) -> yagura_migration::Result<()> {
@@ -480,7 +485,7 @@ impl Machine for Source<'_> {
     }
 
     fn runs(&self, os: &dyn GuestOs) -> bool {
-        block_on(sight::runs_on_a_vcpu(self.vm, os, 1)).unwrap_or(false)
+        block_on(introspection::runs_on_a_vcpu(self.vm, os, 1)).unwrap_or(false)
     }
 
     fn stop(&self) -> yagura_migration::Result<()> {

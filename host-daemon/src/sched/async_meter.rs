@@ -53,7 +53,7 @@ impl AsyncMeter {
                 outcome.map(Some)
             }
             Err(RecvTimeoutError::Timeout) => Ok(None),
-            Err(RecvTimeoutError::Disconnected) => Err(Error::Unmetered),
+            Err(RecvTimeoutError::Disconnected) => Err(Error::MeterEnded),
         }
     }
 
@@ -88,7 +88,7 @@ impl AsyncMeter {
             }
         };
         let thread = std::thread::Builder::new().name("meter".into()).spawn(serve);
-        thread.map(|_| (tasks, outcomes)).map_err(|_| Error::Unmetered)
+        thread.map(|_| (tasks, outcomes)).map_err(|_| Error::MeterEnded)
     }
 }
 
@@ -113,10 +113,10 @@ impl Meter for AsyncMeter {
         if outcome?.is_none() && fresh { Err(Fault::Deadline.into()) } else { Ok(()) }
     }
 
-    fn shown_start_ns(&self, pid: u32, start_ns: u64) -> Option<u64> {
+    fn start_boottime_ns(&self, pid: u32, start_ns: u64) -> Option<u64> {
         let mut starts = self.starts.borrow_mut();
         if let Ok(meter) = self.meter.try_lock() {
-            starts.insert((pid, start_ns), meter.shown_start_ns(pid, start_ns)?);
+            starts.insert((pid, start_ns), meter.start_boottime_ns(pid, start_ns)?);
         }
         starts.get(&(pid, start_ns)).copied()
     }
@@ -137,12 +137,12 @@ mod tests {
             _: bool,
             report: &mut dyn FnMut(Activity),
         ) -> Result<()> {
-            let ns = self.0.recv_timeout(Duration::from_secs(60)).map_err(|_| Error::Unmetered)?;
+            let ns = self.0.recv_timeout(Duration::from_secs(60)).map_err(|_| Error::MeterEnded)?;
             report(Activity::Ran { pid: 7, ns, runnable: true });
             Ok(())
         }
 
-        fn shown_start_ns(&self, _: u32, start_ns: u64) -> Option<u64> {
+        fn start_boottime_ns(&self, _: u32, start_ns: u64) -> Option<u64> {
             Some(start_ns + 1)
         }
     }
@@ -152,14 +152,14 @@ mod tests {
         let (numbers, inbox) = mpsc::channel();
         let mut meter = AsyncMeter::new(Box::new(Stalled(inbox)), Arc::new(true.into()));
         let (far, mut seen) = (Instant::now() + Duration::from_secs(600), Vec::new());
-        assert_eq!(meter.shown_start_ns(7, 1), Some(2));
+        assert_eq!(meter.start_boottime_ns(7, 1), Some(2));
         for _ in 0..3 {
             meter.read(Instant::now(), far, false, &mut |one| seen.push(one)).unwrap();
         }
         let urgent = meter.read(Instant::now(), Instant::now(), true, &mut |one| seen.push(one));
         assert!(matches!(urgent, Err(Error::Fault(Fault::Deadline))));
         assert!(seen.is_empty());
-        assert_eq!(meter.shown_start_ns(7, 1), Some(2));
+        assert_eq!(meter.start_boottime_ns(7, 1), Some(2));
 
         [5, 6].into_iter().for_each(|ns| numbers.send(ns).unwrap());
         meter.read(Instant::now(), far, true, &mut |one| seen.push(one)).unwrap();

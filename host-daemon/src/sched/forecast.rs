@@ -7,7 +7,7 @@
 
 use std::collections::BTreeMap;
 
-use yagura_scheduler::News;
+use yagura_scheduler::GuestEvent;
 
 /// A share that is measured over less vCPU time than this is unreliable.
 const MIN_NS: u64 = 10_000_000;
@@ -32,16 +32,16 @@ pub struct Forecast {
 
 impl Forecast {
     /// Amends one quantum's updates. `running_ns` is the total vCPU time.
-    pub fn amend(&mut self, running_ns: u64, news: &mut Vec<News>) {
+    pub fn amend(&mut self, running_ns: u64, news: &mut Vec<GuestEvent>) {
         let [called, computed] = self.marks.get_or_insert([running_ns; 2]);
         let ran = running_ns.saturating_sub(std::mem::replace(called, running_ns));
         let mut has_report = false;
         for news in news.iter_mut() {
             match news {
-                News::Restart => self.estimates.clear(),
-                News::Ended { pid } => _ = self.estimates.remove(pid),
-                News::Seen(_) => {}
-                News::Ran { pid, ns, runnable } => {
+                GuestEvent::Restart => self.estimates.clear(),
+                GuestEvent::Ended { pid } => _ = self.estimates.remove(pid),
+                GuestEvent::Seen(_) => {}
+                GuestEvent::Ran { pid, ns, runnable } => {
                     let estimate = self.estimates.entry(*pid).or_default();
                     let settled = estimate.advanced_ns.min(*ns);
                     estimate.reported_ns = estimate.reported_ns.saturating_add(*ns);
@@ -57,7 +57,11 @@ impl Forecast {
                 let left = estimate.credit_ns.saturating_sub(estimate.advanced_ns);
                 let ns = left.min((ran as f64 * estimate.share) as u64);
                 estimate.advanced_ns += ns;
-                news.extend((ns > 0).then_some(News::Ran { pid, ns, runnable: estimate.runnable }));
+                news.extend((ns > 0).then_some(GuestEvent::Ran {
+                    pid,
+                    ns,
+                    runnable: estimate.runnable,
+                }));
             }
         } else if span >= MIN_NS {
             *computed = running_ns;
@@ -95,15 +99,17 @@ mod tests {
             (920, Some(25), 0),
             (930, Some(25), 10),
         ] {
-            let report = |ms: u64| News::Ran { pid: 7, ns: ms * MS, runnable: true };
+            let report = |ms: u64| GuestEvent::Ran { pid: 7, ns: ms * MS, runnable: true };
             let mut news = Vec::from_iter(reported.map(report));
             forecast.amend(at * MS, &mut news);
-            let ns = |news: &News| if let News::Ran { pid: 7, ns, .. } = news { *ns } else { 0 };
+            let ns = |news: &GuestEvent| {
+                if let GuestEvent::Ran { pid: 7, ns, .. } = news { *ns } else { 0 }
+            };
             assert_eq!(news.iter().map(ns).sum::<u64>(), charged * MS, "at {at}");
         }
         forecast.amend(940 * MS, &mut Vec::new());
         assert!(forecast.estimates[&7].advanced_ns > 0);
-        forecast.amend(950 * MS, &mut vec![News::Ran { pid: 8, ns: MS, runnable: true }]);
+        forecast.amend(950 * MS, &mut vec![GuestEvent::Ran { pid: 8, ns: MS, runnable: true }]);
         assert!(!forecast.estimates.contains_key(&7), "a debt would hide its next use");
     }
 }

@@ -6,7 +6,9 @@ use std::time::{Duration, Instant};
 
 use tokio::sync::oneshot;
 use yagura_introspect::{Activity, Fault, GuestOs, Identity, Meter};
-use yagura_scheduler::{ByHand, Guest, HostTime, Id, News, Profile, Role};
+use yagura_scheduler::{
+    Guest, GuestEvent, HostTime, ManualHoldChange, ProcessId, ProcessInfo, Role,
+};
 use yagura_wire::hold::{self, TICK_NS};
 use yagura_wire::link::Process;
 
@@ -83,15 +85,17 @@ impl ScheduledVm {
     }
 }
 
-fn profile(Identity { pid, start_ns, ppid, uid, name, cgroup, in_kernel }: Identity) -> Profile {
-    let role = match hold::is_spared(pid, &name) {
-        _ if in_kernel || hold::is_ours(&name) => Role::Service,
-        true => Role::Vital,
+fn profile(
+    Identity { pid, start_ns, ppid, uid, name, cgroup, in_kernel }: Identity,
+) -> ProcessInfo {
+    let role = match hold::is_exempt(pid, &name) {
+        _ if in_kernel || hold::is_yagura_process(&name) => Role::System,
+        true => Role::Exempt,
         false => Role::Ordinary,
     };
     let (name, cgroup) =
         (String::from_utf8_lossy(&name).into(), String::from_utf8_lossy(&cgroup).into());
-    Profile { id: Id { pid, start_ns }, ppid, uid, name, cgroup, role }
+    ProcessInfo { id: ProcessId { pid, start_ns }, ppid, uid, name, cgroup, role }
 }
 
 impl Guest for ScheduledVm {
@@ -101,19 +105,24 @@ impl Guest for ScheduledVm {
         time
     }
 
-    fn news(&mut self, now: Instant, fresh: bool, news: &mut Vec<News>) -> bool {
+    fn poll_events(
+        &mut self,
+        now: Instant,
+        fresh: bool,
+        poll_events: &mut Vec<GuestEvent>,
+    ) -> bool {
         let mut report = |activity| {
-            news.push(match activity {
-                Activity::Seen(identity) => News::Seen(profile(identity)),
-                Activity::Ran { pid, ns, runnable } => News::Ran { pid, ns, runnable },
-                Activity::Ended { pid } => News::Ended { pid },
+            poll_events.push(match activity {
+                Activity::Seen(identity) => GuestEvent::Seen(profile(identity)),
+                Activity::Ran { pid, ns, runnable } => GuestEvent::Ran { pid, ns, runnable },
+                Activity::Ended { pid } => GuestEvent::Ended { pid },
             });
         };
         let read = match self.is_lost() {
             true => Err(yagura_introspect::Error::NoKernel),
             false => self.meter.read(now, Instant::now() + READ_TIMEOUT, fresh, &mut report),
         };
-        self.forecast.iter_mut().for_each(|forecast| forecast.amend(self.running_ns, news));
+        self.forecast.iter_mut().for_each(|forecast| forecast.amend(self.running_ns, poll_events));
         let error = match read {
             Ok(()) => return true,
             Err(yagura_introspect::Error::Fault(Fault::Deadline)) if fresh => return false,
@@ -134,10 +143,10 @@ impl Guest for ScheduledVm {
         if self.failures.len() > MAX_FAILURES
             || matches!(
                 error,
-                yagura_introspect::Error::NoKernel | yagura_introspect::Error::Unmetered
+                yagura_introspect::Error::NoKernel | yagura_introspect::Error::MeterEnded
             )
         {
-            news.push(News::Restart);
+            poll_events.push(GuestEvent::Restart);
             if self.signal_os.is_some() && self.lost.is_some() {
                 self.vm.holds.log_interruptions(&self.vm, "the guest's processes cannot be read");
             }
@@ -147,7 +156,7 @@ impl Guest for ScheduledVm {
     }
 
     /// Once the guest cannot be read, the proxy's lease expires for all but the manual holds.
-    fn hold(&mut self, processes: &[Id]) {
+    fn hold(&mut self, processes: &[ProcessId]) {
         if let Some(os) = self.signal_os.clone() {
             let processes = processes
                 .iter()
@@ -158,8 +167,8 @@ impl Guest for ScheduledVm {
                 HoldRequest { os, resets: self.resets, processes, issued: Instant::now() };
             self.vm.signals.request(request);
         } else if !self.is_lost() {
-            let process = |&id: &Id| {
-                let start_ticks = self.meter.shown_start_ns(id.pid, id.start_ns)? / TICK_NS;
+            let process = |&id: &ProcessId| {
+                let start_ticks = self.meter.start_boottime_ns(id.pid, id.start_ns)? / TICK_NS;
                 Some((id, Process { pid: id.pid, start_ticks }))
             };
             self.vm.holds.request(
@@ -170,11 +179,11 @@ impl Guest for ScheduledVm {
         }
     }
 
-    fn held_by_hand(&self) -> Vec<Id> {
+    fn manual_holds(&self) -> Vec<ProcessId> {
         self.vm.holds.manual()
     }
 
-    fn note_by_hand(&mut self, change: ByHand) {
+    fn record_manual_hold(&mut self, change: ManualHoldChange) {
         self.vm.holds.record_change(&self.vm, change);
     }
 }

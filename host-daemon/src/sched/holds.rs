@@ -13,7 +13,7 @@ use std::time::{Duration, Instant};
 use serde::{Deserialize, Serialize};
 use tokio::time::timeout;
 use yagura_qemu::args::VmDir;
-use yagura_scheduler::{ByHand, Id};
+use yagura_scheduler::{ManualHoldChange, ProcessId};
 use yagura_wire::link::{Process, Welcome};
 use yagura_wire::text::printable;
 
@@ -53,7 +53,7 @@ impl Stored {
 }
 
 struct HoldRequest {
-    processes: Vec<(Id, Process)>,
+    processes: Vec<(ProcessId, Process)>,
     issued: Instant,
     /// The VM's reset count, which identifies the boot that the request is for.
     resets: u64,
@@ -62,21 +62,21 @@ struct HoldRequest {
 #[derive(Default)]
 pub struct Holds {
     /// The manually held processes, with their names.
-    manual: Mutex<BTreeMap<Id, String>>,
+    manual: Mutex<BTreeMap<ProcessId, String>>,
     last_request: Mutex<Option<HoldRequest>>,
 }
 
-fn log_interruption(vm: &Vm, id: Id, process: &str, cause: &str) {
+fn log_interruption(vm: &Vm, id: ProcessId, process: &str, cause: &str) {
     tracing::warn!(vm = vm.name(), pid = id.pid, process, cause, "a manual hold is interrupted");
 }
 
 impl Holds {
-    pub fn manual(&self) -> Vec<Id> {
+    pub fn manual(&self) -> Vec<ProcessId> {
         lock(&self.manual).keys().copied().collect()
     }
 
     pub fn export(&self) -> Stored {
-        let process = |(id, name): (&Id, &String)| HeldProcess {
+        let process = |(id, name): (&ProcessId, &String)| HeldProcess {
             pid: id.pid,
             start_ns: id.start_ns,
             name: name.clone(),
@@ -94,7 +94,7 @@ impl Holds {
         let Stored { processes } = loaded.ok().flatten().unwrap_or_default();
         let processes = processes
             .into_iter()
-            .map(|one| (Id { pid: one.pid, start_ns: one.start_ns }, printable(&one.name)));
+            .map(|one| (ProcessId { pid: one.pid, start_ns: one.start_ns }, printable(&one.name)));
         lock(&self.manual).extend(processes);
         self.log_interruptions(
             vm,
@@ -108,22 +108,22 @@ impl Holds {
         }
     }
 
-    pub fn record_change(&self, vm: &Vm, change: ByHand) {
+    pub fn record_change(&self, vm: &Vm, change: ManualHoldChange) {
         match change {
-            ByHand::Held(all) => {
+            ManualHoldChange::Held(all) => {
                 lock(&self.manual).extend(all.iter().map(|one| (one.id, printable(&one.name))))
             }
-            ByHand::Released(all) => {
+            ManualHoldChange::Released(all) => {
                 all.iter().for_each(|one| _ = lock(&self.manual).remove(&one.id))
             }
-            ByHand::Gone(id) => {
+            ManualHoldChange::Gone(id) => {
                 self.end(vm, id, "the process has ended, or the guest has rebooted")
             }
         }
         self.save(vm);
     }
 
-    fn end(&self, vm: &Vm, id: Id, cause: &str) {
+    fn end(&self, vm: &Vm, id: ProcessId, cause: &str) {
         if let Some(process) = lock(&self.manual).remove(&id) {
             tracing::warn!(vm = vm.name(), pid = id.pid, process, cause, "a manual hold has ended");
         }
@@ -139,7 +139,7 @@ impl Holds {
     }
 
     /// Tells the proxy to hold exactly these processes.
-    pub fn request(&self, vm: &Vm, resets: u64, processes: Vec<(Id, Process)>) {
+    pub fn request(&self, vm: &Vm, resets: u64, processes: Vec<(ProcessId, Process)>) {
         // A paused guest reads nothing, and its link would fill up. Its lease does not run
         // meanwhile.
         if let Some(link) = vm.link.as_ref().filter(|_| vm.is_running()) {

@@ -12,9 +12,9 @@ use std::sync::Arc;
 use serde::{Deserialize, Serialize};
 use tokio::task::spawn_blocking;
 use yagura_guest_ram::{Access, GuestRam, Pin};
-use yagura_introspect::{Addressee, Letter, Mailbox};
+use yagura_introspect::{Mailbox, Signal, TargetTask};
 use yagura_qemu::args::VmDir;
-use yagura_qemu::{Bell, Process, Qmp};
+use yagura_qemu::{Process, Qmp, QtestClient};
 
 use crate::error::{About, Error};
 use crate::stored::{self, Durability};
@@ -26,7 +26,7 @@ struct Entry {
     mailbox: Mailbox,
     /// Whether the VM was paused in order to send signals.
     paused: bool,
-    stopped: Vec<Addressee>,
+    stopped: Vec<TargetTask>,
 }
 
 #[derive(Clone, Copy, PartialEq, Eq)]
@@ -44,7 +44,7 @@ pub struct SignalJournal {
     entry: Option<Entry>,
     /// On a split VM, the keeper can only access pages that are resident and marked as written.
     pin: Option<Pin>,
-    pub doorbell: Bell,
+    pub doorbell: QtestClient,
 }
 
 impl SignalJournal {
@@ -73,7 +73,7 @@ impl SignalJournal {
         let file = dir.0.join("holds.json");
         let entry = file.exists().then(|| stored::load(&file, FORMAT)).transpose()?;
         let mut journal =
-            Self { vm: vm.into(), file, entry: None, pin: None, doorbell: Bell::new(dir) };
+            Self { vm: vm.into(), file, entry: None, pin: None, doorbell: QtestClient::new(dir) };
         // It is on disk already.
         let saved = journal.set_entry(ram, entry);
         if journal.is_empty() { saved.map(|()| journal) } else { Ok(journal) }
@@ -83,7 +83,7 @@ impl SignalJournal {
         self.entry.is_none()
     }
 
-    pub fn stopped(&self) -> &[Addressee] {
+    pub fn stopped(&self) -> &[TargetTask] {
         self.entry.as_ref().map_or(&[], |entry| &entry.stopped)
     }
 
@@ -135,7 +135,7 @@ impl SignalJournal {
     }
 
     pub fn is_for_another_boot(&self, mailbox: &Mailbox) -> bool {
-        self.entry.as_ref().is_some_and(|entry| !entry.mailbox.is_of_one_boot_with(mailbox))
+        self.entry.as_ref().is_some_and(|entry| !entry.mailbox.is_same_boot(mailbox))
     }
 
     /// Clears the journal, after a reset or a kexec.
@@ -147,7 +147,7 @@ impl SignalJournal {
     pub async fn is_read(&mut self, ram: &GuestRam, mailbox: &Mailbox) -> Result<bool, Error> {
         let is_read = mailbox.is_empty(ram).about(&self.vm)?;
         if !is_read {
-            self.doorbell.ring(Mailbox::VECTOR).await;
+            self.doorbell.send_interrupt(Mailbox::VECTOR).await;
         }
         Ok(is_read)
     }
@@ -158,8 +158,8 @@ impl SignalJournal {
         &mut self,
         (qmp, ram): (&Qmp, &GuestRam),
         mailbox: &Mailbox,
-        mut stopped: Vec<Addressee>,
-        signals: &[(Addressee, Letter)],
+        mut stopped: Vec<TargetTask>,
+        signals: &[(TargetTask, Signal)],
     ) -> Result<Step, Error> {
         let entry = |paused, stopped| Some(Entry { mailbox: mailbox.clone(), paused, stopped });
         if signals.is_empty() {
@@ -169,7 +169,7 @@ impl SignalJournal {
             return Ok(Step::Waiting);
         }
         let signals = &signals[..signals.len().min(mailbox.capacity())];
-        let stopping = signals.iter().filter(|(_, signal)| *signal == Letter::Stop);
+        let stopping = signals.iter().filter(|(_, signal)| *signal == Signal::Stop);
         let before = stopped.clone();
         stopped.extend(stopping.map(|(task, _)| *task).filter(|task| !before.contains(task)));
         // A full disk must not keep anything stopped.
@@ -185,14 +185,14 @@ impl SignalJournal {
                 let is_mailbox_live = self.is_mailbox_live(qmp, ram, mailbox).await;
                 let posted = is_mailbox_live
                     .and_then(|is| Ok(is && mailbox.post(ram, signals).about(&self.vm)?));
-                tokio::join!(qmp.run("cont"), self.doorbell.ring(Mailbox::VECTOR))
+                tokio::join!(qmp.run("cont"), self.doorbell.send_interrupt(Mailbox::VECTOR))
                     .0
                     .about(&self.vm)?;
                 posted
             }
         };
         match posted {
-            Ok(true) => stopped.retain(|one| !signals.contains(&(*one, Letter::Continue))),
+            Ok(true) => stopped.retain(|one| !signals.contains(&(*one, Signal::Continue))),
             Ok(false) => stopped = before,
             Err(_) => {}
         }
@@ -212,7 +212,7 @@ impl SignalJournal {
         if !self.is_read(ram, &mailbox).await? {
             return Ok(Step::Waiting);
         }
-        let signals: Vec<_> = stopped.iter().map(|&task| (task, Letter::Continue)).collect();
+        let signals: Vec<_> = stopped.iter().map(|&task| (task, Signal::Continue)).collect();
         self.send((qmp, ram), &mailbox, stopped, &signals).await
     }
 }

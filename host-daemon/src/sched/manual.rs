@@ -5,7 +5,7 @@ use std::time::{Duration, Instant};
 
 use tokio::time::{sleep, timeout};
 use yagura_guest_link::Link;
-use yagura_scheduler::{Profile, Refusal, Target};
+use yagura_scheduler::{ManualHoldError, ProcessInfo, Target};
 
 use super::{LINGER, Scheduler};
 use crate::error::Error;
@@ -51,7 +51,7 @@ impl Scheduler {
         vm: &Vm,
         process: &str,
         hold: bool,
-    ) -> Result<Vec<Profile>, Error> {
+    ) -> Result<Vec<ProcessInfo>, Error> {
         let refused = |why| Error::Hold { vm: vm.name().into(), process: process.into(), why };
         let target = Arc::new(Target::parse(process).map_err(Error::InvalidRequest)?);
         let link =
@@ -75,7 +75,7 @@ impl Scheduler {
                 let now = Instant::now();
                 state.wanted_until = Some(now + LINGER);
                 state.engine.has(&name).then(|| {
-                    let changed = state.engine.by_hand(&name, &target, hold, now);
+                    let changed = state.engine.set_manual_hold(&name, &target, hold, now);
                     changed.inspect(|_| state.tick(now, &file))
                 })
             })
@@ -85,7 +85,7 @@ impl Scheduler {
         let changed = loop {
             match change().await? {
                 // Wait before retrying, since each attempt blocks the loop.
-                Some(Err(Refusal::Late)) if Instant::now() < deadline => {
+                Some(Err(ManualHoldError::ScanIncomplete)) if Instant::now() < deadline => {
                     sleep(Duration::from_millis(500)).await
                 }
                 Some(changed) => break changed.map_err(|why| refused(why.to_string()))?,
@@ -103,7 +103,12 @@ impl Scheduler {
         if let Err((unheld, why)) = confirm(vm, link, held.map(|one| one.id.pid).collect()).await {
             self.run_on_loop(move |state| {
                 for pid in unheld {
-                    let _ = state.engine.by_hand(&name, &Target::Pid(pid), false, Instant::now());
+                    let _ = state.engine.set_manual_hold(
+                        &name,
+                        &Target::Pid(pid),
+                        false,
+                        Instant::now(),
+                    );
                 }
             })
             .await?;

@@ -38,7 +38,7 @@ const FORMAT: u32 = 1;
 /// How long CPU accounting keeps running after a manual hold, in case another follows.
 const LINGER: Duration = Duration::from_secs(15);
 
-/// From a daemon's run folder and a VM's name, a command that calls [`yagura_probes::relay`] on its
+/// From a daemon's run folder and a VM's name, a command that calls [`yagura_probes::run_meter`] on its
 /// standard output, under the shim.
 pub type MeterCommand = fn(&Path, &str) -> std::process::Command;
 

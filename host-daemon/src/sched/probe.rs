@@ -36,7 +36,7 @@ async fn read_output(
 }
 
 impl Probe {
-    /// `command` must call [`yagura_probes::relay`] under the shim.
+    /// `command` must call [`yagura_probes::run_meter`] under the shim.
     pub async fn start(vm: &Vm, command: std::process::Command) -> Result<Self, Error> {
         let failed = |why: String| Error::Meter(vm.name().into(), why);
         vm.wait_for_proxy(vm.config.proxy_timeout.get().0).await?;
@@ -51,8 +51,8 @@ impl Probe {
         let list = async {
             while !decoder.has_listed() {
                 read_output(&mut output, &mut decoder, &mut listed).await?;
-                if listed.len() > yagura_probes::MOST_PROCESSES {
-                    return Err(Some(yagura_probes::Error::Nonsense(
+                if listed.len() > yagura_probes::MAX_PROCESSES {
+                    return Err(Some(yagura_probes::Error::InvalidData(
                         "a process list that is too long",
                     )));
                 }
@@ -104,13 +104,15 @@ impl Meter for Probe {
             match self.batches.try_recv() {
                 Ok(batch) => batch.into_iter().for_each(&mut *report),
                 Err(TryRecvError::Empty) => break,
-                Err(TryRecvError::Disconnected) => return Err(yagura_introspect::Error::Unmetered),
+                Err(TryRecvError::Disconnected) => {
+                    return Err(yagura_introspect::Error::MeterEnded);
+                }
             }
         }
         Ok(())
     }
 
-    fn shown_start_ns(&self, _: u32, start_ns: u64) -> Option<u64> {
+    fn start_boottime_ns(&self, _: u32, start_ns: u64) -> Option<u64> {
         Some(start_ns)
     }
 }

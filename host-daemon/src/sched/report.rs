@@ -6,7 +6,7 @@ use std::time::{Duration, Instant};
 use rustix::time::{ClockId, clock_gettime};
 use yagura_api::{Process, SchedStatus, Scheduled};
 use yagura_qemu::spec::HoldBy;
-use yagura_scheduler::{Id, Row};
+use yagura_scheduler::{ProcessId, Row};
 
 use super::{Loop, Scheduler};
 use crate::error::Error;
@@ -31,7 +31,7 @@ fn hold_problem(vm: &Vm) -> Option<String> {
 }
 
 fn status(state: &mut Loop, all: bool) -> SchedStatus {
-    let scheduled = |Row { vm, process, used_ns, held, by_hand }| Scheduled {
+    let scheduled = |Row { vm, process, used_ns, held, is_manual: by_hand }| Scheduled {
         vm: vm.into(),
         pid: process.map_or(0, |process| process.id.pid),
         name: process.map_or("(exited)", |process| &process.name).into(),
@@ -82,7 +82,7 @@ impl Scheduler {
             let held = self.run_on_loop(move |state| state.engine.held(&name).to_vec()).await?;
             for process in processes {
                 process.held = held
-                    .binary_search(&Id { pid: process.pid, start_ns: process.start_ns })
+                    .binary_search(&ProcessId { pid: process.pid, start_ns: process.start_ns })
                     .is_ok()
                     && vm.can_hold(process.pid);
             }

@@ -9,13 +9,13 @@ use std::time::{Duration, Instant};
 use tokio::sync::Notify;
 use tokio::task::block_in_place;
 use tokio::time::{sleep, timeout};
-use yagura_introspect::{GuestOs, Letter};
+use yagura_introspect::{GuestOs, Signal};
 use yagura_wire::hold::LEASE;
 
 use super::journal::{SignalJournal, Step};
 use crate::error::{About, Error};
 use crate::vm::Vm;
-use crate::{lock, sight};
+use crate::{introspection, lock};
 
 /// The VM is paused once for every few dozen signals, so a guest must not be able to demand an
 /// unlimited number.
@@ -50,7 +50,7 @@ pub struct PauseGuard<'a>(tokio::sync::MutexGuard<'a, State>);
 
 impl PauseGuard<'_> {
     /// The doorbell is behind this lock because QEMU accepts only one connection to it.
-    pub fn doorbell(&mut self) -> &mut yagura_qemu::Bell {
+    pub fn doorbell(&mut self) -> &mut yagura_qemu::QtestClient {
         &mut self.0.journal.doorbell
     }
 }
@@ -168,7 +168,7 @@ impl Signals {
         let ours: BTreeSet<_> =
             journal.stopped().iter().map(|task| (task.pid, task.start_ns)).collect();
         let found = block_in_place(|| {
-            request.os.addressees(&(&ours | &request.processes), sight::deadline())
+            request.os.find_targets(&(&ours | &request.processes), introspection::deadline())
         });
         if found.is_err() {
             journal.undo(&vm.qmp, ram).await?;
@@ -180,8 +180,8 @@ impl Signals {
             match request.processes.contains(&id) {
                 // A process that its own user has stopped is left for that user to continue.
                 true if is_stopped || !stop_again && ours.contains(&id) => {}
-                true => signals.push((task, Letter::Stop)),
-                false => signals.push((task, Letter::Continue)),
+                true => signals.push((task, Signal::Stop)),
+                false => signals.push((task, Signal::Continue)),
             }
         }
         journal.send((&vm.qmp, ram), mailbox, stopped, &signals).await

@@ -35,10 +35,10 @@ use crate::adopt::inhibit::{Cause, Inhibitor};
 use crate::console::Console;
 use crate::error::{About, Error};
 use crate::file_cache::FileCache;
+use crate::introspection::Introspector;
 use crate::paging::Paging;
 use crate::record::{PendingMigration, Record};
 use crate::sched::{Holds, SignalJournal, Signals};
-use crate::sight::Introspector;
 use crate::tool_sessions::{ResumeMarker, ToolSessions};
 use crate::watch::{self, Watch};
 use crate::{Config, block_on, lock};
@@ -252,7 +252,7 @@ impl Vm {
     /// If QEMU has died, returns its own error output instead of `error`, which is then only a
     /// consequence.
     pub async fn prefer_qemu_error(&self, error: yagura_qemu::Error) -> Error {
-        let output = self.process.dying_words(&self.dir).await;
+        let output = self.process.exit_message(&self.dir).await;
         Error::Qemu(self.name().into(), output.map_or(error, yagura_qemu::Error::Migration))
     }
 
@@ -325,7 +325,7 @@ impl Vm {
                 Some(self.ram_dir_full_message().unwrap_or_else(|| {
                     format!(
                         "QEMU paused the VM after a disk or KVM error. {}",
-                        self.dir.last_words()
+                        self.dir.stderr_tail()
                     )
                 }))
             }
@@ -381,7 +381,7 @@ impl Vm {
         if self.record().is_unlinked() {
             return Err(Error::LinkNotPlugged(self.name().into()));
         }
-        let up = link.up(Instant::now() + time_limit).await;
+        let up = link.wait_until_up(Instant::now() + time_limit).await;
         match self.state() {
             State::Running => up.map(|_| link).map_err(|e| Error::Link(self.name().into(), e)),
             state => Err(Error::NotRunning { vm: self.name().into(), state: state.name().into() }),

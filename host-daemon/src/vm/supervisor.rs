@@ -45,7 +45,7 @@ impl Supervisor {
         vm.paging.pager().inspect(|pager| pager.signal_stop());
         let paging = vm.clone();
         tokio::task::spawn_blocking(move || paging.paging.stop());
-        let output = vm.ram_dir_full_message().unwrap_or_else(|| vm.dir.last_words());
+        let output = vm.ram_dir_full_message().unwrap_or_else(|| vm.dir.stderr_tail());
         Some(match (vm.forced_off.load(Ordering::Relaxed), powered_off, output) {
             (true, ..) => "the VM was powered off by force".into(),
             _ if vm.qmp.domain().is_some() => {
@@ -83,8 +83,10 @@ impl Supervisor {
                     *lock(&vm.state) = State::Running;
                     vm.set_inhibited(Cause::Paused, false).await;
                 }
-                Event::Copied(is_copied) => vm.set_inhibited(Cause::BeingCopied, is_copied).await,
-                Event::Blind(is_unreachable) => {
+                Event::Migrating(is_copied) => {
+                    vm.set_inhibited(Cause::BeingCopied, is_copied).await
+                }
+                Event::EventsLost(is_unreachable) => {
                     if !is_unreachable {
                         vm.refresh_state().await;
                         vm.hardware.may_have_changed();
@@ -130,7 +132,7 @@ async fn reboot(vm: &Vm) -> Result<(), Error> {
     vm.reset_link();
     let marker = vm.sessions.reclaim(vm).await;
     let restart = async {
-        vm.qmp.hold_reboots(false).await?;
+        vm.qmp.defer_reboots(false).await?;
         vm.qmp.reset().await?;
         match before {
             State::Paused { .. } => Ok(()),

@@ -91,7 +91,7 @@ impl WatchedVm {
             // QEMU's monitor does not answer during a freeze, so all queries come first.
             self.runtime.block_on(vm.follow_memory()).map_err(failed)?;
             let threads = vm.process.threads().map_err(failed)?;
-            if self.runtime.block_on(vm.qmp.is_copied()).map_err(failed)?
+            if self.runtime.block_on(vm.qmp.is_migrating()).map_err(failed)?
                 || vm.inhibitor.reason().is_some()
             {
                 return Ok(None);
@@ -165,10 +165,10 @@ impl Machine for WatchedVm {
         // Holds pause it for a millisecond, and may do so in every period.
         let is_unsure = has_stopped && vm.record().spec.hold != yagura_qemu::spec::HoldBy::Memory
             || stats.is_some_and(|stats| stats.is_busy);
-        excuse.map_or(Condition::Running(delay.filter(|_| !is_unsure)), Condition::Excused)
+        excuse.map_or(Condition::Running(delay.filter(|_| !is_unsure)), Condition::Unavailable)
     }
 
-    fn instructions(&self) -> Result<Vec<u64>> {
+    fn instruction_pointers(&self) -> Result<Vec<u64>> {
         let cpus = self.runtime.block_on(self.vm.qmp.cpus()).map_err(failed)?;
         Ok(cpus.into_iter().map(|(_, at)| at).collect())
     }
@@ -206,7 +206,7 @@ impl Machine for WatchedVm {
         Ok(())
     }
 
-    fn keep(&self, history: &History) {
+    fn save_history(&self, history: &History) {
         if let Err(error) = super::save(&self.vm.dir, history) {
             tracing::warn!(%error, "cannot save the watch's findings");
         }
@@ -230,7 +230,7 @@ impl Pause for Frozen<'_> {
     }
 
     /// Unlike an emulator, KVM need not be told of modified code.
-    fn has_written(&self, _: GuestAddress, _: &[u8]) -> Result<()> {
+    fn notify_code_written(&self, _: GuestAddress, _: &[u8]) -> Result<()> {
         Ok(())
     }
 }
@@ -251,7 +251,7 @@ impl Pause for Paused<'_> {
         self.watched.runtime.block_on(self.watched.vm.qmp.is_in_nested_guest())
     }
 
-    fn has_written(&self, address: GuestAddress, bytes: &[u8]) -> Result<()> {
+    fn notify_code_written(&self, address: GuestAddress, bytes: &[u8]) -> Result<()> {
         let WatchedVm { vm, runtime, .. } = self.watched;
         match vm.record().accel == Accel::Kvm
             || runtime.block_on(self.guard.borrow_mut().doorbell().write(address.0, bytes))

@@ -16,7 +16,7 @@ use yagura_qemu::accel::Accel;
 use yagura_qemu::args::VmDir;
 use yagura_watchdog::monitor::Launcher;
 use yagura_watchdog::{
-    BASELINE_FILE, History, Isolation, Order, Response, Settings, Status, Watcher,
+    BASELINE_FILE, History, Isolation, MonitorRequest, Response, Settings, Status, Watcher,
 };
 
 use crate::Config;
@@ -196,9 +196,9 @@ impl Watch {
         let refuse =
             |why: &str| Err(Error::Refused(format!("{}: cannot run a drill: {why}", vm.name())));
         let order = match drill {
-            "crash" => Order::Crash,
-            "spin" => Order::Spin,
-            "write" => Order::Write,
+            "crash" => MonitorRequest::Crash,
+            "spin" => MonitorRequest::Spin,
+            "write" => MonitorRequest::Write,
             _ => {
                 let why = format!("{}: the drill must be crash, spin or write", vm.name());
                 return Err(Error::InvalidRequest(why));
@@ -240,7 +240,7 @@ fn report(vm: &str, status: Status, is_on: bool) -> yagura_api::Watch {
         time: record.time,
     };
     let detail =
-        if status.has_tried { status.obstacle } else { Some("the watch is starting".into()) };
+        if status.has_tried { status.waiting_reason } else { Some("the watch is starting".into()) };
     yagura_api::Watch {
         vm: vm.into(),
         state: if is_on { detail.as_ref().map_or("watching", |_| "waiting") } else { "off" }.into(),

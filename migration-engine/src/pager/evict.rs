@@ -44,7 +44,8 @@ impl Shared {
     /// evict.
     fn next_victims(&self) -> Option<(Arc<Evictor>, Vec<u64>, Vec<u64>)> {
         let is_idle = |state: &mut State| {
-            !state.stopping && (state.eviction_suspended || state.occupied <= self.budget.steady())
+            !state.stopping
+                && (state.eviction_suspended || state.occupied <= self.budget.eviction_threshold())
         };
         let mut state =
             self.pressure.wait_while(self.state(), is_idle).unwrap_or_else(PoisonError::into_inner);

@@ -261,7 +261,8 @@ impl Shared {
         }
         state.occupied -= left.end - left.start;
         run.for_each(|page| _ = state.busy.remove(&page));
-        let (pressed, waiting) = (state.occupied > self.budget.steady(), !state.evicting);
+        let (pressed, waiting) =
+            (state.occupied > self.budget.eviction_threshold(), !state.evicting);
         drop(state);
         self.settled.notify_all();
         if pressed && waiting {

@@ -89,7 +89,7 @@ impl Pager {
     ) -> Result<Vec<PageLocation>> {
         let (shared, snapshot) = (&self.shared, self.shared.stores.snapshot());
         loop {
-            let (steady, state) = (shared.file.steady(), shared.state());
+            let (steady, state) = (shared.file.suspend_eviction(), shared.state());
             if pages.iter().any(|page| state.busy.get(page) == Some(&Busy::Fetching)) {
                 drop(steady);
                 drop(shared.wait(state));

@@ -42,12 +42,12 @@ use crate::bitmap::Bitmap;
 use crate::policy::Protect;
 use crate::table::Status;
 use crate::{
-    Drain, IoContext, Judge, Keys, Mode, PAGE, PageEncryptor, Progress, Result, Stores, Table,
-    Uffd, lock,
+    Drain, IoContext, Mode, PAGE, PageClassifier, PageEncryptor, PageKeys, Progress, Result,
+    Stores, Table, Uffd, lock,
 };
 
 /// With less, a guest would do little but wait.
-pub const LEAST_KEEP_BYTES: u64 = 16 << 20;
+pub const MIN_KEEP_BYTES: u64 = 16 << 20;
 
 /// How a VM is paged. It is stored with the VM, and migrates with it.
 #[derive(Clone, Debug, Deserialize, Serialize)]
@@ -88,7 +88,7 @@ impl Budget {
     }
 
     /// Above this, eviction starts.
-    pub fn steady(&self) -> u64 {
+    pub fn eviction_threshold(&self) -> u64 {
         self.max_pages.saturating_sub(3 * self.batch)
     }
 
@@ -111,7 +111,7 @@ enum Busy {
 /// What eviction needs of the VM.
 struct Evictor {
     encryptor: PageEncryptor,
-    classifier: Arc<Judge>,
+    classifier: Arc<PageClassifier>,
     drain: Box<dyn Drain>,
 }
 
@@ -152,7 +152,7 @@ struct Shared {
     file: Arc<RamFile>,
     uffd: Uffd,
     table: Table,
-    keys: Keys,
+    keys: PageKeys,
     stores: Stores,
     budget: Budget,
     heat: Heat,
@@ -277,7 +277,7 @@ impl Pager {
             dirty_log: None,
         };
         let shared = Arc::new(Shared {
-            keys: Keys::new(&table.secret(), &split.space),
+            keys: PageKeys::new(&table.secret(), &split.space),
             queue: fault::Queue::new(&uffd)?,
             heat: Heat::new(pages),
             state: state.into(),
@@ -313,18 +313,18 @@ impl Pager {
     pub fn start_evicting(
         &self,
         epoch: u32,
-        classifier: Arc<Judge>,
+        classifier: Arc<PageClassifier>,
         drain: Box<dyn Drain>,
     ) -> Result<()> {
-        let encryptor = self.shared.keys.writer(self.shared.table.new_epoch(epoch)?);
+        let encryptor = self.shared.keys.encryptor(self.shared.table.new_epoch(epoch)?);
         self.shared.state().evictor = Some(Arc::new(Evictor { encryptor, classifier, drain }));
-        self.hold(false);
+        self.suspend_eviction(false);
         self.shared.replication_wakeup.notify_all();
         Ok(())
     }
 
     /// While eviction is suspended, none starts, and the budget is not enforced.
-    pub fn hold(&self, suspended: bool) {
+    pub fn suspend_eviction(&self, suspended: bool) {
         let mut state = self.shared.state();
         state.eviction_suspended = suspended || state.evictor.is_none();
         self.shared.pressure.notify_all();
@@ -373,7 +373,7 @@ impl Pager {
     /// Fetches every remote page, and then stops for good. After a failure it pages as before.
     pub fn unsplit(&self, progress: &Progress) -> Result<()> {
         const STEP: u64 = 256;
-        self.hold(true);
+        self.suspend_eviction(true);
         let shared = &self.shared;
         let fetch_all = || {
             while shared.state().evicting {
@@ -394,7 +394,9 @@ impl Pager {
             }
             progress.commit()
         };
-        fetch_all().and_then(|()| shared.uffd.unregister()).inspect_err(|_| self.hold(false))?;
+        fetch_all()
+            .and_then(|()| shared.uffd.unregister())
+            .inspect_err(|_| self.suspend_eviction(false))?;
         shared.file.set_pager(None);
         self.stop();
         Ok(())
@@ -405,7 +407,7 @@ impl Pager {
         self.shared.state().stopping = true;
         self.shared.replication_wakeup.notify_all();
         self.shared.queue.close();
-        self.hold(true);
+        self.suspend_eviction(true);
     }
 
     /// Waits for its threads. Faults go unanswered from here on.

@@ -179,7 +179,7 @@ impl Pager {
 
     /// For each store, how many remote pages it has, and how many of those have no verified replica
     /// in another store.
-    pub fn holdings(&self) -> Vec<(u64, u64)> {
+    pub fn pages_per_store(&self) -> Vec<(u64, u64)> {
         let snapshot = self.shared.stores.snapshot();
         let mut counts = vec![(0, 0); snapshot.health.len()];
         for meta in self.shared.remote_metas() {
@@ -215,7 +215,7 @@ impl Pager {
                 progress.sleep(Duration::from_millis(2))?;
             }
             let _guard = crate::lock(&shared.rewriting);
-            let left = self.holdings()[store_index].0 * PAGE as u64;
+            let left = self.pages_per_store()[store_index].0 * PAGE as u64;
             progress.update(|job| job.bytes_left = left);
             let mut report = |pages| {
                 progress.update(|job| {

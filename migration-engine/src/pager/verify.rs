@@ -16,7 +16,7 @@ use yagura_api::peer::Verification;
 use super::{Busy, Evictor, Pager, Shared, State};
 use crate::stores::{BadReplica, Health, Unverified};
 use crate::table::Status;
-use crate::{MOST_STORES, PAGE, PageMeta, Result};
+use crate::{MAX_STORES, PAGE, PageMeta, Result};
 
 const BATCH: usize = 128;
 /// After this many damaged replicas, all of the store's replicas are verified again.
@@ -233,7 +233,7 @@ impl Pager {
     /// this host.
     pub fn set_verification(&self, known: &Verification) {
         let table = &self.shared.table;
-        for (store_index, &instance) in known.instances.iter().take(MOST_STORES).enumerate() {
+        for (store_index, &instance) in known.instances.iter().take(MAX_STORES).enumerate() {
             table.verified_instance(store_index).store(instance, Relaxed);
         }
         table.scrub_page().store(known.scrub_page % table.pages(), Relaxed);

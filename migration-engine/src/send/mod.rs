@@ -19,12 +19,12 @@ use yagura_introspect::GuestOs;
 use self::free::PageScanner;
 use self::pace::{Next, Pace, bytes};
 use self::stream::{BATCH, Batch, Limiter, Placement, Round, Stream};
-pub use self::stream::{answer, tell};
+pub use self::stream::{receive_reply, send_request};
 use crate::bitmap::Bitmap;
 use crate::pager::Budget;
 use crate::{
-    Drain, Error, IoContext, Judge, PAGE, PageEncryptor, Progress, Reads, Result, Stores, Tracker,
-    lock,
+    Drain, Error, IoContext, PAGE, PageClassifier, PageEncryptor, Progress, ReadTracker, Result,
+    Stores, Tracker, lock,
 };
 
 /// In pages. Classifying more than this maps a good part of the guest's records of them.
@@ -33,7 +33,7 @@ const LARGE_ROUND: u64 = 64 << 10;
 /// What pre-copy needs of the VM.
 pub trait Machine: Sync {
     /// Keeps the vCPUs from running for a while.
-    fn hold(&self, time: Duration) -> Result<()>;
+    fn pause_vcpus(&self, time: Duration) -> Result<()>;
 
     /// Returns once the host itself no longer writes to guest memory.
     fn quiesce(&self) -> Result<()>;
@@ -50,12 +50,12 @@ pub struct Parts {
     pub os: Option<Arc<dyn GuestOs>>,
     pub tracker: Tracker,
 
-    pub reads: Option<Reads>,
+    pub reads: Option<ReadTracker>,
     pub drain: Box<dyn Drain>,
     /// Whether the guest can have holes punched, which no tracker sees.
     pub balloon: bool,
-    pub judge: Arc<Judge>,
-    pub writer: PageEncryptor,
+    pub classifier: Arc<PageClassifier>,
+    pub encryptor: PageEncryptor,
     /// Set if the VM is to be split on the destination.
     pub split: Option<(Stores, Budget)>,
     pub streams: Vec<Channel>,
@@ -227,10 +227,10 @@ impl Sender {
     fn spill(&mut self, pending: &Bitmap, budget: Budget) -> Result<Bitmap> {
         self.parts.progress.phase("copying cold pages");
         let used = self.in_use(pending)?;
-        if !self.parts.reads.as_ref().is_some_and(Reads::is_pending) {
+        if !self.parts.reads.as_ref().is_some_and(ReadTracker::is_pending) {
             self.record_reads(&used)?;
         }
-        let excess = used.count().saturating_sub(room_for_cold(budget.steady()));
+        let excess = used.count().saturating_sub(room_for_cold(budget.eviction_threshold()));
         let (cold, mut first) =
             (used.clone().without(&self.hot).without(&self.essential), used.like());
         first.extend(cold.pages().take(excess as usize));
@@ -251,8 +251,9 @@ impl Sender {
             if number <= 2 {
                 self.record_reads(&stored.clone().or(&pages))?;
             }
-            let room =
-                budget.steady().saturating_sub(pages.clone().and(&self.hot).or(&main).count());
+            let room = budget
+                .eviction_threshold()
+                .saturating_sub(pages.clone().and(&self.hot).or(&main).count());
             pages.extend(stored.and(&self.hot).pages().take(room as usize));
         }
         self.round(&pages, Pass::Live)
@@ -276,7 +277,7 @@ impl Sender {
 
     /// After an already split VM has migrated and is still split: deletes the replicas that were
     /// not handed over, and reserves the new `shares` in the stores.
-    pub fn tidy(&self, shares: &[u64]) {
+    pub fn clean_up_stores(&self, shares: &[u64]) {
         if let Some((pager, (stores, _))) =
             self.parts.tracker.pager().zip(self.parts.split.as_ref())
         {
@@ -312,7 +313,7 @@ impl Sender {
 
         let (room, after) = match pass {
             Pass::Spill { after } => (0, after),
-            _ => (split.as_ref().map_or(u64::MAX, |(_, budget)| budget.steady()), 0),
+            _ => (split.as_ref().map_or(u64::MAX, |(_, budget)| budget.eviction_threshold()), 0),
         };
         let hot = pages.clone().and(&self.hot).without(&had_room);
         let rest = pages.clone().without(&self.hot).without(&had_room);
@@ -340,8 +341,8 @@ impl Sender {
             known: &known,
             limiter: self.limiter.as_ref().filter(|_| pass != Pass::Last),
             started: self.started,
-            classifier: &self.parts.judge,
-            encryptor: &self.parts.writer,
+            classifier: &self.parts.classifier,
+            encryptor: &self.parts.encryptor,
             progress,
         };
         let failure = Mutex::new(None);
@@ -399,7 +400,7 @@ fn throttle_by(shares: &mpsc::Receiver<f64>, machine: &dyn Machine) -> Result<()
     let Ok(mut share) = shares.recv() else { return Ok(()) };
     loop {
         let (on, off) = pace::duty(share);
-        machine.hold(off)?;
+        machine.pause_vcpus(off)?;
         match shares.recv_timeout(on) {
             Ok(next) => share = shares.try_iter().last().unwrap_or(next),
             Err(mpsc::RecvTimeoutError::Timeout) => {}

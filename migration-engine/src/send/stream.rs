@@ -11,7 +11,8 @@ use super::pace::bytes;
 use crate::bitmap::Bitmap;
 use crate::pager::{PageLocation, Pager};
 use crate::{
-    Error, Judge, PAGE, PageEncryptor, Progress, Result, Stores, is_zero, load, lock, retain,
+    Error, PAGE, PageClassifier, PageEncryptor, Progress, Result, Stores, is_zero, load, lock,
+    retain,
 };
 
 /// How many pages a stream handles at a time: few enough to stay in the CPU's cache.
@@ -41,7 +42,7 @@ pub struct Round<'a> {
     pub pager: Option<&'a Pager>,
     /// Without stores, the destination gets all of the VM's memory.
     pub stores: Option<&'a Stores>,
-    pub classifier: &'a Judge,
+    pub classifier: &'a PageClassifier,
     pub encryptor: &'a PageEncryptor,
     pub progress: &'a Progress,
     pub placement: &'a Mutex<Placement>,
@@ -134,7 +135,7 @@ impl Stream {
         }
         if message.carried.len() + message.stored.len() + message.zero.len() > 0 {
             self.unflushed = true;
-            tell(&mut self.channel, request::Request::Pages(message), for_main)?;
+            send_request(&mut self.channel, request::Request::Pages(message), for_main)?;
         }
 
         let unsealed =
@@ -151,31 +152,35 @@ impl Stream {
     /// Tells the destination to drop pages that it has.
     pub fn clear(&mut self, zero: Vec<u64>) -> Result<()> {
         self.unflushed = true;
-        tell(&mut self.channel, request::Request::Pages(Pages { zero, ..Pages::default() }), &[])
+        send_request(
+            &mut self.channel,
+            request::Request::Pages(Pages { zero, ..Pages::default() }),
+            &[],
+        )
     }
 
     /// Waits until all that was sent is in place.
     pub fn flush(&mut self) -> Result<()> {
         if std::mem::take(&mut self.unflushed) {
-            tell(&mut self.channel, request::Request::Flush(true), &[])?;
-            answer(&mut self.channel)?;
+            send_request(&mut self.channel, request::Request::Flush(true), &[])?;
+            receive_reply(&mut self.channel)?;
         }
         Ok(())
     }
 }
 
 /// Sends a request to another daemon. If that daemon has disconnected, returns the reason it gave.
-pub fn tell(channel: &mut Channel, request: request::Request, bulk: &[u8]) -> Result<()> {
+pub fn send_request(channel: &mut Channel, request: request::Request, bulk: &[u8]) -> Result<()> {
     match channel.send(&Request { request: Some(request) }, bulk) {
         Err(yagura_api::channel::Error::Closed) => {
-            Err(answer(channel).err().unwrap_or(yagura_api::channel::Error::Closed.into()))
+            Err(receive_reply(channel).err().unwrap_or(yagura_api::channel::Error::Closed.into()))
         }
         sent => Ok(sent?),
     }
 }
 
 /// Receives another daemon's reply. A refusal becomes an error.
-pub fn answer(channel: &mut Channel) -> Result<reply::Reply> {
+pub fn receive_reply(channel: &mut Channel) -> Result<reply::Reply> {
     match channel.receive::<Reply>()?.reply {
         Some(reply::Reply::Refused(why)) => Err(Error::Refused(why)),
         reply => reply.ok_or(Error::Protocol("received a reply of an unknown type")),

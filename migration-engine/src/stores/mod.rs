@@ -19,10 +19,10 @@ pub(crate) use self::snapshot::HealthSnapshot;
 use crate::{Error, PageMeta, Result, lock};
 
 /// A page's metadata has a bit for each store.
-pub const MOST_STORES: usize = 32;
+pub const MAX_STORES: usize = 32;
 
 /// A store and its name.
-pub type Named = (String, Arc<dyn Store>);
+pub type NamedStore = (String, Arc<dyn Store>);
 
 /// A store's index in the list never changes, since page metadata refers to it. A drained store
 /// leaves a gap.
@@ -57,8 +57,8 @@ fn keys<'a>(metas: impl IntoIterator<Item = &'a PageMeta>) -> Vec<Key> {
 }
 
 impl Stores {
-    pub fn new(space: &str, members: Vec<Option<Named>>, replicas: u32) -> Result<Self> {
-        let start = |named: Option<Named>| {
+    pub fn new(space: &str, members: Vec<Option<NamedStore>>, replicas: u32) -> Result<Self> {
+        let start = |named: Option<NamedStore>| {
             named.map(|(name, store)| Member::new(space, name, store)).transpose()
         };
         let members = Mutex::new(members.into_iter().map(start).collect::<Result<_>>()?);
@@ -83,7 +83,7 @@ impl Stores {
 
     /// Sets or removes the store at an index. No page's metadata may refer to a store that is
     /// removed.
-    pub fn set(&self, store_index: usize, named: Option<Named>) -> Result<()> {
+    pub fn set(&self, store_index: usize, named: Option<NamedStore>) -> Result<()> {
         let member =
             named.map(|(name, store)| Member::new(&self.space, name, store)).transpose()?;
         let mut members = lock(&self.members);

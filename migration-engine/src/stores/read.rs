@@ -4,7 +4,7 @@ use yagura_page_store::{self as store, Store};
 
 use super::member::{Member, READS};
 use super::{Stores, keys};
-use crate::{Error, Keys, PAGE, PageMeta, Result};
+use crate::{Error, PAGE, PageKeys, PageMeta, Result};
 
 /// A replica that its store did not return intact, in several attempts.
 #[derive(Clone, Copy, Debug)]
@@ -18,7 +18,7 @@ pub struct BadReplica {
 
 /// Pages that are being read, each into its position in `data`.
 struct PendingRead<'a> {
-    page_keys: &'a Keys,
+    page_keys: &'a PageKeys,
     metas: &'a [PageMeta],
     data: &'a mut [u8],
     /// The indexes of those that are not there yet.
@@ -95,7 +95,7 @@ impl Stores {
     /// Reads and decrypts pages. Returns the indexes of those that are unavailable, with the cause.
     pub(crate) fn get_each(
         &self,
-        page_keys: &Keys,
+        page_keys: &PageKeys,
         metas: &[PageMeta],
         mut data: &mut [u8],
         bad: &mut Vec<BadReplica>,
@@ -124,7 +124,7 @@ impl Stores {
     /// Like [`Self::get_each`], but fails unless all pages are read.
     pub(crate) fn get(
         &self,
-        page_keys: &Keys,
+        page_keys: &PageKeys,
         metas: &[PageMeta],
         data: &mut [u8],
         bad: &mut Vec<BadReplica>,
@@ -187,7 +187,7 @@ impl Stores {
     pub(crate) fn check(
         &self,
         store_index: usize,
-        page_keys: &Keys,
+        page_keys: &PageKeys,
         metas: &[PageMeta],
         data: &mut [u8],
     ) -> Result<Vec<BadReplica>> {

@@ -76,7 +76,9 @@ fn systemd_restarts_a_held_service_and_watch_repairs_without_a_libvirt_pause_eve
     let journal = web.sh("journalctl -u ssh");
     assert_contains(&journal, "Received signal 15");
     assert!(!journal.contains("timed out"), "{journal}");
-    poll("the end is logged", || host.sh("journalctl -t yagura").ok().contains("hand has ended"));
+    poll("the end is logged", || {
+        host.sh("journalctl -t yagura").ok().contains("manual hold has ended")
+    });
 
     step("a tool's sandbox");
     let vsock = "-- /usr/bin/perl -e 'socket(my $s, 40, 1, 0) or die $!'";

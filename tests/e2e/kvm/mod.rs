@@ -48,7 +48,7 @@ fn has_nested_kvm() -> bool {
     });
     let probe = async {
         let qemu = yagura_qemu::Program::find("qemu-system-x86_64".as_ref()).await?;
-        yagura_qemu::accel::kvm_obstacle(&qemu, tempfile::tempdir()?.path()).await
+        yagura_qemu::accel::kvm_unusable_reason(&qemu, tempfile::tempdir()?.path()).await
     };
     allows_nesting && tokio::runtime::Runtime::new().unwrap().block_on(probe).unwrap().is_none()
 }

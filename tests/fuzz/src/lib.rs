@@ -82,7 +82,7 @@ pub fn devices(bytes: &[u8]) {
     let start = b"QEVM\0\0\0\x03\x07\0\0\0\x02pc\x05\x1aconfiguration/capabilities\0\0\0\x01\0\0\0\x01\x0fx-ignore-shared";
     for stream in [bytes, &[start, bytes].concat()] {
         assert!(
-            yagura_qemu::stream::plain_head(stream)
+            yagura_qemu::stream::plain_header(stream)
                 .ok()
                 .is_none_or(|(head, _)| head.len() < stream.len())
         );

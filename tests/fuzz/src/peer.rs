@@ -8,16 +8,16 @@ use std::thread;
 
 use prost::Message;
 use yagura_api::channel::Channel;
-use yagura_api::identity::{Identity, Role, throwaway};
+use yagura_api::identity::{Identity, Role, issue_temporary};
 use yagura_api::peer::{Request, StoreRequest, request, store_request};
 use yagura_guest_ram::{RamFile, create_file};
-use yagura_migration::{Keys, Receiver, Secret, Sink};
+use yagura_migration::{PageKeys, Receiver, Secret, Sink};
 use yagura_page_store::{Folder, PAGE, Store};
 
 use crate::Input;
 
 static HOST: LazyLock<(Identity, TcpListener)> = LazyLock::new(|| {
-    let identity = throwaway(tempfile::tempdir().unwrap().path(), Role::Host).unwrap();
+    let identity = issue_temporary(tempfile::tempdir().unwrap().path(), Role::Host).unwrap();
     (identity, TcpListener::bind("127.0.0.1:0").unwrap())
 });
 
@@ -45,7 +45,7 @@ fn send_messages<M: Message + Default>(
             let _ = channel.send(&message, &pages);
             // Unread responses would turn the close into a reset, which could overtake the
             // requests.
-            let _ = channel.set_patience(Some(std::time::Duration::from_millis(1)));
+            let _ = channel.set_read_timeout(Some(std::time::Duration::from_millis(1)));
             let _ = channel.receive::<()>();
         }
     });
@@ -66,7 +66,7 @@ pub fn peer(bytes: &[u8]) {
         1 => {
             let store = Folder::open(dir.path(), 8 << 20).unwrap();
             store.reserve("a", 0).unwrap();
-            let serve = |channel| drop(yagura_page_store::attend(channel, &store));
+            let serve = |channel| drop(yagura_page_store::serve_connection(channel, &store));
             send_messages(input, serve, |message: &mut StoreRequest| {
                 if message.space.is_empty() {
                     message.space = "a".into();
@@ -83,7 +83,7 @@ pub fn peer(bytes: &[u8]) {
             let (path, len) = (dir.path().join("ram"), 64 * PAGE as u64);
             create_file(&path, len).unwrap();
             let sink = Sink { file: RamFile::open(&path).unwrap(), pager: None };
-            let receiver = Receiver::new(Keys::new(&Secret([1; 32]), "a"), 1, sink);
+            let receiver = Receiver::new(PageKeys::new(&Secret([1; 32]), "a"), 1, sink);
             send_messages(
                 input,
                 |channel| receiver.serve(channel),

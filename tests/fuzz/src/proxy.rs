@@ -13,9 +13,9 @@ use rustix::io::retry_on_intr;
 use yagura_forward::marshal::{Marshal, Slot};
 use yagura_wire::frame::{self, MAX_SMALL_FRAME};
 use yagura_wire::link::Welcome;
-use yagura_wire::mirror::{Mirror, Shared};
+use yagura_wire::mirror::{Mirror, SharedMemory};
 use yagura_wire::mux::HostEnd;
-use yagura_wire::queue::{self, Bell, QUEUE_BYTES};
+use yagura_wire::queue::{self, Doorbell, QUEUE_BYTES};
 use yagura_wire::session::{Changes, Flow, Ready, Response, Shape};
 use yagura_wire::tables::paths;
 use yagura_wire::{PAGE, text};
@@ -55,7 +55,7 @@ fn check_patches(response: &Response) {
         let slot = if index < 5 { Slot::Argument(index) } else { Slot::Field(0, 0) };
         call.buffer(slot, 16, flow).unwrap().unwrap();
     }
-    if call.admits(response.result, &response.patches) {
+    if call.is_valid_response(response.result, &response.patches) {
         call.write_back(&response.patches).unwrap();
         let memory = std::hint::black_box(memory);
         let gaps = memory.chunks(32).flat_map(|part| &part[16..]).chain(&memory[32..48]);
@@ -75,7 +75,7 @@ fn check_mirrors(response: &Response) {
     for shape in [Shape::Plain, Shape::Ring, Shape::PerfRing] {
         with_guard_pages(2 * PAGE, |start| {
             // SAFETY: the mapping is aligned, and ours alone until this returns.
-            let mut mirror = Mirror::new(unsafe { Shared::new(start, 2 * PAGE) }, shape);
+            let mut mirror = Mirror::new(unsafe { SharedMemory::new(start, 2 * PAGE) }, shape);
             if response.pulled.iter().try_for_each(|changes| mirror.apply(changes)).is_ok() {
                 mirror.collect(16, &mut Changes::default());
             }
@@ -85,7 +85,7 @@ fn check_mirrors(response: &Response) {
 
 struct NoDoorbell;
 
-impl Bell for NoDoorbell {
+impl Doorbell for NoDoorbell {
     fn spin(&mut self, _: impl Fn() -> bool) -> bool {
         false
     }

@@ -10,9 +10,9 @@ use std::time::{Duration, Instant};
 
 use rustix::fs::{MemfdFlags, memfd_create};
 use yagura_guest_ram::{Access, Extent, GuestAddress, GuestRam, PAGE, Pager, Presence, Region};
-use yagura_introspect::{GuestOs, Letter, Query};
-use yagura_watchdog::monitor::{Desk, Launcher, Monitor};
-use yagura_watchdog::{Baseline, Isolation, Order, Profile};
+use yagura_introspect::{GuestOs, Query, Signal};
+use yagura_watchdog::monitor::{Launcher, Monitor, StateFile};
+use yagura_watchdog::{Baseline, Isolation, MonitorRequest, Profile};
 
 use crate::Input;
 
@@ -69,7 +69,7 @@ const QUERIES: [fn(&Image, u64); 6] = [
             || (0..64).map(|index| GuestAddress((at + index * 97 * PAGE) % image.ram.size()));
         pages().take(4).for_each(|page| drop(image.os.page_users(page, new_deadline())));
         let _ = image.os.survey(new_deadline(), &mut |survey| {
-            pages().for_each(|page| _ = survey.holding(page, &mut Vec::new()));
+            pages().for_each(|page| _ = survey.page_kind(page, &mut Vec::new()));
             for owner in 0..survey.owners().len().min(8) {
                 survey.code(owner).map(|code| survey.read(owner, code.start, &mut [0; 64]));
             }
@@ -85,11 +85,11 @@ const QUERIES: [fn(&Image, u64); 6] = [
             });
         }
         let (Ok(mailbox), Ok(found)) =
-            (image.os.mailbox(), image.os.addressees(&seen, new_deadline()))
+            (image.os.mailbox(), image.os.find_targets(&seen, new_deadline()))
         else {
             return;
         };
-        let letters: Vec<_> = found.iter().take(2).map(|&(to, _)| (to, Letter::Stop)).collect();
+        let letters: Vec<_> = found.iter().take(2).map(|&(to, _)| (to, Signal::Stop)).collect();
         // Sending signals writes to RAM, which the next input must not see.
         let frames = mailbox.frames(&Vec::from_iter(letters.iter().map(|(to, _)| *to)));
         let before = frames.iter().filter_map(|frame| {
@@ -105,7 +105,14 @@ const QUERIES: [fn(&Image, u64); 6] = [
         let _ = (mailbox.is_empty(&image.ram), mailbox.post(&image.ram, &letters));
         before.iter().for_each(|(at, page)| image.ram.file().fill(*at, page).unwrap());
     },
-    |image, _| image.monitor.lock().unwrap().order(Order::Pass, Duration::from_secs(60)).unwrap(),
+    |image, _| {
+        image
+            .monitor
+            .lock()
+            .unwrap()
+            .request(MonitorRequest::Pass, Duration::from_secs(60))
+            .unwrap()
+    },
 ];
 
 impl Image {
@@ -132,7 +139,8 @@ impl Image {
         let baseline = Baseline::take(&profile, &ram, None).unwrap();
         let launcher =
             Launcher { level: Isolation::Thread, command: || unreachable!(), user_id: 65534 };
-        let monitor = launcher.start(ram.file(), baseline.file(), &Desk::new().unwrap()).unwrap();
+        let monitor =
+            launcher.start(ram.file(), baseline.file(), &StateFile::new().unwrap()).unwrap();
         let mut image = Self {
             ram,
             os,
@@ -152,7 +160,7 @@ impl Image {
         };
         let mut walking: Vec<_> = QUERIES[..5].iter().map(query).collect();
         // A monitor maps RAM itself. It reads the processes, and the instructions that may be rewritten.
-        let (memory, brief) = (Query::new(&image.ram, new_deadline()), baseline.brief());
+        let (memory, brief) = (Query::new(&image.ram, new_deadline()), baseline.check_input());
         let place = |address| brief.plan.address_map().tables.translate(&memory, address).ok();
         let sites = brief.sites.iter().filter_map(|site| place(site.address).map(|at| at..at + 1));
         walking.push(

@@ -11,7 +11,7 @@ use ring::aead::{AES_256_GCM, Aad, LessSafeKey, Nonce, UnboundKey};
 use yagura_api::peer::Protection;
 use yagura_introspect::{PageClass, PageRun, open_file};
 use yagura_migration::policy::{Protect, Rules};
-use yagura_migration::{Judge, PAGE};
+use yagura_migration::{PAGE, PageClassifier};
 
 use crate::{deadline, inspect, median};
 
@@ -90,8 +90,8 @@ pub fn classify_by_policy(path: &Path, policies: &[PathBuf]) -> Result<()> {
     let used: Vec<_> = (0..all).filter(is_used).collect();
     for file in policies {
         let rules = Rules::parse(file, &fs::read(file)?)?;
-        let classifier = Judge::new(Protect::Selective(rules), ram.clone());
-        classifier.tell(Some(os.clone()), Vec::new());
+        let classifier = PageClassifier::new(Protect::Selective(rules), ram.clone());
+        classifier.set_guest(Some(os.clone()), Vec::new());
         let (mut spent, mut exempt, mut contents) = (Duration::ZERO, 0, vec![0; BATCH * PAGE]);
         for pages in used.chunks_exact(BATCH) {
             for (page, room) in pages.iter().zip(contents.chunks_mut(PAGE)) {

@@ -9,9 +9,9 @@ use std::time::{Duration, Instant};
 
 use anyhow::{Context, Result, ensure};
 use perf_event::events::{Event, Hardware, Software};
-use yagura_guest_ram::Gaze;
-use yagura_watchdog::monitor::{Desk, Launcher, Monitor};
-use yagura_watchdog::{Baseline, Isolation, Order, Profile};
+use yagura_guest_ram::ReadOnlyMapping;
+use yagura_watchdog::monitor::{Launcher, Monitor, StateFile};
+use yagura_watchdog::{Baseline, Isolation, MonitorRequest, Profile};
 
 const WAKE_UPS: usize = 10_000;
 const PASSES: usize = 200;
@@ -53,7 +53,7 @@ fn print_counters(level: &str, monitor: &mut Monitor) -> Result<()> {
         counter.enable().ok().map(|()| (name, counter))
     };
     let counters: Vec<_> = COUNTERS.iter().filter_map(open).collect();
-    (0..WAKE_UPS).try_for_each(|_| monitor.order(Order::Wake, TIMEOUT))?;
+    (0..WAKE_UPS).try_for_each(|_| monitor.request(MonitorRequest::Wake, TIMEOUT))?;
     for (name, mut counter) in counters {
         println!("{level} {name} {}", counter.read()? as f64 / WAKE_UPS as f64);
     }
@@ -67,7 +67,8 @@ pub fn run(yagura: &Path, path: &Path) -> Result<()> {
 
     // The memcmp baseline: the same bytes in the same kind of mapping, with contiguous pieces
     // merged.
-    let (mapping, brief) = (Gaze::new(&ram.file().open_read_only()?, false)?, baseline.brief());
+    let (mapping, brief) =
+        (ReadOnlyMapping::new(&ram.file().open_read_only()?, false)?, baseline.check_input());
     let memory = yagura_introspect::Query::new(&ram, Instant::now() + TIMEOUT);
     let mut pieces = Vec::<(usize, usize, usize)>::new();
     for span in brief.spans {
@@ -99,7 +100,8 @@ pub fn run(yagura: &Path, path: &Path) -> Result<()> {
 
     let mut monitors = Vec::new();
     for level in [Isolation::Thread, Isolation::Process, Isolation::Kvm] {
-        let (launcher, desk) = (Launcher { level, command: monitor, user_id: 65534 }, Desk::new()?);
+        let (launcher, desk) =
+            (Launcher { level, command: monitor, user_id: 65534 }, StateFile::new()?);
         match launcher.probe() {
             Ok(()) => monitors.push((
                 level.name(),
@@ -113,8 +115,8 @@ pub fn run(yagura: &Path, path: &Path) -> Result<()> {
     for round in 0..=PASSES {
         let mut times = vec![("bare", timed(compare)?.0)];
         for (level, monitor, desk) in &mut monitors {
-            times.push((level, timed(|| Ok(monitor.order(Order::Pass, TIMEOUT)?))?.0));
-            ensure!(desk.report()?.pulse.is_up == 1, "the pass did not find a running kernel");
+            times.push((level, timed(|| Ok(monitor.request(MonitorRequest::Pass, TIMEOUT)?))?.0));
+            ensure!(desk.report()?.liveness.is_up == 1, "the pass did not find a running kernel");
         }
         times
             .iter()
@@ -123,7 +125,7 @@ pub fn run(yagura: &Path, path: &Path) -> Result<()> {
     }
     for _ in 0..10 {
         for (level, monitor, _) in &mut monitors {
-            let wake = |_| timed(|| Ok(monitor.order(Order::Wake, TIMEOUT)?));
+            let wake = |_| timed(|| Ok(monitor.request(MonitorRequest::Wake, TIMEOUT)?));
             for (time, cycles) in (0..WAKE_UPS / 10).map(wake).collect::<Result<Vec<_>>>()? {
                 println!("{level} wake {time}\n{level} cycles {cycles}");
             }

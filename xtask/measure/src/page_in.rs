@@ -16,9 +16,9 @@ use memmap2::MmapRaw;
 use rustix::event::{PollFd, PollFlags, poll};
 use yagura_api::identity::Identity;
 use yagura_guest_ram::{Extent, GuestAddress, GuestRam, Region, split_marker};
-use yagura_migration::pager::{LEAST_KEEP_BYTES, Pager, Parts, Split};
+use yagura_migration::pager::{MIN_KEEP_BYTES, Pager, Parts, Split};
 use yagura_migration::policy::Protect;
-use yagura_migration::{Judge, Mode, PAGE, Secret, Stores, Table, Uffd, random_name};
+use yagura_migration::{Mode, PAGE, PageClassifier, Secret, Stores, Table, Uffd, random_name};
 use yagura_page_store::Remote;
 
 const PAGES: u64 = 64 << 10;
@@ -75,7 +75,7 @@ pub fn run(store: &str, identity: &Path) -> Result<()> {
         space: space.clone(),
         stores: vec![],
         replicas: 1,
-        keep_bytes: LEAST_KEEP_BYTES,
+        keep_bytes: MIN_KEEP_BYTES,
         protect: Protect::All,
         random_eviction: false,
     };
@@ -84,7 +84,7 @@ pub fn run(store: &str, identity: &Path) -> Result<()> {
         &split,
         Parts { file: ram.file().clone(), uffd, table, stores: stores()?, threads: 4 },
     )?;
-    pager.start_evicting(0, Judge::new(Protect::All, ram).into(), Box::new(NoDevices))?;
+    pager.start_evicting(0, PageClassifier::new(Protect::All, ram).into(), Box::new(NoDevices))?;
     // SAFETY: within the mapping.
     (0..PAGES).for_each(|page| unsafe { first_byte(&paged, page).write_volatile(1) });
     (0..PAGES).for_each(|page| read(&paged, page));

@@ -52,7 +52,7 @@ fn populate<'a>(lab: &'a Lab, count: u32, kernel: &str) -> Vec<Guest<'a>> {
 
 /// The CPU share and memory use of a lab host while `yagura ps` runs once a second.
 fn measure(lab: &Lab, host: &str, seconds: u64) -> [f64; 2] {
-    let daemon = lab.daemon(host).unwrap();
+    let daemon = lab.node_pid(host).unwrap();
     let ([before, _], start) = (usage(daemon), Instant::now());
     for second in 1..=seconds {
         lab.yagura(&format!("--host {host} ps --json")).ok();

@@ -4,7 +4,7 @@ use std::process::Command;
 
 use anyhow::{Result, ensure};
 use serde_json::Value;
-use yagura_testkit::{PATIENCE, Run};
+use yagura_testkit::{Run, TIMEOUT};
 
 use super::measurements::Measurements;
 use super::papers::Experiment;
@@ -41,7 +41,7 @@ impl Host {
     fn run_json(&self, line: &str) -> Value {
         let mut command = Command::new(&self.command[0]);
         command.args(&self.command[1..]).args(line.split_whitespace()).arg("--json");
-        let (status, output, errors) = command.start().finish_within(30 * PATIENCE);
+        let (status, output, errors) = command.start().finish_within(30 * TIMEOUT);
         assert!(status.success(), "{}: `yagura {line}` failed: {errors}", self.name);
         serde_json::from_str(&output).unwrap()
     }

@@ -167,7 +167,7 @@ impl Channel {
             tag: None,
             gmac: None,
         };
-        channel.set_patience(Some(timeout))?;
+        channel.set_read_timeout(Some(timeout))?;
         loop {
             if channel.tls.wants_write() {
                 channel.write_frame(&[])?;
@@ -201,7 +201,7 @@ impl Channel {
     }
 
     /// How long [`Self::receive`] waits.
-    pub fn set_patience(&self, timeout: Option<Duration>) -> Result<(), Error> {
+    pub fn set_read_timeout(&self, timeout: Option<Duration>) -> Result<(), Error> {
         Ok(self.socket.get_ref().set_read_timeout(timeout)?)
     }
 
@@ -402,7 +402,7 @@ mod tests {
     use std::thread;
 
     use super::*;
-    use crate::identity::{enrol, revoke, save, throwaway};
+    use crate::identity::{enrol, issue_temporary, revoke, save};
     use crate::peer::DeviceState;
 
     /// A server that sends one message and five bytes of bulk back.
@@ -424,7 +424,8 @@ mod tests {
     #[test]
     fn a_long_message_and_its_bulk_arrive_intact() {
         let dir = tempfile::tempdir().unwrap();
-        let [host, store] = [Role::Host, Role::Store].map(|r| throwaway(dir.path(), r).unwrap());
+        let [host, store] =
+            [Role::Host, Role::Store].map(|r| issue_temporary(dir.path(), r).unwrap());
         let mut channel = Channel::connect(&echo(store), &host, Role::Store).unwrap();
         let (message, mut bulk) = (DeviceState { data: vec![7; 300_000], held: true }, [0; 5]);
         channel.send(&message, b"pages").unwrap();
@@ -436,7 +437,7 @@ mod tests {
     #[test]
     fn a_modified_authenticated_bulk_is_detected_and_the_channel_stays_usable() {
         let dir = tempfile::tempdir().unwrap();
-        let host = throwaway(dir.path(), Role::Host).unwrap();
+        let host = issue_temporary(dir.path(), Role::Host).unwrap();
         let listener = TcpListener::bind("127.0.0.1:0").unwrap();
         let address = listener.local_addr().unwrap().to_string();
         let (mut client, mut server) = thread::scope(|scope| {
@@ -486,8 +487,9 @@ mod tests {
     #[test]
     fn store_certificates_and_those_of_another_ca_are_not_accepted_as_hosts() {
         let [ours, theirs] = [(); 2].map(|()| tempfile::tempdir().unwrap());
-        let [host, store] = [Role::Host, Role::Store].map(|r| throwaway(ours.path(), r).unwrap());
-        let foreign_host = throwaway(theirs.path(), Role::Host).unwrap();
+        let [host, store] =
+            [Role::Host, Role::Store].map(|r| issue_temporary(ours.path(), r).unwrap());
+        let foreign_host = issue_temporary(theirs.path(), Role::Host).unwrap();
         let attempt = |client: &Identity, server: &Identity, role| {
             Channel::connect(&echo(server.clone()), client, role).err()
         };

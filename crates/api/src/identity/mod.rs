@@ -22,7 +22,7 @@ use rustls::{ClientConfig, RootCertStore, ServerConfig};
 pub use self::ca::{enrol, revoke};
 
 /// The default paths of the CA and of the certificate files.
-pub const SYSTEM_AUTHORITY: &str = "/etc/yagura/authority.pem";
+pub const SYSTEM_CA: &str = "/etc/yagura/authority.pem";
 pub const SYSTEM_HOST: &str = "/etc/yagura/host.pem";
 pub const SYSTEM_STORE: &str = "/etc/yagura/store.pem";
 /// The revocation list, in the same directory as the CA and as each certificate file.
@@ -192,7 +192,7 @@ pub fn save(file: &Path, pem: &str) -> io::Result<()> {
 }
 
 /// Issues a certificate from the CA in `dir` without saving it, for tests and benchmarks.
-pub fn throwaway(dir: &Path, role: Role) -> Result<Identity, Error> {
+pub fn issue_temporary(dir: &Path, role: Role) -> Result<Identity, Error> {
     let pem = enrol(&dir.join("authority.pem"), "throwaway", role)?;
     Identity::parse(pem.as_bytes()).map_err(|cause| Error::Identity(dir.into(), cause))
 }

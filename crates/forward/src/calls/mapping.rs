@@ -11,7 +11,7 @@ use rustix::io::Errno;
 use rustix::mm::ProtFlags;
 use yagura_guest_ram::{Extent, Window};
 use yagura_wire::PAGE;
-use yagura_wire::mirror::Shared;
+use yagura_wire::mirror::SharedMemory;
 use yagura_wire::session::request::Op;
 use yagura_wire::session::{Frames, Kind, Map, Object, Shape};
 use yagura_wire::tables::bpf::map_type;
@@ -287,7 +287,7 @@ impl MmapRequest {
         // SAFETY: it stays mapped until the copy is removed, and is only read.
         let file = connection.copies.add_shared(
             self.map.id,
-            unsafe { Shared::new(start, len) },
+            unsafe { SharedMemory::new(start, len) },
             content,
         )?;
         let whole = vec![Extent { offset: 0, len: len as u64 }];

@@ -45,7 +45,7 @@ fn send(session: &Session, connection: &mut Connection, marshal: &Marshal) -> Re
         libc::SYS_bpf | libc::SYS_ioctl => session.call_with_sync(connection, Some(op))?,
         _ => session.call(connection, op)?,
     };
-    if marshal.admits(response.result, &response.patches) {
+    if marshal.is_valid_response(response.result, &response.patches) {
         Ok(response)
     } else {
         Err(session.on_invalid_response())

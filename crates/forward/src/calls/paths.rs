@@ -55,7 +55,7 @@ pub fn is_obviously_host(dir: i32, pointer: u64) -> bool {
 
 /// Whether a path argument, as given, names a special file. Neither allocates nor locks.
 pub fn is_special(pointer: u64) -> bool {
-    memory::with_string(pointer, paths::is_kernels).unwrap_or(false)
+    memory::with_string(pointer, paths::is_kernel_interface).unwrap_or(false)
 }
 
 pub fn locate(call: &str, dir: i32, pointer: u64, writes: bool) -> Location {

@@ -47,7 +47,7 @@ fn add_attr(session: &Session, marshal: &mut Marshal, argument: usize) -> Result
 
 pub fn ioctl(args: &Args) -> Option<Result<i64>> {
     let (fd, request) = (args[0] as i32, args[1] as u32);
-    if sockets::is_about_interface(request) {
+    if sockets::is_interface_query(request) {
         return Some(super::sockets::interface_ioctl(args));
     }
     let for_placeholder = matches!(request.into(), libc::FIOCLEX | libc::FIONCLEX);

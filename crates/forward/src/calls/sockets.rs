@@ -19,7 +19,7 @@ const MAX_OPTION_BYTES: u32 = 4096;
 
 pub fn route(number: i64, args: &Args) -> Option<Result<i64>> {
     if number == libc::SYS_socket {
-        return sockets::is_guests(args[0] as i32, args[2] as i32).then(|| open(args));
+        return sockets::is_guest_socket(args[0] as i32, args[2] as i32).then(|| open(args));
     }
     let option = (args[1] as i32, args[2] as i32);
     if !is_guest(args[0] as i32) {

@@ -60,7 +60,7 @@ struct ItemLayout {
 /// A process to signal, with the physical addresses of the fields that show whether it still
 /// exists.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Deserialize, Serialize)]
-pub struct Addressee {
+pub struct TargetTask {
     pub pid: u32,
     pub start_ns: u64,
     task: u64,
@@ -71,7 +71,7 @@ pub struct Addressee {
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub enum Letter {
+pub enum Signal {
     Stop,
     Continue,
 }
@@ -149,7 +149,7 @@ impl Signaller {
         &self,
         tasks: &Tasks<Query>,
         wanted: &BTreeSet<(u32, u64)>,
-    ) -> Result<Vec<(Addressee, bool)>> {
+    ) -> Result<Vec<(TargetTask, bool)>> {
         let mut found = BTreeMap::new();
         tasks.processes(|task| {
             if wanted.contains(&(task.pid, task.start_time)) {
@@ -165,7 +165,7 @@ impl Signaller {
         Ok(found.into_values().collect())
     }
 
-    fn target_of(&self, tasks: &Tasks<Query>, task: &Task) -> Result<(Addressee, bool), Fault> {
+    fn target_of(&self, tasks: &Tasks<Query>, task: &Task) -> Result<(TargetTask, bool), Fault> {
         // An exiting process takes no more signals.
         const STOPPED_OR_EXITING: u32 = 1 | 4;
         let (kernel, o) = (&tasks.kernel, tasks.offsets);
@@ -175,7 +175,7 @@ impl Signaller {
         let is_stopped = kernel.u64(signal, self.pending)? >> (SIGSTOP - 1) & 1 == 1
             || kernel.u32(signal, self.stopping)? != 0
             || kernel.u32(signal, self.flags)? & STOPPED_OR_EXITING != 0;
-        let target = Addressee {
+        let target = TargetTask {
             pid: task.pid,
             start_ns: task.start_time,
             task: task.address,
@@ -198,7 +198,7 @@ fn write(ram: &GuestRam, address: u64, bytes: &[u8]) -> Result<()> {
     ram.write(GuestAddress(address), bytes).map_err(|error| Error::Ram(error.to_string()))
 }
 
-impl Addressee {
+impl TargetTask {
     /// Keeps the task from being freed until the kernel has handled a signal. Returns false if it
     /// has exited.
     fn take_reference(&self, ram: &GuestRam) -> Result<bool> {
@@ -226,8 +226,8 @@ impl Mailbox {
     }
 
     /// Every page that posting to these processes touches.
-    pub fn frames(&self, targets: &[Addressee]) -> BTreeSet<u64> {
-        let theirs = |to: &Addressee| [to.pid_at, to.start_at, to.exit_state_at, to.references_at];
+    pub fn frames(&self, targets: &[TargetTask]) -> BTreeSet<u64> {
+        let theirs = |to: &TargetTask| [to.pid_at, to.start_at, to.exit_state_at, to.references_at];
         let own = self.boot.iter().map(|(address, _)| *address).chain([self.list, self.items]);
         own.chain(targets.iter().flat_map(theirs)).map(|address| address / PAGE).collect()
     }
@@ -237,7 +237,7 @@ impl Mailbox {
         self.boot.iter().all(|&(address, word)| read(ram, address).ok() == Some(word.to_le_bytes()))
     }
 
-    pub fn is_of_one_boot_with(&self, other: &Self) -> bool {
+    pub fn is_same_boot(&self, other: &Self) -> bool {
         self.boot.iter().zip(&other.boot).all(|(ours, theirs)| ours == theirs)
     }
 
@@ -261,7 +261,7 @@ impl Mailbox {
     /// Posts up to [`Self::capacity`] signals. If earlier ones are still pending, posts none and
     /// returns false, since the kernel would run the newer ones first. **The VM must be paused.**
     /// If the caller dies during this call, the next call must come before the VM runs again.
-    pub fn post(&self, ram: &GuestRam, signals: &[(Addressee, Letter)]) -> Result<bool> {
+    pub fn post(&self, ram: &GuestRam, signals: &[(TargetTask, Signal)]) -> Result<bool> {
         let claim = || write(ram, self.flags_at(), &(IRQ_WORK | CLAIMED).to_le_bytes());
         let mut head = u64::from_le_bytes(read(ram, self.list)?);
         if head.wrapping_sub(self.items_seen) < PAGE - NOTE_RESERVE {
@@ -280,7 +280,7 @@ impl Mailbox {
             let mut set = |offset: u64, bytes: &[u8]| {
                 items[start + offset as usize..][..bytes.len()].copy_from_slice(bytes);
             };
-            let signal = if *wanted == Letter::Stop { SIGSTOP } else { SIGCONT };
+            let signal = if *wanted == Signal::Stop { SIGSTOP } else { SIGCONT };
             set(0, &head.to_le_bytes());
             set(layout.flags, &IRQ_WORK.to_le_bytes());
             set(layout.handler, &self.handler.to_le_bytes());

@@ -40,7 +40,7 @@ struct TrackedProcess {
     pending_reaped_ns: u64,
     /// The address of its main thread.
     address: u64,
-    shown_start_ns: u64,
+    start_boottime_ns: u64,
     runnable_threads: u32,
     has_run: bool,
 }
@@ -228,7 +228,7 @@ impl LinuxMeter {
         let (dead_ns, reaped_ns) = tasks.past_runtime(task)?;
         let own_ns = threads.iter().fold(dead_ns, |sum, thread| sum.saturating_add(thread.runtime));
 
-        let shown_start_ns = tasks.kernel.u64(task.address, tasks.offsets.start_boottime)?;
+        let start_boottime_ns = tasks.kernel.u64(task.address, tasks.offsets.start_boottime)?;
         let known = self.processes.get(&task.pid);
         let identity =
             known.is_none_or(|known| known.has_run).then(|| identify(tasks, task)).transpose()?;
@@ -249,7 +249,7 @@ impl LinuxMeter {
                 reported_children_ns: 0,
                 pending_reaped_ns: 0,
                 address: task.address,
-                shown_start_ns,
+                start_boottime_ns,
                 runnable_threads: 0,
                 has_run: false,
             };
@@ -335,8 +335,8 @@ impl Meter for LinuxMeter {
         walked
     }
 
-    fn shown_start_ns(&self, pid: u32, start_ns: u64) -> Option<u64> {
+    fn start_boottime_ns(&self, pid: u32, start_ns: u64) -> Option<u64> {
         let process = self.processes.get(&pid)?;
-        (process.identity.start_ns == start_ns).then_some(process.shown_start_ns)
+        (process.identity.start_ns == start_ns).then_some(process.start_boottime_ns)
     }
 }

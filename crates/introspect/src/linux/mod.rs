@@ -24,8 +24,8 @@ use yagura_walk::{AddressMap, Kernel, Memory, PAGE, log};
 use self::processes::leaders;
 use crate::query::{Query, SparseReader};
 use crate::{
-    Addressee, Description, Error, GuestOs, LogLine, Mailbox, Meter, PageClass, PageRun, PageUser,
-    Process, ProcessSummary, Result, Survey,
+    Description, Error, GuestOs, LogLine, Mailbox, Meter, PageClass, PageRun, PageUser, Process,
+    ProcessSummary, Result, Survey, TargetTask,
 };
 
 /// The most memory that one answer may take up, so that a guest cannot exhaust the host's.
@@ -206,11 +206,11 @@ impl GuestOs for Linux {
         Ok(&self.signaller.as_ref().map_err(Clone::clone)?.mailbox)
     }
 
-    fn addressees(
+    fn find_targets(
         &self,
         wanted: &BTreeSet<(u32, u64)>,
         deadline: Instant,
-    ) -> Result<Vec<(Addressee, bool)>> {
+    ) -> Result<Vec<(TargetTask, bool)>> {
         let memory = Query::new(&self.ram, deadline);
         self.signaller.as_ref().map_err(Clone::clone)?.find(&self.tasks(&memory)?, wanted)
     }

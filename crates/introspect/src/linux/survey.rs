@@ -10,7 +10,7 @@ use yagura_walk::{Fault, PAGE};
 use super::Linux;
 use super::processes::leaders;
 use crate::query::Query;
-use crate::{Error, Holding, Owner, Result, Survey};
+use crate::{Error, Owner, PageKind, Result, Survey};
 
 /// A page with more users than this is treated as uncertain.
 const MAX_USERS: usize = 4096;
@@ -49,15 +49,15 @@ impl Survey for ResidentSurvey<'_> {
         &self.owners
     }
 
-    fn holding(&self, page: GuestAddress, users: &mut Vec<(usize, u64)>) -> Option<Holding> {
+    fn page_kind(&self, page: GuestAddress, users: &mut Vec<(usize, u64)>) -> Option<PageKind> {
         let frame = page.0 / PAGE;
         users.clear();
         if self.text.contains(&frame) {
-            return Some(Holding::KernelCode);
+            return Some(PageKind::KernelCode);
         }
-        let holding = match self.pages.classify(frame).ok()?.0 {
-            Class::UserCode => Holding::UserCode,
-            Class::Anonymous => Holding::Anonymous,
+        let page_kind = match self.pages.classify(frame).ok()?.0 {
+            Class::UserCode => PageKind::UserCode,
+            Class::Anonymous => PageKind::Anonymous,
             _ => return None,
         };
         // Until it is mapped, a page may still hold what its last user left in it.
@@ -74,7 +74,7 @@ impl Survey for ResidentSurvey<'_> {
             mapped = mapped || translate() == Ok(page.0);
             Ok(())
         });
-        (search.is_ok() && mapped).then_some(holding)
+        (search.is_ok() && mapped).then_some(page_kind)
     }
 
     fn code(&self, owner: usize) -> Option<Range<u64>> {

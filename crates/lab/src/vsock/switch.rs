@@ -9,7 +9,7 @@ use std::os::unix::net::{UnixListener, UnixStream};
 use rustix::buffer::spare_capacity;
 use rustix::event::Timespec;
 use rustix::event::epoll::{self, CreateFlags, EventData, EventFlags};
-use yagura_wire::places::LAST_PRIVILEGED_PORT;
+use yagura_wire::endpoints::LAST_PRIVILEGED_PORT;
 
 use super::packet::{self, Header};
 

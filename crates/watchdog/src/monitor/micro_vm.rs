@@ -12,7 +12,7 @@ use kvm_bindings::{
 };
 use kvm_ioctls::{Cap, Kvm, VcpuExit, VcpuFd, VmFd};
 use vm_memory::{Bytes, GuestAddress, GuestMemoryBackend, GuestMemoryMmap};
-use yagura_checks::{CheckState, Mappings, Order};
+use yagura_checks::{CheckState, Mappings, MonitorRequest};
 use yagura_guest_ram::PAGE;
 
 use crate::error::{Context, Error, Result};
@@ -137,7 +137,7 @@ impl MicroVm {
         Ok(Self { vcpu, _vm: vm, _memory: memory })
     }
 
-    pub fn run(&mut self, mut next: impl FnMut() -> Option<Order>) -> Result<()> {
+    pub fn run(&mut self, mut next: impl FnMut() -> Option<MonitorRequest>) -> Result<()> {
         let failed = |how: String| Err(Error::Monitor(how));
         loop {
             match self.vcpu.run() {

@@ -32,9 +32,9 @@ use rustix::event::{PollFd, PollFlags, Timespec, poll};
 use rustix::fs::{MemfdFlags, SealFlags, fcntl_add_seals, memfd_create};
 use rustix::net::{AddressFamily, SocketFlags, SocketType, socketpair};
 pub use server::serve_process;
-use yagura_checks::Order;
+use yagura_checks::MonitorRequest;
 use yagura_checks::report::Report;
-use yagura_guest_ram::{Holes, PAGE, RamFile};
+use yagura_guest_ram::{HoleFaultHandler, PAGE, RamFile};
 use yagura_wire::text::printable;
 
 use self::packet::DONE;
@@ -58,9 +58,9 @@ pub(crate) fn shared_file(name: &str, len: u64) -> Result<File> {
 }
 
 /// The shared file to which a monitor writes its state and report. It can outlive a monitor.
-pub struct Desk(File);
+pub struct StateFile(File);
 
-impl Desk {
+impl StateFile {
     pub fn new() -> Result<Self> {
         shared_file("yagura-desk", size_of::<yagura_checks::CheckState>() as u64).map(Self)
     }
@@ -100,12 +100,13 @@ impl Launcher {
     /// Fails, naming the isolation level, if that level cannot work on this host.
     pub fn probe(&self) -> Result<()> {
         let [ram, input] = [(); 2].map(|()| shared_file("yagura-probe", PAGE));
-        let probed = self.launch(&ram?, None, &input?, &Desk::new()?);
-        let woken = probed.and_then(|mut monitor| monitor.order(Order::Wake, START_TIMEOUT));
+        let probed = self.launch(&ram?, None, &input?, &StateFile::new()?);
+        let woken =
+            probed.and_then(|mut monitor| monitor.request(MonitorRequest::Wake, START_TIMEOUT));
         woken.map_err(|error| Error::IsolationUnavailable(self.level.name(), error.to_string()))
     }
 
-    pub fn start(&self, ram: &Arc<RamFile>, input: &File, state: &Desk) -> Result<Monitor> {
+    pub fn start(&self, ram: &Arc<RamFile>, input: &File, state: &StateFile) -> Result<Monitor> {
         self.launch(&ram.open_read_only()?, ram.is_paged().then_some(ram), input, state)
     }
 
@@ -114,7 +115,7 @@ impl Launcher {
         ram: &File,
         paged: Option<&Arc<RamFile>>,
         input: &File,
-        state: &Desk,
+        state: &StateFile,
     ) -> Result<Monitor> {
         let pair =
             socketpair(AddressFamily::UNIX, SocketType::SEQPACKET, SocketFlags::CLOEXEC, None);
@@ -164,7 +165,9 @@ impl Launcher {
             })?;
         (monitor.thread, monitor.has_priority) = (thread, has_priority != 0);
         if let Some((uffd, file)) = fds.pop().zip(paged.cloned()) {
-            spawn("holes", move || serve_page_faults(&Holes::new(uffd, start), &file, &ended))?;
+            spawn("holes", move || {
+                serve_page_faults(&HoleFaultHandler::new(uffd, start), &file, &ended)
+            })?;
         }
         monitor.reply(START_TIMEOUT).map(|_| monitor)
     }
@@ -174,7 +177,7 @@ fn spawn(name: &str, work: impl FnOnce() + Send + 'static) -> Result<()> {
     thread::Builder::new().name(name.into()).spawn(work).map(drop).context("start a thread")
 }
 
-fn serve_page_faults(holes: &Holes, file: &RamFile, ended: &PipeReader) {
+fn serve_page_faults(holes: &HoleFaultHandler, file: &RamFile, ended: &PipeReader) {
     loop {
         let mut waits = [PollFd::new(holes, PollFlags::IN), PollFd::new(ended, PollFlags::IN)];
         let _ = poll(&mut waits, None);
@@ -189,7 +192,7 @@ fn serve_page_faults(holes: &Holes, file: &RamFile, ended: &PipeReader) {
 
 impl Monitor {
     /// After an error, the monitor must not be used again.
-    pub fn order(&mut self, request: Order, timeout: Duration) -> Result<()> {
+    pub fn request(&mut self, request: MonitorRequest, timeout: Duration) -> Result<()> {
         // If the monitor has exited, reading the reply reports how.
         let _ = packet::send(self.socket.as_fd(), &[request as u8], &[]);
         self.reply(timeout).map(drop)

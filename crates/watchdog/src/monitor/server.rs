@@ -5,8 +5,8 @@ use std::io;
 use std::os::fd::{AsFd, BorrowedFd};
 
 use memmap2::MmapOptions;
-use yagura_checks::{Mappings, Order};
-use yagura_guest_ram::Gaze;
+use yagura_checks::{Mappings, MonitorRequest};
+use yagura_guest_ram::ReadOnlyMapping;
 
 use super::confine;
 use super::micro_vm::MicroVm;
@@ -38,7 +38,7 @@ fn run(socket: BorrowedFd, program: &[u8]) -> Result<()> {
         return Err(Error::Monitor("is a different version of Yagura than the daemon".into()));
     };
     let [ram, input, state] = fds.map(File::from);
-    let ram_mapping = Gaze::new(&ram, is_paged != 0).context("map guest memory")?;
+    let ram_mapping = ReadOnlyMapping::new(&ram, is_paged != 0).context("map guest memory")?;
     let maps = MmapOptions::new()
         .map_raw_read_only(&input)
         .and_then(|input| Ok((input, MmapOptions::new().map_raw(&state)?)));
@@ -59,7 +59,7 @@ fn run(socket: BorrowedFd, program: &[u8]) -> Result<()> {
         rustix::thread::gettid().as_raw_pid() as u64,
         take_priority().into(),
     ];
-    let uffd = Vec::from_iter(ram_mapping.guard());
+    let uffd = Vec::from_iter(ram_mapping.userfaultfd());
     packet::send(socket, &[&[DONE], bytemuck::bytes_of(&hello)].concat(), &uffd)
         .context("reply to the daemon")?;
     let is_confined = level != Isolation::Thread as u8;
@@ -69,7 +69,7 @@ fn run(socket: BorrowedFd, program: &[u8]) -> Result<()> {
 
     let mut next = || {
         packet::send(socket, &[DONE], &[]).ok()?;
-        Order::from_number(*packet::receive(socket).ok()?.0.first()?)
+        MonitorRequest::from_number(*packet::receive(socket).ok()?.0.first()?)
     };
     let outcome = match &mut vm {
         Some(vm) => vm.run(&mut next),

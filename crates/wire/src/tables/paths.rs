@@ -65,14 +65,14 @@ pub fn covers(entry: impl AsRef<[u8]>, path: &[u8]) -> bool {
     }
 }
 
-pub fn is_kernels(path: &[u8]) -> bool {
+pub fn is_kernel_interface(path: &[u8]) -> bool {
     KERNEL_PATHS.iter().any(|entry| covers(entry, path))
 }
 
 /// Whether the path is redirected to the guest for every program.
 pub fn is_special(path: &[u8]) -> bool {
     path == b"/proc"
-        || is_kernels(path)
+        || is_kernel_interface(path)
         || SYSTEM_INFO_PATHS.iter().any(|entry| covers(entry, path))
 }
 

@@ -2,7 +2,7 @@
 
 pub const IFREQ_BYTES: u64 = 40;
 
-pub fn is_guests(family: i32, protocol: i32) -> bool {
+pub fn is_guest_socket(family: i32, protocol: i32) -> bool {
     family == libc::AF_PACKET
         || family == libc::AF_NETLINK
             && matches!(
@@ -12,7 +12,7 @@ pub fn is_guests(family: i32, protocol: i32) -> bool {
 }
 
 /// Whether an ioctl only queries an interface, into a `struct ifreq` that holds no pointer.
-pub fn is_about_interface(request: u32) -> bool {
+pub fn is_interface_query(request: u32) -> bool {
     matches!(
         request.into(),
         libc::SIOCGIFNAME

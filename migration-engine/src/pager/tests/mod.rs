@@ -109,7 +109,7 @@ impl Guest {
     }
 
     fn evict(&self, pager: &Pager, protect: Protect, wait: Option<Wait>) {
-        let classifier = Judge::new(protect, self.ram.clone()).into();
+        let classifier = PageClassifier::new(protect, self.ram.clone()).into();
         pager.start_evicting(0, classifier, Box::new(FakeDrain(wait))).unwrap();
     }
 
@@ -320,7 +320,7 @@ proptest! {
         let mut expected = vec![0; PAGES as usize];
         let wait_for_replicas = |pager: &Pager, other: usize| {
             let deadline = std::time::Instant::now() + std::time::Duration::from_secs(120);
-            while guest.stores.iter().any(|store| store.put("vm", &[], &[]).is_err()) || pager.holdings()[other].1 > 0 {
+            while guest.stores.iter().any(|store| store.put("vm", &[], &[]).is_err()) || pager.pages_per_store()[other].1 > 0 {
                 assert!(std::time::Instant::now() < deadline, "the pages are never re-replicated");
                 thread::sleep(std::time::Duration::from_millis(20));
             }
@@ -346,7 +346,7 @@ proptest! {
                 }
                 Step::DrainStore(store_index) => {
                     pager.drain(store_index, &Progress::new(Default::default())).unwrap();
-                    prop_assert_eq!(pager.holdings()[store_index].0, 0);
+                    prop_assert_eq!(pager.pages_per_store()[store_index].0, 0);
                     pager.stores().set_draining(store_index, false);
                     wait_for_replicas(&pager, 1 - store_index);
                 }

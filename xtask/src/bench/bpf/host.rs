@@ -105,7 +105,8 @@ impl Bench<'_> {
             self.vm.bpf(mode, &format!("stdbuf -oL /usr/sbin/{}", Self::IDLE_TOOL)).start();
         tool.expect("PID");
         let helper = fs::read_to_string(self.lab.dir().join("guests/bench/helper.pid")).unwrap();
-        let pids = [tool.tool_pid().to_string(), self.lab.daemon("a").unwrap().to_string(), helper];
+        let pids =
+            [tool.tool_pid().to_string(), self.lab.node_pid("a").unwrap().to_string(), helper];
         let host = || {
             last_number(&self.lab.command(&self.client.program).arg("cpu-time").args(&pids).ok())
         };

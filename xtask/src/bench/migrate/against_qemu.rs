@@ -96,7 +96,7 @@ impl<'a> Comparison<'a> {
 
     fn peak_memory(&self, lab: &Lab, name: &str, results: &mut Results) {
         let peak =
-            |host| bytes_in(&format!("/proc/{}/status", lab.daemon(host).unwrap()), "VmHWM:");
+            |host| bytes_in(&format!("/proc/{}/status", lab.node_pid(host).unwrap()), "VmHWM:");
         let allowed = (self.guest.memory << 20) / 100 + (64 << 20);
         results
             .add(name, MIB, &[Sample::new(peak("a").max(peak("b")), allowed as f64)])

@@ -48,7 +48,7 @@ impl<'a> MigrationGuest<'a> {
         let clear = "killall -q client; while pidof client; do sleep 0.1; done; rm -f /tmp/sweep";
         let spend = if freed > 0 { format!("client spend {freed}") } else { "true".into() };
         let script = format!("{clear}; client keep {used} /tmp/sweep && {spend}");
-        let timeout = yagura_testkit::PATIENCE * (1 + self.memory as u32 / 4096);
+        let timeout = yagura_testkit::TIMEOUT * (1 + self.memory as u32 / 4096);
         let (status, _, errors) = self.vm.sh(&script).start().finish_within(timeout);
         assert!(status.success(), "cannot fill the guest: {errors}");
     }

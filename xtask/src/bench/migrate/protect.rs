@@ -78,21 +78,23 @@ impl Fixture<'_> {
         let (lab, guest, (encrypting, address)) = (self.lab, &self.guest, &self.encrypting);
         let (options, store) = match mode {
             UNIFORM => (format!("--replicas 1 --store {address} --protect none"), encrypting.pid()),
-            "none" => ("--replicas 1 --store s1 --protect none".into(), lab.daemon("s1").unwrap()),
-            "sealed" => ("--replicas 1 --store s1".into(), lab.daemon("s1").unwrap()),
+            "none" => {
+                ("--replicas 1 --store s1 --protect none".into(), lab.node_pid("s1").unwrap())
+            }
+            "sealed" => ("--replicas 1 --store s1".into(), lab.node_pid("s1").unwrap()),
             rule => (
                 format!(
                     "--replicas 1 --store s1 --protect selective --policy {}",
                     self.policy(rule).display()
                 ),
-                lab.daemon("s1").unwrap(),
+                lab.node_pid("s1").unwrap(),
             ),
         };
         let hosts = [guest.vm.host(), guest.vm.other_host()];
         hosts
             .iter()
             .for_each(|host| lab.configure(host, &format!("pages_in_tls = {}", mode == UNIFORM)));
-        let pids = [lab.daemon(hosts[0]).unwrap(), lab.daemon(hosts[1]).unwrap(), store];
+        let pids = [lab.node_pid(hosts[0]).unwrap(), lab.node_pid(hosts[1]).unwrap(), store];
         let mut measure = |phase: &str, work: &dyn Fn() -> f64| {
             let before = pids.map(cpu_seconds);
             let (seconds, wall) = timed(work);

@@ -56,7 +56,7 @@ impl Fixture<'_> {
 
     /// `stated` is the paper's throughput loss at a quantum of 10 ms, in percent.
     fn web_cost(&mut self, count: u32, stated: f64) {
-        let (daemon, mut shares) = (self.lab.daemon("a").unwrap(), Measurements::default());
+        let (daemon, mut shares) = (self.lab.node_pid("a").unwrap(), Measurements::default());
         pin(daemon, self.cores[1]);
         let mut before = self.server.throughput(SECOND);
         for quantum in (0..self.args.pick(7, 1)).flat_map(|_| QUANTA_MS) {

@@ -13,13 +13,13 @@ use crate::{Error, Process, Qmp, mtree};
 /// Why memory cannot be mapped.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Deserialize, Serialize)]
 #[serde(rename_all = "kebab-case")]
-pub enum Unshared {
+pub enum UnsharedReason {
     Private,
     SeveralBackEnds,
     HugePages,
 }
 
-impl std::fmt::Display for Unshared {
+impl std::fmt::Display for UnsharedReason {
     fn fmt(&self, f: &mut std::fmt::Formatter) -> std::fmt::Result {
         f.write_str(match self {
             Self::Private => "its RAM is not shared",
@@ -35,7 +35,7 @@ pub struct Memory {
     pub bytes: u64,
     /// Each region's guest address, offset and length.
     regions: Vec<[u64; 3]>,
-    pub unshared: Option<Unshared>,
+    pub unshared: Option<UnsharedReason>,
     /// For memory that is not shared, each back end's address in QEMU, offset and length.
     pieces: Vec<[u64; 3]>,
 }
@@ -146,11 +146,11 @@ impl Qmp {
                 )
                 .into());
             }
-            (2.., _) => Some(Unshared::SeveralBackEnds),
-            (_, None) => Some(Unshared::Private),
+            (2.., _) => Some(UnsharedReason::SeveralBackEnds),
+            (_, None) => Some(UnsharedReason::Private),
             (_, Some(file)) => rustix::fs::statfs(file)
                 .is_ok_and(|fs| fs.f_type == HUGETLBFS)
-                .then_some(Unshared::HugePages),
+                .then_some(UnsharedReason::HugePages),
         };
         if memory.unshared.is_none() {
             memory.pieces.clear();
@@ -182,7 +182,7 @@ impl Qmp {
     }
 
     /// Whether any program is migrating or saving the VM.
-    pub async fn is_copied(&self) -> Result<bool, Error> {
+    pub async fn is_migrating(&self) -> Result<bool, Error> {
         Ok(crate::qmp::is_under_way(
             self.run("query-migrate").await?["status"].as_str().unwrap_or_default(),
         ))

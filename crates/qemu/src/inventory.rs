@@ -30,7 +30,7 @@ const DISKS: &[(&str, &str)] = &[
     ("virtio-blk-vhost-user", MAPPED_BY_OTHER_PROCESS),
 ];
 
-pub struct Makeup {
+pub struct DeviceInventory {
     /// With its version, such as `pc-q35-7.2`.
     pub machine_type: String,
     pub version: (u32, u32),
@@ -40,9 +40,9 @@ pub struct Makeup {
     /// Whether the guest can have holes punched in its memory.
     pub balloon: bool,
     /// Why the VM cannot be migrated.
-    pub obstacle: Option<String>,
+    pub migration_blocker: Option<String>,
     /// Why the VM cannot be split.
-    pub split_obstacle: Option<String>,
+    pub split_blocker: Option<String>,
 }
 
 fn list(value: &Value) -> impl Iterator<Item = &Value> {
@@ -137,7 +137,7 @@ impl Qmp {
     }
 
     /// `qemu_args` are those from the VM file.
-    pub async fn makeup(&self, qemu_args: &[String]) -> Result<Makeup, Error> {
+    pub async fn device_inventory(&self, qemu_args: &[String]) -> Result<DeviceInventory, Error> {
         let (devices, backends) = (self.devices().await?, self.run("query-memdev").await?);
         let nodes = self.execute("query-named-block-nodes", json!({ "flat": true })).await?;
         let (networks, migration) =
@@ -173,13 +173,13 @@ impl Qmp {
         let preallocates = list(&backends).any(|b| b["share"] == true && b["prealloc"] == true);
         let setting = preallocates.then_some("prealloc=on").or(locks.then_some("mem-lock=on"));
 
-        Ok(Makeup {
+        Ok(DeviceInventory {
             machine_type: text(&machine).trim_end_matches("-machine").into(),
             version,
             disks: disks(&nodes, &drives),
             balloon: devices.iter().any(|(_, kind)| kind.starts_with("virtio-balloon")),
-            obstacle: obstacle.map(|why| printable(&why)),
-            split_obstacle: setting
+            migration_blocker: obstacle.map(|why| printable(&why)),
+            split_blocker: setting
                 .map(|setting| format!("{setting} keeps all of its memory resident")),
         })
     }
