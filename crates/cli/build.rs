@@ -33,13 +33,10 @@ fn main() {
         out.ancestors().nth(2).filter(|dir| dir.ends_with("build")).and(out.ancestors().nth(4));
     let target_dir = shared.unwrap_or(&out).join("embedded-parts");
 
-    // See guest-proxy/src/slim.rs.
-    let script = format!("-Clink-arg=-T{}", root.join("guest-proxy/slim.ld").display());
-    let slim = [STATIC, &[&script, "-Clink-arg=-Wl,--allow-multiple-definition"]].concat();
     let bare = [STATIC, &["-Clink-arg=-nostartfiles", "-Clink-arg=-Wl,--entry=enter"]].concat();
     for (package, file, flags) in [
         ("yagura-shim", "libyagura_shim.so", &[][..]),
-        ("yagura-proxy", "yagura-proxy", &slim),
+        ("yagura-proxy", "yagura-proxy", STATIC),
         ("yagura-lab-agent", "yagura-lab-agent", STATIC),
         ("yagura-micro-vm", "yagura-micro-vm", &bare),
     ] {

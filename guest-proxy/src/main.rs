@@ -12,8 +12,6 @@ mod mapping;
 mod options;
 mod park;
 mod relay;
-#[cfg(target_feature = "crt-static")]
-mod slim;
 mod stat;
 mod supervisor;
 mod sys;

@@ -12,7 +12,7 @@ use crate::{assert_contains, new_lab, with_test_tools};
 fn proxy_is_small_and_rejects_connections_from_the_guest() {
     let lab = new_lab();
     let size = fs::metadata(lab.yagura("proxy-path").ok().trim()).unwrap().len();
-    assert!(size < 1 << 20, "{size} bytes");
+    assert!(size < 2 << 20, "{size} bytes");
 
     let vm = lab.up("web", &with_test_tools(""));
     let mut snoop = vm.bpf(Mode::Mapped, "stdbuf -oL /usr/sbin/execsnoop").start();
