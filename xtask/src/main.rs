@@ -1,12 +1,13 @@
-//! `cargo xtask`: each command first installs what it needs.
+//! `cargo xtask`: each command except `check` first installs what it needs.
 #![forbid(unsafe_code)]
 
 mod bench;
+mod check;
 mod fuzz;
 mod setup;
+mod test;
 
 use std::env;
-use std::os::unix::fs::PermissionsExt;
 use std::path::{Path, PathBuf};
 use std::process::{Command, Stdio};
 
@@ -18,17 +19,12 @@ use clap::Parser;
 enum Task {
     /// Run the demonstration: boot a guest, trace it from the host, and migrate it
     Demo,
+    /// Install the Debian packages that compiling needs
+    Setup,
+    /// Run rustfmt, clippy and the unit tests that need no root, system packages or guests
+    Check,
     /// Run the unit tests, and the tests on real guests
-    Test {
-        /// Also run the tests that take minutes, and repeat the ordinary tests under QEMU 10
-        #[arg(long)]
-        all: bool,
-        /// Run all of the tests on KVM hosts, and no others. With --all, run every test
-        #[arg(long)]
-        kvm: bool,
-        /// Run only tests whose names contain this string
-        filter: Option<String>,
-    },
+    Test(test::Args),
     /// Build the Debian package in target/dist
     Dist,
     /// Kill daemons and page stores and cut their network links while a guest migrates and pages
@@ -54,29 +50,11 @@ fn main() -> Result<()> {
             let [yagura] = build(&[], ["yagura"])?;
             run(setup::as_root(yagura).arg("demo"))
         }
-        Task::Test { all, kvm, filter } => {
-            let go: &[_] = if Command::new("go").arg("version").output().is_ok() {
-                &[]
-            } else {
-                &["golang-go"]
-            };
-            let slow = if all { setup::SLOW_TESTS } else { &[] };
-            setup::install(&[setup::DEMO, setup::TESTS, setup::KVM_TESTS, go, slow].concat())?;
-            if kvm && !all {
-                return on_kvm_hosts(&filter, true);
-            }
-            let usual = run(in_the_lab(&filter).args(all.then_some("--include-ignored")));
-            let usual = usual.and(on_kvm_hosts(&filter, kvm));
-            if all { usual.and(with_qemu_10(&filter)) } else { usual }
-        }
+        Task::Setup => setup::install(setup::BUILD),
+        Task::Check => check::check(),
+        Task::Test(args) => test::test(&args),
         Task::Dist => dist().map(|package| println!("{}", package.display())),
-        Task::Chaos { seed, faults } => {
-            setup::install(&[setup::DEMO, setup::TESTS].concat())?;
-            let mut test = tests(&["chaos::", "--nocapture"]);
-            run(test
-                .env("YAGURA_CHAOS_SEED", seed.to_string())
-                .env("YAGURA_CHAOS_FAULTS", faults.to_string()))
-        }
+        Task::Chaos { seed, faults } => test::chaos(seed, faults),
         Task::Fuzz(args) => fuzz::fuzz(&args),
         Task::Bench(args) => bench::run(&args),
     }
@@ -91,67 +69,6 @@ fn dist() -> Result<PathBuf> {
     std::fs::create_dir_all("target/dist")?;
     run(Command::new("packaging/build-deb").arg(binary).args([version, &package]))?;
     Ok(package.into())
-}
-
-/// The name prefix of the tests on KVM hosts.
-const KVM_TESTS: &str = "kvm::";
-
-fn in_the_lab(filter: &Option<String>) -> Command {
-    let mut test = tests(&["--skip", KVM_TESTS]);
-    test.args(filter);
-    test
-}
-
-/// These run one at a time and after the others, since each keeps two cores busy.
-fn on_kvm_hosts(filter: &Option<String>, all: bool) -> Result<()> {
-    let ignored = all.then_some("--include-ignored");
-    let e2e = || cargo_test(&["--test", "e2e"]);
-    let listed = e2e().args(["--list", KVM_TESTS]).stderr(Stdio::inherit()).output()?;
-    ensure!(listed.status.success(), "the build failed");
-    let listed = String::from_utf8_lossy(&listed.stdout);
-    let names = listed.lines().filter_map(|line| line.strip_suffix(": test"));
-    let names = Vec::from_iter(names.filter(|name| name.contains(filter.as_deref().unwrap_or(""))));
-    if names.is_empty() {
-        return Ok(());
-    }
-    let mut test = e2e();
-    test.args(["--test-threads=1", "--exact"]).args(ignored).args(names);
-    run(test.env("YAGURA_TEST_PACKAGE", std::path::absolute(dist()?)?))
-}
-
-/// The ordinary tests again, with the QEMU of Debian 12's backports first on the PATH.
-fn with_qemu_10(filter: &Option<String>) -> Result<()> {
-    let dir = tempfile::Builder::new().prefix("yagura-qemu-").tempdir()?;
-    // libvirt runs it as another user.
-    std::fs::set_permissions(&dir, PermissionsExt::from_mode(0o755))?;
-    let bin = yagura_testkit::unpack_qemu("bookworm-backports", dir.path());
-    run(Command::new(bin.join("qemu-system-x86_64")).arg("--version"))?;
-    let path = env::var_os("PATH").unwrap_or_default();
-    run(in_the_lab(filter)
-        .env("PATH", env::join_paths([bin].into_iter().chain(env::split_paths(&path)))?))
-}
-
-fn tests(options: &[&str]) -> Command {
-    let mut test = cargo_test(&[]);
-    test.args(options);
-    test
-}
-
-/// Arguments added to the returned command go to the test binaries.
-fn cargo_test(targets: &[&str]) -> Command {
-    // A script's background jobs ignore SIGINT, as would the tools that the tests end with it.
-    let mut test = without_our_package(Command::new("env"));
-    test.arg("--default-signal=INT").arg(cargo(&[]).get_program());
-    test.args(["test", "--workspace", "--locked", "--no-fail-fast"]).args(targets).arg("--");
-    // Migration needs userfaultfd and ptrace. Only the tests run as root, not the build.
-    if !rustix::process::geteuid().is_root() {
-        let kept = "PATH,CARGO_HOME,RUSTUP_HOME,YAGURA_CHAOS_SEED,YAGURA_CHAOS_FAULTS,YAGURA_TEST_OUTAGE,YAGURA_TEST_PACKAGE,YAGURA_TEST_TOOLS";
-        test.env(
-            "CARGO_TARGET_X86_64_UNKNOWN_LINUX_GNU_RUNNER",
-            format!("sudo --preserve-env={kept}"),
-        );
-    }
-    test
 }
 
 fn cargo(args: &[&str]) -> Command {
@@ -182,6 +99,16 @@ fn run(command: &mut Command) -> Result<()> {
     Ok(())
 }
 
+/// Fails with the name and the error of each step that failed.
+fn report<'a>(steps: impl IntoIterator<Item = (&'a str, Result<()>)>) -> Result<()> {
+    let failures: Vec<_> = steps
+        .into_iter()
+        .filter_map(|(name, result)| result.err().map(|error| format!("{name}: {error:#}")))
+        .collect();
+    ensure!(failures.is_empty(), "{}", failures.join("\n"));
+    Ok(())
+}
+
 /// Builds the programs of some packages, and returns where they are.
 fn build<const N: usize>(flags: &[&str], packages: [&str; N]) -> Result<[PathBuf; N]> {
     let mut build = cargo(&["build", "--locked", "--message-format=json-render-diagnostics"]);
@@ -197,4 +124,18 @@ fn build<const N: usize>(flags: &[&str], packages: [&str; N]) -> Result<[PathBuf
     let found =
         packages.iter().filter_map(|name| built.iter().find(|path| path.ends_with(name)).cloned());
     found.collect::<Vec<_>>().try_into().ok().context("cargo built no executable")
+}
+
+#[cfg(test)]
+mod tests {
+    use anyhow::anyhow;
+
+    use super::*;
+
+    #[test]
+    fn every_failed_step_is_reported() {
+        assert!(report([("a", Ok(()))]).is_ok());
+        let steps = [("a", Err(anyhow!("one"))), ("b", Ok(())), ("c", Err(anyhow!("two")))];
+        assert_eq!(report(steps).unwrap_err().to_string(), "a: one\nc: two");
+    }
 }

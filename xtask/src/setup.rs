@@ -4,10 +4,12 @@ use std::ffi::OsStr;
 use std::io;
 use std::process::Command;
 
-use anyhow::{Context, Result};
+use anyhow::{Context, Result, ensure};
 
 use crate::run;
 
+/// For the eBPF programs in crates/probes.
+pub const BUILD: &[&str] = &["clang", "libbpf-dev"];
 pub const DEMO: &[&str] =
     &["qemu-system-x86", "busybox-static", "bpftool", "libbpf-tools", "clang", "libbpf-dev"];
 pub const TESTS: &[&str] = &[
@@ -60,6 +62,20 @@ pub fn install(packages: &[&str]) -> Result<()> {
         eprintln!("Installing {}", missing.join(" "));
         run(apt_get().args(["install", "--yes", "--no-install-recommends"]).args(missing))?;
     }
+    Ok(())
+}
+
+/// Fails if a package in [`BUILD`] is missing. It asks clang, not dpkg, so that it works on any
+/// distribution.
+pub fn require_build_packages() -> Result<()> {
+    let mut clang = Command::new("clang");
+    clang.args(["-E", "-include", "bpf/bpf_helpers.h", "-xc", "/dev/null"]);
+    ensure!(
+        clang.output().is_ok_and(|output| output.status.success()),
+        "cannot compile crates/probes: clang or libbpf's headers are missing. Install {}, or run \
+         `cargo xtask setup`",
+        BUILD.join(" and ")
+    );
     Ok(())
 }
 

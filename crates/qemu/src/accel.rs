@@ -108,7 +108,7 @@ async fn probe(qemu: &Program, accel: Accel, dir: &Path) -> Result<Option<String
 }
 
 #[cfg(test)]
-mod tests {
+mod system_tests {
     use super::*;
 
     #[tokio::test]

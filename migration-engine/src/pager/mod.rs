@@ -21,7 +21,7 @@ mod handover;
 mod latency;
 mod replicate;
 #[cfg(test)]
-mod tests;
+mod system_tests;
 mod verify;
 
 use std::collections::BTreeMap;
