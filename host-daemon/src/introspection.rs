@@ -178,18 +178,19 @@ pub fn processes(vm: &str, os: &dyn GuestOs, deadline: Instant) -> Result<Vec<Pr
         cmdline: text(&process.cmdline),
         cpu_ns: process.cpu_ns,
         rss_bytes: process.rss_bytes,
-        cgroup: text(&process.cgroup),
+        cgroup: text(&process.resource_group),
         start_ns: process.start_ns,
         threads: process.threads.iter().map(thread).collect(),
         held: false,
     };
-    Ok(os.processes(deadline)?.into_iter().map(process).collect())
+    Ok(os.processes()?.list(deadline)?.into_iter().map(process).collect())
 }
 
 pub fn memory(os: &dyn GuestOs, deadline: Instant) -> Result<Memory> {
-    let per_slice = os.pages().div_ceil(SLICES as u64).max(1);
+    let usage = os.page_usage()?;
+    let per_slice = usage.page_count().div_ceil(SLICES as u64).max(1);
     let (mut slices, mut done) = (vec![[0; PageClass::ALL.len()]; SLICES], 0);
-    os.classify(deadline, &mut |run| {
+    usage.classify(deadline, &mut |run| {
         let end = done + run.pages;
         // Memory may have been hot-plugged since it was counted.
         slices.resize(slices.len().max(end.div_ceil(per_slice) as usize), Default::default());
@@ -231,5 +232,5 @@ pub fn log(os: &dyn GuestOs, deadline: Instant) -> Result<Log> {
         level: line.level.into(),
         text: text(&line.text),
     };
-    Ok(Log { lines: os.log(deadline)?.into_iter().map(line).collect() })
+    Ok(Log { lines: os.log()?.lines(deadline)?.into_iter().map(line).collect() })
 }

@@ -116,6 +116,7 @@ impl Paging {
             }
             let resets = vm.resets();
             let os = vm.introspector.os(vm).await.ok().filter(|_| vm.resets() == resets);
+            let os = os.and_then(|os| os.page_owners().ok());
             self.classifiers()
                 .iter()
                 .for_each(|classifier| classifier.set_guest(os.clone(), vm.announced()));

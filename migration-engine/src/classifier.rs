@@ -8,7 +8,7 @@ use std::time::{Duration, Instant};
 
 use yagura_api::peer::Protection;
 use yagura_guest_ram::GuestRam;
-use yagura_introspect::{GuestOs, Owner, PageKind, Survey};
+use yagura_introspect::{Owner, PageKind, PageOwners, Survey};
 use yagura_wire::hold::{TICK_NS, is_same_start};
 
 use crate::policy::{ExemptRegion, ProcessSelector, Protect, Rule, Rules};
@@ -25,7 +25,7 @@ pub struct PageClassifier {
 }
 
 struct GuestInfo {
-    os: Arc<dyn GuestOs>,
+    owners: Arc<dyn PageOwners>,
     /// Pids, with their start in ticks.
     announced: Vec<(u32, u64)>,
 }
@@ -34,7 +34,7 @@ struct GuestInfo {
 type Exemptions = Vec<(Range<u64>, Protection)>;
 
 impl PageClassifier {
-    /// Exempts nothing until it is given the guest's OS.
+    /// Exempts nothing until [`Self::set_guest`] lets it find the owners of pages.
     pub fn new(protect: Protect, ram: Arc<GuestRam>) -> Self {
         Self { protect, ram, guest: Mutex::default(), surveys: AtomicU64::new(0) }
     }
@@ -43,8 +43,8 @@ impl PageClassifier {
         matches!(self.protect, Protect::Selective(_))
     }
 
-    pub fn set_guest(&self, os: Option<Arc<dyn GuestOs>>, announced: Vec<(u32, u64)>) {
-        *lock(&self.guest) = os.map(|os| Arc::new(GuestInfo { os, announced }));
+    pub fn set_guest(&self, owners: Option<Arc<dyn PageOwners>>, announced: Vec<(u32, u64)>) {
+        *lock(&self.guest) = owners.map(|owners| Arc::new(GuestInfo { owners, announced }));
     }
 
     /// How each page is to be protected, given the `contents` that were read of them all.
@@ -60,7 +60,7 @@ impl PageClassifier {
             self.ram.file().end_sweep();
         }
         let mut protections = sealed.clone();
-        let surveyed = guest.os.survey(Instant::now() + SURVEY_TIMEOUT, &mut |survey| {
+        let surveyed = guest.owners.survey(Instant::now() + SURVEY_TIMEOUT, &mut |survey| {
             let mut evaluator = RuleEvaluator {
                 rules,
                 announced: &guest.announced,

@@ -176,7 +176,10 @@ fn check_process_list(lab: &Lab, vm: &Guest, subject: u64) {
 
 fn check_page_classes(vm: &Guest, pages: &[(String, Vec<u64>)], pid: u32, child: u32) {
     let (os, mut runs) = (open(vm), BTreeMap::new());
-    os.classify(new_deadline(), &mut |run| _ = runs.insert(run.start.0, run.class)).unwrap();
+    os.page_usage()
+        .unwrap()
+        .classify(new_deadline(), &mut |run| _ = runs.insert(run.start.0, run.class))
+        .unwrap();
     for (label, numbers) in pages {
         let (address, frame) = (numbers[0], numbers[1]);
         let (class, pids) = match &**label {
@@ -189,14 +192,22 @@ fn check_page_classes(vm: &Guest, pages: &[(String, Vec<u64>)], pid: u32, child:
         if label == "used" {
             continue;
         }
-        let users = os.page_users(GuestAddress(frame), new_deadline()).unwrap();
+        let users = os
+            .clone()
+            .page_owners()
+            .unwrap()
+            .page_users(GuestAddress(frame), new_deadline())
+            .unwrap();
         let expected: Vec<_> = pids.into_iter().map(|pid| PageUser { pid, address }).collect();
         if label == "code" {
             assert!(users.contains(&expected[0]), "{users:?}");
         } else {
             assert_eq!(users, expected, "{label}");
             let mut text = [0; 10];
-            os.read_process(pid, address, &mut text, new_deadline()).unwrap();
+            os.process_memory()
+                .unwrap()
+                .read_process(pid, address, &mut text, new_deadline())
+                .unwrap();
             assert_eq!(&text, b"known text");
         }
     }
@@ -204,10 +215,17 @@ fn check_page_classes(vm: &Guest, pages: &[(String, Vec<u64>)], pid: u32, child:
     let text = u64::from_str_radix(text.trim(), 16).unwrap() + (1 << 20);
     assert_eq!(runs.range(..=text).next_back().unwrap().1, &PageClass::KernelCode);
     assert_contains(
-        os.read_process(pid, 8, &mut [0], new_deadline()).unwrap_err().to_string(),
+        os.process_memory()
+            .unwrap()
+            .read_process(pid, 8, &mut [0], new_deadline())
+            .unwrap_err()
+            .to_string(),
         "nothing is mapped",
     );
-    assert_contains(os.processes(Instant::now()).unwrap_err().to_string(), "ran out of time");
+    assert_contains(
+        os.processes().unwrap().list(Instant::now()).unwrap_err().to_string(),
+        "ran out of time",
+    );
 }
 
 fn check_free_memory(lab: &Lab, vm: &Guest) {
@@ -257,7 +275,7 @@ fn check_process_list_during_fork_storm(vm: &Guest) {
     let (mut walks, mut texts_seen, deadline) = (0, 0, new_deadline());
     // Keep going until enough processes have come and gone, however slow the guest is.
     while walks < 10_000 || short_lived.len() < 500 || long_lived.len() < 12 || texts_seen < 1000 {
-        let processes = os.processes(deadline).unwrap();
+        let processes = os.processes().unwrap().list(deadline).unwrap();
         let pids: BTreeSet<u32> = processes.iter().map(|process| process.pid).collect();
         let missed: Vec<_> = long_lived.difference(&pids).collect();
         assert!(missed.is_empty(), "walk {walks} missed {missed:?}");

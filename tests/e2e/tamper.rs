@@ -5,7 +5,7 @@ use std::os::unix::fs::FileExt;
 use std::time::Instant;
 
 use rustix::process::Signal;
-use yagura_introspect::{Btf, Description};
+use yagura_introspect::linux::{Btf, Description, Linux};
 use yagura_testkit::{Guest, Run, TIMEOUT, signal};
 use yagura_walk::{Fault, Kernel, Memory};
 
@@ -39,7 +39,7 @@ impl<'a> Tamper<'a> {
     pub fn new(vm: &'a Guest) -> Self {
         let deadline = Instant::now() + TIMEOUT;
         let os = yagura_introspect::open_file(&vm.ram_file(), deadline).unwrap();
-        Self { vm, kernel: os.describe(deadline).unwrap() }
+        Self { vm, kernel: Linux::require(os, "this test").unwrap().describe(deadline).unwrap() }
     }
 
     fn with_kernel<T>(&self, work: impl FnOnce(Kernel<Ram>) -> T) -> T {

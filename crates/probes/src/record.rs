@@ -118,7 +118,7 @@ impl Seen {
             ppid: self.ppid,
             uid: self.uid,
             name: self.name.iter().copied().take_while(|&byte| byte != 0).collect(),
-            cgroup: if path.is_empty() { b"/".into() } else { path },
+            resource_group: if path.is_empty() { b"/".into() } else { path },
             in_kernel: self.in_kernel != 0,
         }
     }
@@ -153,7 +153,7 @@ mod tests {
         let [Activity::Seen(job), rest @ .., Activity::Ended { pid: 7 }] = &activities[..] else {
             panic!("{activities:?}");
         };
-        assert_eq!((&job.name[..], &job.cgroup[..]), (&b"job"[..], &b"/a/b"[..]));
+        assert_eq!((&job.name[..], &job.resource_group[..]), (&b"job"[..], &b"/a/b"[..]));
         let is_runnable = |one| matches!(one, &Activity::Ran { runnable: true, .. });
         assert_eq!(rest.iter().map(is_runnable).collect::<Vec<_>>(), [true, true, false]);
     }

@@ -8,6 +8,7 @@ use std::time::Duration;
 use yagura_checks::MonitorRequest;
 use yagura_checks::report::{Cause, Finding, Report};
 use yagura_guest_ram::{Access, GuestRam, Pin};
+use yagura_introspect::linux::Linux;
 use yagura_introspect::{GuestOs, Query};
 use yagura_walk::PAGE;
 
@@ -29,7 +30,7 @@ const PASS_TIMEOUT: Duration = Duration::from_secs(10);
 const PAUSED_PASS_TIMEOUT: Duration = Duration::from_secs(2);
 
 pub struct Checker {
-    pub os: Arc<dyn GuestOs>,
+    pub os: Arc<Linux>,
     pub ram: Arc<GuestRam>,
     pub profile: Profile,
     pub baseline: Baseline,
@@ -105,7 +106,7 @@ fn keys(report: &Report, failures: &[LivenessFailure]) -> BTreeSet<Key> {
 /// the checks do not know of would look invalid.
 fn pause<'a>(
     machine: &'a dyn Machine,
-    os: &dyn GuestOs,
+    os: &Linux,
     ram: &Arc<GuestRam>,
 ) -> Result<Box<dyn Pause + 'a>> {
     let resets = machine.resets();
@@ -130,7 +131,7 @@ fn pause<'a>(
 
 fn take_baseline(
     machine: &dyn Machine,
-    (os, ram): (&dyn GuestOs, &Arc<GuestRam>),
+    (os, ram): (&Linux, &Arc<GuestRam>),
     profile: &Profile,
     old: Option<&Baseline>,
 ) -> Result<Baseline> {
@@ -156,13 +157,13 @@ impl Checker {
     /// Also returns whether the baseline is new.
     pub fn new(
         machine: &dyn Machine,
-        (os, ram): (Arc<dyn GuestOs>, Arc<GuestRam>),
+        (os, ram): (Arc<Linux>, Arc<GuestRam>),
         profile: Profile,
     ) -> Result<(Self, bool)> {
         let stored = Baseline::load(machine.folder(), &profile.plan, &profile.boot)?;
         let is_new = stored.is_none();
         let baseline =
-            stored.map_or_else(|| take_baseline(machine, (&*os, &ram), &profile, None), Ok)?;
+            stored.map_or_else(|| take_baseline(machine, (&os, &ram), &profile, None), Ok)?;
         let (state, liveness) = (StateFile::new()?, Liveness::after(baseline.oopses()));
         Ok((
             Self {
@@ -189,7 +190,7 @@ impl Checker {
 
     pub fn take_new_modules(&mut self, machine: &dyn Machine) -> Result<()> {
         self.baseline =
-            take_baseline(machine, (&*self.os, &self.ram), &self.profile, Some(&self.baseline))?;
+            take_baseline(machine, (&self.os, &self.ram), &self.profile, Some(&self.baseline))?;
         self.monitor = None;
         Ok(())
     }
@@ -223,7 +224,7 @@ impl Checker {
 
     fn describer(&self) -> Describer<'_> {
         Describer {
-            os: &*self.os,
+            log: &*self.os,
             ram: &self.ram,
             profile: &self.profile,
             baseline: &self.baseline,
@@ -291,7 +292,7 @@ impl Checker {
             };
             if suspects.is_empty()
                 || self.confirm(
-                    &*pause(machine, &*self.os, &self.ram)?,
+                    &*pause(machine, &self.os, &self.ram)?,
                     &typical,
                     settings,
                     known,

@@ -3,7 +3,7 @@
 use yagura_checks::patches;
 use yagura_checks::report::{Cause, Finding};
 use yagura_guest_ram::GuestRam;
-use yagura_introspect::{GuestOs, Query};
+use yagura_introspect::{Query, SystemLog};
 use yagura_wire::text::printable;
 
 use crate::baseline::Baseline;
@@ -19,7 +19,7 @@ fn text(bytes: &[u8]) -> String {
 
 /// Resolves the addresses in one boot's findings to symbols and process names.
 pub struct Describer<'a> {
-    pub os: &'a dyn GuestOs,
+    pub log: &'a dyn SystemLog,
     pub ram: &'a GuestRam,
     pub profile: &'a Profile,
     pub baseline: &'a Baseline,
@@ -159,7 +159,7 @@ impl Describer<'_> {
     /// `instructions` has each vCPU's instruction pointer.
     pub fn describe_failure(&self, failure: LivenessFailure, instructions: &[u64]) -> Description {
         let logged = |start: &str| {
-            let lines = self.os.log(deadline()).unwrap_or_default();
+            let lines = self.log.lines(deadline()).unwrap_or_default();
             lines
                 .iter()
                 .rev()

@@ -8,7 +8,8 @@ use bytemuck::Zeroable;
 use yagura_checks::input::{Credentials, LivenessOffsets, Modules, Patches, Plan, Tasks};
 use yagura_checks::patches;
 use yagura_guest_ram::GuestRam;
-use yagura_introspect::{Btf, Description, GuestOs, Query, Symbols};
+use yagura_introspect::Query;
+use yagura_introspect::linux::{Btf, Description, Linux, Symbols};
 use yagura_walk::Kernel;
 
 use crate::error::{Error, Result};
@@ -34,7 +35,7 @@ struct Lookup<'a> {
 }
 
 impl Profile {
-    pub fn new(os: &dyn GuestOs, ram: &GuestRam) -> Result<Self> {
+    pub fn new(os: &Linux, ram: &GuestRam) -> Result<Self> {
         let Description { map, symbols, btf } = os.describe(deadline())?;
         let kernel = Kernel { memory: &Query::new(ram, deadline()), map };
         let lookup = Lookup { btf: Btf::parse(&btf)?, symbols: &symbols, kernel };

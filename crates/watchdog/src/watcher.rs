@@ -17,6 +17,8 @@ use std::time::{Duration, Instant};
 use rustix::time::{ClockId, clock_gettime};
 use yagura_checks::MonitorRequest;
 use yagura_introspect::Error::NoKernel;
+use yagura_introspect::linux::Linux;
+use yagura_introspect::{GuestOs, SystemLog};
 use yagura_wire::text::escaped;
 
 use crate::baseline;
@@ -227,8 +229,9 @@ impl WatchLoop {
         }
         let start = Instant::now();
         let os = self.machine.os().inspect_err(|_| self.spent += start.elapsed())?;
+        let os = Linux::require(os, "checking the kernel")?;
         let ram = self.machine.ram();
-        let profile = Profile::new(&*os, &ram)?;
+        let profile = Profile::new(&os, &ram)?;
         if let Some(checker) =
             self.checker.as_mut().filter(|checker| checker.profile.boot == profile.boot)
         {
@@ -357,7 +360,7 @@ impl WatchLoop {
 
     fn save_log(&self) -> Result<PathBuf> {
         let mut text = String::new();
-        for line in self.checker.as_ref().ok_or(NoKernel)?.os.log(deadline())? {
+        for line in self.checker.as_ref().ok_or(NoKernel)?.os.lines(deadline())? {
             let (time, line) =
                 (Duration::from_nanos(line.time_ns), escaped(&String::from_utf8_lossy(&line.text)));
             let _ = writeln!(text, "[{:12.6}] {line}", time.as_secs_f64());

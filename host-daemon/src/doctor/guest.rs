@@ -7,6 +7,7 @@ use tokio::task::block_in_place;
 use yagura_api::Check;
 use yagura_guest_ram::{GuestRam, RamFile};
 use yagura_introspect::Query;
+use yagura_introspect::linux::{Btf, Linux};
 use yagura_qemu::accel::Accel;
 use yagura_qemu::args::VmDir;
 use yagura_qemu::ram_layout::UnsharedReason;
@@ -138,14 +139,14 @@ fn try_introspection(
 ) -> Result<bool, yagura_introspect::Error> {
     let deadline = introspection::deadline();
     let os = yagura_introspect::discover(ram, hint.map(|hint| hint.offset), deadline)?;
-    let description = os.processes(deadline).and_then(|_| os.describe(deadline))?;
+    os.processes()?.list(deadline)?;
+    let description = Linux::require(os, "checking for kernel lockdown")?.describe(deadline)?;
     let kernel = yagura_walk::Kernel { memory: &Query::new(ram, deadline), map: description.map };
     let level = description
         .symbols
         .find("kernel_locked_down")
         .map_or(Ok(0), |level| kernel.u32(level, 0))?;
-    let integrity =
-        yagura_introspect::Btf::parse(&description.btf)?.constant("LOCKDOWN_INTEGRITY_MAX");
+    let integrity = Btf::parse(&description.btf)?.constant("LOCKDOWN_INTEGRITY_MAX");
     Ok(integrity.is_ok_and(|integrity| u64::from(level) > integrity))
 }
 

@@ -255,7 +255,7 @@ fn bind_pids(vm: &Vm, mut protect: Protect) -> Result<Protect, Error> {
     for rule in &mut rules.exempt {
         if let ProcessSelector::Pid { pid, start_ns } = &mut rule.who {
             let processes =
-                block_on(vm.introspector.query(vm, |os, deadline| os.processes(deadline)))?;
+                block_on(vm.introspector.query(vm, |os, deadline| os.processes()?.list(deadline)))?;
             let process = processes.iter().find(|process| process.pid == *pid);
             let missing = || {
                 Error::InvalidRequest(format!(

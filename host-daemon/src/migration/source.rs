@@ -213,7 +213,10 @@ impl Source<'_> {
                 .map_err(|error| self.peer_error(error))
         };
         let classifier = vm.new_classifier(plan.protect);
-        classifier.set_guest(os.as_ref().ok().cloned(), vm.announced());
+        classifier.set_guest(
+            os.as_ref().ok().and_then(|os| os.clone().page_owners().ok()),
+            vm.announced(),
+        );
         let kernel_hint = os.as_ref().ok().map(|os| os.hint());
         let new_instances = plan.split.as_ref().map(Storage::new_instances);
         let mut sender = Sender::new(send::Parts {

@@ -113,10 +113,10 @@ impl Meter for AsyncMeter {
         if outcome?.is_none() && fresh { Err(Fault::Deadline.into()) } else { Ok(()) }
     }
 
-    fn start_boottime_ns(&self, pid: u32, start_ns: u64) -> Option<u64> {
+    fn visible_start_ns(&self, pid: u32, start_ns: u64) -> Option<u64> {
         let mut starts = self.starts.borrow_mut();
         if let Ok(meter) = self.meter.try_lock() {
-            starts.insert((pid, start_ns), meter.start_boottime_ns(pid, start_ns)?);
+            starts.insert((pid, start_ns), meter.visible_start_ns(pid, start_ns)?);
         }
         starts.get(&(pid, start_ns)).copied()
     }
@@ -142,7 +142,7 @@ mod tests {
             Ok(())
         }
 
-        fn start_boottime_ns(&self, _: u32, start_ns: u64) -> Option<u64> {
+        fn visible_start_ns(&self, _: u32, start_ns: u64) -> Option<u64> {
             Some(start_ns + 1)
         }
     }
@@ -152,14 +152,14 @@ mod tests {
         let (numbers, inbox) = mpsc::channel();
         let mut meter = AsyncMeter::new(Box::new(Stalled(inbox)), Arc::new(true.into()));
         let (far, mut seen) = (Instant::now() + Duration::from_secs(600), Vec::new());
-        assert_eq!(meter.start_boottime_ns(7, 1), Some(2));
+        assert_eq!(meter.visible_start_ns(7, 1), Some(2));
         for _ in 0..3 {
             meter.read(Instant::now(), far, false, &mut |one| seen.push(one)).unwrap();
         }
         let urgent = meter.read(Instant::now(), Instant::now(), true, &mut |one| seen.push(one));
         assert!(matches!(urgent, Err(Error::Fault(Fault::Deadline))));
         assert!(seen.is_empty());
-        assert_eq!(meter.start_boottime_ns(7, 1), Some(2));
+        assert_eq!(meter.visible_start_ns(7, 1), Some(2));
 
         [5, 6].into_iter().for_each(|ns| numbers.send(ns).unwrap());
         meter.read(Instant::now(), far, true, &mut |one| seen.push(one)).unwrap();

@@ -17,7 +17,7 @@ use super::async_meter::AsyncMeter;
 use super::forecast::Forecast;
 use super::probe::Probe;
 use super::signals::HoldRequest;
-use crate::error::Error;
+use crate::error::{About, Error};
 use crate::vm::Vm;
 use crate::vm::vcpu_times::VcpuTimes;
 
@@ -59,7 +59,7 @@ impl ScheduledVm {
             let os = vm.introspector.os(vm).await?;
             is_slow.fetch_or(vm.ram.file().is_paged(), Ordering::Relaxed);
             (
-                Box::new(AsyncMeter::new(os.clone().meter(), is_slow.clone())),
+                Box::new(AsyncMeter::new(os.clone().meter().about(vm.name())?, is_slow.clone())),
                 vm.holds_through_memory().then_some(os),
             )
         };
@@ -86,7 +86,7 @@ impl ScheduledVm {
 }
 
 fn profile(
-    Identity { pid, start_ns, ppid, uid, name, cgroup, in_kernel }: Identity,
+    Identity { pid, start_ns, ppid, uid, name, resource_group: cgroup, in_kernel }: Identity,
 ) -> ProcessInfo {
     let role = match hold::is_exempt(pid, &name) {
         _ if in_kernel || hold::is_yagura_process(&name) => Role::System,
@@ -168,7 +168,7 @@ impl Guest for ScheduledVm {
             self.vm.signals.request(request);
         } else if !self.is_lost() {
             let process = |&id: &ProcessId| {
-                let start_ticks = self.meter.start_boottime_ns(id.pid, id.start_ns)? / TICK_NS;
+                let start_ticks = self.meter.visible_start_ns(id.pid, id.start_ns)? / TICK_NS;
                 Some((id, Process { pid: id.pid, start_ticks }))
             };
             self.vm.holds.request(

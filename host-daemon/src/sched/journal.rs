@@ -147,7 +147,7 @@ impl SignalJournal {
     pub async fn is_read(&mut self, ram: &GuestRam, mailbox: &Mailbox) -> Result<bool, Error> {
         let is_read = mailbox.is_empty(ram).about(&self.vm)?;
         if !is_read {
-            self.doorbell.send_interrupt(Mailbox::VECTOR).await;
+            self.doorbell.send_interrupt(mailbox.vector()).await;
         }
         Ok(is_read)
     }
@@ -185,7 +185,7 @@ impl SignalJournal {
                 let is_mailbox_live = self.is_mailbox_live(qmp, ram, mailbox).await;
                 let posted = is_mailbox_live
                     .and_then(|is| Ok(is && mailbox.post(ram, signals).about(&self.vm)?));
-                tokio::join!(qmp.run("cont"), self.doorbell.send_interrupt(Mailbox::VECTOR))
+                tokio::join!(qmp.run("cont"), self.doorbell.send_interrupt(mailbox.vector()))
                     .0
                     .about(&self.vm)?;
                 posted

@@ -112,7 +112,7 @@ impl Meter for Probe {
         Ok(())
     }
 
-    fn start_boottime_ns(&self, _: u32, start_ns: u64) -> Option<u64> {
+    fn visible_start_ns(&self, _: u32, start_ns: u64) -> Option<u64> {
         Some(start_ns)
     }
 }

@@ -157,7 +157,8 @@ impl Signals {
             journal.undo(&vm.qmp, ram).await?;
             return Err(Error::TooManyHeld(vm.name().into(), MAX_HELD));
         }
-        let mailbox = request.os.mailbox().about(vm.name())?;
+        let mailbox =
+            request.os.process_control().and_then(|control| control.mailbox()).about(vm.name())?;
         if journal.is_for_another_boot(mailbox) {
             journal.clear(ram)?;
         }
@@ -168,7 +169,10 @@ impl Signals {
         let ours: BTreeSet<_> =
             journal.stopped().iter().map(|task| (task.pid, task.start_ns)).collect();
         let found = block_in_place(|| {
-            request.os.find_targets(&(&ours | &request.processes), introspection::deadline())
+            request
+                .os
+                .process_control()?
+                .find_targets(&(&ours | &request.processes), introspection::deadline())
         });
         if found.is_err() {
             journal.undo(&vm.qmp, ram).await?;

@@ -4,7 +4,7 @@ use std::sync::Arc;
 use std::time::{Duration, Instant};
 
 use yagura_guest_ram::{GuestAddress, GuestRam};
-use yagura_introspect::{GuestOs, PageClass, PageRun};
+use yagura_introspect::{GuestOs, PageClass, PageRun, PageUsage};
 
 use crate::bitmap::Bitmap;
 
@@ -34,16 +34,16 @@ impl PageScanner {
         }
     }
 
-    fn os(&self) -> Option<&dyn GuestOs> {
-        self.os.as_deref().filter(|os| os.is_current())
+    fn usage(&self) -> Option<&dyn PageUsage> {
+        self.os.as_deref().filter(|os| os.is_current())?.page_usage().ok()
     }
 
     /// The kernel's own pages and all code, which the guest needs for almost anything.
     pub fn essential(&self) -> Bitmap {
         let mut essential = self.empty();
-        if let Some(os) = self.os() {
+        if let Some(usage) = self.usage() {
             let mut reached = self.sweeper();
-            let _ = os.classify(self.deadline(), &mut |run| {
+            let _ = usage.classify(self.deadline(), &mut |run| {
                 reached(run.start);
                 if matches!(
                     run.class,
@@ -85,7 +85,9 @@ impl PageScanner {
 
     fn find_free(&self, pages: &Bitmap, mut reached: impl FnMut(GuestAddress)) -> Bitmap {
         let (mut free, deadline) = (self.empty(), self.deadline());
-        let Some(os) = self.os().filter(|os| os.ignores_free_pages()) else { return free };
+        let Some(usage) = self.usage().filter(|usage| usage.ignores_free_pages()) else {
+            return free;
+        };
         for run in pages.runs() {
             for region in self.ram.regions() {
                 let within = region.extent.pages();
@@ -93,9 +95,10 @@ impl PageScanner {
                 for start in (run.start.max(within.start)..end).step_by(SWEEP as usize) {
                     let address = GuestAddress(region.start.0 + (start - within.start) * PAGE);
                     reached(address);
-                    let _ = os.free_runs(address, SWEEP.min(end - start), deadline, &mut |run| {
-                        self.add(&mut free, run)
-                    });
+                    let _ =
+                        usage.free_runs(address, SWEEP.min(end - start), deadline, &mut |run| {
+                            self.add(&mut free, run)
+                        });
                 }
             }
         }

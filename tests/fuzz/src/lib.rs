@@ -13,7 +13,7 @@ use std::os::unix::net::UnixStream;
 
 pub use peer::peer;
 pub use proxy::{serial, session};
-use yagura_introspect::Btf;
+use yagura_introspect::linux::Btf;
 use yagura_probes::{Decoder, Event};
 use yagura_qemu::{DeviceStream, Saved};
 

@@ -10,7 +10,11 @@ use std::time::{Duration, Instant};
 
 use rustix::fs::{MemfdFlags, memfd_create};
 use yagura_guest_ram::{Access, Extent, GuestAddress, GuestRam, PAGE, Pager, Presence, Region};
-use yagura_introspect::{GuestOs, Query, Signal};
+use yagura_introspect::linux::Linux;
+use yagura_introspect::{
+    GuestOs, PageOwners, PageUsage, ProcessControl, ProcessMemory, Processes, Query, Signal,
+    SystemLog,
+};
 use yagura_watchdog::monitor::{Launcher, Monitor, StateFile};
 use yagura_watchdog::{Baseline, Isolation, MonitorRequest, Profile};
 
@@ -21,7 +25,7 @@ type ReadTrace = Vec<Range<u64>>;
 
 pub struct Image {
     ram: Arc<GuestRam>,
-    os: Arc<dyn GuestOs>,
+    os: Arc<Linux>,
     profile: Profile,
     monitor: Mutex<Monitor>,
     /// The reads made while discovering the kernel, and while walking it.
@@ -55,11 +59,11 @@ fn new_deadline() -> Instant {
 /// Each query is given an address in RAM, which it uses if it looks at only a part.
 const QUERIES: [fn(&Image, u64); 6] = [
     |image, _| {
-        for process in image.os.processes(new_deadline()).iter().flatten().rev().take(2) {
+        for process in image.os.list(new_deadline()).iter().flatten().rev().take(2) {
             let _ = image.os.read_process(process.pid, 0x40_0000, &mut [0; 64], new_deadline());
         }
     },
-    |image, _| drop(image.os.log(new_deadline())),
+    |image, _| drop(image.os.lines(new_deadline())),
     |image, at| {
         let _ = image.os.free_runs(GuestAddress(at), 512, new_deadline(), &mut drop);
         let _ = image.os.classify(new_deadline(), &mut drop);
@@ -76,7 +80,7 @@ const QUERIES: [fn(&Image, u64); 6] = [
         });
     },
     |image, _| {
-        let (mut meter, mut seen) = (image.os.clone().meter(), BTreeSet::new());
+        let (mut meter, mut seen) = (image.os.clone().meter().unwrap(), BTreeSet::new());
         for _ in 0..2 {
             let _ = meter.read(Instant::now(), new_deadline(), true, &mut |activity| {
                 if let yagura_introspect::Activity::Seen(one) = activity {
@@ -134,8 +138,9 @@ impl Image {
         let path = format!("/proc/self/fd/{}", file.as_raw_fd());
         let ram = Arc::new(GuestRam::open(path.as_ref(), vec![all]).unwrap());
         let os = yagura_introspect::discover(&ram, None, Instant::now() + Duration::from_secs(120))
+            .and_then(|os| Linux::require(os, "fuzzing"))
             .unwrap();
-        let profile = Profile::new(&*os, &ram).unwrap();
+        let profile = Profile::new(&os, &ram).unwrap();
         let baseline = Baseline::take(&profile, &ram, None).unwrap();
         let launcher =
             Launcher { level: Isolation::Thread, command: || unreachable!(), user_id: 65534 };
@@ -226,9 +231,10 @@ impl Image {
             let Ok(os) = yagura_introspect::discover(&self.ram, None, new_deadline()) else {
                 return;
             };
-            let _ = (os.processes(new_deadline()), os.log(new_deadline()));
+            let os = Linux::require(os, "fuzzing").unwrap();
+            let _ = (os.list(new_deadline()), os.lines(new_deadline()));
             let _ = os.free_runs(GuestAddress(0), 4096, new_deadline(), &mut drop);
-            let _ = Profile::new(&*os, &self.ram)
+            let _ = Profile::new(&os, &self.ram)
                 .map(|profile| Baseline::take(&profile, &self.ram, None));
         });
     }

@@ -32,7 +32,8 @@ pub fn walk(rams: &[PathBuf]) -> Result<()> {
     let walk = median_of(501, || {
         processes = 0;
         for os in &guests {
-            os.walk(deadline, &mut |process| processes += black_box(process).pid.min(1))?;
+            os.processes()?
+                .walk(deadline, &mut |process| processes += black_box(process).pid.min(1))?;
         }
         Ok(())
     })?;
@@ -46,7 +47,7 @@ pub fn classify(ram: &Path) -> Result<()> {
     let classify = median_of(9, || {
         used = 0;
         let mut count = |run: PageRun| used += run.pages * u64::from(run.class != PageClass::Free);
-        Ok(os.classify(deadline(), &mut count)?)
+        Ok(os.page_usage()?.classify(deadline(), &mut count)?)
     })?;
     println!("classify {}", classify / used as f64);
     time_encryption()
@@ -72,14 +73,15 @@ pub fn classify_by_policy(path: &Path, policies: &[PathBuf]) -> Result<()> {
     let all = path.metadata()?.len() / PAGE as u64;
     let free = median_of(9, || {
         for start in (0..all).step_by(BATCH).filter_map(|page| ram.address_of(page * PAGE as u64)) {
-            os.free_runs(start, BATCH as u64, deadline(), &mut |run| _ = black_box(run))?;
+            os.page_usage()?
+                .free_runs(start, BATCH as u64, deadline(), &mut |run| _ = black_box(run))?;
         }
         Ok(())
     })?;
     println!("free {}", free / all as f64);
 
     let mut in_use = Vec::new();
-    os.classify(deadline(), &mut |run| {
+    os.page_usage()?.classify(deadline(), &mut |run| {
         in_use.extend((run.class != PageClass::Free).then_some(run))
     })?;
     let is_used = |page: &u64| {
@@ -91,7 +93,7 @@ pub fn classify_by_policy(path: &Path, policies: &[PathBuf]) -> Result<()> {
     for file in policies {
         let rules = Rules::parse(file, &fs::read(file)?)?;
         let classifier = PageClassifier::new(Protect::Selective(rules), ram.clone());
-        classifier.set_guest(Some(os.clone()), Vec::new());
+        classifier.set_guest(Some(os.clone().page_owners()?), Vec::new());
         let (mut spent, mut exempt, mut contents) = (Duration::ZERO, 0, vec![0; BATCH * PAGE]);
         for pages in used.chunks_exact(BATCH) {
             for (page, room) in pages.iter().zip(contents.chunks_mut(PAGE)) {

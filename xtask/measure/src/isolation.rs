@@ -63,7 +63,8 @@ fn print_counters(level: &str, monitor: &mut Monitor) -> Result<()> {
 pub fn run(yagura: &Path, path: &Path) -> Result<()> {
     YAGURA.get_or_init(|| yagura.into());
     let (os, ram) = (yagura_introspect::open_file(path, crate::deadline())?, crate::inspect(path)?);
-    let baseline = Baseline::take(&Profile::new(&*os, &ram)?, &ram, None)?;
+    let os = yagura_introspect::linux::Linux::require(os, "checking the kernel")?;
+    let baseline = Baseline::take(&Profile::new(&os, &ram)?, &ram, None)?;
 
     // The memcmp baseline: the same bytes in the same kind of mapping, with contiguous pieces
     // merged.

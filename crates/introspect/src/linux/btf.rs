@@ -3,6 +3,7 @@
 //! The parsers on crates.io build every one of a kernel's 100,000 types, which takes longer than all
 //! the rest of discovery. This one only notes where each type starts.
 
+use super::error::MetadataError;
 use crate::{Error, Result};
 
 const ARRAY: u32 = 3;
@@ -46,13 +47,13 @@ impl<'a> Btf<'a> {
     pub fn parse(bytes: &'a [u8]) -> Result<Self> {
         let header = Type(bytes.as_chunks().0);
         if header.word(0) & 0xff_ffff != 0x01_eb9f {
-            return Err(Error::BadBtf("it does not start with the magic number"));
+            return Err(MetadataError::BadBtf("it does not start with the magic number").into());
         }
         let section = |at: usize| {
             let start = header.word(1) as usize + header.word(at) as usize;
             bytes
                 .get(start..start + header.word(at + 1) as usize)
-                .ok_or(Error::BadBtf("it is truncated"))
+                .ok_or(MetadataError::BadBtf("it is truncated"))
         };
         let (words, strings) = (section(2)?.as_chunks().0, section(4)?);
         let (mut starts, mut structs, mut enums, mut at) = (Vec::new(), Vec::new(), Vec::new(), 0);
@@ -70,11 +71,11 @@ impl<'a> Btf<'a> {
                 ARRAY => 3,
                 ENUM | 13 => 2 * found.members(),
                 STRUCT | UNION | 15 | 19 => 3 * found.members(),
-                _ => return Err(Error::BadBtf("it has a type of an unknown kind")),
+                _ => return Err(MetadataError::BadBtf("it has a type of an unknown kind").into()),
             };
         }
         if at > words.len() {
-            return Err(Error::BadBtf("its last type is truncated"));
+            return Err(MetadataError::BadBtf("its last type is truncated").into());
         }
         Ok(Self { words, strings, starts, structs, enums })
     }
@@ -185,7 +186,10 @@ mod tests {
         let btf = Btf::parse(&bytes).unwrap();
         assert_eq!((btf.offset("a.c a.b").unwrap(), btf.size("a").unwrap()), (12, 32));
         assert_eq!(btf.offset("a.c").unwrap_err().to_string(), "the guest kernel has no field a.c");
-        assert!(matches!(Btf::parse(&bytes[..40]), Err(Error::BadBtf("it is truncated"))));
+        assert_eq!(
+            Btf::parse(&bytes[..40]).err().unwrap().to_string(),
+            "the guest kernel's BTF is damaged: it is truncated"
+        );
     }
 
     #[test]
@@ -195,16 +199,19 @@ mod tests {
     }
 
     proptest! {
-        #[test]
-        fn arbitrary_types_give_an_answer_or_an_error(
-            types in prop::collection::vec((0..7u32, 0..21u32, 0..3u32, 0..9u32), 0..12),
-        ) {
-            let words: Vec<_> = types.iter().flat_map(|&(name, kind, n, to)| [name, kind << 24 | n, to]).collect();
-            let bytes = blob(&words);
-            match Btf::parse(&bytes) {
-                Ok(btf) => prop_assert!(btf.offset("a.b.c").is_ok() == btf.has("a.b.c")),
-                Err(error) => prop_assert!(matches!(error, Error::BadBtf(_))),
+            #[test]
+            fn arbitrary_types_give_an_answer_or_an_error(
+                types in prop::collection::vec((0..7u32, 0..21u32, 0..3u32, 0..9u32), 0..12),
+            ) {
+                let words: Vec<_> = types.iter().flat_map(|&(name, kind, n, to)| [name, kind << 24 | n, to]).collect();
+                let bytes = blob(&words);
+                match Btf::parse(&bytes) {
+                    Ok(btf) => prop_assert!(btf.offset("a.b.c").is_ok() == btf.has("a.b.c")),
+    Err(error) => {
+    let Error::Metadata(cause) = &error else { panic!("{error}") };
+    prop_assert!(matches!(cause.downcast_ref(), Some(MetadataError::BadBtf(_))));
+    }
+                }
             }
         }
-    }
 }

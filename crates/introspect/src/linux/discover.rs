@@ -13,12 +13,13 @@ use yagura_walk::space::{FRAME, IMAGE_BASE};
 use yagura_walk::{AddressMap, Fault, Kernel, Memory, PAGE, PageTables};
 
 use super::btf::Btf;
+use super::error::MetadataError;
 use super::kallsyms::Symbols;
 use super::mailbox::Signaller;
 use super::vmcoreinfo::{self, Vmcoreinfo};
-use super::{Linux, offsets};
+use super::{Description, Linux, offsets};
 use crate::query::Query;
-use crate::{Description, Error, GuestOs, Result};
+use crate::{Error, GuestOs, Result};
 
 const MAX_BTF_BYTES: u64 = 64 << 20;
 
@@ -55,9 +56,9 @@ impl BootSignature {
 
 fn read_btf(kernel: &Kernel<Query>, symbols: &Symbols) -> Result<Vec<u8>> {
     let (start, end) =
-        symbols.find("__start_BTF").zip(symbols.find("__stop_BTF")).ok_or(Error::NoBtf)?;
+        symbols.find("__start_BTF").zip(symbols.find("__stop_BTF")).ok_or(MetadataError::NoBtf)?;
     let len = end.checked_sub(start).filter(|&len| len <= MAX_BTF_BYTES);
-    let mut btf = vec![0; len.ok_or(Error::BadBtf("its size is out of range"))? as usize];
+    let mut btf = vec![0; len.ok_or(MetadataError::BadBtf("its size is out of range"))? as usize];
     kernel.memory.read(kernel.physical(start)?, &mut btf)?;
     Ok(btf)
 }
@@ -145,7 +146,7 @@ fn attach(ram: &Arc<GuestRam>, offset: u64, must_fit: bool, deadline: Instant) -
     let base = |name, fixed| symbols.find(name).map_or(Ok(fixed), |symbol| kernel.u64(symbol, 0));
     let direct_base = base("page_offset_base", 0xffff_8880_0000_0000)?;
     let vmemmap = base("vmemmap_base", 0xffff_ea00_0000_0000)?;
-    symbols.find("__start_BTF").ok_or(Error::NoBtf)?;
+    symbols.find("__start_BTF").ok_or(MetadataError::NoBtf)?;
     let max_pfn = symbols.require("max_pfn")?;
     let direct_len = kernel.u64(max_pfn, 0)?.saturating_mul(PAGE);
     if must_fit

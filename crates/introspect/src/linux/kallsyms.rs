@@ -4,6 +4,7 @@ use std::ops::Range;
 
 use yagura_walk::{Kernel, Memory, PAGE};
 
+use super::error::MetadataError;
 use super::vmcoreinfo::Vmcoreinfo;
 use crate::{Error, Result};
 
@@ -47,7 +48,7 @@ impl Symbols {
         };
         let count = kernel.u32(tables.count, 0)?;
         if count > MAX_SYMBOLS {
-            return Err(Error::BadKallsyms("it claims millions of symbols"));
+            return Err(MetadataError::BadKallsyms("it claims millions of symbols").into());
         }
         let mut symbols = Self::read_names(kernel, &tables, count)?;
         symbols.read_addresses(kernel, &tables, text)?;
@@ -112,7 +113,9 @@ impl Symbols {
                 names.extend_from_slice(&tokens[next()?]);
             }
             if names.len() > MAX_NAME_BYTES {
-                return Err(Error::BadKallsyms("its symbol names exceed the size limit"));
+                return Err(
+                    MetadataError::BadKallsyms("its symbol names exceed the size limit").into()
+                );
             }
             entries.push((start..names.len() as u32, 0));
         }
@@ -142,10 +145,10 @@ impl Symbols {
                 tables.offsets.wrapping_add(4 * index as u64).wrapping_add_signed(signed(index))
             },
         ];
-        let stext = self.position("_stext").ok_or(Error::BadKallsyms("it lacks _stext"))?;
+        let stext = self.position("_stext").ok_or(MetadataError::BadKallsyms("it lacks _stext"))?;
         let encoding = encodings.into_iter().find(|encoding| encoding(stext) == text);
         let encoding =
-            encoding.ok_or(Error::BadKallsyms("no encoding gives _stext its address"))?;
+            encoding.ok_or(MetadataError::BadKallsyms("no encoding gives _stext its address"))?;
         self.entries.iter_mut().enumerate().for_each(|(index, entry)| entry.1 = encoding(index));
         Ok(())
     }
@@ -180,5 +183,7 @@ fn search<M: Memory>(kernel: &Kernel<M>, image: Range<u64>) -> Result<Tables> {
         Some(Tables { count, names, tokens, token_index, offsets, base: Some(address(base)) })
     };
     let found = memchr::memmem::find_iter(&bytes, DIGITS).take(64).find_map(around);
-    found.ok_or(Error::BadKallsyms("its tables were not found in the kernel image"))
+    found.ok_or_else(|| {
+        MetadataError::BadKallsyms("its tables were not found in the kernel image").into()
+    })
 }

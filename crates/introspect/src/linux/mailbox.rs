@@ -18,10 +18,11 @@ use yagura_walk::space::FRAME;
 use yagura_walk::tasks::{Task, Tasks};
 use yagura_walk::{Fault, Kernel, Memory, PAGE};
 
+use super::Linux;
 use super::btf::Btf;
 use super::kallsyms::Symbols;
 use crate::query::Query;
-use crate::{Error, Result};
+use crate::{Error, Mailbox, ProcessControl, Result, Signal, TargetTask};
 
 /// How many bytes at the start of the second page are left for the note.
 const NOTE_RESERVE: u64 = 128;
@@ -32,7 +33,7 @@ const SIGCONT: u32 = 18;
 const SIGSTOP: u32 = 19;
 
 #[derive(Clone, Debug, PartialEq, Eq, Deserialize, Serialize)]
-pub struct Mailbox {
+pub struct IrqWorkQueue {
     /// The address and value of words that do not change during this boot.
     boot: Vec<(u64, u64)>,
     /// The last entry of every top-level page table of this boot.
@@ -57,12 +58,9 @@ struct ItemLayout {
     scope: u64,
 }
 
-/// A process to signal, with the physical addresses of the fields that show whether it still
-/// exists.
+/// A `task_struct`, with the physical addresses of the fields that show whether it still exists.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Deserialize, Serialize)]
-pub struct TargetTask {
-    pub pid: u32,
-    pub start_ns: u64,
+pub struct TaskAddresses {
     task: u64,
     pid_at: u64,
     start_at: u64,
@@ -70,10 +68,19 @@ pub struct TargetTask {
     references_at: u64,
 }
 
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub enum Signal {
-    Stop,
-    Continue,
+impl ProcessControl for Linux {
+    fn mailbox(&self) -> Result<&Mailbox> {
+        Ok(&self.signaller.as_ref().map_err(Clone::clone)?.mailbox)
+    }
+
+    fn find_targets(
+        &self,
+        wanted: &BTreeSet<(u32, u64)>,
+        deadline: Instant,
+    ) -> Result<Vec<(TargetTask, bool)>> {
+        let memory = Query::new(&self.ram, deadline);
+        self.signaller.as_ref().map_err(Clone::clone)?.find(&self.tasks(&memory)?, wanted)
+    }
 }
 
 pub struct Signaller {
@@ -121,7 +128,7 @@ impl Signaller {
         // Without KASLR, this is all that differs from boot to boot.
         let canary = symbols.find("init_task").zip(btf.offset("task_struct.stack_canary").ok());
         let canary = canary.and_then(|(task, at)| kernel.physical(task.wrapping_add(at) & !7).ok());
-        let mailbox = Mailbox {
+        let queue = IrqWorkQueue {
             boot: boot
                 .into_iter()
                 .chain(canary)
@@ -137,7 +144,7 @@ impl Signaller {
         };
         let signal = |field| btf.offset(&format!("signal_struct.{field}"));
         Ok(Self {
-            mailbox,
+            mailbox: Mailbox(queue),
             references: btf.offset("task_struct.usage")?,
             flags: signal("flags")?,
             stopping: signal("group_stop_count")?,
@@ -175,16 +182,14 @@ impl Signaller {
         let is_stopped = kernel.u64(signal, self.pending)? >> (SIGSTOP - 1) & 1 == 1
             || kernel.u32(signal, self.stopping)? != 0
             || kernel.u32(signal, self.flags)? & STOPPED_OR_EXITING != 0;
-        let target = TargetTask {
-            pid: task.pid,
-            start_ns: task.start_time,
+        let addresses = TaskAddresses {
             task: task.address,
             pid_at: address(o.tgid)?,
             start_at: address(o.start_time)?,
             exit_state_at: address(o.exit_state)?,
             references_at: address(self.references)?,
         };
-        Ok((target, is_stopped))
+        Ok((TargetTask { pid: task.pid, start_ns: task.start_time, addresses }, is_stopped))
     }
 }
 
@@ -198,15 +203,15 @@ fn write(ram: &GuestRam, address: u64, bytes: &[u8]) -> Result<()> {
     ram.write(GuestAddress(address), bytes).map_err(|error| Error::Ram(error.to_string()))
 }
 
-impl TargetTask {
+impl TaskAddresses {
     /// Keeps the task from being freed until the kernel has handled a signal. Returns false if it
     /// has exited.
-    fn take_reference(&self, ram: &GuestRam) -> Result<bool> {
+    fn take_reference(&self, ram: &GuestRam, pid: u32, start_ns: u64) -> Result<bool> {
         const DEAD: u32 = 0x10;
         let number = |address| read(ram, address).map(u32::from_le_bytes);
         let references = number(self.references_at)?;
-        let is_alive = number(self.pid_at)? == self.pid
-            && read(ram, self.start_at)? == self.start_ns.to_le_bytes()
+        let is_alive = number(self.pid_at)? == pid
+            && read(ram, self.start_at)? == start_ns.to_le_bytes()
             && number(self.exit_state_at)? & DEAD == 0
             && (1..1 << 30).contains(&references);
         if is_alive {
@@ -216,23 +221,22 @@ impl TargetTask {
     }
 }
 
-impl Mailbox {
+impl IrqWorkQueue {
     /// The interrupt vector that makes the first CPU run the items at once.
     pub const VECTOR: u8 = 0xf6;
 
-    /// How many signals can be posted at a time.
     pub fn capacity(&self) -> usize {
         ((PAGE - NOTE_RESERVE) / self.item.size) as usize
     }
 
-    /// Every page that posting to these processes touches.
     pub fn frames(&self, targets: &[TargetTask]) -> BTreeSet<u64> {
-        let theirs = |to: &TargetTask| [to.pid_at, to.start_at, to.exit_state_at, to.references_at];
+        let theirs = |TargetTask { addresses: to, .. }: &TargetTask| {
+            [to.pid_at, to.start_at, to.exit_state_at, to.references_at]
+        };
         let own = self.boot.iter().map(|(address, _)| *address).chain([self.list, self.items]);
         own.chain(targets.iter().flat_map(theirs)).map(|address| address / PAGE).collect()
     }
 
-    /// Whether no later boot has started in this memory.
     pub fn is_current(&self, ram: &GuestRam) -> bool {
         self.boot.iter().all(|&(address, word)| read(ram, address).ok() == Some(word.to_le_bytes()))
     }
@@ -241,7 +245,6 @@ impl Mailbox {
         self.boot.iter().zip(&other.boot).all(|(ours, theirs)| ours == theirs)
     }
 
-    /// Whether a vCPU with this CR3 runs this boot, and not firmware.
     pub fn runs_on(&self, ram: &GuestRam, cr3: GuestAddress) -> bool {
         [cr3.0 & FRAME, cr3.0 & FRAME & !PAGE].into_iter().any(|table| {
             read(ram, table + 511 * 8)
@@ -249,7 +252,7 @@ impl Mailbox {
         })
     }
 
-    /// Whether the kernel has handled every posted signal. The first item is the last to be run.
+    /// The first item is the last to be run.
     pub fn is_empty(&self, ram: &GuestRam) -> Result<bool> {
         Ok(u32::from_le_bytes(read(ram, self.flags_at())?) & CLAIMED == 0)
     }
@@ -258,9 +261,8 @@ impl Mailbox {
         self.items.wrapping_add(self.item.flags)
     }
 
-    /// Posts up to [`Self::capacity`] signals. If earlier ones are still pending, posts none and
-    /// returns false, since the kernel would run the newer ones first. **The VM must be paused.**
-    /// If the caller dies during this call, the next call must come before the VM runs again.
+    /// Posts nothing while earlier signals are pending, since the kernel would run the newer ones
+    /// first.
     pub fn post(&self, ram: &GuestRam, signals: &[(TargetTask, Signal)]) -> Result<bool> {
         let claim = || write(ram, self.flags_at(), &(IRQ_WORK | CLAIMED).to_le_bytes());
         let mut head = u64::from_le_bytes(read(ram, self.list)?);
@@ -272,7 +274,7 @@ impl Mailbox {
         }
         let (mut items, layout) = (Vec::new(), &self.item);
         for (to, wanted) in signals.iter().take(self.capacity()) {
-            if !to.take_reference(ram)? {
+            if !to.addresses.take_reference(ram, to.pid, to.start_ns)? {
                 continue;
             }
             let start = items.len();
@@ -284,7 +286,7 @@ impl Mailbox {
             set(0, &head.to_le_bytes());
             set(layout.flags, &IRQ_WORK.to_le_bytes());
             set(layout.handler, &self.handler.to_le_bytes());
-            set(layout.task, &to.task.to_le_bytes());
+            set(layout.task, &to.addresses.task.to_le_bytes());
             set(layout.signal, &signal.to_le_bytes());
             set(layout.scope, &self.to_process.to_le_bytes());
             head = self.items_seen.wrapping_add(start as u64);

@@ -293,7 +293,7 @@ fn identify(tasks: &Tasks<Query>, task: &Task) -> yagura_walk::Result<Identity> 
         ppid: details.ppid,
         uid: details.uid,
         name: task.name().into(),
-        cgroup: tasks.cgroup(task, &mut path)?.into(),
+        resource_group: tasks.cgroup(task, &mut path)?.into(),
         in_kernel: tasks.is_kernel_thread(task)?,
     })
 }
@@ -335,7 +335,7 @@ impl Meter for LinuxMeter {
         walked
     }
 
-    fn start_boottime_ns(&self, pid: u32, start_ns: u64) -> Option<u64> {
+    fn visible_start_ns(&self, pid: u32, start_ns: u64) -> Option<u64> {
         let process = self.processes.get(&pid)?;
         (process.identity.start_ns == start_ns).then_some(process.start_boottime_ns)
     }

@@ -1,16 +1,48 @@
 //! Lists processes while the guest creates and ends them.
 
 use std::collections::BTreeMap;
+use std::time::Instant;
 
 use yagura_walk::tasks::{self, Task, Tasks};
 use yagura_walk::{Fault, PAGE};
 
-use super::Budget;
+use super::{Budget, Linux};
 use crate::query::Query;
-use crate::{Process, Result, Thread};
+use crate::{Error, Process, ProcessMemory, ProcessSummary, Processes, Result, Thread};
 
 const MAX_TEXT_LEN: usize = 4096;
 const ATTEMPTS: usize = 8;
+
+impl Processes for Linux {
+    fn walk(&self, deadline: Instant, visit: &mut dyn FnMut(ProcessSummary)) -> Result<()> {
+        Ok(self.tasks(&Query::new(&self.ram, deadline))?.processes(|task| {
+            visit(ProcessSummary { pid: task.pid, state: task.state.into(), name: task.name() });
+            Ok(())
+        })?)
+    }
+
+    fn list(&self, deadline: Instant) -> Result<Vec<Process>> {
+        list(&self.tasks(&Query::new(&self.ram, deadline))?)
+    }
+}
+
+impl ProcessMemory for Linux {
+    fn read_process(
+        &self,
+        pid: u32,
+        address: u64,
+        buffer: &mut [u8],
+        deadline: Instant,
+    ) -> Result<()> {
+        let memory = Query::new(&self.ram, deadline);
+        let tasks = self.tasks(&memory)?;
+        let process = *leaders(&tasks)?.get(&pid).ok_or(Error::NoProcess(pid))?;
+        match tasks.with_memory(&process)? {
+            Some((thread, _)) if tasks.read(&thread, address, buffer)? => Ok(()),
+            _ => Err(Error::NoProcess(pid)),
+        }
+    }
+}
 
 /// Every process's main thread, by pid.
 pub fn leaders(tasks: &Tasks<Query>) -> Result<BTreeMap<u32, Task>> {
@@ -25,7 +57,7 @@ pub fn leaders(tasks: &Tasks<Query>) -> Result<BTreeMap<u32, Task>> {
 }
 
 /// A process that ends meanwhile is left out.
-pub fn list(tasks: &Tasks<Query>) -> Result<Vec<Process>> {
+fn list(tasks: &Tasks<Query>) -> Result<Vec<Process>> {
     let (mut wanted, mut budget) = (leaders(tasks)?, Budget::default());
     let mut processes = Vec::new();
     for attempt in 1..=ATTEMPTS {
@@ -81,7 +113,7 @@ fn describe(
         state: task.state.into(),
         name: task.name().into(),
         cmdline,
-        cgroup,
+        resource_group: cgroup,
         start_ns: task.start_time,
         cpu_ns: threads.values().fold(details.dead_runtime, |sum, t| sum.saturating_add(t.cpu_ns)),
         rss_bytes: details.rss_pages.saturating_mul(PAGE),

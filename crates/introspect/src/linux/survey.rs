@@ -1,21 +1,57 @@
-//! Finds the owners of a page from resident memory alone.
+//! Finds the owners of a page. A survey does so from resident memory alone.
 
+use std::collections::BTreeMap;
 use std::ops::Range;
+use std::time::Instant;
 
 use yagura_guest_ram::GuestAddress;
-use yagura_walk::pages::{Class, Pages};
+use yagura_walk::pages::{self, Class, Pages};
 use yagura_walk::tasks::Tasks;
 use yagura_walk::{Fault, PAGE};
 
 use super::Linux;
 use super::processes::leaders;
 use crate::query::Query;
-use crate::{Error, Owner, PageKind, Result, Survey};
+use crate::{Error, Owner, PageKind, PageOwners, PageUser, Result, Survey};
 
 /// A page with more users than this is treated as uncertain.
 const MAX_USERS: usize = 4096;
 
-pub struct ResidentSurvey<'a> {
+impl PageOwners for Linux {
+    fn page_users(&self, page: GuestAddress, deadline: Instant) -> Result<Vec<PageUser>> {
+        let (memory, frame) = (Query::new(&self.ram, deadline), page.0 / PAGE);
+        let (tasks, mut spaces) = (self.tasks(&memory)?, BTreeMap::new());
+        let pages = self.page_walker(&memory, &[])?;
+        let mut search = || {
+            pages.users(frame, |pages::User { mm, address, .. }| {
+                let mapped = tasks.tables(mm).and_then(|tables| tables.translate(&memory, address));
+                if mapped == Ok(frame * PAGE) {
+                    spaces.entry(mm).or_insert(address);
+                }
+                Ok(())
+            })
+        };
+        // A concurrent unmap can change the tree during the walk, so retry.
+        search().or_else(|_| search()).or_else(|_| search())?;
+        let mut users = Vec::new();
+        for (pid, task) in leaders(&tasks)? {
+            let address = tasks.with_memory(&task)?.and_then(|(_, mm)| spaces.get(&mm));
+            users.extend(address.map(|&address| PageUser { pid, address }));
+        }
+        Ok(users)
+    }
+
+    fn survey(&self, deadline: Instant, work: &mut dyn FnMut(&dyn Survey)) -> Result<()> {
+        work(&ResidentSurvey::new(self, &Query::resident(&self.ram, deadline))?);
+        Ok(())
+    }
+
+    fn prepare_survey(&self, deadline: Instant) -> Result<()> {
+        ResidentSurvey::new(self, &Query::new(&self.ram, deadline)).map(drop)
+    }
+}
+
+struct ResidentSurvey<'a> {
     tasks: Tasks<'a, Query<'a>>,
     pages: Pages<'a, Query<'a>>,
     /// The frames of the kernel image's text. Those of modules come and go.
@@ -26,7 +62,7 @@ pub struct ResidentSurvey<'a> {
 }
 
 impl<'a> ResidentSurvey<'a> {
-    pub fn new(linux: &'a Linux, memory: &'a Query<'a>) -> Result<Self> {
+    fn new(linux: &'a Linux, memory: &'a Query<'a>) -> Result<Self> {
         let (tasks, pages) = (linux.tasks(memory)?, linux.page_walker(memory, &[])?);
         if !linux.signature.is_current(&tasks.kernel) {
             return Err(Error::NoKernel);

@@ -1,0 +1,34 @@
+//! The crate's error type.
+
+use std::sync::Arc;
+
+use crate::{Capability, Fault};
+
+#[derive(Clone, Debug, thiserror::Error)]
+pub enum Error {
+    #[error(
+        "no running Linux kernel was found in guest memory. The guest may still be booting, or may run another operating system"
+    )]
+    NoKernel,
+    #[error("Yagura does not support {capability} for a {system} guest")]
+    Unsupported { system: &'static str, capability: Capability },
+    #[error("{purpose} needs a {needed} guest, but this guest runs {system}")]
+    WrongSystem { purpose: &'static str, needed: &'static str, system: &'static str },
+    /// The kernel's description of its own symbols or types is absent or damaged.
+    #[error(transparent)]
+    Metadata(Arc<dyn std::error::Error + Send + Sync>),
+    #[error("the guest kernel has no {0}")]
+    Missing(String),
+    #[error("the guest has no user-space process with pid {0}")]
+    NoProcess(u32),
+    #[error("the guest has too many {0} to list within the limit of 32 MiB")]
+    TooMany(&'static str),
+    #[error("the program that measures the CPU time of the guest's processes has ended")]
+    MeterEnded,
+    #[error("{0}")]
+    Ram(String),
+    #[error(transparent)]
+    Fault(#[from] Fault),
+}
+
+pub type Result<T, E = Error> = std::result::Result<T, E>;
