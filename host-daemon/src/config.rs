@@ -11,8 +11,8 @@ use nix::unistd::{Group, User};
 use rustix::process::geteuid;
 use serde::Deserialize;
 use yagura_api::identity::{self, Identity};
+use yagura_config::TimeSpan;
 use yagura_libvirt::Uri;
-use yagura_qemu::files::{self, TimeSpan};
 use yagura_wire::endpoints::SYSTEM_RUN_DIR;
 
 use crate::access::Grant;
@@ -143,15 +143,17 @@ impl Config {
         let system = Some(Path::new(SYSTEM_CONFIG)).filter(|path| path.exists());
         let given = file.map(Path::to_owned);
         let Some(file) = file.or(system) else { return Ok(Self::default()) };
-        let mut config: Self =
-            files::parse(&file.to_string_lossy(), &yagura_wire::file::read(file).at(file)?)?;
+        let mut config: Self = yagura_config::parse(
+            &file.to_string_lossy(),
+            &yagura_wire::file::read(file).at(file)?,
+        )?;
         let base = std::path::absolute(file).at(file)?.with_file_name("");
         let Self { run_dir, state_dir, ram_dir, cache_dir, identity, .. } = &mut config;
         for dir in [run_dir, state_dir, ram_dir, identity].into_iter().chain(cache_dir) {
             *dir = base.join(&*dir);
         }
         config.file = given;
-        tools::check(&config.tools.get()).map_err(|problem| files::FileError {
+        tools::check(&config.tools.get()).map_err(|problem| yagura_config::FileError {
             file: file.display().to_string(),
             line: None,
             problem,

@@ -4,8 +4,8 @@ use std::io;
 use std::path::{Path, PathBuf};
 
 use tonic::{Code, Status};
+use yagura_config::{FileError, Size};
 use yagura_guest_link::LinkError;
-use yagura_qemu::files::{FileError, Size};
 
 #[derive(Debug, thiserror::Error)]
 pub enum Error {

@@ -4,7 +4,7 @@ use std::fs;
 use std::os::unix::fs::MetadataExt;
 use std::path::Path;
 
-use yagura_qemu::files::Size;
+use yagura_config::Size;
 use yagura_qemu::spec::VmSpec;
 
 use crate::error::{Context, Error};

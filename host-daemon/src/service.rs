@@ -9,7 +9,6 @@ use tokio_stream::wrappers::ReceiverStream;
 use tonic::{Request, Response, Status, Streaming};
 use yagura_api::control_server::Control;
 use yagura_api::*;
-use yagura_qemu::files;
 use yagura_qemu::spec::VmSpec;
 
 use crate::access::{Caller, Level};
@@ -357,7 +356,7 @@ impl Control for Service {
     async fn apply_policy(&self, request: Request<ApplyPolicyRequest>) -> Reply<SchedStatus> {
         let (caller, ApplyPolicyRequest { path, contents, dry_run }) = caller_and_message(request)?;
         caller.authorize_operator(None, &format!("sched apply {path}"))?;
-        let contents = files::text(&path, &contents).map_err(Error::File)?.into();
+        let contents = yagura_config::text(&path, &contents).map_err(Error::File)?.into();
         self.0.scheduler.apply(Applied { path: path.into(), contents, dry_run }).await?;
         self.policy(&caller, false).await
     }

@@ -7,7 +7,7 @@ use std::path::{Path, PathBuf};
 use goblin::elf::Elf;
 use goblin::elf::program_header::PT_LOAD;
 use serde::{Deserialize, Serialize};
-use yagura_qemu::files::{self, FileError, Size};
+use yagura_config::{FileError, Size};
 
 /// The kernel cuts a process's name off here.
 const MAX_NAME_BYTES: usize = 15;
@@ -123,7 +123,7 @@ impl Rules {
     /// Parses the contents of the file at the absolute `path`, and reads the programs that it names.
     pub fn parse(path: &Path, bytes: &[u8]) -> Result<Self, FileError> {
         let name = path.display().to_string();
-        let file: PolicyFile = files::parse(&name, bytes)?;
+        let file: PolicyFile = yagura_config::parse(&name, bytes)?;
         let at = |span: std::ops::Range<usize>| {
             let name = &name;
             move |problem| FileError::at(name, bytes, span.start, problem)

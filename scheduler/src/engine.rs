@@ -3,7 +3,7 @@
 use std::collections::{BTreeMap, BTreeSet};
 use std::time::{Duration, Instant};
 
-use yagura_qemu::files::FileError;
+use yagura_config::FileError;
 
 use crate::accounting::{CpuAccounting, ProcessAccount};
 use crate::context::{PolicyContext, SetMask};

@@ -9,7 +9,7 @@ use mlua::{
     VmState,
 };
 use rustix::time::{ClockId, clock_gettime};
-use yagura_qemu::files::{self, FileError};
+use yagura_config::FileError;
 
 use crate::context::{MAX_PERIOD, PolicyContext};
 use crate::policy::lock;
@@ -182,7 +182,7 @@ impl Script {
         bytes: &[u8],
         context: &Arc<Mutex<PolicyContext>>,
     ) -> Result<Self, FileError> {
-        let text = files::text(file, bytes)?;
+        let text = yagura_config::text(file, bytes)?;
         let load = || {
             let lua = sandbox()?;
             define_api(&lua, context)?;

@@ -8,7 +8,7 @@ use std::time::Duration;
 use serde::Deserialize;
 use serde::de::{self, Deserializer};
 use toml::Spanned;
-use yagura_qemu::files::{self, FileError, TimeSpan};
+use yagura_config::{FileError, TimeSpan};
 
 use crate::context::{MAX_PERIOD, PolicyContext, SetMask};
 use crate::lua::Script;
@@ -38,7 +38,7 @@ impl Policy {
         if path.extension().is_some_and(|ending| ending.eq_ignore_ascii_case("lua")) {
             policy.script = Some(Script::load(&file, bytes, &policy.context)?);
         } else {
-            let rules = files::parse::<File>(&file, bytes)?.resolve(&mut policy.context());
+            let rules = yagura_config::parse::<File>(&file, bytes)?.resolve(&mut policy.context());
             policy.rules = rules
                 .map_err(|(span, problem)| FileError::at(&file, bytes, span.start, problem))?;
         }

@@ -6,9 +6,9 @@ use std::time::Instant;
 
 use anyhow::{Result, anyhow, ensure};
 use yagura_api::{Error, ListProcessesRequest, Memory, Process, ReadLogRequest, ShowMemoryRequest};
+use yagura_config::Size;
 use yagura_daemon::introspection;
 use yagura_introspect::GuestOs;
-use yagura_qemu::files::Size;
 use yagura_wire::text::{escaped, printable};
 
 use crate::output::{Format, table};

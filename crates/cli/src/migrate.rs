@@ -10,7 +10,7 @@ use yagura_api::{
     AwaitJobRequest, CancelJobRequest, Client, Error, Job, ListJobsRequest, MigrateRequest,
     UnsplitRequest,
 };
-use yagura_qemu::files::{Size, TimeSpan};
+use yagura_config::{Size, TimeSpan};
 
 use crate::output::{Format, table};
 

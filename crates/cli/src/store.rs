@@ -4,7 +4,7 @@ use std::path::Path;
 
 use anyhow::{Result, ensure};
 use yagura_api::{AddStoreRequest, DrainStoreRequest, Error, Holding, ListStoresRequest, Store};
-use yagura_qemu::files::Size;
+use yagura_config::Size;
 
 use crate::output::{Format, table};
 use crate::{block_on, migrate, store_server};

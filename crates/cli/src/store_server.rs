@@ -7,9 +7,9 @@ use std::sync::Arc;
 use anyhow::{Context, Result, anyhow, ensure};
 use tokio::signal::unix::{SignalKind, signal};
 use yagura_api::identity::{Identity, SYSTEM_STORE};
+use yagura_config::Size;
 use yagura_lab::Lab;
 use yagura_page_store::{Folder, PAGE};
-use yagura_qemu::files::Size;
 use yagura_wire::endpoints::dir_from_env;
 
 const MIN_CAPACITY: Size = Size(2 << 20);

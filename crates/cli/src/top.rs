@@ -14,7 +14,7 @@ use ratatui::widgets::{Cell, Paragraph, Row, Table};
 use ratatui::{DefaultTerminal, Frame};
 use tokio::sync::mpsc;
 use yagura_api::{Client, Error, ListProcessesRequest, ListProcessesResponse, Process};
-use yagura_qemu::files::Size;
+use yagura_config::Size;
 use yagura_wire::text::printable;
 
 use crate::inspect::format_cpu_time;

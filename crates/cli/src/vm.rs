@@ -7,7 +7,7 @@ use serde_json::json;
 use yagura_api::{
     Error, ListVmsRequest, ResolveRequest, ShowVmRequest, StartVmRequest, StopVmRequest, Vm,
 };
-use yagura_qemu::files::Size;
+use yagura_config::Size;
 
 use crate::output::{Format, table};
 use crate::{adopt, console};

@@ -6,7 +6,7 @@ use std::time::Duration;
 use anyhow::Result;
 use clap::builder::PossibleValuesParser;
 use yagura_api::{DrillWatchRequest, Error, Finding, StartWatchRequest, Watch, WatchRequest};
-use yagura_qemu::files::{Size, TimeSpan};
+use yagura_config::{Size, TimeSpan};
 use yagura_watchdog::{Isolation, Response};
 use yagura_wire::text::escaped;
 

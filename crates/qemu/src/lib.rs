@@ -3,7 +3,6 @@
 pub mod accel;
 pub mod args;
 mod fd_passing;
-pub mod files;
 mod freeze;
 pub mod inventory;
 mod libvirt_migration;

@@ -4,8 +4,7 @@ use std::num::NonZeroU16;
 use std::path::{Path, PathBuf};
 
 use serde::{Deserialize, Deserializer, Serialize, de};
-
-use crate::files::{self, FileError, Size};
+use yagura_config::{FileError, Size};
 
 #[derive(Clone, Debug, Deserialize, Serialize)]
 #[serde(deny_unknown_fields)]
@@ -214,7 +213,7 @@ impl VmSpec {
     /// Parses and checks the contents of the file at the absolute `path`.
     pub fn parse(path: &Path, bytes: &[u8]) -> Result<Self, FileError> {
         let file = path.display().to_string();
-        let mut spec: Self = files::parse(&file, bytes)?;
+        let mut spec: Self = yagura_config::parse(&file, bytes)?;
         if spec.name.is_empty() {
             spec.name = path.file_stem().unwrap_or_default().to_string_lossy().into();
         }

@@ -3,9 +3,9 @@
 use std::num::NonZeroU16;
 use std::sync::Arc;
 
+use yagura_config::Size;
 use yagura_libvirt::{DomainConfig, State};
 use yagura_qemu::accel::Accel;
-use yagura_qemu::files::Size;
 use yagura_qemu::ram_layout::Memory;
 use yagura_qemu::spec::{self, Link, LinkKind, VmSpec};
 use yagura_qemu::{Process, Qmp};

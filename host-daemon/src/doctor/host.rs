@@ -5,8 +5,8 @@ use std::path::Path;
 
 use tokio::task::block_in_place;
 use yagura_api::Check;
+use yagura_config::Size;
 use yagura_libvirt::Hypervisor;
-use yagura_qemu::files::Size;
 use yagura_qemu::{Program, accel};
 
 use super::{Problem, Verdict, check, trials};

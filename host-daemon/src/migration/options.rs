@@ -5,10 +5,10 @@ use std::time::Duration;
 
 use yagura_api::MigrateRequest;
 use yagura_api::migrate_request::Keep;
+use yagura_config::Size;
 use yagura_migration::MAX_STORES;
 use yagura_migration::pager::MIN_KEEP_BYTES;
 use yagura_migration::policy::{Protect, Rules};
-use yagura_qemu::files::Size;
 
 use crate::Config;
 use crate::error::Error;

@@ -1,0 +1,9 @@
+//! The files that Yagura reads and writes, and the units that people use in them.
+
+#![forbid(unsafe_code)]
+
+mod parse;
+mod units;
+
+pub use parse::{FileError, parse, text};
+pub use units::{Size, TimeSpan};
