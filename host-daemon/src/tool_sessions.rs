@@ -20,6 +20,7 @@ use tokio::time::{sleep, timeout};
 use yagura_guest_ram::{MappingGrant, Pin};
 use yagura_qemu::Process;
 use yagura_qemu::args::VmDir;
+use yagura_wire::backoff::Backoff;
 
 use crate::adopt::inhibit::UNMAP_TIMEOUT;
 use crate::error::{About, Context, Error};
@@ -177,10 +178,9 @@ impl ToolSessions {
     }
 
     pub async fn wait_until_unmapped(&self, vm: &Vm) {
-        let mut backoff = Duration::from_millis(1);
+        let mut backoff = Backoff::new(Duration::from_millis(1), Duration::from_millis(200));
         while is_mapped(vm, None) {
-            sleep(backoff).await;
-            backoff = Duration::from_millis(200).min(2 * backoff);
+            sleep(backoff.next_delay()).await;
         }
     }
 
@@ -256,12 +256,11 @@ impl ToolSessions {
             return std::future::pending().await;
         };
         status.mark_changed();
-        let mut backoff = Duration::ZERO;
+        let mut backoff = Backoff::new(Duration::from_millis(1), Duration::from_secs(1));
         loop {
             let again = self.clean_up(vm).await;
-            backoff = (2 * backoff).clamp(Duration::from_millis(1), Duration::from_secs(1));
             tokio::select! {
-                () = sleep(backoff), if again => continue,
+                () = sleep(backoff.next_delay()), if again => continue,
                 () = self.work.notified() => {}
                 _ = status.changed() => {
                     // Workers that we do not know were left by an earlier daemon, or missed their
@@ -275,7 +274,7 @@ impl ToolSessions {
                     }
                 }
             }
-            backoff = Duration::ZERO;
+            backoff.reset();
         }
     }
 }

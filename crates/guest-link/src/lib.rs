@@ -16,6 +16,7 @@ use tokio::io::unix::AsyncFd;
 use tokio::sync::{Notify, mpsc, watch};
 use tokio::task::{JoinHandle, spawn_blocking};
 use tokio::time::{Instant, sleep, sleep_until, timeout_at};
+use yagura_wire::backoff::Backoff;
 use yagura_wire::frame::{self, FrameError, MAX_SMALL_FRAME};
 use yagura_wire::link::{Hello, Order, Process, Processes, Program, Purpose, Welcome, order};
 use yagura_wire::text::printable;
@@ -230,7 +231,7 @@ async fn maintain_connection(
     mut commands: mpsc::UnboundedReceiver<Command>,
     retry_now: Arc<Notify>,
 ) {
-    let mut backoff = MIN_BACKOFF;
+    let mut backoff = Backoff::new(MIN_BACKOFF, MAX_BACKOFF);
     loop {
         // A new connection supersedes any commands still queued.
         while commands.try_recv().is_ok() {}
@@ -244,7 +245,7 @@ async fn maintain_connection(
                 tracing::info!(vm, "disconnected from the guest proxy");
                 // Keep backing off from a proxy that disconnects right after connecting.
                 if since.elapsed() > MAX_BACKOFF {
-                    backoff = MIN_BACKOFF;
+                    backoff.reset();
                 }
                 LinkError::NoProxy
             }
@@ -252,8 +253,8 @@ async fn maintain_connection(
         };
         status.send_modify(|status| *status = Err(error));
         tokio::select! {
-            () = sleep(backoff) => backoff = MAX_BACKOFF.min(2 * backoff),
-            () = retry_now.notified() => backoff = MIN_BACKOFF,
+            () = sleep(backoff.next_delay()) => {}
+            () = retry_now.notified() => backoff.reset(),
         }
     }
 }

@@ -10,6 +10,7 @@ use std::time::{Duration, Instant};
 use nix::sys::ptrace::{self, Options};
 use nix::sys::wait::{WaitPidFlag, WaitStatus, waitpid};
 use nix::unistd::Pid;
+use yagura_wire::backoff::Backoff;
 
 const INJECT_TIMEOUT: Duration = Duration::from_secs(20);
 /// What `rax` holds on entry to a system call.
@@ -34,10 +35,13 @@ pub(crate) fn seize(thread: Pid) -> io::Result<()> {
 
 /// Waits for a thread to stop. This polls, since a thread that waits for a remote page may take a long time.
 pub(crate) fn next_stop(thread: Pid, deadline: Instant) -> io::Result<WaitStatus> {
-    let mut pause = Duration::from_micros(20);
+    let mut backoff =
+        Backoff::with_factor(Duration::from_micros(20), Duration::from_millis(1), 1.25);
     loop {
         match waitpid(thread, Some(WaitPidFlag::__WALL | WaitPidFlag::WNOHANG))? {
-            WaitStatus::StillAlive if Instant::now() < deadline => thread::sleep(pause),
+            WaitStatus::StillAlive if Instant::now() < deadline => {
+                thread::sleep(backoff.next_delay())
+            }
             WaitStatus::StillAlive => {
                 return Err(io::Error::other(
                     "timed out waiting for a QEMU thread to stop under ptrace",
@@ -48,7 +52,6 @@ pub(crate) fn next_stop(thread: Pid, deadline: Instant) -> io::Result<WaitStatus
             }
             stop => return Ok(stop),
         }
-        pause = (pause * 5 / 4).min(Duration::from_millis(1));
     }
 }
 

@@ -1,5 +1,6 @@
 //! The protocols between the shim, the daemon and the guest proxy.
 
+pub mod backoff;
 pub mod element;
 pub mod endpoints;
 pub mod file;

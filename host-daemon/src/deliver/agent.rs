@@ -9,6 +9,7 @@ use serde_json::json;
 use tokio::time::{sleep, timeout};
 use yagura_libvirt::Domain;
 use yagura_qemu::spec::LinkKind;
+use yagura_wire::backoff::Backoff;
 use yagura_wire::text::printable;
 
 use crate::error::{About, Error};
@@ -136,13 +137,13 @@ pub async fn stop_proxy(vm: &Vm) -> Result<(), Error> {
 
 /// Delivers the proxy again after a reboot, or whenever else it stops answering.
 pub async fn run(vm: &Vm) {
-    const MIN_BACKOFF: Duration = Duration::from_secs(3);
     let (Some(link), Some(_)) = (&vm.link, vm.qmp.domain()) else { return };
-    let (mut status, mut backoff) = (link.status(), MIN_BACKOFF);
+    let mut status = link.status();
+    let mut backoff = Backoff::with_factor(Duration::from_secs(3), Duration::from_secs(30), 1.5);
     loop {
         let _ = status.wait_for(Result::is_err).await;
-        if timeout(backoff, status.wait_for(Result::is_ok)).await.is_ok() {
-            backoff = MIN_BACKOFF;
+        if timeout(backoff.delay(), status.wait_for(Result::is_ok)).await.is_ok() {
+            backoff.reset();
         } else if vm.record().adopted.as_ref().is_some_and(|adopted| adopted.options.proxy)
             && vm.record().migration.is_none()
             && vm.inhibitor.reason().is_none()
@@ -150,11 +151,11 @@ pub async fn run(vm: &Vm) {
             let delivered = deliver(vm)
                 .await
                 .inspect_err(|error| tracing::debug!(%error, "cannot deliver the proxy yet"));
-            backoff = if delivered.is_ok() {
-                MIN_BACKOFF
+            if delivered.is_ok() {
+                backoff.reset();
             } else {
-                Duration::from_secs(30).min(backoff * 3 / 2)
-            };
+                backoff.increase();
+            }
         }
     }
 }

@@ -9,6 +9,7 @@ use std::time::Duration;
 
 use semver::Version;
 use tokio::time::sleep;
+use yagura_wire::backoff::Backoff;
 
 use crate::vm::Vm;
 
@@ -20,7 +21,8 @@ fn is_older(version: &str) -> bool {
 /// Upgrades an older proxy that allows upgrades, once it is idle.
 async fn upgrade(vm: &Vm) {
     let Some(link) = &vm.link else { return };
-    let (mut status, mut backoff) = (link.status(), Duration::from_secs(1));
+    let (mut status, mut backoff) =
+        (link.status(), Backoff::new(Duration::from_secs(1), Duration::from_secs(600)));
     loop {
         let is_due = |status: &yagura_guest_link::Status| {
             status
@@ -37,8 +39,7 @@ async fn upgrade(vm: &Vm) {
         }
         tracing::info!(vm = vm.name(), "offering the proxy an upgrade");
         let _ = link.upgrade(vm.config.proxy).await;
-        sleep(backoff).await;
-        backoff = Duration::from_secs(600).min(2 * backoff);
+        sleep(backoff.next_delay()).await;
     }
 }
 

@@ -22,6 +22,7 @@ pub use journal::PendingDeletes;
 pub use options::MigrateOptions;
 pub use source::migrate;
 use tokio::runtime::Handle;
+use yagura_wire::backoff::Backoff;
 
 use self::journal::{Incoming, MigrationJournal, Outgoing};
 use crate::error::{About, Error};
@@ -31,7 +32,7 @@ use crate::stores;
 
 /// Retries `attempt` with exponential back-off until it succeeds.
 fn retry_with_backoff<T>(what: &str, mut attempt: impl FnMut() -> Result<T, Error>) -> T {
-    let mut backoff = Duration::from_millis(50);
+    let mut backoff = Backoff::new(Duration::from_millis(50), Duration::from_secs(2));
     for count in 0u64.. {
         match attempt() {
             Ok(done) => return done,
@@ -40,8 +41,7 @@ fn retry_with_backoff<T>(what: &str, mut attempt: impl FnMut() -> Result<T, Erro
             }
             Err(_) => {}
         }
-        thread::sleep(backoff);
-        backoff = Duration::from_secs(2).min(2 * backoff);
+        thread::sleep(backoff.next_delay());
     }
     unreachable!("that many attempts outlast the host")
 }

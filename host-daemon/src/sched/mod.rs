@@ -23,6 +23,7 @@ use tokio::sync::{oneshot, watch};
 use tokio::task::block_in_place;
 use tokio::time::sleep;
 use yagura_scheduler::{Engine, Policy};
+use yagura_wire::backoff::Backoff;
 
 use self::guest::ScheduledVm;
 pub use self::holds::{Holds, Stored as StoredHolds};
@@ -187,7 +188,8 @@ impl Scheduler {
 
     /// Keeps a VM registered with the loop whenever the loop is active, across the VM's reboots.
     pub async fn manage_vm(&self, vm: &Arc<Vm>) -> std::convert::Infallible {
-        let (mut active, mut backoff, name) =
+        let mut backoff = Backoff::new(Duration::from_millis(250), Duration::from_secs(4));
+        let (mut active, mut delay, name) =
             (self.active.clone(), Duration::ZERO, vm.name().to_owned());
         let is_slow = Arc::new(AtomicBool::new(false));
         while vm.is_incoming() {
@@ -218,12 +220,11 @@ impl Scheduler {
                 lock(&self.unreadable).insert(vm.name().into(), error.to_string());
                 // The guest may be booting. Back off, so that a guest that is never readable costs
                 // little.
-                backoff = if started.elapsed() > 10 * backoff {
-                    Duration::from_millis(250)
-                } else {
-                    Duration::from_secs(4).min(2 * backoff)
-                };
-                sleep(backoff).await;
+                if started.elapsed() > 10 * delay {
+                    backoff.reset();
+                }
+                delay = backoff.next_delay();
+                sleep(delay).await;
             }
         }
     }

@@ -15,6 +15,7 @@ use tokio::process::{Child, Command};
 use tokio::sync::watch;
 use tokio::time::{sleep, timeout};
 use yagura_guest_link::{Link, Status};
+use yagura_wire::backoff::Backoff;
 use yagura_wire::text::{escaped, printable};
 
 use super::Tool;
@@ -75,15 +76,14 @@ impl Run {
     }
 
     pub async fn supervise(self) -> Infallible {
-        let mut backoff = Duration::ZERO;
+        let mut backoff = Backoff::new(MIN_BACKOFF, MAX_BACKOFF);
         loop {
             let (link, started) = (self.wait_until_admissible().await, Instant::now());
             let has_failed = self.run_once(link).await;
-            backoff = match has_failed && started.elapsed() < MAX_BACKOFF {
-                true => (2 * backoff).clamp(MIN_BACKOFF, MAX_BACKOFF),
-                false => MIN_BACKOFF,
-            };
-            sleep(backoff).await;
+            if !has_failed || started.elapsed() >= MAX_BACKOFF {
+                backoff.reset();
+            }
+            sleep(backoff.next_delay()).await;
         }
     }
 

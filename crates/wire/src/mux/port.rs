@@ -7,9 +7,11 @@ use std::path::Path;
 use std::thread;
 use std::time::Duration;
 
+use crate::backoff::Backoff;
+
 /// Serves the port called `name` for ever, through hot-plugs and host restarts.
 pub fn serve_port(name: &str, mut accept: impl FnMut(UnixStream)) -> ! {
-    let mut backoff = Duration::from_millis(50);
+    let mut backoff = Backoff::new(Duration::from_millis(50), Duration::from_secs(3));
     loop {
         if let Some(port) = open(name) {
             // The port reads as closed while no host is connected, and cannot be waited on.
@@ -17,8 +19,7 @@ pub fn serve_port(name: &str, mut accept: impl FnMut(UnixStream)) -> ! {
                 thread::sleep(Duration::from_millis(100));
             }
         }
-        thread::sleep(backoff);
-        backoff = Duration::from_secs(3).min(2 * backoff);
+        thread::sleep(backoff.next_delay());
     }
 }
 
