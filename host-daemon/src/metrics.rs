@@ -1,13 +1,14 @@
 //! Prometheus metrics. No label contains text from a guest.
 
 use std::convert::Infallible;
-use std::fmt::Write;
 use std::sync::Arc;
 use std::time::Duration;
 
 use hyper::server::conn::http1;
 use hyper::{Request, Response, StatusCode, header};
 use hyper_util::rt::TokioIo;
+use prometheus::TextEncoder;
+use prometheus::proto::{self, LabelPair, MetricFamily, MetricType};
 use tokio::net::TcpListener;
 use tokio::sync::Semaphore;
 use tokio::task::block_in_place;
@@ -52,9 +53,14 @@ pub async fn serve(address: String, registry: Arc<Registry>) -> Infallible {
 }
 
 fn answer<T>(request: &Request<T>, registry: &Registry) -> hyper::http::Result<Response<String>> {
-    let response = Response::builder().header(header::CONTENT_TYPE, "text/plain; version=0.0.4");
+    let response = Response::builder().header(header::CONTENT_TYPE, prometheus::TEXT_FORMAT);
     match request.uri().path() {
-        "/metrics" => response.body(block_in_place(|| page(registry))),
+        "/metrics" => match block_in_place(|| encode(collect(registry))) {
+            Ok(page) => response.body(page),
+            Err(error) => response
+                .status(StatusCode::INTERNAL_SERVER_ERROR)
+                .body(format!("cannot encode the metrics: {error}\n")),
+        },
         _ => response.status(StatusCode::NOT_FOUND).body("See /metrics\n".into()),
     }
 }
@@ -135,49 +141,109 @@ const TOOL: &[Metric<Coverage>] = &[
     ),
 ];
 
-fn heading(page: &mut String, name: &str, help: &str, kind: &str) {
-    let _ = writeln!(page, "# HELP yagura_{name} {help}.\n# TYPE yagura_{name} {kind}");
+fn label(name: &str, value: &str) -> LabelPair {
+    let mut label = LabelPair::default();
+    label.set_name(name.into());
+    label.set_value(value.into());
+    label
 }
 
-fn add<T>(page: &mut String, metrics: &[Metric<T>], subjects: impl Iterator<Item = (String, T)>) {
+fn family(name: &str, help: &str, kind: MetricType, samples: Vec<proto::Metric>) -> MetricFamily {
+    let mut family = MetricFamily::default();
+    family.set_name(format!("yagura_{name}"));
+    family.set_help(format!("{help}."));
+    family.set_field_type(kind);
+    family.set_metric(samples);
+    family
+}
+
+fn add<T>(
+    families: &mut Vec<MetricFamily>,
+    metrics: &[Metric<T>],
+    subjects: impl Iterator<Item = (Vec<LabelPair>, T)>,
+) {
     let subjects: Vec<_> = subjects.collect();
     for (name, help, read) in metrics {
-        heading(page, name, help, if name.ends_with("_total") { "counter" } else { "gauge" });
-        for (labels, subject) in &subjects {
-            let _ = writeln!(page, "yagura_{name}{{{labels}}} {}", read(subject));
-        }
+        let kind = if name.ends_with("_total") { MetricType::COUNTER } else { MetricType::GAUGE };
+        let sample = |(labels, subject): &(Vec<LabelPair>, T)| {
+            let mut sample = proto::Metric::from_label(labels.clone());
+            if kind == MetricType::COUNTER {
+                let mut counter = proto::Counter::default();
+                counter.set_value(read(subject));
+                sample.set_counter(counter);
+            } else {
+                let mut gauge = proto::Gauge::default();
+                gauge.set_value(read(subject));
+                sample.set_gauge(gauge);
+            }
+            sample
+        };
+        families.push(family(name, help, kind, subjects.iter().map(sample).collect()));
     }
 }
 
-fn page(registry: &Registry) -> String {
-    // Valid names contain nothing that needs escaping.
-    let (mut page, label) = (String::new(), |vm: &str| format!("vm=\"{vm}\""));
-    let (vms, live) = (registry.list(), registry.all_live());
-    add(&mut page, VM, vms.iter().map(|vm| (label(&vm.name), vm.clone())));
-    let alive = || vms.iter().filter(|vm| vm.qemu_pid.is_some());
-    let paging = alive().filter_map(|vm| Some((label(&vm.name), vm.paging.clone()?)));
-    add(&mut page, PAGING, paging.filter(|(_, paging)| paging.keep_bytes.is_some()));
-    let proxies = alive().filter_map(|vm| Some((label(&vm.name), vm.proxy.clone()?)));
-    add(&mut page, PROXY, proxies.filter(|(_, proxy)| proxy.link != "none"));
-    let watches = live.iter().map(|vm| (label(vm.name()), vm.watch.report(vm)));
-    add(&mut page, WATCH, watches.filter(|(_, watch)| watch.state != "off"));
-    let tools = registry.tools.report(registry).into_iter().filter(|one| one.tool.is_some());
-    add(
-        &mut page,
-        TOOL,
-        tools.map(|one| (format!("{},tool=\"{}\"", label(&one.vm), one.tool()), one)),
-    );
+fn histogram(labels: Vec<LabelPair>, latency: Latency) -> proto::Metric {
+    let bucket = |(bound_us, count)| {
+        let mut bucket = proto::Bucket::default();
+        bucket.set_upper_bound(bound_us as f64 / 1e6);
+        bucket.set_cumulative_count(count);
+        bucket
+    };
+    let mut histogram = proto::Histogram::default();
+    histogram.set_bucket(Latency::BOUNDS_US.into_iter().zip(latency.within).map(bucket).collect());
+    histogram.set_sample_count(latency.count);
+    histogram.set_sample_sum(latency.sum.as_secs_f64());
+    let mut sample = proto::Metric::from_label(labels);
+    sample.set_histogram(histogram);
+    sample
+}
 
-    const NAME: &str = "page_in_seconds";
-    heading(&mut page, NAME, "How long a fetch from a store takes", "histogram");
-    for (vm, pager) in live.iter().filter_map(|vm| Some((label(vm.name()), vm.paging.pager()?))) {
-        let Latency { within, count, sum } = pager.stats().latency;
-        let bounds = Latency::BOUNDS_US.map(|bound| (bound as f64 / 1e6).to_string());
-        for (bound, count) in bounds.into_iter().zip(within).chain([("+Inf".into(), count)]) {
-            let _ = writeln!(page, "yagura_{NAME}_bucket{{{vm},le=\"{bound}\"}} {count}");
-        }
-        let _ = writeln!(page, "yagura_{NAME}_sum{{{vm}}} {}", sum.as_secs_f64());
-        let _ = writeln!(page, "yagura_{NAME}_count{{{vm}}} {count}");
+fn collect(registry: &Registry) -> Vec<MetricFamily> {
+    let (mut families, of_vm) = (Vec::new(), |vm: &str| vec![label("vm", vm)]);
+    let (vms, live) = (registry.list(), registry.all_live());
+    add(&mut families, VM, vms.iter().map(|vm| (of_vm(&vm.name), vm.clone())));
+    let alive = || vms.iter().filter(|vm| vm.qemu_pid.is_some());
+    let paging = alive().filter_map(|vm| Some((of_vm(&vm.name), vm.paging.clone()?)));
+    add(&mut families, PAGING, paging.filter(|(_, paging)| paging.keep_bytes.is_some()));
+    let proxies = alive().filter_map(|vm| Some((of_vm(&vm.name), vm.proxy.clone()?)));
+    add(&mut families, PROXY, proxies.filter(|(_, proxy)| proxy.link != "none"));
+    let watches = live.iter().map(|vm| (of_vm(vm.name()), vm.watch.report(vm)));
+    add(&mut families, WATCH, watches.filter(|(_, watch)| watch.state != "off"));
+    let tools = registry.tools.report(registry).into_iter().filter(|one| one.tool.is_some());
+    let tools = tools.map(|one| (vec![label("vm", &one.vm), label("tool", one.tool())], one));
+    add(&mut families, TOOL, tools);
+
+    let latencies = live
+        .iter()
+        .filter_map(|vm| Some(histogram(of_vm(vm.name()), vm.paging.pager()?.stats().latency)));
+    let help = "How long a fetch from a store takes";
+    families.push(family("page_in_seconds", help, MetricType::HISTOGRAM, latencies.collect()));
+    families
+}
+
+fn encode(mut families: Vec<MetricFamily>) -> prometheus::Result<String> {
+    // The encoder rejects a metric that has no samples.
+    families.retain(|family| !family.get_metric().is_empty());
+    TextEncoder::new().encode_to_string(&families)
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn names_and_types_are_kept_and_labels_are_escaped() {
+        let metrics: &[Metric<f64>] = &[("a_total", "A", |it| *it), ("b", "B", |it| it / 2.0)];
+        let mut families = Vec::new();
+        add(&mut families, metrics, [(vec![label("vm", "a\"\n")], 3.0)].into_iter());
+        add(&mut families, VM, std::iter::empty());
+        let expected = r#"# HELP yagura_a_total A.
+# TYPE yagura_a_total counter
+yagura_a_total{vm="a\"\n"} 3
+# HELP yagura_b B.
+# TYPE yagura_b gauge
+yagura_b{vm="a\"\n"} 1.5
+"#;
+        assert_eq!(encode(families).unwrap(), expected);
     }
-    page
 }
