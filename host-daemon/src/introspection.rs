@@ -9,13 +9,14 @@ use tokio::sync::Mutex;
 use tokio::task::spawn_blocking;
 use tokio::time::{sleep, timeout, timeout_at};
 use yagura_api::{Log, LogLine, Memory, Process, Thread};
+use yagura_config::atomic::Durability;
 use yagura_guest_ram::{GuestRam, PAGE};
 use yagura_introspect::{Fault, GuestOs, PageClass, Result};
 use yagura_qemu::accel::Accel;
 use yagura_qemu::args::VmDir;
 
 use crate::error::Error;
-use crate::stored::{self, Durability};
+use crate::stored;
 use crate::vm::Vm;
 
 /// How many slices of RAM a picture has.
@@ -120,7 +121,7 @@ impl KernelHint {
     }
 
     pub fn save(self, dir: &VmDir) {
-        if let Err(error) = stored::save(&Self::path(dir), Self::FORMAT, &self, Durability::Daemon)
+        if let Err(error) = stored::save(&Self::path(dir), Self::FORMAT, &self, Durability::Process)
         {
             tracing::warn!(%error, "cannot save the location of the guest's kernel, so the next daemon must search for it");
         }

@@ -5,6 +5,7 @@ use std::path::PathBuf;
 use std::sync::Arc;
 
 use serde::{Deserialize, Serialize};
+use yagura_config::atomic::Durability;
 use yagura_guest_link::Transport;
 use yagura_guest_ram::RamFile;
 use yagura_migration::pager::Split;
@@ -16,7 +17,7 @@ use yagura_qemu::{Events, Process, Qmp};
 
 use crate::adopt::{Adopted, Owner};
 use crate::error::{About, Context, Error};
-use crate::stored::{self, Durability};
+use crate::stored;
 
 const FORMAT: u32 = 1;
 

@@ -1,20 +1,14 @@
 //! The daemon's own files: JSON with a format number, replaced in one step.
 
-use std::fs::{self, File};
+use std::fs;
 use std::io::{self, Write};
 use std::path::Path;
 
 use serde::Serialize;
 use serde::de::DeserializeOwned;
+use yagura_config::atomic::{AtomicFile, Durability};
 
 use crate::error::{Context, Error};
-
-/// Which crash a write must survive: the daemon's, or the host's.
-#[derive(Clone, Copy, PartialEq, Eq)]
-pub enum Durability {
-    Daemon,
-    Host,
-}
 
 pub fn save(
     path: &Path,
@@ -23,16 +17,10 @@ pub fn save(
     durability: Durability,
 ) -> Result<(), Error> {
     let write = || -> io::Result<()> {
-        let (mut json, draft) = (serde_json::to_value(value)?, path.with_added_extension("new"));
+        let mut json = serde_json::to_value(value)?;
         json["format"] = format.into();
-        let mut file = File::create(&draft)?;
-        file.write_all(&serde_json::to_vec_pretty(&json)?)?;
-        if durability == Durability::Daemon {
-            return fs::rename(&draft, path);
-        }
-        file.sync_all()?;
-        fs::rename(&draft, path)?;
-        File::open(path.with_file_name(""))?.sync_all()
+        let bytes = serde_json::to_vec_pretty(&json)?;
+        AtomicFile::new(path, durability).write(|file| file.write_all(&bytes))
     };
     write().at(path)
 }

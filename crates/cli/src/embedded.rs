@@ -7,6 +7,7 @@ use std::os::unix::fs::PermissionsExt;
 use std::path::{Path, PathBuf};
 
 use anyhow::{Result, anyhow, ensure};
+use yagura_config::atomic::{AtomicFile, Durability};
 use yagura_lab::Embedded;
 
 pub const SHIM: &[u8] = include_bytes!(concat!(env!("OUT_DIR"), "/libyagura_shim.so"));
@@ -46,9 +47,9 @@ fn unpack(name: &str, contents: &[u8]) -> Result<PathBuf> {
 
 fn write(dir: &Path, path: &Path, contents: &[u8]) -> io::Result<()> {
     fs::create_dir_all(dir)?;
-    let mut temporary = tempfile::NamedTempFile::new_in(dir)?;
-    temporary.write_all(contents)?;
-    fs::set_permissions(&temporary, Permissions::from_mode(0o755))?;
-    temporary.persist(path)?;
-    Ok(())
+    AtomicFile::new(path, Durability::Process).mode(0o600).write(|file| {
+        file.write_all(contents)?;
+        // Whatever the umask is.
+        file.set_permissions(Permissions::from_mode(0o755))
+    })
 }

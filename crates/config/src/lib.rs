@@ -2,6 +2,7 @@
 
 #![forbid(unsafe_code)]
 
+pub mod atomic;
 mod parse;
 mod units;
 

@@ -10,15 +10,16 @@
 //! A label is written after its page, and cleared before its slot is used again.
 
 use std::collections::BTreeSet;
-use std::fs::{self, File};
+use std::fs::File;
 use std::io;
-use std::os::unix::fs::{FileExt, OpenOptionsExt};
+use std::os::unix::fs::FileExt;
 use std::path::Path;
 use std::sync::Mutex;
 use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
 
 use rustc_hash::FxHashMap;
 use rustix::fs::{FallocateFlags, fallocate};
+use yagura_config::atomic::{AtomicFile, Durability};
 
 use crate::{Error, Key, PAGE, Result, lock};
 
@@ -75,11 +76,11 @@ pub fn store_error(error: io::Error) -> Error {
 
 impl PageFile {
     pub fn create(path: &Path) -> io::Result<Self> {
-        let temp_file = path.with_extension("new");
-        let file =
-            File::options().write(true).create(true).truncate(true).mode(0o600).open(&temp_file)?;
-        file.write_all_at([MAGIC, FORMAT, 0].map(u64::to_le_bytes).as_flattened(), 0)?;
-        fs::rename(temp_file, path).and_then(|()| Self::open(path))
+        let header = [MAGIC, FORMAT, 0].map(u64::to_le_bytes);
+        AtomicFile::new(path, Durability::Process)
+            .mode(0o600)
+            .write(|file| file.write_all_at(header.as_flattened(), 0))?;
+        Self::open(path)
     }
 
     pub fn open(path: &Path) -> io::Result<Self> {

@@ -2,10 +2,11 @@
 
 use std::fs::{self, DirBuilder, File};
 use std::io::{self, Read, Seek};
-use std::os::unix::fs::{DirBuilderExt, OpenOptionsExt};
+use std::os::unix::fs::DirBuilderExt;
 use std::path::Path;
 
 use rustix::fs::{SeekFrom, seek};
+use yagura_config::atomic::{AtomicFile, Durability};
 
 use crate::folder::space_files;
 
@@ -15,27 +16,25 @@ pub fn copy_spaces(from: &Path, to: &Path) -> io::Result<()> {
         DirBuilder::new().recursive(true).mode(0o700).create(to)?;
         let target = to.join(source.file_name().unwrap_or_default());
         if !target.try_exists()? {
-            let temp_file = target.with_extension("new");
-            copy_sparse(&source, &temp_file).inspect_err(|_| _ = fs::remove_file(&temp_file))?;
-            fs::rename(temp_file, target)?;
-            File::open(to)?.sync_all()?;
+            AtomicFile::new(&target, Durability::Host)
+                .mode(0o600)
+                .write(|file| copy_sparse(&source, file))?;
         }
     }
     Ok(())
 }
 
-fn copy_sparse(from: &Path, to: &Path) -> io::Result<()> {
+fn copy_sparse(from: &Path, to: &mut File) -> io::Result<()> {
     let (mut from, mut end) = (File::open(from)?, 0);
-    let mut to = File::options().write(true).create(true).truncate(true).mode(0o600).open(to)?;
     to.set_len(from.metadata()?.len())?;
     loop {
         let start = match seek(&from, SeekFrom::Data(end)) {
-            Err(rustix::io::Errno::NXIO) => return to.sync_all(),
+            Err(rustix::io::Errno::NXIO) => return Ok(()),
             start => start?,
         };
         end = seek(&from, SeekFrom::Hole(start))?;
         from.seek(io::SeekFrom::Start(start)).and(to.seek(io::SeekFrom::Start(start)))?;
-        io::copy(&mut (&from).take(end - start), &mut to)?;
+        io::copy(&mut (&from).take(end - start), to)?;
     }
 }
 

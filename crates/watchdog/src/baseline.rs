@@ -2,7 +2,7 @@
 //!
 //! It is stored as a line of JSON, and then the bytes of each unit's spans.
 
-use std::fs::{self, File};
+use std::fs::File;
 use std::io::{BufRead, BufReader, Read, Write};
 use std::path::Path;
 
@@ -11,6 +11,7 @@ use rustix::fs::{SealFlags, fcntl_add_seals};
 use serde::{Deserialize, Serialize};
 use yagura_checks::input::{Plan, Site, Span};
 use yagura_checks::{CheckInput, is_mutex_held, modules, patches};
+use yagura_config::atomic::{AtomicFile, Durability};
 use yagura_guest_ram::GuestRam;
 use yagura_introspect::Query;
 
@@ -125,15 +126,14 @@ impl Baseline {
     }
 
     pub(crate) fn save(&self, folder: &Path) -> Result<()> {
-        let temporary = folder.join(FILE).with_added_extension("new");
-        let write = || {
-            let mut file = File::create(&temporary)?;
+        let fill = |file: &mut File| {
             file.write_all(&serde_json::to_vec(&self.header)?)?;
             file.write_all(b"\n")?;
-            file.write_all(self.check_input().bytes)?;
-            fs::rename(&temporary, folder.join(FILE))
+            file.write_all(self.check_input().bytes)
         };
-        write().inspect_err(|_| _ = fs::remove_file(&temporary)).context("write the baseline file")
+        AtomicFile::new(&folder.join(FILE), Durability::Process)
+            .write(fill)
+            .context("write the baseline file")
     }
 
     fn assemble(

@@ -1,16 +1,17 @@
 //! The migration journal. Each entry is one file, and outlives both the daemon and the VM that it
 //! is about.
 
-use std::fs::{self, File};
+use std::fs;
 use std::path::{Path, PathBuf};
 
 use serde::de::DeserializeOwned;
 use serde::{Deserialize, Serialize};
+use yagura_config::atomic::{self, Durability};
 use yagura_migration::pager::Split;
 use yagura_migration::switchover::{DestinationPhase, SourcePhase};
 
 use crate::error::{Context, Error};
-use crate::stored::{self, Durability};
+use crate::stored;
 
 /// The journal's subfolder in the state folder.
 const DIR: &str = "moves";
@@ -86,7 +87,7 @@ impl JournalEntry for Outgoing {
     /// If a lost commit is read back as `Stopped`, the source sends an abort, which a destination
     /// that runs the VM ignores.
     fn durability(&self) -> Durability {
-        if self.phase == SourcePhase::Committed { Durability::Daemon } else { Durability::Host }
+        if self.phase == SourcePhase::Committed { Durability::Process } else { Durability::Host }
     }
 }
 
@@ -95,7 +96,7 @@ impl JournalEntry for Incoming {
 
     fn durability(&self) -> Durability {
         if matches!(self.phase, DestinationPhase::Ready | DestinationPhase::Running) {
-            Durability::Daemon
+            Durability::Process
         } else {
             Durability::Host
         }
@@ -137,8 +138,7 @@ impl MigrationJournal {
     /// Removes an entry durably. One that reappeared after a crash could delete pages that are in
     /// use by then.
     pub fn remove<N: JournalEntry>(&self, id: &str) {
-        let _ = fs::remove_file(self.path::<N>(id));
-        let _ = File::open(&self.0).and_then(|dir| dir.sync_all());
+        let _ = atomic::remove_durably(&self.path::<N>(id));
     }
 
     /// The entry of a committed migration, under which a VM of this name may still be started on

@@ -12,6 +12,7 @@ use std::time::{Duration, Instant};
 
 use serde::{Deserialize, Serialize};
 use tokio::time::timeout;
+use yagura_config::atomic::Durability;
 use yagura_qemu::args::VmDir;
 use yagura_scheduler::{ManualHoldChange, ProcessId};
 use yagura_wire::link::{Process, Welcome};
@@ -19,7 +20,7 @@ use yagura_wire::text::printable;
 
 use crate::error::Error;
 use crate::lock;
-use crate::stored::{self, Durability};
+use crate::stored;
 use crate::vm::Vm;
 
 const FORMAT: u32 = 1;
@@ -48,7 +49,7 @@ impl Stored {
             let _ = std::fs::remove_file(Self::path(dir));
             return Ok(());
         }
-        stored::save(&Self::path(dir), FORMAT, self, Durability::Daemon)
+        stored::save(&Self::path(dir), FORMAT, self, Durability::Process)
     }
 }
 

@@ -11,13 +11,14 @@ use std::sync::Arc;
 
 use serde::{Deserialize, Serialize};
 use tokio::task::spawn_blocking;
+use yagura_config::atomic::Durability;
 use yagura_guest_ram::{Access, GuestRam, Pin};
 use yagura_introspect::{Mailbox, Signal, TargetTask};
 use yagura_qemu::args::VmDir;
 use yagura_qemu::{Process, Qmp, QtestClient};
 
 use crate::error::{About, Error};
-use crate::stored::{self, Durability};
+use crate::stored;
 
 const FORMAT: u32 = 1;
 
@@ -102,7 +103,7 @@ impl SignalJournal {
         }
         self.entry = entry;
         if let Some(entry) = &self.entry {
-            return stored::save(&self.file, FORMAT, entry, Durability::Daemon);
+            return stored::save(&self.file, FORMAT, entry, Durability::Process);
         }
         self.pin = None;
         let _ = std::fs::remove_file(&self.file);

@@ -22,6 +22,7 @@ use serde::{Deserialize, Serialize};
 use tokio::sync::{oneshot, watch};
 use tokio::task::block_in_place;
 use tokio::time::sleep;
+use yagura_config::atomic::Durability;
 use yagura_scheduler::{Engine, Policy};
 use yagura_wire::backoff::Backoff;
 
@@ -31,7 +32,7 @@ pub use self::journal::{SignalJournal, Step};
 pub use self::signals::{PauseGuard, Signals};
 use crate::error::Error;
 use crate::lock;
-use crate::stored::{self, Durability};
+use crate::stored;
 use crate::vm::Vm;
 
 const FILE: &str = "sched.json";

@@ -13,13 +13,14 @@ use serde::{Deserialize, Serialize};
 use tokio::sync::watch;
 use tokio::task::{JoinHandle, block_in_place};
 use yagura_api::Coverage;
+use yagura_config::atomic::Durability;
 use yagura_qemu::spec::{NAME_RULE, is_valid_name};
 use yagura_scheduler::Pattern;
 
 use self::record::{Record, now_ms};
 use crate::lock;
 use crate::registry::Registry;
-use crate::stored::{self, Durability};
+use crate::stored;
 use crate::vm::Vm;
 use crate::vm::heartbeat::NO_ANSWER;
 
@@ -179,7 +180,7 @@ impl Tools {
         let history = CoverageHistory { saved_ms: now_ms(), ..lock(&self.history).clone() };
         if history.records.is_empty() {
             let _ = std::fs::remove_file(&self.file);
-        } else if let Err(error) = stored::save(&self.file, FORMAT, &history, Durability::Daemon) {
+        } else if let Err(error) = stored::save(&self.file, FORMAT, &history, Durability::Process) {
             tracing::warn!(%error, "cannot save the coverage history of the standing tools");
         }
     }

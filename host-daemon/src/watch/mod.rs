@@ -12,6 +12,7 @@ pub use machine::{end_pause, has_paused};
 use tokio::task::block_in_place;
 use tokio::time::sleep;
 use yagura_api::StartWatchRequest;
+use yagura_config::atomic::Durability;
 use yagura_qemu::accel::Accel;
 use yagura_qemu::args::VmDir;
 use yagura_watchdog::monitor::Launcher;
@@ -22,7 +23,7 @@ use yagura_watchdog::{
 use crate::Config;
 use crate::error::{About, Error};
 use crate::lock;
-use crate::stored::{self, Durability};
+use crate::stored;
 use crate::users::Role;
 use crate::vm::Vm;
 

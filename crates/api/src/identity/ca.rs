@@ -11,6 +11,7 @@ use rcgen::{
     ExtendedKeyUsagePurpose, IsCa, Issuer, KeyIdMethod, KeyPair, KeyUsagePurpose,
     RevokedCertParams, SerialNumber, date_time_ymd,
 };
+use yagura_config::atomic::{AtomicFile, Durability};
 
 use super::{Cause, Error, REVOKED, Role, save};
 
@@ -84,9 +85,8 @@ pub fn revoke(ca_file: &Path, name: &str, keeps_newest: bool) -> Result<(PathBuf
             key_identifier_method: KeyIdMethod::Sha256,
         };
         let file = ca_file.with_file_name(REVOKED);
-        let temp_file = file.with_added_extension("new");
-        fs::write(&temp_file, list.signed_by(&issuer)?.pem()?)
-            .and_then(|()| fs::rename(temp_file, &file))?;
+        let pem = list.signed_by(&issuer)?.pem()?;
+        AtomicFile::new(&file, Durability::Process).write(|file| file.write_all(pem.as_bytes()))?;
         Ok((file, issued.len()))
     };
     revoke().map_err(|cause| Error::Revoke(ca_file.into(), cause))

@@ -18,6 +18,7 @@ use rustls::pki_types::pem::PemObject;
 use rustls::pki_types::{CertificateDer, CertificateRevocationListDer, PrivateKeyDer, ServerName};
 use rustls::server::WebPkiClientVerifier;
 use rustls::{ClientConfig, RootCertStore, ServerConfig};
+use yagura_config::atomic::{AtomicFile, Durability};
 
 pub use self::ca::{enrol, revoke};
 
@@ -185,10 +186,10 @@ impl Configs {
 pub fn save(file: &Path, pem: &str) -> io::Result<()> {
     let dir = std::path::absolute(file)?.with_file_name("");
     DirBuilder::new().recursive(true).mode(0o755).create(&dir)?;
-    let mut temp_file = tempfile::NamedTempFile::new_in(dir)?;
-    temp_file.write_all(pem.as_bytes())?;
-    temp_file.as_file().sync_all()?;
-    temp_file.persist_noclobber(file).map(drop).map_err(|error| error.error)
+    AtomicFile::new(file, Durability::Process).mode(0o600).no_clobber().write(|file| {
+        // A crash of the host may lose the file, but must not leave an empty one in its place.
+        file.write_all(pem.as_bytes()).and_then(|()| file.sync_all())
+    })
 }
 
 /// Issues a certificate from the CA in `dir` without saving it, for tests and benchmarks.
