@@ -2,10 +2,11 @@
 
 use std::path::PathBuf;
 
-use serde_json::{Value, json};
+use serde_json::json;
 use yagura_libvirt::Domain;
 use yagura_wire::text::printable;
 
+use crate::commands::{self, BlockInfo, BlockNode, Command, Image, QueryNamedBlockNodes, Scalar};
 use crate::{Error, Qmp};
 
 const DMA: &str = "lets hardware write to guest memory, so that memory cannot be tracked or paged";
@@ -45,14 +46,6 @@ pub struct DeviceInventory {
     pub split_blocker: Option<String>,
 }
 
-fn list(value: &Value) -> impl Iterator<Item = &Value> {
-    value.as_array().into_iter().flatten()
-}
-
-fn text(value: &Value) -> &str {
-    value.as_str().unwrap_or_default()
-}
-
 fn device_blocker(devices: &[(String, String)]) -> Option<String> {
     devices.iter().filter(|(id, _)| id != "yagura-link").find_map(|(_, kind)| {
         let (_, why) = DEVICES.iter().find(|(start, _)| kind.starts_with(start))?;
@@ -62,40 +55,41 @@ fn device_blocker(devices: &[(String, String)]) -> Option<String> {
 
 /// Whether an image of `query-block` is this file, or is stacked on it. Where QEMU cannot give an image
 /// a plain name, it gives its options in JSON.
-fn has_file(image: &Value, file: &str) -> bool {
-    let name = text(&image["filename"]);
+fn has_file(image: Option<&Image>, file: &str) -> bool {
+    let Some(Image { filename: name, backing_image, .. }) = image else { return false };
     let is_among_options = || name.starts_with("json:") && name.contains(&json!(file).to_string());
-    !image.is_null()
-        && (name == file || is_among_options() || has_file(&image["backing-image"], file))
+    name == file || is_among_options() || has_file(backing_image.as_deref(), file)
 }
 
 /// Whether the file is a backing file of this image. What lies under a filter, such as copy-on-read, is
 /// reported in the same way, and is written to.
-fn is_backing(image: &Value, file: &str) -> bool {
-    match text(&image["format"]) {
-        "qcow2" | "qcow" | "qed" | "vmdk" => has_file(&image["backing-image"], file),
-        _ => !image.is_null() && is_backing(&image["backing-image"], file),
+fn is_backing(image: Option<&Image>, file: &str) -> bool {
+    let Some(Image { format, backing_image, .. }) = image else { return false };
+    match format.as_str() {
+        "qcow2" | "qcow" | "qed" | "vmdk" => has_file(backing_image.as_deref(), file),
+        _ => is_backing(backing_image.as_deref(), file),
     }
 }
 
-fn files(nodes: &Value) -> impl Iterator<Item = &str> {
-    let is_local = |node: &&Value| ["file", "host_device"].contains(&text(&node["drv"]));
-    list(nodes).filter(is_local).map(|node| text(&node["file"]))
+fn files(nodes: &[BlockNode]) -> impl Iterator<Item = &str> {
+    let is_local = |node: &&BlockNode| ["file", "host_device"].contains(&&*node.drv);
+    nodes.iter().filter(is_local).map(|node| &*node.file)
 }
 
 /// The files behind a domain's disks, firmware and NVRAM.
 pub async fn image_files(domain: &Domain) -> Result<Vec<PathBuf>, Error> {
-    let query = json!({ "execute": "query-named-block-nodes", "arguments": { "flat": true } });
-    Ok(files(&domain.monitor(&query).await?["return"]).map(Into::into).collect())
+    let arguments = QueryNamedBlockNodes { flat: true }.arguments();
+    let query = json!({ "execute": QueryNamedBlockNodes::NAME, "arguments": arguments });
+    let nodes: Vec<BlockNode> = commands::parse(&domain.monitor(&query).await?["return"]);
+    Ok(files(&nodes).map(Into::into).collect())
 }
 
-/// `nodes` are from `query-named-block-nodes`, and `drives` from `query-block`.
-fn disks(nodes: &Value, drives: &Value) -> Vec<(PathBuf, bool)> {
-    let is_flash = |drive: &Value| text(&drive["qdev"]).starts_with("/machine/system.flash");
+fn disks(nodes: &[BlockNode], drives: &[BlockInfo]) -> Vec<(PathBuf, bool)> {
+    let is_flash = |drive: &BlockInfo| drive.qdev.starts_with("/machine/system.flash");
     let describe = |file: &str| {
-        let users = || list(drives).filter(|drive| has_file(&drive["inserted"]["image"], file));
-        let only_reads = |drive: &Value| {
-            drive["inserted"]["ro"] == true || is_backing(&drive["inserted"]["image"], file)
+        let users = || drives.iter().filter(|drive| has_file(drive.inserted.image.as_ref(), file));
+        let only_reads = |drive: &BlockInfo| {
+            drive.inserted.ro || is_backing(drive.inserted.image.as_ref(), file)
         };
         let is_read_only = users().count() > 0 && users().all(only_reads);
         (!users().any(is_flash)).then(|| (file.into(), is_read_only))
@@ -127,10 +121,9 @@ impl Qmp {
     pub(crate) async fn devices(&self) -> Result<Vec<(String, String)>, Error> {
         let mut devices = Vec::new();
         for path in ["/machine/peripheral", "/machine/peripheral-anon"] {
-            for child in list(&self.execute("qom-list", json!({ "path": path })).await?) {
-                let kind =
-                    text(&child["type"]).strip_prefix("child<").and_then(|k| k.strip_suffix('>'));
-                devices.extend(kind.map(|kind| (text(&child["name"]).into(), kind.into())));
+            for child in self.call(commands::QomList { path }).await? {
+                let kind = child.kind.strip_prefix("child<").and_then(|k| k.strip_suffix('>'));
+                devices.extend(kind.map(|kind| (child.name, kind.into())));
             }
         }
         Ok(devices)
@@ -138,21 +131,25 @@ impl Qmp {
 
     /// `qemu_args` are those from the VM file.
     pub async fn device_inventory(&self, qemu_args: &[String]) -> Result<DeviceInventory, Error> {
-        let (devices, backends) = (self.devices().await?, self.run("query-memdev").await?);
-        let nodes = self.execute("query-named-block-nodes", json!({ "flat": true })).await?;
-        let (networks, migration) =
-            (self.hmp("info network").await?, self.run("query-migrate").await?);
+        let devices = self.devices().await?;
+        let backends = self.call(commands::QueryMemdev {}).await?;
+        let nodes = self.call(QueryNamedBlockNodes { flat: true }).await?;
+        let networks = self.hmp("info network").await?;
+        let migration = self.call(commands::QueryMigrate {}).await?;
         let machine =
-            self.execute("qom-get", json!({ "path": "/machine", "property": "type" })).await?;
-        let (version, drives) = (self.run("query-version").await?, self.run("query-block").await?);
-        let number = |part| version["qemu"][part].as_u64().unwrap_or(0) as u32;
-        let version = (number("major"), number("minor"));
+            match self.call(commands::QomGet { path: "/machine", property: "type" }).await? {
+                Scalar::Text(machine) => machine,
+                _ => String::new(),
+            };
+        let version = self.call(commands::QueryVersion {}).await?.qemu;
+        let version = (version.major, version.minor);
+        let drives = self.call(commands::QueryBlock {}).await?;
 
         let network = NETWORKS.iter().find(|(sign, _)| networks.contains(sign));
-        let disk = DISKS.iter().find(|(driver, _)| list(&nodes).any(|node| node["drv"] == *driver));
-        let shared = list(&backends).filter(|b| b["share"] == true).count() > 1;
+        let disk = DISKS.iter().find(|(driver, _)| nodes.iter().any(|node| node.drv == *driver));
+        let shared = backends.iter().filter(|b| b.share).count() > 1;
         // The link's own device is swapped for one that can migrate.
-        let blocker = list(&migration["blocked-reasons"]).map(text).find(|why| {
+        let blocker = migration.blocked_reasons.iter().find(|why| {
             !["vhost-user-vsock", "VHOST_USER_PROTOCOL_F_LOG_SHMFD"]
                 .iter()
                 .any(|ours| why.contains(ours))
@@ -170,11 +167,11 @@ impl Qmp {
             .or(blocker.map(|why| format!("QEMU reports a migration blocker: {why}")));
 
         let locks = qemu_args.iter().any(|arg| arg.contains("mem-lock=on"));
-        let preallocates = list(&backends).any(|b| b["share"] == true && b["prealloc"] == true);
+        let preallocates = backends.iter().any(|b| b.share && b.prealloc);
         let setting = preallocates.then_some("prealloc=on").or(locks.then_some("mem-lock=on"));
 
         Ok(DeviceInventory {
-            machine_type: text(&machine).trim_end_matches("-machine").into(),
+            machine_type: machine.trim_end_matches("-machine").into(),
             version,
             disks: disks(&nodes, &drives),
             balloon: devices.iter().any(|(_, kind)| kind.starts_with("virtio-balloon")),
@@ -192,7 +189,7 @@ mod tests {
     #[test]
     fn backing_files_are_read_only_and_flash_is_not_listed() {
         let files = ["/top", "/middle", "/base", "/iso", "/vars", "/data"];
-        let nodes = Value::from_iter(files.map(|file| json!({ "drv": "file", "file": file })));
+        let nodes = files.map(|file| commands::parse(&json!({ "drv": "file", "file": file })));
         let base = json!({ "filename": "/base" });
         let middle = json!({ "filename": r#"json:{"file": {"filename": "/middle"}}"#, "backing-image": base });
         let top = json!({ "filename": "/top", "format": "qcow2", "backing-image": middle });
@@ -205,7 +202,7 @@ mod tests {
         let expected =
             [("/top", false), ("/middle", true), ("/base", true), ("/iso", true), ("/data", false)];
         assert_eq!(
-            disks(&nodes, &drives),
+            disks(&nodes, &commands::parse::<Vec<_>>(&drives)),
             expected.map(|(file, read_only)| (file.into(), read_only))
         );
     }

@@ -2,6 +2,7 @@
 
 pub mod accel;
 pub mod args;
+pub mod commands;
 mod fd_passing;
 mod freeze;
 pub mod inventory;

@@ -3,11 +3,13 @@
 use std::os::fd::AsFd;
 use std::os::unix::net::UnixListener;
 
-use serde_json::json;
 use tokio::time::{Instant, sleep};
 use yagura_wire::endpoints::PROXY_PORT_NAME;
 
 use crate::args::{VmDir, link_bus};
+use crate::commands::{
+    ChardevAdd, ChardevBackend, ChardevRemove, DeviceAdd, DeviceDel, Driver, SocketAddress,
+};
 use crate::migrate::POLL;
 use crate::qmp::MONITOR_TIMEOUT;
 use crate::spec::VmSpec;
@@ -26,7 +28,7 @@ impl Qmp {
         };
         if is_vhost().await? {
             // QEMU refuses this while the guest is still handling an earlier unplug request.
-            let _ = self.execute("device_del", json!({ "id": "yagura-link" })).await;
+            let _ = self.call(DeviceDel { id: "yagura-link" }).await;
             let deadline = Instant::now() + MONITOR_TIMEOUT;
             while is_vhost().await? {
                 if Instant::now() > deadline {
@@ -47,8 +49,8 @@ impl Qmp {
     }
 
     pub async fn remove_link(&self) -> Result<(), Error> {
-        self.execute("device_del", json!({ "id": "yagura-link" })).await?;
-        self.execute("device_del", json!({ "id": "yagura-serial" })).await?;
+        self.call(DeviceDel { id: "yagura-link" }).await?;
+        self.call(DeviceDel { id: "yagura-serial" }).await?;
         self.remove_chardev().await
     }
 
@@ -59,8 +61,7 @@ impl Qmp {
     async fn remove_chardev(&self) -> Result<(), Error> {
         // The old device lingers a moment, and keeps its slot and its socket busy.
         let deadline = Instant::now() + MONITOR_TIMEOUT;
-        while let Err(error) = self.execute("chardev-remove", json!({ "id": "yagura-link" })).await
-        {
+        while let Err(error) = self.call(ChardevRemove { id: "yagura-link" }).await {
             if !error.to_string().contains("busy") {
                 break;
             }
@@ -81,17 +82,14 @@ impl Qmp {
         // QEMU can no longer create a file in the VM's folder, so it is passed the listener.
         let _ = std::fs::remove_file(dir.serial_link());
         self.pass_fd("yagura-link", UnixListener::bind(dir.serial_link())?.as_fd()).await?;
-        let addr = json!({ "type": "fd", "data": { "str": "yagura-link" } });
-        let backend =
-            json!({ "type": "socket", "data": { "addr": addr, "server": true, "wait": false } });
-        self.execute("chardev-add", json!({ "id": "yagura-link", "backend": backend })).await?;
+        let addr = SocketAddress::Fd { str: "yagura-link" };
+        let backend = ChardevBackend::Socket { addr, server: true, wait: false };
+        self.call(ChardevAdd { id: "yagura-link", backend }).await?;
         if self.kind_of("yagura-serial").await?.is_none() {
             let mut added = Ok(());
-            for bus in buses {
-                let mut serial =
-                    json!({ "driver": "virtio-serial-pci", "id": "yagura-serial", "max_ports": 2 });
-                bus.inspect(|&bus| serial["bus"] = bus.into());
-                added = self.execute("device_add", serial).await.map(drop);
+            for &bus in buses {
+                let driver = Driver::VirtioSerialPci { max_ports: 2 };
+                added = self.call(DeviceAdd { id: "yagura-serial", bus, driver }).await.map(drop);
                 if added.is_ok() {
                     break;
                 }
@@ -100,10 +98,9 @@ impl Qmp {
                 return self.remove_chardev().await.and(added);
             }
         }
-        let port = json!({
-            "driver": "virtserialport", "bus": "yagura-serial.0", "id": "yagura-link",
-            "chardev": "yagura-link", "name": PROXY_PORT_NAME,
-        });
-        self.execute("device_add", port).await.map(drop)
+        let driver = Driver::Virtserialport { chardev: "yagura-link", name: PROXY_PORT_NAME };
+        self.call(DeviceAdd { id: "yagura-link", bus: Some("yagura-serial.0"), driver })
+            .await
+            .map(drop)
     }
 }

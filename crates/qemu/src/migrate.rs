@@ -5,10 +5,10 @@ use std::os::fd::AsFd;
 use std::os::unix::net::UnixStream;
 use std::time::{Duration, SystemTime};
 
-use serde_json::{Value, json};
 use tokio::time::{Instant, sleep, timeout};
 use yagura_wire::text::printable;
 
+use crate::commands::{self, Capability, Command, Parameter};
 use crate::qmp::{MONITOR_TIMEOUT, is_under_way};
 use crate::stream::IN_FLIGHT;
 use crate::{DeviceStream, Error, Qmp};
@@ -30,8 +30,8 @@ impl Qmp {
         if self.capability(CAPABILITIES[0]).await? == Some(true) {
             self.set_capabilities(&CAPABILITIES[..1], false).await?;
         }
-        if self.run("query-migrate-parameters").await?["tls-creds"] == SAVE_BLOCKER {
-            self.execute("migrate-set-parameters", json!({ "tls-creds": "" })).await?;
+        if self.call(commands::QueryMigrateParameters {}).await?.tls_creds == SAVE_BLOCKER {
+            self.set_parameter(Parameter::TlsCreds("")).await?;
         }
         Ok(())
     }
@@ -40,7 +40,7 @@ impl Qmp {
     /// one start if its job fails or our connection closes. So QEMU first gets TLS credentials that do not exist, on
     /// which a save fails. libvirt clears them for a migration, and puts them back if that fails.
     pub(crate) async fn ignore_shared(&self) -> Result<(), Error> {
-        self.execute("migrate-set-parameters", json!({ "tls-creds": SAVE_BLOCKER })).await?;
+        self.set_parameter(Parameter::TlsCreds(SAVE_BLOCKER)).await?;
         self.set_capabilities(&CAPABILITIES[..1], true).await
     }
 
@@ -61,19 +61,26 @@ impl Qmp {
 
     /// Whether a migration capability is on. `None` if this QEMU does not have it.
     pub(crate) async fn capability(&self, name: &str) -> Result<Option<bool>, Error> {
-        let all = self.run("query-migrate-capabilities").await?;
-        let found = all.as_array().into_iter().flatten().find(|one| one["capability"] == name);
-        Ok(found.map(|one| one["state"] == true))
+        let all = self.call(commands::QueryMigrateCapabilities {}).await?;
+        Ok(all.iter().find(|one| one.capability == name).map(|one| one.state))
     }
 
     pub(crate) async fn set_capabilities(&self, names: &[&str], on: bool) -> Result<(), Error> {
-        let capabilities: Vec<_> =
-            names.iter().map(|name| json!({ "capability": name, "state": on })).collect();
-        let arguments = json!({ "capabilities": capabilities });
-        self.execute("migrate-set-capabilities", arguments).await.map(drop)
+        let capabilities =
+            names.iter().map(|&capability| Capability { capability, state: on }).collect();
+        self.call(commands::MigrateSetCapabilities { capabilities }).await.map(drop)
     }
 
-    async fn open_stream(&self, command: &str, capabilities: &[&str]) -> Result<UnixStream, Error> {
+    async fn set_parameter(&self, parameter: Parameter<'_>) -> Result<(), Error> {
+        self.call(commands::MigrateSetParameters { parameter }).await.map(drop)
+    }
+
+    /// `command` is given the URI of the stream.
+    async fn open_stream<C: Command>(
+        &self,
+        command: impl FnOnce(String) -> C,
+        capabilities: &[&str],
+    ) -> Result<UnixStream, Error> {
         let (ours, theirs) = UnixStream::pair()?;
         rustix::net::sockopt::set_socket_send_buffer_size(&theirs, IN_FLIGHT)
             .map_err(io::Error::from)?;
@@ -81,14 +88,14 @@ impl Qmp {
         ours.set_write_timeout(Some(MONITOR_TIMEOUT))?;
         self.set_capabilities(capabilities, true).await?;
         self.pass_fd(STREAM, theirs.as_fd()).await?;
-        self.execute(command, json!({ "uri": format!("fd:{STREAM}") })).await?;
+        self.call(command(format!("fd:{STREAM}"))).await?;
         Ok(ours)
     }
 
     /// Starts sending. QEMU goes on to stop the VM, and then waits for [`Self::save_devices`].
     pub async fn start_outgoing(&self) -> Result<DeviceStream, Error> {
-        self.execute("migrate-set-parameters", json!({ "max-bandwidth": 1u64 << 40 })).await?;
-        let socket = self.open_stream("migrate", &CAPABILITIES).await?;
+        self.set_parameter(Parameter::MaxBandwidth(1 << 40)).await?;
+        let socket = self.open_stream(|uri| commands::Migrate { uri }, &CAPABILITIES).await?;
         Ok(DeviceStream::new(socket))
     }
 
@@ -100,13 +107,14 @@ impl Qmp {
 
     /// QEMU may not answer before its [`DeviceStream`] has been read to the end.
     pub async fn save_devices(&self) -> Result<(), Error> {
-        self.execute("migrate-continue", json!({ "state": "pre-switchover" })).await.map(drop)
+        self.call(commands::MigrateContinue { state: "pre-switchover" }).await.map(drop)
     }
 
     /// Returns where to write the source's stream. With `late_disks`, the disks are left alone until
     /// the VM is resumed, so that the source can still take them back.
     pub async fn start_incoming(&self, late_disks: bool) -> Result<UnixStream, Error> {
-        self.open_stream("migrate-incoming", &CAPABILITIES[..3 + usize::from(late_disks)]).await
+        let capabilities = &CAPABILITIES[..3 + usize::from(late_disks)];
+        self.open_stream(|uri| commands::MigrateIncoming { uri }, capabilities).await
     }
 
     /// Waits until all devices are saved, or loaded.
@@ -125,12 +133,25 @@ impl Qmp {
         if ended.map(|migration| migration.status == wanted).map_err(|_| Error::Closed)? {
             return Ok(());
         }
-        let report = self.run("query-migrate").await?;
+        let report = self.call(commands::QueryMigrate {}).await?;
         Err(Error::Migration(printable(
-            report["error-desc"]
-                .as_str()
+            report
+                .error_desc
+                .as_deref()
                 .unwrap_or("the migration failed or was cancelled, and QEMU gave no reason"),
         )))
+    }
+
+    /// Has the guest's network cards announce their addresses, so that switches learn where it is now.
+    pub async fn announce_self(&self) -> Result<(), Error> {
+        self.call(commands::AnnounceSelf { initial: 50, max: 550, rounds: 5, step: 100 })
+            .await
+            .map(drop)
+    }
+
+    /// Tells QEMU to cancel its migration. [`Self::roll_back`] also waits for that, and undoes the settings.
+    pub async fn cancel_migration(&self) -> Result<(), Error> {
+        self.call(commands::MigrateCancel {}).await.map(drop)
     }
 
     /// Undoes an outgoing migration at whatever stage, even one that is complete.
@@ -142,7 +163,7 @@ impl Qmp {
                 let _ = self.end_migration().await;
                 domain.cancel_migration().await
             }
-            None => _ = self.run("migrate_cancel").await?,
+            None => self.cancel_migration().await?,
         }
         let deadline = Instant::now() + MONITOR_TIMEOUT;
         // QEMU refuses this until the migration has ended.
@@ -156,15 +177,14 @@ impl Qmp {
             sleep(POLL).await;
         }
         if resume && ["paused", "postmigrate"].contains(&&*self.status().await?) {
-            self.run("cont").await?;
+            self.resume().await?;
         }
         Ok(())
     }
 
     /// The id of each vCPU's thread.
     pub async fn vcpus(&self) -> Result<Vec<u32>, Error> {
-        let cpus = self.run("query-cpus-fast").await?;
-        let thread = |cpu: &Value| u32::try_from(cpu["thread-id"].as_u64()?).ok();
-        Ok(cpus.as_array().into_iter().flatten().filter_map(thread).collect())
+        let cpus = self.call(commands::QueryCpusFast {}).await?;
+        Ok(cpus.iter().filter_map(|cpu| cpu.thread_id).collect())
     }
 }

@@ -8,10 +8,10 @@ use std::sync::atomic::Ordering::SeqCst;
 use std::time::Duration;
 use std::{fs, io};
 
-use serde_json::{Value, json};
 use tokio::time::{Instant, sleep};
 use yagura_wire::text::printable;
 
+use crate::commands::{self, Scalar, StatsRequest, StatsResult};
 use crate::{Error, Process, Qmp};
 
 const DRAIN_NODE: &str = "yagura-drain";
@@ -83,11 +83,14 @@ impl Qmp {
     /// node, because on a node with an I/O thread it hangs QEMU 7.2.
     pub async fn drain_disks(&self) -> Result<(), Error> {
         if !self.has_drain_node.load(SeqCst) {
-            let nodes = self.execute("query-named-block-nodes", json!({ "flat": true })).await?;
-            if !nodes.as_array().into_iter().flatten().any(|node| node["node-name"] == DRAIN_NODE) {
-                let node =
-                    json!({ "driver": "null-co", "node-name": DRAIN_NODE, "read-only": true });
-                self.execute("blockdev-add", node).await?;
+            let nodes = self.call(commands::QueryNamedBlockNodes { flat: true }).await?;
+            if !nodes.iter().any(|node| node.node_name == DRAIN_NODE) {
+                let node = commands::BlockdevAdd {
+                    driver: "null-co",
+                    node_name: DRAIN_NODE,
+                    read_only: true,
+                };
+                self.call(node).await?;
             }
             self.has_drain_node.store(true, SeqCst);
         }
@@ -102,15 +105,16 @@ impl Qmp {
 
     /// Removes the node that [`Self::drain_disks`] has added, if it has.
     pub async fn end_drain(&self) {
-        let _ = self.execute("blockdev-del", json!({ "node-name": DRAIN_NODE })).await;
+        let _ = self.call(commands::BlockdevDel { node_name: DRAIN_NODE }).await;
     }
 
     /// Whether a boolean property of the vCPUs is on. One that this QEMU lacks is off.
     pub(crate) async fn cpu_has(&self, property: &str) -> Result<bool, Error> {
-        let path = self.run("query-cpus-fast").await?[0]["qom-path"].take();
-        match self.execute("qom-get", json!({ "path": path, "property": property })).await {
+        let cpus = self.call(commands::QueryCpusFast {}).await?;
+        let Some(cpu) = cpus.first() else { return Ok(false) };
+        match self.call(commands::QomGet { path: &cpu.qom_path, property }).await {
             Err(Error::Refused { .. }) => Ok(false),
-            value => Ok(value? == true),
+            value => Ok(value? == Scalar::Bool(true)),
         }
     }
 
@@ -120,21 +124,17 @@ impl Qmp {
     }
 
     async fn nesting(&self) -> Result<Vec<Nesting>, Error> {
-        let provider = json!({ "provider": "kvm", "names": ["guest_mode", "nested_run"] });
-        let all = self.execute("query-stats", json!({ "target": "vcpu", "providers": [provider] }));
-        let parse = |vcpu: &Value| {
-            let find = |name: &str| {
-                Some(&vcpu["stats"].as_array()?.iter().find(|stat| stat["name"] == name)?["value"])
-            };
+        let providers = &[StatsRequest { provider: "kvm", names: &["guest_mode", "nested_run"] }];
+        let all = self.call(commands::QueryStats { target: "vcpu", providers }).await?;
+        let parse = |vcpu: &StatsResult| {
+            let find = |name: &str| Some(&vcpu.stats.iter().find(|stat| stat.name == name)?.value);
             // A number, or from Linux 6.0 on a boolean.
-            let mode = find("guest_mode")?;
-            Some(Nesting {
-                is_inside: *mode == true || *mode == 1,
-                entries: find("nested_run")?.as_u64()?,
-            })
+            let is_inside = matches!(find("guest_mode")?, Scalar::Bool(true) | Scalar::Number(1));
+            let &Scalar::Number(entries) = find("nested_run")? else { return None };
+            Some(Nesting { is_inside, entries })
         };
-        let all = all.await?.as_array().and_then(|all| all.iter().map(parse).collect());
-        all.filter(|all: &Vec<_>| !all.is_empty())
+        let all: Option<Vec<_>> = all.iter().map(parse).collect();
+        all.filter(|all| !all.is_empty())
             .ok_or_else(|| io::Error::other("KVM reports no statistics on nested guests").into())
     }
 

@@ -16,6 +16,7 @@ use tokio::sync::{Mutex, mpsc, watch};
 use yagura_guest_ram::{GuestAddress, Region};
 use yagura_libvirt::{Domain, MonitorNotice, State};
 
+use crate::commands::{self, Command, EventMessage, EventName};
 use crate::{Error, args, mtree};
 
 pub(crate) const MONITOR_TIMEOUT: Duration = Duration::from_secs(30);
@@ -113,7 +114,7 @@ impl Qmp {
             SocketSession { writer, replies, last_id: 0 }.into(),
         ));
         tokio::spawn(read_messages(reader, reply_to, handler));
-        qmp.run("qmp_capabilities").await?;
+        qmp.call(commands::QmpCapabilities {}).await?;
         Ok((qmp, events))
     }
 
@@ -149,6 +150,18 @@ impl Qmp {
         if let Transport::Libvirt(domain) = &self.transport { Some(domain) } else { None }
     }
 
+    pub async fn call<C: Command>(&self, command: C) -> Result<C::Reply, Error> {
+        self.call_with_fds(command, &[]).await
+    }
+
+    async fn call_with_fds<C: Command>(
+        &self,
+        command: C,
+        fds: &[BorrowedFd<'_>],
+    ) -> Result<C::Reply, Error> {
+        Ok(commands::parse(&self.exchange(C::NAME, command.arguments(), fds).await?))
+    }
+
     /// Runs a command that takes no arguments.
     pub async fn run(&self, command: &str) -> Result<Value, Error> {
         self.execute(command, json!({})).await
@@ -160,7 +173,7 @@ impl Qmp {
 
     /// Gives QEMU a descriptor, under a name.
     pub async fn pass_fd(&self, name: &str, fd: BorrowedFd<'_>) -> Result<(), Error> {
-        self.exchange("getfd", json!({ "fdname": name }), &[fd]).await.map(drop)
+        self.call_with_fds(commands::Getfd { fdname: name }, &[fd]).await.map(drop)
     }
 
     async fn exchange(
@@ -179,7 +192,7 @@ impl Qmp {
             Transport::Libvirt(domain) => {
                 // libvirt tracks the run state itself, and its disk locks depend on that.
                 let reply = match command {
-                    "cont" => domain.resume().await.map(|()| Value::Null),
+                    commands::Cont::NAME => domain.resume().await.map(|()| Value::Null),
                     _ => domain.monitor(&request).await,
                 };
                 reply.map_err(|error| match error {
@@ -218,7 +231,7 @@ impl Qmp {
         };
         let reply = tokio::time::timeout(MONITOR_TIMEOUT, exchange).await;
         let timed_out = |_| match request["execute"].as_str().unwrap_or_default() {
-            "qmp_capabilities" => Error::MonitorUnresponsive,
+            commands::QmpCapabilities::NAME => Error::MonitorUnresponsive,
             command => Error::Timeout(MONITOR_TIMEOUT, format!("answer {command}")),
         };
         reply.map_err(timed_out)?.ok_or(Error::Closed)
@@ -227,10 +240,7 @@ impl Qmp {
     /// QEMU's name for the run state, such as `running`, `paused` or `shutdown`.
     pub async fn status(&self) -> Result<String, Error> {
         let Some(domain) = self.domain() else {
-            return Ok(self.run("query-status").await?["status"]
-                .as_str()
-                .unwrap_or_default()
-                .into());
+            return Ok(self.call(commands::QueryStatus {}).await?.status);
         };
         let status = match domain.state().await? {
             State::Running => "running",
@@ -247,21 +257,40 @@ impl Qmp {
     pub async fn pause(&self) -> Result<bool, Error> {
         let before = self.migration.borrow().last_stop;
         self.expects_stop.store(true, SeqCst);
-        let stopped = self.run("stop").await;
-        let is_ours = stopped.map(|_| self.migration.borrow().last_stop != before);
+        let stopped = self.stop().await;
+        let is_ours = stopped.map(|()| self.migration.borrow().last_stop != before);
         self.expects_stop.fetch_and(matches!(is_ours, Ok(true)), SeqCst);
         is_ours
+    }
+
+    /// Pauses the VM. Unlike with [`Self::pause`], the [`Event::Stop`] is not marked as ours.
+    pub async fn stop(&self) -> Result<(), Error> {
+        self.call(commands::Stop {}).await.map(drop)
+    }
+
+    pub async fn resume(&self) -> Result<(), Error> {
+        self.call(commands::Cont {}).await.map(drop)
+    }
+
+    /// Asks the guest to shut down, which it may ignore.
+    pub async fn press_power_button(&self) -> Result<(), Error> {
+        self.call(commands::SystemPowerdown {}).await.map(drop)
+    }
+
+    /// Unlike [`Self::reset`], does not wait for the reset to happen.
+    pub async fn request_reset(&self) -> Result<(), Error> {
+        self.call(commands::SystemReset {}).await.map(drop)
     }
 
     /// With `defer`, a reboot stops the VM with [`Event::Shutdown`]. Without, it resets the VM at once.
     pub async fn defer_reboots(&self, defer: bool) -> Result<(), Error> {
         let action = if defer { "shutdown" } else { "reset" };
-        self.execute("set-action", json!({ "reboot": action })).await.map(drop)
+        self.call(commands::SetAction { reboot: action }).await.map(drop)
     }
 
     /// Resets a VM that has stopped for a reboot, leaving it paused. Reboots must not be deferred.
     pub async fn reset(&self) -> Result<(), Error> {
-        self.run("system_reset").await?;
+        self.request_reset().await?;
         // The reset happens a moment after the command returns.
         while self.status().await? == "shutdown" {
             tokio::time::sleep(Duration::from_millis(2)).await;
@@ -298,8 +327,7 @@ impl Qmp {
 
     /// Runs a command that only the human monitor has.
     pub(crate) async fn hmp(&self, line: &str) -> Result<String, Error> {
-        let text = self.execute("human-monitor-command", json!({ "command-line": line })).await?;
-        Ok(text.as_str().unwrap_or_default().into())
+        self.call(commands::HumanMonitorCommand { command_line: line }).await
     }
 }
 
@@ -324,36 +352,37 @@ async fn read_messages(
 
 impl EventHandler {
     fn handle(&self, message: &Value) {
-        let text = |key: &str| message["data"][key].as_str().unwrap_or_default();
-        let event = match message["event"].as_str().unwrap_or_default() {
-            "SHUTDOWN" => Event::Shutdown { reset: text("reason").ends_with("-reset") },
-            "RESET" => Event::Reset,
-            "STOP" => {
-                let part = |unit| message["timestamp"][unit].as_u64().unwrap_or(0);
-                let at = Duration::from_secs(part("seconds"))
-                    .saturating_add(Duration::from_micros(part("microseconds")));
+        let EventMessage { event, data, timestamp } = commands::parse(message);
+        let event = match event {
+            EventName::Shutdown => Event::Shutdown { reset: data.reason.ends_with("-reset") },
+            EventName::Reset => Event::Reset,
+            EventName::Stop => {
+                let at = Duration::from_secs(timestamp.seconds)
+                    .saturating_add(Duration::from_micros(timestamp.microseconds));
                 self.migration.send_modify(|migration| {
                     migration.last_stop = SystemTime::UNIX_EPOCH.checked_add(at)
                 });
                 Event::Stop { ours: self.expects_stop.swap(false, SeqCst) }
             }
-            "MIGRATION" => {
+            EventName::Migration => {
                 self.migration.send_modify(|migration| {
-                    migration.status = text("status").into();
+                    migration.status.clone_from(&data.status);
                     if migration.status == "setup" {
                         migration.stop_before = migration.last_stop;
                     }
                 });
-                Event::Migrating(is_under_way(text("status")))
+                Event::Migrating(is_under_way(&data.status))
             }
-            "RESUME" => Event::Resume,
-            "ACPI_DEVICE_OST" | "DEVICE_DELETED" | "MEMORY_DEVICE_SIZE_CHANGE" => Event::Hotplug,
-            "VSERPORT_CHANGE"
-                if text("id").ends_with("yagura-link") && message["data"]["open"] == false =>
+            EventName::Resume => Event::Resume,
+            EventName::AcpiDeviceOst
+            | EventName::DeviceDeleted
+            | EventName::MemoryDeviceSizeChange => Event::Hotplug,
+            EventName::VserportChange
+                if data.id.ends_with("yagura-link") && data.open == Some(false) =>
             {
                 Event::LinkClosed
             }
-            _ => return,
+            EventName::VserportChange | EventName::Other => return,
         };
         let _ = self.events.send(event);
     }

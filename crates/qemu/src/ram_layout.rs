@@ -5,9 +5,9 @@ use std::os::unix::fs::MetadataExt;
 use std::path::PathBuf;
 
 use serde::{Deserialize, Serialize};
-use serde_json::Value;
 use yagura_guest_ram::{Extent, GuestAddress, Hotplugged, Piece, Region};
 
+use crate::commands::{self, MemoryDevice};
 use crate::{Error, Process, Qmp, mtree};
 
 /// Why memory cannot be mapped.
@@ -79,10 +79,10 @@ impl Process {
 }
 
 impl Qmp {
-    /// The `data` of each DIMM, NVDIMM and virtio memory device.
-    async fn memory_devices(&self) -> Result<Vec<Value>, Error> {
-        let devices = self.run("query-memory-devices").await?;
-        Ok(devices.as_array().into_iter().flatten().map(|device| device["data"].clone()).collect())
+    /// Each DIMM, NVDIMM and virtio memory device.
+    async fn memory_devices(&self) -> Result<Vec<MemoryDevice>, Error> {
+        let devices = self.call(commands::QueryMemoryDevices {}).await?;
+        Ok(devices.into_iter().map(|device| device.data).collect())
     }
 
     /// Translates a guest-physical address into one in QEMU's process.
@@ -99,10 +99,9 @@ impl Qmp {
     pub async fn hotplugged_memory(&self) -> Result<Vec<Hotplugged>, Error> {
         let mut all = Vec::new();
         for device in self.memory_devices().await? {
-            let number = |keys: [&str; 2]| keys.iter().find_map(|key| device[key].as_u64());
             // virtio-mem's size is that of its plugged blocks, which may lie anywhere up to its maximum.
-            let place = number(["addr", "memaddr"]).zip(number(["max-size", "size"]));
-            if let Some((start, len)) = place.filter(|_| device["size"] != 0) {
+            let place = device.addr.or(device.memaddr).zip(device.max_size.or(device.size));
+            if let Some((start, len)) = place.filter(|_| device.size != Some(0)) {
                 let start = GuestAddress(start);
                 all.push(Hotplugged { start, len, host_address: self.host_address(start).await? });
             }
@@ -112,20 +111,19 @@ impl Qmp {
 
     pub async fn memory(&self, qemu: &Process) -> Result<Memory, Error> {
         const HUGETLBFS: i64 = 0x9584_58f6;
-        let (backends, tree) = (self.run("query-memdev").await?, self.hmp("info mtree -f").await?);
-        let mut backends: Vec<&Value> = backends.as_array().into_iter().flatten().collect();
+        let mut backends = self.call(commands::QueryMemdev {}).await?;
+        let tree = self.hmp("info mtree -f").await?;
         let devices = self.memory_devices().await?;
         backends.retain(|backend| {
-            let path = format!("/objects/{}", backend["id"].as_str().unwrap_or_default());
-            devices.iter().all(|device| device["memdev"] != path)
+            let path = format!("/objects/{}", backend.id);
+            devices.iter().all(|device| device.memdev != path)
         });
-        backends.sort_by_key(|backend| backend["id"].as_str());
+        backends.sort_by(|a, b| a.id.cmp(&b.id));
         let mut memory =
             Memory { bytes: 0, regions: Vec::new(), unshared: None, pieces: Vec::new() };
         let mut is_shared = true;
         for backend in backends {
-            let (id, size) =
-                (backend["id"].as_str().unwrap_or_default(), backend["size"].as_u64().unwrap_or(0));
+            let (id, size) = (backend.id.as_str(), backend.size);
             let regions =
                 [id, &format!("/objects/{id}")].map(|id| mtree::regions(&tree, id)).concat();
             let Some(Region { start, extent }) = regions.last() else { continue };
@@ -135,7 +133,7 @@ impl Qmp {
             memory.regions.extend(
                 regions.iter().map(|one| [one.start.0, offset + one.extent.offset, one.extent.len]),
             );
-            (memory.bytes, is_shared) = (offset + size, is_shared && backend["share"] == true);
+            (memory.bytes, is_shared) = (offset + size, is_shared && backend.share);
         }
         memory.regions.sort_unstable();
         let file = qemu.shared_file(memory.bytes).ok().filter(|_| is_shared);
@@ -178,13 +176,11 @@ impl Qmp {
     }
 
     pub async fn uses_kvm(&self) -> Result<bool, Error> {
-        Ok(self.run("query-kvm").await?["enabled"] == true)
+        Ok(self.call(commands::QueryKvm {}).await?.enabled)
     }
 
     /// Whether any program is migrating or saving the VM.
     pub async fn is_migrating(&self) -> Result<bool, Error> {
-        Ok(crate::qmp::is_under_way(
-            self.run("query-migrate").await?["status"].as_str().unwrap_or_default(),
-        ))
+        Ok(crate::qmp::is_under_way(&self.call(commands::QueryMigrate {}).await?.status))
     }
 }
