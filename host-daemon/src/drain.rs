@@ -26,7 +26,10 @@ fn failed(error: impl ToString) -> Error {
 /// memory. Without that space, the guest stalls instead, so that it cannot fill the host at the
 /// expense of other VMs.
 fn pinned(vm: &Vm, why: String) -> Error {
-    let file = vm.ram.file();
+    let file = match vm.ram.shared() {
+        Ok(file) => file,
+        Err(error) => return error.into(),
+    };
     let growth = file.size().saturating_sub(allocated_bytes(file.path()));
     match Error::Pinned(why) {
         error if free_bytes(file.path()).is_ok_and(|free| free >= growth) => error,

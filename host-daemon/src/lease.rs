@@ -98,7 +98,7 @@ async fn grant(
     copy: bool,
 ) -> Result<[OwnedFd; 2], Error> {
     let link_error = |error| Error::Link(vm.name().into(), error);
-    let copy = copy || vm.record().spec.is_opaque() || !vm.ram.file().is_shared();
+    let copy = copy || vm.record().spec.is_opaque() || vm.ram.shared().is_err();
     let mapping_grant =
         if copy { None } else { Some(vm.sessions.grant_mapping(vm, ticket).await?) };
     let link = vm.wait_for_proxy(Duration::ZERO).await?;

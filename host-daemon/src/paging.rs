@@ -7,7 +7,7 @@ use std::time::Duration;
 
 use tokio::sync::Notify;
 use tokio::task::spawn_blocking;
-use yagura_guest_ram::{PAGE, RamFile, split_marker};
+use yagura_guest_ram::{Backing, PAGE, SharedRam, split_marker};
 use yagura_migration::pager::{Pager, Parts, Split};
 use yagura_migration::policy::Protect;
 use yagura_migration::{PageClassifier, Progress, Secret, Table, Uffd};
@@ -38,7 +38,7 @@ fn parts(
     config: &Config,
     record: &Record,
     split: &Split,
-    file: &Arc<RamFile>,
+    file: &Arc<SharedRam>,
     table: Table,
     (fd, base): (OwnedFd, u64),
 ) -> Result<Parts, Error> {
@@ -59,8 +59,12 @@ impl Paging {
         config: &Config,
         record: &Record,
         qemu: Arc<Process>,
-        file: &Arc<RamFile>,
+        backing: &Backing,
     ) -> Result<Self, Error> {
+        if record.split.is_none() && backing.shared().is_err() {
+            return Ok(Self::default());
+        }
+        let file = backing.shared().about(&record.spec.name)?;
         let (name, path) = (&record.spec.name, split_marker(file.path()));
         let Some(split) = &record.split else {
             Table::destroy(&path);
@@ -132,7 +136,8 @@ impl Paging {
 
 impl Vm {
     pub fn mapping(&self) -> Result<Mapping, Error> {
-        Mapping::find(self.process.clone(), self.ram.file().path()).about(self.name())
+        Mapping::find(self.process.clone(), self.ram.shared().about(self.name())?.path())
+            .about(self.name())
     }
 
     pub fn new_classifier(&self, protect: Protect) -> Arc<PageClassifier> {
@@ -146,7 +151,8 @@ impl Vm {
 
     /// Splits a VM whose memory is still empty.
     pub fn split(&self, split: Split, secret: &Secret, epoch: u32) -> Result<Arc<Pager>, Error> {
-        let (name, file, mapping) = (self.name(), self.ram.file(), self.mapping()?);
+        let (name, file, mapping) =
+            (self.name(), self.ram.shared().about(self.name())?, self.mapping()?);
         let table = Table::create(&split_marker(file.path()), file.size() / PAGE, secret, epoch)
             .about(name)?;
         mapping.allow_sharing(false).about(name)?;
@@ -162,7 +168,7 @@ impl Vm {
     /// splitting or unsplitting the VM but before changing this.
     pub fn sync_ram_sharing(&self) {
         let is_split = self.record().split.is_some();
-        let mapping = self.ram.file().is_shared().then(|| self.mapping().ok()).flatten();
+        let mapping = self.mapping().ok();
         if let Some(Err(error)) = mapping.map(|mapping| mapping.allow_sharing(!is_split)) {
             tracing::warn!(vm = self.name(), %error, "cannot update whether QEMU may share the VM's RAM. Do not hot-plug a vhost-user device");
         }

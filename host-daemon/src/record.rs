@@ -2,12 +2,11 @@
 
 use std::fs;
 use std::path::PathBuf;
-use std::sync::Arc;
 
 use serde::{Deserialize, Serialize};
 use yagura_config::atomic::Durability;
 use yagura_guest_link::Transport;
-use yagura_guest_ram::RamFile;
+use yagura_guest_ram::{Backing, PrivateRam, SharedRam};
 use yagura_migration::pager::Split;
 use yagura_qemu::accel::Accel;
 use yagura_qemu::args::VmDir;
@@ -103,11 +102,13 @@ impl Record {
         self.adopted.as_ref()?.memory.unshared
     }
 
-    pub fn open_ram(&self, qemu: &Process) -> Result<Arc<RamFile>, Error> {
+    pub fn open_ram(&self, qemu: &Process) -> Result<Backing, Error> {
         let (name, link) = (&self.spec.name, &self.ram_file);
         match self.adopted.as_ref().map(|adopted| &adopted.memory) {
             Some(memory) if memory.unshared.is_some() => {
-                return RamFile::of_process(qemu.pid(), memory.pieces()).about(name);
+                return PrivateRam::open(qemu.pid(), memory.pieces())
+                    .map(Backing::Private)
+                    .about(name);
             }
             // The pager's table is created next to the symlink, in a folder that the daemon owns.
             Some(memory) if !link.is_symlink() => qemu
@@ -116,7 +117,7 @@ impl Record {
                 .at(link)?,
             _ => {}
         }
-        RamFile::open(link).about(name)
+        SharedRam::open(link).map(Backing::Shared).about(name)
     }
 
     /// Marks the VM's migration as finished.

@@ -123,7 +123,7 @@ impl ToolSessions {
             marker.create()?;
             vm.qmp.defer_reboots(true).await.about(vm.name())?;
         }
-        vm.ram.grant_mapping(ticket.id).map_err(|error| Error::Ram(vm.name().into(), error))
+        vm.ram.shared().and_then(|file| file.grant_mapping(ticket.id)).about(vm.name())
     }
 
     pub fn finish(&self, ticket: Ticket, resources: SessionResources) {
@@ -281,5 +281,5 @@ impl ToolSessions {
 
 /// Whether a tool maps the VM's RAM. An error counts as yes.
 fn is_mapped(vm: &Vm, id: Option<u64>) -> bool {
-    vm.ram.has_open_grant(id).unwrap_or(true)
+    vm.ram.shared().is_ok_and(|file| file.has_open_grant(id).unwrap_or(true))
 }

@@ -57,7 +57,7 @@ impl PageClassifier {
         };
         // The kernel's records of the classified pages stay mapped, so unmap them now and then.
         if self.surveys.fetch_add(1, Ordering::Relaxed) % 1024 == 1023 {
-            self.ram.file().end_sweep();
+            self.ram.end_sweep();
         }
         let mut protections = sealed.clone();
         let surveyed = guest.owners.survey(Instant::now() + SURVEY_TIMEOUT, &mut |survey| {
@@ -82,7 +82,7 @@ impl PageClassifier {
         }
         // A page that changed since it was read may have belonged to another process then.
         let mut now = vec![0; contents.len()];
-        if crate::load(self.ram.file(), pages, &mut now).is_err() {
+        if !self.ram.shared().is_ok_and(|file| crate::load(file, pages, &mut now).is_ok()) {
             return sealed;
         }
         let pairs = contents.chunks_exact(PAGE).zip(now.chunks_exact(PAGE));

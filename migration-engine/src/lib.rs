@@ -131,7 +131,7 @@ fn runs(pages: &[u64]) -> impl Iterator<Item = (usize, std::ops::Range<u64>)> {
 }
 
 /// Reads sorted pages from the file, end to end.
-fn load(file: &yagura_guest_ram::RamFile, pages: &[u64], buffer: &mut [u8]) -> Result<()> {
+fn load(file: &yagura_guest_ram::SharedRam, pages: &[u64], buffer: &mut [u8]) -> Result<()> {
     for (at, run) in runs(pages) {
         file.load(run.start * PAGE as u64, &mut buffer[at * PAGE..][..run.count() * PAGE])?;
     }

@@ -5,7 +5,7 @@ use std::time::{Duration, Instant};
 
 use yagura_api::channel::Channel;
 use yagura_api::peer::{Pages, Reply, Request, reply, request};
-use yagura_guest_ram::RamFile;
+use yagura_guest_ram::SharedRam;
 use yagura_page_store::MAX_PAGES;
 
 use crate::pager::Pager;
@@ -13,7 +13,7 @@ use crate::{Error, PAGE, PageKeys, Result, lock, runs};
 
 /// Where pages go.
 pub struct Sink {
-    pub file: Arc<RamFile>,
+    pub file: Arc<SharedRam>,
     /// Set if the VM is split on this host.
     pub pager: Option<Arc<Pager>>,
 }

@@ -9,7 +9,7 @@ use std::sync::{Arc, Mutex};
 use std::thread::{self, JoinHandle};
 
 use rustix::event::{PollFd, PollFlags, poll};
-use yagura_guest_ram::RamFile;
+use yagura_guest_ram::SharedRam;
 
 use crate::bitmap::{BLOCK, Bitmap};
 use crate::pager::Pager;
@@ -27,13 +27,13 @@ enum Backend {
 
 /// The parts of memory that hold anything. Only those are protected, since that takes page tables.
 struct Blocks {
-    file: Arc<RamFile>,
+    file: Arc<SharedRam>,
     /// By their first pages.
     protected: Mutex<BTreeSet<u64>>,
 }
 
 impl Blocks {
-    fn new(file: Arc<RamFile>, uffd: &Uffd) -> Result<Self> {
+    fn new(file: Arc<SharedRam>, uffd: &Uffd) -> Result<Self> {
         let blocks = Self { file, protected: Mutex::default() };
         blocks.protect_new(uffd).map(|_| blocks)
     }
@@ -95,7 +95,7 @@ impl Trap {
 impl Tracker {
     /// `trap` forces synchronous write faults, even where Linux 6.7's asynchronous tracking is
     /// available.
-    pub fn new(file: Arc<RamFile>, uffd: Uffd, pagemap: File, trap: bool) -> Result<Self> {
+    pub fn new(file: Arc<SharedRam>, uffd: Uffd, pagemap: File, trap: bool) -> Result<Self> {
         let pages = uffd.pages();
         if !trap && uffd.register(Mode::AsyncWrites).is_ok() {
             let blocks = Blocks::new(file, &uffd)?;

@@ -4,34 +4,39 @@
 //! checked against the [`Layout`], and can fail. If there is a [`Pager`], a remote page is fetched
 //! first. A [`Pin`] keeps pages resident, which lets a tool map them into its own process, as a
 //! [`Window`] through a [`MappingGrant`]. Migration and paging use file offsets instead, on the
-//! [`RamFile`]. A watch's monitor reads too much to ask each time, so it has a [`ReadOnlyMapping`].
+//! [`SharedRam`]. A watch's monitor reads too much to ask each time, so it has a [`ReadOnlyMapping`].
 //!
-//! Where QEMU shares no file, its own memory is read and written instead. The file is then only a mirror of the
-//! pages that were touched through a read-only mapping. Hot-plugged memory is reached in the same way, and can
-//! be added and removed while the [`GuestRam`] lives.
+//! Where QEMU shares no file, its own memory is read and written instead, as [`PrivateRam`]. Hot-plugged
+//! memory is reached in the same way, and can be added and removed while the [`GuestRam`] lives. A
+//! [`Backing`] is either kind.
 
+mod backing;
 mod file;
 mod grant;
 mod layout;
 mod pins;
 mod private;
+mod process;
 mod ram;
 mod read_only;
+mod shared;
 mod view;
 mod window;
 
 use std::io;
 use std::path::PathBuf;
 
-pub use file::{EvictionGuard, Pager, Presence, RamFile};
+pub use backing::Backing;
 pub use grant::MappingGrant;
 pub use layout::{Extent, Layout, Region};
 pub use pins::{Access, Pin};
-pub use private::Piece;
+pub use private::PrivateRam;
+pub use process::Piece;
 pub use ram::{
     GuestRam, Hotplugged, allocated_bytes, create_file, free_bytes, has_open_grant, split_marker,
 };
 pub use read_only::{HoleFaultHandler, ReadOnlyMapping};
+pub use shared::{EvictionGuard, Pager, Presence, SharedRam};
 pub use vm_memory::GuestAddress;
 pub use window::Window;
 
@@ -44,6 +49,10 @@ pub enum Error {
     NotRam { address: u64, len: u64 },
     #[error("the memory layout does not fit the RAM file")]
     BadLayout,
+    #[error(
+        "the VM's RAM is not shared, so it cannot be migrated, paged or mapped. Start the VM with shared memory. See `yagura doctor`"
+    )]
+    NotShared,
     #[error("cannot pin more guest memory: the limit is {limit} bytes")]
     TooManyPins { limit: u64 },
     #[error("cannot fetch a remote page: {0}")]

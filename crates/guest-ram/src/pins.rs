@@ -43,6 +43,11 @@ fn total(extents: &[Extent]) -> u64 {
 }
 
 impl Pins {
+    /// The limit without a pager. It is above the RAM's size, since several tools may pin the same ring.
+    pub fn limit_for(ram_size: u64) -> u64 {
+        ram_size.saturating_mul(4)
+    }
+
     fn state(&self) -> MutexGuard<'_, State> {
         self.0.lock().unwrap_or_else(PoisonError::into_inner)
     }

@@ -1,65 +1,137 @@
-//! Guest memory that lies in another process, and cannot be mapped.
+//! Guest memory that only QEMU maps: RAM that is not shared, and hot-plugged memory.
 
 use std::fs::File;
 use std::io;
+use std::ops::Range;
+use std::os::fd::AsRawFd;
 use std::os::unix::fs::FileExt;
+use std::path::PathBuf;
+use std::sync::Arc;
+use std::sync::atomic::{AtomicU64, Ordering};
 
-use crate::{Extent, PAGE};
+use rustix::fs::{MemfdFlags, memfd_create};
 
-/// A part of the memory, and its address in the process.
-pub type Piece = (Extent, u64);
+use crate::file::{self, file_error};
+use crate::pins::Pins;
+use crate::process::{Piece, ProcessMemory};
+use crate::{Access, Backing, Error, Extent, PAGE, Pin};
 
-/// Its open files keep referring to the same process, even if the PID is reused.
-pub(crate) struct ProcessMemory {
-    memory: File,
-    pagemap: File,
-    pieces: Vec<Piece>,
+/// Memory in another process. It can be read and written, but not migrated, paged or granted to a tool.
+pub struct PrivateRam {
+    memory: ProcessMemory,
+    size: u64,
+    /// The boot memory that precedes the pieces, if those are hot-plugged memory.
+    boot: Option<Backing>,
+    /// Only counted and limited, since nothing evicts this memory.
+    pub(crate) pins: Arc<Pins>,
+    /// A copy of the pages that were touched through a [`crate::ReadOnlyMapping`]. The rest are holes.
+    mirror: File,
+    pub(crate) mirror_path: PathBuf,
+    /// How many pages the mirror may have before it is emptied. Zero until that is known.
+    mirror_limit: AtomicU64,
 }
 
-impl ProcessMemory {
-    pub fn open(pid: u32, pieces: Vec<Piece>) -> io::Result<Self> {
-        let memory = crate::file::open(format!("/proc/{pid}/mem").as_ref())?;
-        Ok(Self { memory, pagemap: File::open(format!("/proc/{pid}/pagemap"))?, pieces })
+impl PrivateRam {
+    pub fn open(pid: u32, pieces: Vec<Piece>) -> Result<Arc<Self>, Error> {
+        Self::new(None, pid, pieces)
     }
 
-    /// The address for an offset, and how many bytes from there on are in one piece.
-    fn locate(&self, offset: u64) -> io::Result<(u64, usize)> {
-        let piece =
-            self.pieces.iter().find(|(extent, _)| (extent.offset..extent.end()).contains(&offset));
-        let (extent, address) = piece.ok_or(io::ErrorKind::UnexpectedEof)?;
-        Ok((address + offset - extent.offset, (extent.end() - offset) as usize))
+    /// The offsets within `boot` are that memory's, and the others are those of the `pieces`.
+    pub(crate) fn new(
+        boot: Option<Backing>,
+        pid: u32,
+        pieces: Vec<Piece>,
+    ) -> Result<Arc<Self>, Error> {
+        let size = pieces.iter().map(|(extent, _)| extent.end()).max().unwrap_or(0);
+        let memory = ProcessMemory::open(pid, pieces).map_err(Error::Process)?;
+        let mirror = memfd_create("yagura-mirror", MemfdFlags::CLOEXEC)
+            .map(File::from)
+            .map_err(|errno| Error::Process(errno.into()))?;
+        let mirror_path = PathBuf::from(format!("/proc/self/fd/{}", mirror.as_raw_fd()));
+        mirror.set_len(size).map_err(file_error(&mirror_path))?;
+        let (pins, mirror_limit) = Default::default();
+        Ok(Arc::new(Self { memory, size, boot, pins, mirror, mirror_path, mirror_limit }))
     }
 
-    pub fn read(&self, mut offset: u64, mut buffer: &mut [u8]) -> io::Result<()> {
-        while !buffer.is_empty() {
-            let (address, left) = self.locate(offset)?;
-            let (part, rest) = buffer.split_at_mut(left.min(buffer.len()));
-            self.memory.read_exact_at(part, address)?;
-            (offset, buffer) = (offset + part.len() as u64, rest);
+    pub(crate) fn size(&self) -> u64 {
+        self.size
+    }
+
+    fn boot_at(&self, offset: u64) -> Option<&Backing> {
+        self.boot.as_ref().filter(|boot| offset < boot.size())
+    }
+
+    #[inline(never)]
+    pub(crate) fn read(
+        &self,
+        mut offset: u64,
+        mut buffer: &mut [u8],
+        fetch: bool,
+    ) -> Result<(), Error> {
+        if let Some(boot) = self.boot_at(offset) {
+            let (within, rest) =
+                buffer.split_at_mut(buffer.len().min((boot.size() - offset) as usize));
+            boot.read(offset, within, fetch)?;
+            (offset, buffer) = (boot.size(), rest);
         }
-        Ok(())
+        self.memory.read(offset, buffer).map_err(Error::Process)
     }
 
-    /// Writes bytes that lie within one piece.
-    pub fn write(&self, offset: u64, bytes: &[u8]) -> io::Result<()> {
-        match self.locate(offset)? {
-            (address, left) if bytes.len() <= left => self.memory.write_all_at(bytes, address),
-            _ => Err(io::ErrorKind::UnexpectedEof.into()),
+    pub(crate) fn write(&self, offset: u64, bytes: &[u8]) -> Result<(), Error> {
+        match self.boot_at(offset) {
+            Some(boot) => boot.write(offset, bytes),
+            None => self.memory.write(offset, bytes).map_err(Error::Process),
         }
     }
 
-    /// The next page that is present or swapped. Reading any other would allocate it, or at least its page tables.
-    pub fn next_touched(&self, mut offset: u64) -> Option<u64> {
-        const PRESENT_OR_SWAPPED: u8 = 0xc0;
-        let mut batch = 1;
-        loop {
-            let (address, left) = self.locate(offset).ok()?;
-            let mut entries = vec![[0; 8]; batch.min(left.div_ceil(PAGE as usize))];
-            self.pagemap.read_exact_at(entries.as_flattened_mut(), address / PAGE * 8).ok()?;
-            match entries.iter().position(|entry| entry[7] & PRESENT_OR_SWAPPED != 0) {
-                Some(skipped) => return Some(offset + skipped as u64 * PAGE),
-                None => (offset, batch) = (offset + entries.len() as u64 * PAGE, 4096),
+    pub(crate) fn pin(&self, extents: Arc<[Extent]>, access: Access) -> Result<Pin, Error> {
+        let Some(boot) = &self.boot else {
+            return self.pins.pin(extents, access, Pins::limit_for(self.size));
+        };
+        // Hot-plugged memory is never evicted.
+        let within = extents.iter().copied().filter(|extent| extent.offset < boot.size());
+        boot.pin(within.collect(), access)
+    }
+
+    pub(crate) fn next_touched(&self, offset: u64) -> Option<u64> {
+        self.memory.next_touched(offset)
+    }
+
+    /// Brings the mirror up to date.
+    pub(crate) fn refresh(&self) -> Result<(), Error> {
+        const STEP: u64 = 64;
+        let mut runs = Vec::new();
+        file::filled(&self.mirror, 0..self.size / PAGE, |run| runs.push(run))
+            .map_err(|errno| self.mirror_error(errno))?;
+        let pages: u64 = runs.iter().map(|run| run.end - run.start).sum();
+        // By the time the mirror has doubled in size, much of it is no longer read.
+        match self.mirror_limit.load(Ordering::Relaxed) {
+            0 => self.mirror_limit.store(2 * pages, Ordering::Relaxed),
+            limit if pages > limit => {
+                self.mirror_limit.store(0, Ordering::Relaxed);
+                return file::punch(&self.mirror, runs).map_err(|errno| self.mirror_error(errno));
             }
+            _ => {}
         }
+        let steps = |run: Range<u64>| {
+            run.clone().step_by(STEP as usize).map(move |first| first..run.end.min(first + STEP))
+        };
+        let mut buffer = Vec::new();
+        runs.into_iter().flat_map(steps).try_for_each(|run| self.copy_to_mirror(run, &mut buffer))
+    }
+
+    pub(crate) fn copy_to_mirror(
+        &self,
+        pages: Range<u64>,
+        buffer: &mut Vec<u8>,
+    ) -> Result<(), Error> {
+        let extent = Extent::of(pages);
+        buffer.resize(extent.len as usize, 0);
+        self.read(extent.offset, buffer, true)?;
+        self.mirror.write_all_at(buffer, extent.offset).map_err(|error| self.mirror_error(error))
+    }
+
+    fn mirror_error(&self, error: impl Into<io::Error>) -> Error {
+        file_error(&self.mirror_path)(error.into())
     }
 }

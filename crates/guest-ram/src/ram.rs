@@ -9,7 +9,7 @@ use std::sync::{Arc, PoisonError, RwLock};
 use vm_memory::GuestAddress;
 
 use crate::file::{file_error, open};
-use crate::{Access, Error, Extent, Layout, MappingGrant, Pin, RamFile, Region, grant};
+use crate::{Access, Backing, Error, Extent, Layout, Pin, PrivateRam, Region, SharedRam, grant};
 
 /// The kernel's own limit.
 const MAX_SYMLINKS: usize = 40;
@@ -44,7 +44,7 @@ pub fn split_marker(path: &Path) -> PathBuf {
 
 /// A guest's memory.
 pub struct GuestRam {
-    file: Arc<RamFile>,
+    backing: Backing,
     layout: Layout,
     /// This memory plus what is currently hot-plugged, if anything is.
     extended: RwLock<Option<Arc<GuestRam>>>,
@@ -60,17 +60,17 @@ pub struct Hotplugged {
 }
 
 impl GuestRam {
-    pub fn new(file: Arc<RamFile>, regions: Vec<Region>) -> Result<Self, Error> {
-        Ok(Self { layout: Layout::new(regions, file.size())?, file, extended: None.into() })
+    pub fn new(backing: Backing, regions: Vec<Region>) -> Result<Self, Error> {
+        Ok(Self { layout: Layout::new(regions, backing.size())?, backing, extended: None.into() })
     }
 
     /// Memory of which no address can be read, written or pinned.
-    pub fn opaque(file: Arc<RamFile>) -> Self {
-        Self { file, layout: Layout::default(), extended: None.into() }
+    pub fn opaque(backing: Backing) -> Self {
+        Self { backing, layout: Layout::default(), extended: None.into() }
     }
 
     pub fn open(path: &Path, regions: Vec<Region>) -> Result<Self, Error> {
-        Self::new(RamFile::open(path)?, regions)
+        Self::new(Backing::Shared(SharedRam::open(path)?), regions)
     }
 
     /// Opens a RAM file, or a copy of one, for reading only.
@@ -81,7 +81,7 @@ impl GuestRam {
         if names.take(MAX_SYMLINKS).any(|name| split_marker(&name).exists()) {
             return Err(Error::Split(path.into()));
         }
-        Self::new(RamFile::new(path, File::open(path))?, regions)
+        Self::new(Backing::Shared(SharedRam::new(path, File::open(path))?), regions)
     }
 
     /// Replaces the hot-plugged memory, which lies in process `pid`. Reads and writes see the change at once.
@@ -93,8 +93,12 @@ impl GuestRam {
             pieces.push((Extent { offset, len }, host_address));
             offset += len;
         }
-        let extend =
-            || Self::new(RamFile::mirror_of(Some(self.file.clone()), pid, pieces)?, regions);
+        let extend = || {
+            Self::new(
+                Backing::Private(PrivateRam::new(Some(self.backing.clone()), pid, pieces)?),
+                regions,
+            )
+        };
         let extended = (offset > self.size()).then(extend).transpose();
         // Also after a failure, since what was there before may be unplugged.
         let mut slot = self.extended.write().unwrap_or_else(PoisonError::into_inner);
@@ -106,19 +110,37 @@ impl GuestRam {
         self.extended.read().unwrap_or_else(PoisonError::into_inner).clone()
     }
 
-    /// The memory as it is now, with the hot-plugged part among its regions and in its file. It is another
+    /// The memory as it is now, with the hot-plugged part among its regions and in its backing. It is another
     /// `Arc` after each change.
     pub fn with_hotplugged(self: &Arc<Self>) -> Arc<Self> {
         self.extended().unwrap_or_else(|| self.clone())
     }
 
-    pub fn file(&self) -> &Arc<RamFile> {
-        &self.file
+    pub fn backing(&self) -> &Backing {
+        &self.backing
+    }
+
+    /// The RAM file, for migration, paging and mapping grants. Fails for private memory, and for the
+    /// result of [`Self::with_hotplugged`] if anything is hot-plugged.
+    pub fn shared(&self) -> Result<&Arc<SharedRam>, Error> {
+        self.backing.shared()
+    }
+
+    /// See [`Backing::is_paged`].
+    pub fn is_paged(&self) -> bool {
+        self.backing.is_paged()
+    }
+
+    /// After a sweep over much of the memory, keeps its pages from counting as this process's.
+    pub fn end_sweep(&self) {
+        if let Backing::Shared(file) = &self.backing {
+            file.end_sweep();
+        }
     }
 
     /// The length of the file.
     pub fn size(&self) -> u64 {
-        self.file.size()
+        self.backing.size()
     }
 
     /// The regions in the RAM file, without hot-plugged memory. See [`Self::with_hotplugged`].
@@ -140,7 +162,7 @@ impl GuestRam {
 
     /// The first page of the file, from the one at `offset` on, that may hold anything but zeros.
     pub fn next_touched(&self, offset: u64) -> Option<u64> {
-        self.file.next_touched(offset)
+        self.backing.next_touched(offset)
     }
 
     /// Copies guest memory out. Memory that the guest never touched reads as zeros, and stays
@@ -159,7 +181,7 @@ impl GuestRam {
     #[inline(always)]
     fn read_any(&self, address: GuestAddress, buffer: &mut [u8], fetch: bool) -> Result<(), Error> {
         match self.layout.extent(address, buffer.len() as u64) {
-            Ok(extent) => self.file.read(extent.offset, buffer, fetch),
+            Ok(extent) => self.backing.read(extent.offset, buffer, fetch),
             Err(_) => self.read_hotplugged(address, buffer),
         }
     }
@@ -173,8 +195,10 @@ impl GuestRam {
 
     /// The same as [`Self::read`], but slower, and it leaves nothing mapped unless the VM is split.
     pub fn read_unmapped(&self, address: GuestAddress, buffer: &mut [u8]) -> Result<(), Error> {
-        match self.layout.extent(address, buffer.len() as u64) {
-            Ok(extent) if !self.file.is_paged() => self.file.load(extent.offset, buffer),
+        match (self.layout.extent(address, buffer.len() as u64), &self.backing) {
+            (Ok(extent), Backing::Shared(file)) if !file.is_paged() => {
+                file.load(extent.offset, buffer)
+            }
             _ => self.read(address, buffer),
         }
     }
@@ -185,8 +209,8 @@ impl GuestRam {
             Ok(extent) => extent,
             Err(not_ram) => return self.extended().ok_or(not_ram)?.write(address, bytes),
         };
-        let _pin = self.file.pin([extent].into(), Access::Write)?;
-        self.file.fill(extent.offset, bytes)
+        let _pin = self.backing.pin([extent].into(), Access::Write)?;
+        self.backing.write(extent.offset, bytes)
     }
 
     /// Pins runs of page frames, each a first frame and a count, that the guest named.
@@ -196,34 +220,23 @@ impl GuestRam {
         access: Access,
     ) -> Result<Pin, Error> {
         let extents = runs.into_iter().map(|(first, count)| self.layout.frames(first, count));
-        self.file.pin(extents.collect::<Result<_, _>>()?, access)
+        self.backing.pin(extents.collect::<Result<_, _>>()?, access)
     }
 
     pub fn pinned_bytes(&self) -> u64 {
-        self.file.pins.pinned_bytes()
+        self.backing.pins().pinned_bytes()
     }
 
     /// How many pins have ever been made, including those since dropped.
     pub fn pins_made(&self) -> u64 {
-        self.file.pins.count()
-    }
-
-    /// Opens the file for a tool, which maps only what has been pinned for it.
-    pub fn grant_mapping(&self, number: u64) -> Result<MappingGrant, Error> {
-        open(self.file.path())
-            .and_then(|file| MappingGrant::new(file, number))
-            .map_err(|e| self.file.error(e))
-    }
-
-    /// Whether grant `number`, or with `None` any grant, is still open or mapped in any process.
-    pub fn has_open_grant(&self, number: Option<u64>) -> Result<bool, Error> {
-        grant::is_open(&self.file.file, number).map_err(|error| self.file.error(error))
+        self.backing.pins().count()
     }
 }
 
 #[cfg(test)]
 mod tests {
     use std::os::fd::AsFd;
+    use std::os::unix::fs::FileExt;
 
     use rustix::mm::ProtFlags;
 
@@ -250,12 +263,12 @@ mod tests {
         ram.write(GuestAddress(PAGE - 1), b"ab").unwrap();
         let _read_only = ram.pin([(9, 1)], Access::Read).unwrap();
         let writable = ram.pin([(70, 1)], Access::Write).unwrap();
-        assert_eq!(ram.file.take_host_writes(), [0, 1, 70]);
-        assert_eq!(ram.file.pinned(), [page(9), page(70)]);
+        assert_eq!(ram.shared().unwrap().take_host_writes(), [0, 1, 70]);
+        assert_eq!(ram.shared().unwrap().pinned(), [page(9), page(70)]);
         drop(writable);
-        assert_eq!(ram.file.pinned(), [page(9)]);
-        assert_eq!(ram.file.take_host_writes(), [70]);
-        assert!(ram.file.take_host_writes().is_empty());
+        assert_eq!(ram.shared().unwrap().pinned(), [page(9)]);
+        assert_eq!(ram.shared().unwrap().take_host_writes(), [70]);
+        assert!(ram.shared().unwrap().take_host_writes().is_empty());
     }
 
     #[test]
@@ -271,14 +284,33 @@ mod tests {
         // A monitor sees both in one file.
         let (whole, mut seam) = (ram.with_hotplugged(), [0; 8]);
         assert_eq!(whole.extent(start, PAGE).unwrap().offset, LEN);
-        whole.file().fill_hole(LEN / PAGE - 1).and(whole.file().fill_hole(LEN / PAGE)).unwrap();
-        ram.write(start, b"DIMM").and_then(|()| whole.file().refresh()).unwrap();
-        whole.file().load(LEN - 4, &mut seam).unwrap();
+        whole
+            .backing()
+            .fill_hole(LEN / PAGE - 1)
+            .and(whole.backing().fill_hole(LEN / PAGE))
+            .unwrap();
+        ram.write(start, b"DIMM").and_then(|()| whole.backing().refresh()).unwrap();
+        whole.backing().open_read_only().unwrap().read_exact_at(&mut seam, LEN - 4).unwrap();
         assert_eq!(&seam, b"bootDIMM");
 
         ram.set_hotplugged(std::process::id(), &[]).unwrap();
         assert!(matches!(ram.read(start, &mut word), Err(Error::NotRam { .. })));
         assert!(Arc::ptr_eq(&ram.with_hotplugged(), &ram));
+    }
+
+    #[test]
+    fn private_memory_is_read_and_written_but_has_no_ram_file() {
+        let mut memory = memmap2::MmapMut::map_anon(PAGE as usize).unwrap();
+        memory[..4].copy_from_slice(b"qemu");
+        let private = PrivateRam::open(std::process::id(), vec![(page(0), memory.as_ptr() as u64)]);
+        let all = Region { start: GuestAddress(0), extent: page(0) };
+        let ram = GuestRam::new(Backing::Private(private.unwrap()), vec![all]).unwrap();
+        let mut word = [0; 8];
+        ram.write(GuestAddress(4), b"host").unwrap();
+        ram.read_unmapped(GuestAddress(0), &mut word).unwrap();
+        assert_eq!(&word, b"qemuhost");
+        assert_eq!((ram.next_touched(0), ram.next_touched(PAGE)), (Some(0), None));
+        assert!(matches!(ram.shared(), Err(Error::NotShared)));
     }
 
     #[test]
@@ -319,10 +351,10 @@ mod tests {
         let (_dir, ram) = ram();
         ram.read(GuestAddress(0), &mut [0; 8]).unwrap();
         let pager: Arc<dyn Pager> = Arc::new(Down);
-        ram.file.set_pager(Some(Arc::downgrade(&pager)));
-        File::create(split_marker(ram.file.path())).unwrap();
+        ram.shared().unwrap().set_pager(Some(Arc::downgrade(&pager)));
+        File::create(split_marker(ram.shared().unwrap().path())).unwrap();
         assert!(matches!(
-            GuestRam::inspect(ram.file.path(), ram.regions().into()),
+            GuestRam::inspect(ram.shared().unwrap().path(), ram.regions().into()),
             Err(Error::Split(_))
         ));
         assert!(matches!(ram.read(GuestAddress(0), &mut [0; 8]), Err(Error::Unavailable(_))));
@@ -337,14 +369,15 @@ mod tests {
     fn a_grant_stays_open_until_its_window_is_detached() {
         let (_dir, ram) = ram();
         ram.write(GuestAddress(5 * PAGE), b"five").unwrap();
-        let grant = ram.grant_mapping(7).unwrap();
+        let file = ram.shared().unwrap();
+        let grant = file.grant_mapping(7).unwrap();
         let (prot, len) = (ProtFlags::READ | ProtFlags::WRITE, 2 * PAGE as usize);
         // SAFETY: no fixed address.
         let window = unsafe { Window::map(grant.as_fd(), [page(9), page(5)], None, len, prot) };
         let window = window.unwrap();
         drop(grant);
-        assert!(ram.has_open_grant(Some(7)).unwrap() && ram.has_open_grant(None).unwrap());
-        assert!(!ram.has_open_grant(Some(8)).unwrap());
+        assert!(file.has_open_grant(Some(7)).unwrap() && file.has_open_grant(None).unwrap());
+        assert!(!file.has_open_grant(Some(8)).unwrap());
 
         let second = (window.start + PAGE as usize) as *mut [u8; 4];
         // SAFETY: the window is mapped and writable, before and after.
@@ -352,7 +385,7 @@ mod tests {
             window.detach();
             assert_eq!(&second.replace(*b"mine"), b"five");
         }
-        assert!(!ram.has_open_grant(None).unwrap());
+        assert!(!file.has_open_grant(None).unwrap());
         let mut guest_sees = [0; 4];
         ram.read(GuestAddress(5 * PAGE), &mut guest_sees).unwrap();
         assert_eq!(&guest_sees, b"five");

@@ -16,7 +16,7 @@ use linux_raw_sys::ioctl::{UFFDIO_API, UFFDIO_REGISTER, UFFDIO_WAKE};
 use memmap2::{MmapOptions, MmapRaw};
 use rustix::mm::{UserfaultfdFlags, userfaultfd};
 
-use crate::{Error, PAGE, RamFile};
+use crate::{Backing, Error, PAGE};
 
 pub struct ReadOnlyMapping {
     // In this order, so that the mapping is dropped first.
@@ -84,14 +84,14 @@ impl HoleFaultHandler {
     }
 
     /// Serves one fault, if there is one. The thread is woken even after a failure, and then faults again.
-    pub fn serve(&self, file: &RamFile) -> Result<(), Error> {
+    pub fn serve(&self, ram: &Backing) -> Result<(), Error> {
         let mut message = [[0; 8]; size_of::<uffd_msg>() / 8];
         if rustix::io::read(&self.uffd, message.as_flattened_mut()).is_err() {
             return Ok(());
         }
         let start = u64::from_ne_bytes(message[2]) & !(PAGE - 1);
         let offset = start.wrapping_sub(self.start);
-        let filled = if offset < file.size() { file.fill_hole(offset / PAGE) } else { Ok(()) };
+        let filled = if offset < ram.size() { ram.fill_hole(offset / PAGE) } else { Ok(()) };
         // SAFETY: the request's own type.
         let _ = unsafe { ioctl(&self.uffd, UFFDIO_WAKE, uffdio_range { start, len: PAGE }) };
         filled

@@ -92,7 +92,7 @@ impl Baseline {
             }
             Ok(())
         });
-        ram.file().end_sweep();
+        ram.end_sweep();
         baseline
     }
 

@@ -136,7 +136,7 @@ fn take_baseline(
     old: Option<&Baseline>,
 ) -> Result<Baseline> {
     let attempt = || pause(machine, os, ram).and_then(|_pause| Baseline::take(profile, ram, old));
-    if ram.file().is_paged() {
+    if ram.is_paged() {
         // Fetch the remote pages while the guest still runs.
         drop(Baseline::take(profile, ram, old));
     }
@@ -205,7 +205,7 @@ impl Checker {
         if let Some(monitor) = self.monitor.take() {
             return Ok(self.monitor.insert(monitor));
         }
-        if self.ram.file().is_paged() {
+        if self.ram.is_paged() {
             let memory = Query::new(&self.ram, deadline());
             let kernel = self.profile.kernel(&memory);
             let pages = (self.baseline.check_input().spans.iter())
@@ -216,7 +216,7 @@ impl Checker {
             self.pin = self.ram.pin(frames, Access::Read).ok();
         }
         Ok(self.monitor.insert(launcher.start(
-            self.ram.file(),
+            self.ram.backing(),
             self.baseline.file(),
             &self.state,
         )?))
@@ -237,7 +237,7 @@ impl Checker {
 
     fn pass(&mut self, timeout: Duration) -> Result<Box<Report>> {
         let monitor = self.monitor.as_mut().ok_or(Error::Monitor("is not running".into()))?;
-        self.ram.file().refresh()?;
+        self.ram.backing().refresh()?;
         monitor.request(MonitorRequest::Pass, timeout)?;
         let report = self.state.report()?;
         let sample = &report.liveness;

@@ -5,7 +5,7 @@ use std::sync::Arc;
 
 use tokio::task::block_in_place;
 use yagura_api::Check;
-use yagura_guest_ram::{GuestRam, RamFile};
+use yagura_guest_ram::{Backing, GuestRam, PrivateRam, SharedRam};
 use yagura_introspect::Query;
 use yagura_introspect::linux::{Btf, Linux};
 use yagura_qemu::accel::Accel;
@@ -111,11 +111,16 @@ pub async fn examine(
             return GuestRam::inspect(&record.ram_file, qmp.ram_regions().await.about(name)?)
                 .about(name);
         };
-        let file = match adopted.memory.unshared {
-            None => RamFile::open(&process.shared_file(adopted.memory.bytes).at("/proc".as_ref())?),
-            Some(_) => RamFile::of_process(process.pid(), adopted.memory.pieces()),
+        let backing = match adopted.memory.unshared {
+            None => {
+                SharedRam::open(&process.shared_file(adopted.memory.bytes).at("/proc".as_ref())?)
+                    .map(Backing::Shared)
+            }
+            Some(_) => {
+                PrivateRam::open(process.pid(), adopted.memory.pieces()).map(Backing::Private)
+            }
         };
-        file.and_then(|file| GuestRam::new(file, adopted.memory.regions())).about(name)
+        backing.and_then(|backing| GuestRam::new(backing, adopted.memory.regions())).about(name)
     };
     let follow = async {
         let (ram, hotplugged) = (open.await?, qmp.hotplugged_memory().await.about(name)?);

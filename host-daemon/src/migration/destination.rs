@@ -248,7 +248,7 @@ fn receive(
             StreamTarget::Qemu(block_on(vm.qmp.start_incoming(!offer.paused)).about(vm.name())?),
         ),
     };
-    let sink = Sink { file: vm.ram.file().clone(), pager };
+    let sink = Sink { file: vm.ram.shared().about(vm.name())?.clone(), pager };
     let receiver = Arc::new(Receiver::new(PageKeys::new(&secret, &offer.space), offer.epoch, sink));
     lock(&registry.migrations.receivers).insert(offer.id.clone(), receiver.clone());
     reply(channel, accepted)?;

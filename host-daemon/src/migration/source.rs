@@ -221,6 +221,7 @@ impl Source<'_> {
         let new_instances = plan.split.as_ref().map(Storage::new_instances);
         let mut sender = Sender::new(send::Parts {
             ram: vm.ram.clone(),
+            file: vm.ram.shared().about(vm.name())?.clone(),
             os: os.ok(),
             tracker,
             reads,
@@ -332,7 +333,7 @@ impl Source<'_> {
         let fd = mapping.new_private_userfaultfd().about(name)?;
         let pagemap = mapping.pagemap().map_err(yagura_qemu::Error::from).about(name)?;
         Tracker::new(
-            vm.ram.file().clone(),
+            vm.ram.shared().about(name)?.clone(),
             Uffd::new(fd, mapping.base, vm.ram.size() / PAGE),
             pagemap,
             self.options.sync_tracking,

@@ -57,7 +57,7 @@ impl ScheduledVm {
             (Box::new(Probe::start(vm, command(&vm.config.run_dir, vm.name())).await?), None)
         } else {
             let os = vm.introspector.os(vm).await?;
-            is_slow.fetch_or(vm.ram.file().is_paged(), Ordering::Relaxed);
+            is_slow.fetch_or(vm.ram.is_paged(), Ordering::Relaxed);
             (
                 Box::new(AsyncMeter::new(os.clone().meter().about(vm.name())?, is_slow.clone())),
                 vm.holds_through_memory().then_some(os),

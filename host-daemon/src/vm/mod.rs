@@ -23,7 +23,7 @@ use tokio::sync::Notify;
 use tokio::task::block_in_place;
 use tokio::time::{Instant, timeout};
 use yagura_guest_link::{Link, Transport};
-use yagura_guest_ram::{GuestRam, RamFile};
+use yagura_guest_ram::{Backing, GuestRam};
 use yagura_qemu::args::VmDir;
 use yagura_qemu::spec::{self, LinkKind};
 use yagura_qemu::{Event, Process, Qmp};
@@ -100,11 +100,12 @@ impl Vm {
         dir: VmDir,
         process: Arc<Process>,
     ) -> Result<Supervisor, Error> {
-        let file = record.open_ram(&process)?;
-        let paging = block_in_place(|| Paging::resume(&config, &record, process.clone(), &file))?;
+        let backing = record.open_ram(&process)?;
+        let paging =
+            block_in_place(|| Paging::resume(&config, &record, process.clone(), &backing))?;
         let pager = paging.pager();
         let managed = async {
-            let supervisor = Self::connect(config, record, dir, process, file, paging).await?;
+            let supervisor = Self::connect(config, record, dir, process, backing, paging).await?;
             if supervisor.vm.record().migration.is_none() {
                 block_in_place(|| supervisor.vm.sync_ram_sharing());
                 block_in_place(|| supervisor.vm.start_evicting(0))?;
@@ -123,7 +124,7 @@ impl Vm {
         record: Record,
         dir: VmDir,
         process: Arc<Process>,
-        file: Arc<RamFile>,
+        backing: Backing,
         paging: Paging,
     ) -> Result<Supervisor, Error> {
         let name = record.spec.name.clone();
@@ -146,8 +147,8 @@ impl Vm {
             None => qmp.ram_regions().await.about(&name)?,
         };
         let ram = match record.spec.is_opaque() {
-            true => GuestRam::opaque(file),
-            false => GuestRam::new(file, regions).about(&name)?,
+            true => GuestRam::opaque(backing),
+            false => GuestRam::new(backing, regions).about(&name)?,
         };
         let ram = Arc::new(ram);
         // Before anything is evicted.
@@ -301,7 +302,7 @@ impl Vm {
 
     /// Returns a message if the RAM folder is full. QEMU does not report that cause itself.
     fn ram_dir_full_message(&self) -> Option<String> {
-        let file = self.ram.file().path();
+        let file = self.ram.shared().ok()?.path();
         let full = yagura_guest_ram::free_bytes(file).ok()? < 1 << 20;
         full.then(|| {
             format!(

@@ -32,7 +32,7 @@ use std::time::{Instant, SystemTime};
 
 use rustc_hash::FxHashMap;
 use serde::{Deserialize, Serialize};
-use yagura_guest_ram::{Access, Extent, Presence, RamFile};
+use yagura_guest_ram::{Access, Extent, Presence, SharedRam};
 
 use self::clock::{Clock, Heat, ReadAhead};
 pub(crate) use self::handover::PageLocation;
@@ -149,7 +149,7 @@ struct State {
 }
 
 struct Shared {
-    file: Arc<RamFile>,
+    file: Arc<SharedRam>,
     uffd: Uffd,
     table: Table,
     keys: PageKeys,
@@ -229,7 +229,7 @@ impl Shared {
 
 /// What a pager is made of.
 pub struct Parts {
-    pub file: Arc<RamFile>,
+    pub file: Arc<SharedRam>,
     /// The faulting process must keep a duplicate. Otherwise holes read as zeros if the daemon
     /// dies.
     pub uffd: Uffd,

@@ -67,7 +67,7 @@ impl PageScanner {
     /// daemon.
     pub fn sweep_free(&self, pages: &Bitmap) -> Bitmap {
         let free = self.find_free(pages, self.sweeper());
-        self.ram.file().end_sweep();
+        self.ram.end_sweep();
         free
     }
 
@@ -78,7 +78,7 @@ impl PageScanner {
         move |address| {
             let now = address.0 / PAGE / SWEEP;
             if std::mem::replace(&mut stretch, now) != now {
-                self.ram.file().end_sweep();
+                self.ram.end_sweep();
             }
         }
     }

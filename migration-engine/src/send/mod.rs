@@ -13,7 +13,7 @@ use std::thread;
 use std::time::{Duration, Instant};
 
 use yagura_api::channel::Channel;
-use yagura_guest_ram::GuestRam;
+use yagura_guest_ram::{GuestRam, SharedRam};
 use yagura_introspect::GuestOs;
 
 use self::free::PageScanner;
@@ -47,6 +47,8 @@ pub trait Machine: Sync {
 
 pub struct Parts {
     pub ram: Arc<GuestRam>,
+    /// The file behind `ram`.
+    pub file: Arc<SharedRam>,
     pub os: Option<Arc<dyn GuestOs>>,
     pub tracker: Tracker,
 
@@ -84,17 +86,17 @@ pub fn estimate(
     os: Option<Arc<dyn GuestOs>>,
     pager: Option<&crate::pager::Pager>,
 ) -> Result<(u64, u64)> {
-    let touched = touched(&ram, pager)?;
+    let touched = touched(ram.shared()?, pager)?;
     let free = PageScanner { ram, os }.sweep_free(&touched).count();
     Ok((bytes(touched.count() - free), bytes(free)))
 }
 
-fn touched(ram: &GuestRam, pager: Option<&crate::pager::Pager>) -> Result<Bitmap> {
+fn touched(file: &SharedRam, pager: Option<&crate::pager::Pager>) -> Result<Bitmap> {
     if let Some(pager) = pager {
         return Ok(pager.touched());
     }
-    let mut filled = Bitmap::new(ram.size() / PAGE as u64);
-    ram.file().filled(|run| filled.add_run(run))?;
+    let mut filled = Bitmap::new(file.size() / PAGE as u64);
+    file.filled(|run| filled.add_run(run))?;
     Ok(filled)
 }
 
@@ -125,7 +127,7 @@ impl Sender {
     fn take_written(&mut self) -> Result<Bitmap> {
         let mut written = self.parts.tracker.take()?;
         self.hot = self.hot.take().or(&written);
-        written.extend(self.parts.ram.file().take_host_writes());
+        written.extend(self.parts.file.take_host_writes());
         Ok(written)
     }
 
@@ -152,7 +154,7 @@ impl Sender {
         let progress = self.parts.progress.clone();
         let (mut pace, mut quiet, mut last) = (Pace::new(downtime), false, false);
         let mut pending =
-            self.take_written()?.or(&touched(&self.parts.ram, self.parts.tracker.pager())?);
+            self.take_written()?.or(&touched(&self.parts.file, self.parts.tracker.pager())?);
         self.started = Instant::now();
         if let Some(&(_, budget)) = self.parts.split.as_ref() {
             self.essential = self.scanner.essential();
@@ -268,7 +270,7 @@ impl Sender {
     pub fn finish(&mut self, Unconfirmed(unconfirmed): Unconfirmed) -> Result<()> {
         let mut rest = self.take_written()?.or(&unconfirmed);
         if self.parts.balloon && self.parts.tracker.pager().is_none() {
-            let (filled, placement) = (touched(&self.parts.ram, None)?, lock(&self.placement));
+            let (filled, placement) = (touched(&self.parts.file, None)?, lock(&self.placement));
             rest = rest.or(&placement.main.clone().or(&placement.stored).without(&filled));
         }
         self.skipped = self.skipped.take().without(&rest);
@@ -292,7 +294,7 @@ impl Sender {
     }
 
     fn round(&mut self, pages: &Bitmap, pass: Pass) -> Result<()> {
-        let Parts { ram, tracker, split, progress, .. } = &self.parts;
+        let Parts { file, tracker, split, progress, .. } = &self.parts;
         let (known, had_room) = {
             let placement = &mut *lock(&self.placement);
             let known = placement.main.clone().or(&placement.stored);
@@ -334,7 +336,7 @@ impl Sender {
         progress.update(|job| job.bytes_left = bytes(pages.count() + after));
 
         let round = Round {
-            file: ram.file(),
+            file,
             pager: tracker.pager(),
             stores: split.as_ref().map(|(stores, _)| stores),
             placement: &self.placement,

@@ -5,7 +5,7 @@ use std::time::{Duration, Instant};
 
 use yagura_api::channel::Channel;
 use yagura_api::peer::{Pages, Protection, Reply, Request, reply, request};
-use yagura_guest_ram::RamFile;
+use yagura_guest_ram::SharedRam;
 
 use super::pace::bytes;
 use crate::bitmap::Bitmap;
@@ -38,7 +38,7 @@ pub struct Batch {
 
 /// What the streams share in one round.
 pub struct Round<'a> {
-    pub file: &'a RamFile,
+    pub file: &'a SharedRam,
     pub pager: Option<&'a Pager>,
     /// Without stores, the destination gets all of the VM's memory.
     pub stores: Option<&'a Stores>,

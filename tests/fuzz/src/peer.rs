@@ -10,7 +10,7 @@ use prost::Message;
 use yagura_api::channel::Channel;
 use yagura_api::identity::{Identity, Role, issue_temporary};
 use yagura_api::peer::{Request, StoreRequest, request, store_request};
-use yagura_guest_ram::{RamFile, create_file};
+use yagura_guest_ram::{SharedRam, create_file};
 use yagura_migration::{PageKeys, Receiver, Secret, Sink};
 use yagura_page_store::{Folder, PAGE, Store};
 
@@ -82,7 +82,7 @@ pub fn peer(bytes: &[u8]) {
         2 => {
             let (path, len) = (dir.path().join("ram"), 64 * PAGE as u64);
             create_file(&path, len).unwrap();
-            let sink = Sink { file: RamFile::open(&path).unwrap(), pager: None };
+            let sink = Sink { file: SharedRam::open(&path).unwrap(), pager: None };
             let receiver = Receiver::new(PageKeys::new(&Secret([1; 32]), "a"), 1, sink);
             send_messages(
                 input,

@@ -100,14 +100,15 @@ const QUERIES: [fn(&Image, u64); 6] = [
             let mut page = vec![0; PAGE as usize];
             image
                 .ram
-                .file()
+                .shared()
+                .unwrap()
                 .load(frame.checked_mul(PAGE)?, &mut page)
                 .ok()
                 .map(|()| (frame * PAGE, page))
         });
         let before: Vec<_> = before.collect();
         let _ = (mailbox.is_empty(&image.ram), mailbox.post(&image.ram, &letters));
-        before.iter().for_each(|(at, page)| image.ram.file().fill(*at, page).unwrap());
+        before.iter().for_each(|(at, page)| image.ram.shared().unwrap().fill(*at, page).unwrap());
     },
     |image, _| {
         image
@@ -145,7 +146,7 @@ impl Image {
         let launcher =
             Launcher { level: Isolation::Thread, command: || unreachable!(), user_id: 65534 };
         let monitor =
-            launcher.start(ram.file(), baseline.file(), &StateFile::new().unwrap()).unwrap();
+            launcher.start(ram.backing(), baseline.file(), &StateFile::new().unwrap()).unwrap();
         let mut image = Self {
             ram,
             os,
@@ -177,9 +178,12 @@ impl Image {
 
     fn trace(&self, work: impl FnOnce()) -> ReadTrace {
         let recorder = Arc::new(ReadRecorder::default());
-        self.ram.file().set_pager(Some(Arc::downgrade(&(recorder.clone() as Arc<dyn Pager>))));
+        self.ram
+            .shared()
+            .unwrap()
+            .set_pager(Some(Arc::downgrade(&(recorder.clone() as Arc<dyn Pager>))));
         work();
-        self.ram.file().set_pager(None);
+        self.ram.shared().unwrap().set_pager(None);
         let trace = std::mem::take(&mut *recorder.0.lock().unwrap());
         assert!(!trace.is_empty());
         trace
@@ -187,7 +191,7 @@ impl Image {
 
     fn word(&self, at: u64) -> u64 {
         let mut bytes = [0; 8];
-        self.ram.file().load(at, &mut bytes).map_or(0, |()| u64::from_le_bytes(bytes))
+        self.ram.shared().unwrap().load(at, &mut bytes).map_or(0, |()| u64::from_le_bytes(bytes))
     }
 
     /// Most words of a page are zeros that nobody reads, so those are passed over.
@@ -212,11 +216,11 @@ impl Image {
                 _ => u64::from_le_bytes(input.array()),
             };
             before.push((at, old));
-            self.ram.file().fill(at, &new.to_le_bytes()).unwrap();
+            self.ram.shared().unwrap().fill(at, &new.to_le_bytes()).unwrap();
         }
         work();
         for (at, old) in before.into_iter().rev() {
-            self.ram.file().fill(at, &old.to_le_bytes()).unwrap();
+            self.ram.shared().unwrap().fill(at, &old.to_le_bytes()).unwrap();
         }
     }
 

@@ -97,7 +97,7 @@ pub fn classify_by_policy(path: &Path, policies: &[PathBuf]) -> Result<()> {
         let (mut spent, mut exempt, mut contents) = (Duration::ZERO, 0, vec![0; BATCH * PAGE]);
         for pages in used.chunks_exact(BATCH) {
             for (page, room) in pages.iter().zip(contents.chunks_mut(PAGE)) {
-                ram.file().load(page * PAGE as u64, room)?;
+                ram.shared()?.load(page * PAGE as u64, room)?;
             }
             let start = Instant::now();
             let verdicts = classifier.protections(pages, &contents);

@@ -69,7 +69,7 @@ pub fn run(yagura: &Path, path: &Path) -> Result<()> {
     // The memcmp baseline: the same bytes in the same kind of mapping, with contiguous pieces
     // merged.
     let (mapping, brief) =
-        (ReadOnlyMapping::new(&ram.file().open_read_only()?, false)?, baseline.check_input());
+        (ReadOnlyMapping::new(&ram.backing().open_read_only()?, false)?, baseline.check_input());
     let memory = yagura_introspect::Query::new(&ram, Instant::now() + TIMEOUT);
     let mut pieces = Vec::<(usize, usize, usize)>::new();
     for span in brief.spans {
@@ -106,7 +106,7 @@ pub fn run(yagura: &Path, path: &Path) -> Result<()> {
         match launcher.probe() {
             Ok(()) => monitors.push((
                 level.name(),
-                launcher.start(ram.file(), baseline.file(), &desk)?,
+                launcher.start(ram.backing(), baseline.file(), &desk)?,
                 desk,
             )),
             Err(error) => eprintln!("NOT MEASURED: {error}"),

@@ -82,7 +82,7 @@ pub fn discover(
     let file = &layouts[0];
     let (fetching, resident) = (Query::new(file, deadline), Query::resident(file, deadline));
     // Each remote page that is fetched evicts one of the guest's, so those come last.
-    let passes = [&resident].into_iter().chain(file.file().is_paged().then_some(&fetching));
+    let passes = [&resident].into_iter().chain(file.is_paged().then_some(&fetching));
     let search = passes.flat_map(|memory| search_order(layouts).map(move |page| (memory, page)));
 
     let mut last_error = Error::NoKernel;
@@ -97,7 +97,7 @@ pub fn discover(
         for (ram, must_fit) in strict.chain(layouts.iter().map(|ram| (ram, false))) {
             match attach(ram, offset, must_fit, deadline) {
                 Ok(linux) => {
-                    ram.file().end_sweep();
+                    ram.end_sweep();
                     return Ok(Arc::new(linux));
                 }
                 Err(error @ Error::Fault(Fault::Deadline)) => return Err(error),
@@ -121,7 +121,7 @@ fn search_order(layouts: &[Arc<GuestRam>]) -> impl Iterator<Item = u64> {
         edges.iter().map(|edge| edge.abs_diff(window + WINDOW / 2)).min()
     });
     windows.into_iter().flat_map(move |window| {
-        file.file().end_sweep();
+        file.end_sweep();
         let next = move |from| file.next_touched(from).filter(|&offset| offset < window + WINDOW);
         successors(next(window), move |offset| next(offset + PAGE))
     })

@@ -22,7 +22,6 @@ use std::os::fd::{AsFd, OwnedFd};
 use std::os::unix::fs::FileExt;
 use std::os::unix::process::CommandExt;
 use std::process::{Child, Command, Stdio};
-use std::sync::Arc;
 use std::thread;
 use std::time::{Duration, Instant};
 
@@ -34,7 +33,7 @@ use rustix::net::{AddressFamily, SocketFlags, SocketType, socketpair};
 pub use server::serve_process;
 use yagura_checks::MonitorRequest;
 use yagura_checks::report::Report;
-use yagura_guest_ram::{HoleFaultHandler, PAGE, RamFile};
+use yagura_guest_ram::{Backing, HoleFaultHandler, PAGE};
 use yagura_wire::text::printable;
 
 use self::packet::DONE;
@@ -106,14 +105,14 @@ impl Launcher {
         woken.map_err(|error| Error::IsolationUnavailable(self.level.name(), error.to_string()))
     }
 
-    pub fn start(&self, ram: &Arc<RamFile>, input: &File, state: &StateFile) -> Result<Monitor> {
+    pub fn start(&self, ram: &Backing, input: &File, state: &StateFile) -> Result<Monitor> {
         self.launch(&ram.open_read_only()?, ram.is_paged().then_some(ram), input, state)
     }
 
     fn launch(
         &self,
         ram: &File,
-        paged: Option<&Arc<RamFile>>,
+        paged: Option<&Backing>,
         input: &File,
         state: &StateFile,
     ) -> Result<Monitor> {
@@ -164,9 +163,9 @@ impl Launcher {
                 Error::Monitor("is a different version of Yagura than the daemon".into())
             })?;
         (monitor.thread, monitor.has_priority) = (thread, has_priority != 0);
-        if let Some((uffd, file)) = fds.pop().zip(paged.cloned()) {
+        if let Some((uffd, ram)) = fds.pop().zip(paged.cloned()) {
             spawn("holes", move || {
-                serve_page_faults(&HoleFaultHandler::new(uffd, start), &file, &ended)
+                serve_page_faults(&HoleFaultHandler::new(uffd, start), &ram, &ended)
             })?;
         }
         monitor.reply(START_TIMEOUT).map(|_| monitor)
@@ -177,14 +176,14 @@ fn spawn(name: &str, work: impl FnOnce() + Send + 'static) -> Result<()> {
     thread::Builder::new().name(name.into()).spawn(work).map(drop).context("start a thread")
 }
 
-fn serve_page_faults(holes: &HoleFaultHandler, file: &RamFile, ended: &PipeReader) {
+fn serve_page_faults(holes: &HoleFaultHandler, ram: &Backing, ended: &PipeReader) {
     loop {
         let mut waits = [PollFd::new(holes, PollFlags::IN), PollFd::new(ended, PollFlags::IN)];
         let _ = poll(&mut waits, None);
         if !waits[1].revents().is_empty() {
             return;
         }
-        if holes.serve(file).is_err() {
+        if holes.serve(ram).is_err() {
             thread::sleep(Duration::from_millis(200));
         }
     }

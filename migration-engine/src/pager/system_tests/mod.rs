@@ -89,7 +89,7 @@ impl Guest {
             .ignoring_machines(true);
         let pager = how(
             &self.split,
-            Parts { file: self.ram.file().clone(), uffd, table, stores, threads: 4 },
+            Parts { file: self.ram.shared().unwrap().clone(), uffd, table, stores, threads: 4 },
         )
         .unwrap();
         self.evict(&pager, Protect::All, None);
@@ -104,7 +104,7 @@ impl Guest {
         pager.stop();
         self.start(
             Pager::resume,
-            Table::open(&split_marker(self.ram.file().path()), PAGES).unwrap(),
+            Table::open(&split_marker(self.ram.shared().unwrap().path()), PAGES).unwrap(),
         )
     }
 
@@ -132,7 +132,7 @@ impl Guest {
     }
 
     fn resident(&self) -> u64 {
-        allocated_bytes(self.ram.file().path()) / PAGE as u64
+        allocated_bytes(self.ram.shared().unwrap().path()) / PAGE as u64
     }
 }
 
