@@ -7,10 +7,10 @@ use std::time::Duration;
 
 use tokio::sync::Notify;
 use tokio::task::spawn_blocking;
-use yagura_guest_ram::{Backing, PAGE, SharedRam, split_marker};
+use yagura_guest_ram::{Backing, PAGE, SharedRam, Uffd, split_marker};
 use yagura_migration::pager::{Pager, Parts, Split};
 use yagura_migration::policy::Protect;
-use yagura_migration::{PageClassifier, Progress, Secret, Table, Uffd};
+use yagura_migration::{PageClassifier, Progress, Secret, Table};
 use yagura_qemu::{Mapping, Process};
 
 use crate::error::{About, Error};

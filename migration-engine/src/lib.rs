@@ -19,7 +19,6 @@ mod stores;
 pub mod switchover;
 mod table;
 mod track;
-mod uffd;
 
 use std::io;
 use std::sync::{Mutex, MutexGuard, PoisonError};
@@ -31,7 +30,6 @@ pub use receive::{Receiver, Sink};
 pub use stores::{MAX_STORES, NamedStore, Stores};
 pub use table::Table;
 pub use track::{ReadTracker, Tracker};
-pub use uffd::{Fault, Mode, Uffd};
 
 pub const PAGE: usize = 4096;
 
@@ -83,6 +81,12 @@ pub enum Error {
     SpaceExists(String),
     #[error("the job was cancelled")]
     Cancelled,
+}
+
+impl From<yagura_guest_ram::UffdError> for Error {
+    fn from(error: yagura_guest_ram::UffdError) -> Self {
+        Self::Io(error.action, error.errno.into())
+    }
 }
 
 pub type Result<T, E = Error> = std::result::Result<T, E>;

@@ -5,15 +5,15 @@ use std::fs::File;
 use std::io::{PipeReader, PipeWriter};
 use std::ops::Range;
 use std::os::unix::fs::FileExt;
-use std::sync::{Arc, Mutex};
+use std::sync::{Arc, LazyLock, Mutex, PoisonError};
 use std::thread::{self, JoinHandle};
 
 use rustix::event::{PollFd, PollFlags, poll};
-use yagura_guest_ram::SharedRam;
+use yagura_guest_ram::{Mode, SharedRam, Uffd};
 
 use crate::bitmap::{BLOCK, Bitmap};
 use crate::pager::Pager;
-use crate::{IoContext, Mode, PAGE, Result, Uffd, lock};
+use crate::{IoContext, PAGE, Result, lock};
 
 /// The dirty log: records every write from its creation on. Dropping it leaves the VM as it was,
 /// provided that QEMU has no copy of the descriptor.
@@ -65,6 +65,38 @@ impl Blocks {
     fn all(&self) -> Vec<Range<u64>> {
         lock(&self.protected).iter().map(|&first| self.range(first)).collect()
     }
+}
+
+/// Runs [`Uffd::take_written`] over all blocks, on several threads.
+fn take_written(uffd: &Uffd, pagemap: &File, blocks: &[Range<u64>]) -> Result<Bitmap> {
+    // The last scan is part of the downtime, and its length follows the size of the blocks.
+    const MIN_BLOCKS_PER_THREAD: usize = 4;
+    static CORES: LazyLock<usize> =
+        LazyLock::new(|| thread::available_parallelism().map_or(1, |cores| cores.get().min(8)));
+    let mut parts = blocks.chunks(blocks.len().div_ceil(*CORES).max(MIN_BLOCKS_PER_THREAD));
+    let written = Mutex::new(Bitmap::new(uffd.pages()));
+    let scan = |part: &[Range<u64>]| {
+        part.iter().try_for_each(|block| -> Result<()> {
+            let runs = uffd.take_written(pagemap, block.clone())?;
+            let mut written = lock(&written);
+            runs.into_iter().for_each(|run| written.add_run(run));
+            Ok(())
+        })
+    };
+    thread::scope(|scope| {
+        let first = parts.next().unwrap_or_default();
+        let others: Vec<_> = parts
+            .map(|part| thread::Builder::new().spawn_scoped(scope, move || scan(part)))
+            .collect();
+        scan(first)?;
+        others.into_iter().try_for_each(|other| {
+            other
+                .io_context("start a thread")?
+                .join()
+                .unwrap_or_else(|panic| std::panic::resume_unwind(panic))
+        })
+    })?;
+    Ok(written.into_inner().unwrap_or_else(PoisonError::into_inner))
 }
 
 struct Trap {
@@ -138,7 +170,7 @@ impl Tracker {
     pub(crate) fn take(&self) -> Result<Bitmap> {
         match &self.0 {
             Backend::Async { uffd, pagemap, blocks } => {
-                blocks.add_new(uffd, uffd.take_written(pagemap, &blocks.all())?)
+                blocks.add_new(uffd, take_written(uffd, pagemap, &blocks.all())?)
             }
             Backend::Sync { trap, blocks, .. } => {
                 let written = lock(&trap.written).take();

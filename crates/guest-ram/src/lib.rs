@@ -20,6 +20,7 @@ mod process;
 mod ram;
 mod read_only;
 mod shared;
+mod uffd;
 mod view;
 mod window;
 
@@ -37,6 +38,7 @@ pub use ram::{
 };
 pub use read_only::{HoleFaultHandler, ReadOnlyMapping};
 pub use shared::{EvictionGuard, Pager, Presence, SharedRam};
+pub use uffd::{Fault, Mode, Uffd, UffdError};
 pub use vm_memory::GuestAddress;
 pub use window::Window;
 

@@ -7,30 +7,16 @@
 
 use std::fs::File;
 use std::io;
-use std::os::fd::{AsFd, AsRawFd, BorrowedFd, OwnedFd};
+use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
 
-use linux_raw_sys::general::{
-    UFFD_API, UFFDIO_REGISTER_MODE_MISSING, uffd_msg, uffdio_api, uffdio_range, uffdio_register,
-};
-use linux_raw_sys::ioctl::{UFFDIO_API, UFFDIO_REGISTER, UFFDIO_WAKE};
 use memmap2::{MmapOptions, MmapRaw};
-use rustix::mm::{UserfaultfdFlags, userfaultfd};
 
-use crate::{Backing, Error, PAGE};
+use crate::{Backing, Error, Fault, Mode, PAGE, Uffd};
 
 pub struct ReadOnlyMapping {
     // In this order, so that the mapping is dropped first.
     map: MmapRaw,
-    uffd: Option<OwnedFd>,
-}
-
-/// # Safety
-///
-/// `request` must take a `T` that contains no pointers.
-unsafe fn ioctl<T>(fd: &OwnedFd, request: u32, mut argument: T) -> io::Result<()> {
-    // SAFETY: guaranteed by the caller.
-    let failed = unsafe { libc::ioctl(fd.as_raw_fd(), request.into(), &raw mut argument) } == -1;
-    if failed { Err(io::Error::last_os_error()) } else { Ok(()) }
+    uffd: Option<Uffd>,
 }
 
 impl ReadOnlyMapping {
@@ -41,19 +27,10 @@ impl ReadOnlyMapping {
         let map = MmapRaw::from(unsafe {
             MmapOptions::new().no_reserve_swap().map_copy_read_only(file)?
         });
-        let uffd = || {
-            let range = uffdio_range { start: map.as_ptr() as u64, len: map.len() as u64 };
-            let mode = UFFDIO_REGISTER_MODE_MISSING.into();
-            // SAFETY: the requests' own types, and it only makes faults in our own mapping wait.
-            unsafe {
-                let fd = userfaultfd(UserfaultfdFlags::CLOEXEC | UserfaultfdFlags::NONBLOCK)?;
-                ioctl(
-                    &fd,
-                    UFFDIO_API,
-                    uffdio_api { api: UFFD_API.into(), features: 0, ioctls: 0 },
-                )?;
-                ioctl(&fd, UFFDIO_REGISTER, uffdio_register { range, mode, ioctls: 0 }).map(|()| fd)
-            }
+        let uffd = || -> io::Result<Uffd> {
+            let uffd = Uffd::for_mapping(&map)?;
+            uffd.register(Mode::Holes).map_err(|error| error.errno)?;
+            Ok(uffd)
         };
         Ok(Self { uffd: is_paged.then(uffd).transpose()?, map })
     }
@@ -74,27 +51,24 @@ impl ReadOnlyMapping {
 
 /// The daemon's side of a [`ReadOnlyMapping`]. Its descriptor is readable when a fault is pending.
 pub struct HoleFaultHandler {
-    uffd: OwnedFd,
-    start: u64,
+    uffd: Uffd,
+    ram: Backing,
 }
 
 impl HoleFaultHandler {
-    pub fn new(uffd: OwnedFd, start: u64) -> Self {
-        Self { uffd, start }
+    pub fn new(uffd: OwnedFd, start: u64, ram: Backing) -> Self {
+        Self { uffd: Uffd::new(uffd, start, ram.size().div_ceil(PAGE)), ram }
     }
 
-    /// Serves one fault, if there is one. The thread is woken even after a failure, and then faults again.
-    pub fn serve(&self, ram: &Backing) -> Result<(), Error> {
-        let mut message = [[0; 8]; size_of::<uffd_msg>() / 8];
-        if rustix::io::read(&self.uffd, message.as_flattened_mut()).is_err() {
-            return Ok(());
+    /// Serves pending faults. Each thread is woken even after a failure, and then faults again.
+    pub fn serve(&self) -> Result<(), Error> {
+        let (mut faults, mut outcome) = (Vec::new(), Ok(()));
+        self.uffd.read(&mut faults);
+        for Fault { page, .. } in faults {
+            outcome = outcome.and_then(|()| self.ram.fill_hole(page));
+            self.uffd.wake(page..page + 1);
         }
-        let start = u64::from_ne_bytes(message[2]) & !(PAGE - 1);
-        let offset = start.wrapping_sub(self.start);
-        let filled = if offset < ram.size() { ram.fill_hole(offset / PAGE) } else { Ok(()) };
-        // SAFETY: the request's own type.
-        let _ = unsafe { ioctl(&self.uffd, UFFDIO_WAKE, uffdio_range { start, len: PAGE }) };
-        filled
+        outcome
     }
 }
 

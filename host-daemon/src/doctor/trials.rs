@@ -8,8 +8,7 @@ use tokio::io::{AsyncBufReadExt, AsyncReadExt, BufReader};
 use tokio::time::timeout;
 use yagura_api::channel::Channel;
 use yagura_api::identity::Role;
-use yagura_guest_ram::PAGE;
-use yagura_migration::{Mode, Uffd};
+use yagura_guest_ram::{Mode, PAGE, Uffd};
 use yagura_qemu::{Mapping, Process};
 use yagura_wire::text::printable;
 

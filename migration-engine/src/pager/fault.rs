@@ -10,11 +10,11 @@ use std::time::{Duration, Instant};
 use rustix::event::epoll::{self, EventData, EventFlags};
 use rustix::event::{EventfdFlags, eventfd};
 use rustix::io::Errno;
-use yagura_guest_ram::Access;
+use yagura_guest_ram::{Access, Fault, Uffd};
 
 use super::{Busy, Shared, State};
 use crate::table::Status;
-use crate::{Error, Fault, IoContext, PAGE, Result, Uffd, lock};
+use crate::{Error, IoContext, PAGE, Result, lock};
 
 const MAX_FETCH_PAGES: u64 = 256;
 /// How long to wait after a failed fetch before the guest may fault on the page again.
@@ -121,7 +121,7 @@ impl Shared {
             state.ahead.fetched(run.clone());
             run.clone().for_each(|page| self.mark_dirty(&mut state, page));
             // Under the lock, so that it cannot undo the protection of a later eviction.
-            return self.uffd.protect(run, false);
+            return Ok(self.uffd.protect(run, false)?);
         }
         // Either another thread has fetched it since, or a balloon has punched it.
         match self.uffd.zero(page..page + 1) {

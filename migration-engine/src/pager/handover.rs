@@ -57,7 +57,7 @@ impl Pager {
         // Any other page is logged when it comes in.
         let mut used = Bitmap::new(pages);
         used.extend(self.shared.table.used());
-        used.runs().try_for_each(|run| self.shared.uffd.protect(run, true))
+        Ok(used.runs().try_for_each(|run| self.shared.uffd.protect(run, true))?)
     }
 
     pub(crate) fn take_dirty_log(&self) -> Result<Bitmap> {

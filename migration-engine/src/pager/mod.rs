@@ -32,7 +32,7 @@ use std::time::{Instant, SystemTime};
 
 use rustc_hash::FxHashMap;
 use serde::{Deserialize, Serialize};
-use yagura_guest_ram::{Access, Extent, Presence, SharedRam};
+use yagura_guest_ram::{Access, Extent, Mode, Presence, SharedRam, Uffd};
 
 use self::clock::{Clock, Heat, ReadAhead};
 pub(crate) use self::handover::PageLocation;
@@ -42,8 +42,8 @@ use crate::bitmap::Bitmap;
 use crate::policy::Protect;
 use crate::table::Status;
 use crate::{
-    Drain, IoContext, Mode, PAGE, PageClassifier, PageEncryptor, PageKeys, Progress, Result,
-    Stores, Table, Uffd, lock,
+    Drain, IoContext, PAGE, PageClassifier, PageEncryptor, PageKeys, Progress, Result, Stores,
+    Table, lock,
 };
 
 /// With less, a guest would do little but wait.
@@ -242,7 +242,7 @@ pub struct Parts {
 impl Pager {
     /// Starts serving faults on an empty file. Nothing is evicted before [`Self::start_evicting`].
     pub fn new(split: &Split, parts: Parts) -> Result<Arc<Self>> {
-        Self::start(split, parts, |shared| shared.uffd.register(Mode::Page))
+        Self::start(split, parts, |shared| Ok(shared.uffd.register(Mode::Page)?))
     }
 
     /// Like [`Self::new`], but continues where an earlier daemon left off.
@@ -395,7 +395,7 @@ impl Pager {
             progress.commit()
         };
         fetch_all()
-            .and_then(|()| shared.uffd.unregister())
+            .and_then(|()| Ok(shared.uffd.unregister()?))
             .inspect_err(|_| self.suspend_eviction(false))?;
         shared.file.set_pager(None);
         self.stop();

@@ -4,21 +4,20 @@
 use std::fs::File;
 use std::io::{BufRead, BufReader, Read, Write};
 use std::net::{TcpListener, TcpStream};
-use std::os::fd::{FromRawFd, OwnedFd};
 use std::path::Path;
 use std::process::{Command, Stdio};
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 use std::{env, thread};
 
-use anyhow::{Context, Result, ensure};
+use anyhow::{Context, Result};
 use memmap2::MmapRaw;
 use rustix::event::{PollFd, PollFlags, poll};
 use yagura_api::identity::Identity;
-use yagura_guest_ram::{Extent, GuestAddress, GuestRam, Region, split_marker};
+use yagura_guest_ram::{Extent, GuestAddress, GuestRam, Mode, Region, Uffd, split_marker};
 use yagura_migration::pager::{MIN_KEEP_BYTES, Pager, Parts, Split};
 use yagura_migration::policy::Protect;
-use yagura_migration::{Mode, PAGE, PageClassifier, Secret, Stores, Table, Uffd, random_name};
+use yagura_migration::{PAGE, PageClassifier, Secret, Stores, Table, random_name};
 use yagura_page_store::Remote;
 
 const PAGES: u64 = 64 << 10;
@@ -29,11 +28,7 @@ const BLOCK: usize = 500;
 fn memory(path: &Path) -> Result<(MmapRaw, Uffd)> {
     yagura_guest_ram::create_file(path, PAGES * PAGE as u64)?;
     let map = MmapRaw::map_raw(&File::options().read(true).write(true).open(path)?)?;
-    // SAFETY: it takes only flags.
-    let fd = unsafe { libc::syscall(libc::SYS_userfaultfd, libc::O_CLOEXEC | libc::O_NONBLOCK) };
-    ensure!(fd >= 0, "cannot create a userfaultfd. Run this as root.");
-    // SAFETY: the descriptor is new, and nothing else owns it.
-    let uffd = Uffd::new(unsafe { OwnedFd::from_raw_fd(fd as i32) }, map.as_ptr() as u64, PAGES);
+    let uffd = Uffd::for_mapping(&map).context("cannot create a userfaultfd. Run this as root.")?;
     Ok((map, uffd))
 }
 

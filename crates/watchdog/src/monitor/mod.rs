@@ -165,7 +165,7 @@ impl Launcher {
         (monitor.thread, monitor.has_priority) = (thread, has_priority != 0);
         if let Some((uffd, ram)) = fds.pop().zip(paged.cloned()) {
             spawn("holes", move || {
-                serve_page_faults(&HoleFaultHandler::new(uffd, start), &ram, &ended)
+                serve_page_faults(&HoleFaultHandler::new(uffd, start, ram), &ended)
             })?;
         }
         monitor.reply(START_TIMEOUT).map(|_| monitor)
@@ -176,14 +176,14 @@ fn spawn(name: &str, work: impl FnOnce() + Send + 'static) -> Result<()> {
     thread::Builder::new().name(name.into()).spawn(work).map(drop).context("start a thread")
 }
 
-fn serve_page_faults(holes: &HoleFaultHandler, ram: &Backing, ended: &PipeReader) {
+fn serve_page_faults(holes: &HoleFaultHandler, ended: &PipeReader) {
     loop {
         let mut waits = [PollFd::new(holes, PollFlags::IN), PollFd::new(ended, PollFlags::IN)];
         let _ = poll(&mut waits, None);
         if !waits[1].revents().is_empty() {
             return;
         }
-        if holes.serve(ram).is_err() {
+        if holes.serve().is_err() {
             thread::sleep(Duration::from_millis(200));
         }
     }

@@ -2,7 +2,7 @@
 
 mod replicas;
 
-use std::os::fd::{FromRawFd, OwnedFd};
+use std::os::fd::AsFd;
 use std::sync::atomic::{AtomicBool, AtomicU64, Ordering::Relaxed};
 
 use memmap2::{MmapRaw, UncheckedAdvice};
@@ -23,7 +23,7 @@ struct Guest {
     ram: Arc<GuestRam>,
     map: MmapRaw,
     /// As QEMU's copy does, this keeps faults waiting while there is no pager.
-    uffd: OwnedFd,
+    uffd: Uffd,
     stores: Vec<Arc<FaultyStore>>,
     split: Split,
 }
@@ -54,12 +54,7 @@ impl Guest {
         let map =
             MmapRaw::map_raw(&std::fs::File::options().read(true).write(true).open(&path).unwrap())
                 .unwrap();
-        // SAFETY: it takes only flags.
-        let fd =
-            unsafe { libc::syscall(libc::SYS_userfaultfd, libc::O_CLOEXEC | libc::O_NONBLOCK) };
-        assert!(fd >= 0, "these tests need root, for userfaultfd");
-        // SAFETY: it is new, and ours.
-        let uffd = unsafe { OwnedFd::from_raw_fd(fd as i32) };
+        let uffd = Uffd::for_mapping(&map).expect("these tests need root, for userfaultfd");
         let open =
             |n: u32| FaultyStore::open(dir.path().join(n.to_string()), store_pages * PAGE as u64);
         let stores: Vec<_> = (0..replicas).map(open).map(Arc::new).collect();
@@ -81,7 +76,11 @@ impl Guest {
     }
 
     fn start(&self, how: fn(&Split, Parts) -> Result<Arc<Pager>>, table: Table) -> Arc<Pager> {
-        let uffd = Uffd::new(self.uffd.try_clone().unwrap(), self.map.as_ptr() as u64, PAGES);
+        let uffd = Uffd::new(
+            self.uffd.as_fd().try_clone_to_owned().unwrap(),
+            self.map.as_ptr() as u64,
+            PAGES,
+        );
         let named =
             self.stores.iter().map(|store| Some(("s".into(), store.clone() as Arc<dyn Store>)));
         let stores = Stores::new("vm", named.collect(), self.split.replicas)

@@ -1,4 +1,6 @@
-//! A userfaultfd over another process's mapping of a RAM file.
+//! A userfaultfd over a mapping of a RAM file, in this process or another.
+//!
+//! The `userfaultfd` crate is not used, because it needs libclang to build.
 
 use std::fs::File;
 use std::io;
@@ -6,22 +8,30 @@ use std::mem::MaybeUninit;
 use std::ops::Range;
 use std::os::fd::{AsFd, AsRawFd, BorrowedFd, OwnedFd};
 
-use std::sync::{LazyLock, Mutex, PoisonError};
-use std::thread;
-
 use linux_raw_sys::general::*;
 use linux_raw_sys::ioctl::{
     UFFDIO_API, UFFDIO_COPY, UFFDIO_REGISTER, UFFDIO_UNREGISTER, UFFDIO_WAKE, UFFDIO_WRITEPROTECT,
     UFFDIO_ZEROPAGE,
 };
+use memmap2::MmapRaw;
 use rustix::io::Errno;
+use rustix::mm::{UserfaultfdFlags, userfaultfd};
 
-use crate::bitmap::Bitmap;
-use crate::{Error, IoContext, Result, lock};
+use crate::PAGE;
 
-const PAGE: u64 = crate::PAGE as u64;
 const PAGEMAP_SCAN: u32 = 0xc060_6610;
 const WRITEPROTECT_MODE_WP: u64 = 1;
+
+#[derive(Debug, thiserror::Error)]
+#[error("cannot {action}: {errno}")]
+pub struct UffdError {
+    pub action: &'static str,
+    pub errno: Errno,
+}
+
+fn failed(action: &'static str) -> impl Fn(Errno) -> UffdError {
+    move |errno| UffdError { action, errno }
+}
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Mode {
@@ -31,6 +41,8 @@ pub enum Mode {
     TrapWrites,
     /// Like `TrapWrites`, and any access to a hole also waits for us.
     Page,
+    /// Any access to a hole waits for us, and writes are not tracked.
+    Holes,
 }
 
 #[derive(Clone, Copy, Debug)]
@@ -65,7 +77,14 @@ impl Uffd {
         Self { fd, base, pages }
     }
 
-    pub(crate) fn pages(&self) -> u64 {
+    /// Creates one for a mapping in this process. Nothing is registered yet.
+    pub fn for_mapping(map: &MmapRaw) -> io::Result<Self> {
+        // SAFETY: this type only makes faults in that mapping wait, and fills its holes.
+        let fd = unsafe { userfaultfd(UserfaultfdFlags::CLOEXEC | UserfaultfdFlags::NONBLOCK)? };
+        Ok(Self::new(fd, map.as_ptr() as u64, (map.len() as u64).div_ceil(PAGE)))
+    }
+
+    pub fn pages(&self) -> u64 {
         self.pages
     }
 
@@ -77,56 +96,62 @@ impl Uffd {
     }
 
     /// Call it once for each descriptor, though it may be retried after a failure.
-    pub fn register(&self, mode: Mode) -> Result<()> {
+    pub fn register(&self, mode: Mode) -> Result<(), UffdError> {
         self.enable(mode).and_then(|()| self.register_range(mode))
     }
 
     /// The first half of [`Self::register`], which agrees on features with the kernel and changes no memory.
-    pub fn enable(&self, mode: Mode) -> Result<()> {
-        let features = UFFD_FEATURE_WP_HUGETLBFS_SHMEM
-            | if mode == Mode::AsyncWrites {
-                UFFD_FEATURE_WP_ASYNC | UFFD_FEATURE_WP_UNPOPULATED
-            } else {
-                0
-            };
+    pub fn enable(&self, mode: Mode) -> Result<(), UffdError> {
+        let (write_protect, action) = (
+            UFFD_FEATURE_WP_HUGETLBFS_SHMEM,
+            "write-protect shared memory, which needs Linux 5.19 or later",
+        );
+        let (features, action) = match mode {
+            Mode::AsyncWrites => {
+                (write_protect | UFFD_FEATURE_WP_ASYNC | UFFD_FEATURE_WP_UNPOPULATED, action)
+            }
+            Mode::TrapWrites | Mode::Page => (write_protect, action),
+            Mode::Holes => (0, "enable userfaultfd"),
+        };
         let mut api = uffdio_api { api: UFFD_API.into(), features: features.into(), ioctls: 0 };
         // SAFETY: the request's own type, which points to nothing of ours.
-        unsafe { ioctl(self.as_fd(), UFFDIO_API, &mut api) }
-            .io_context("write-protect shared memory, which needs Linux 5.19 or later")
-            .map(drop)
+        unsafe { ioctl(self.as_fd(), UFFDIO_API, &mut api) }.map_err(failed(action)).map(drop)
     }
 
     /// Registers the range for a descriptor that has been through [`Self::register`].
-    pub(crate) fn register_range(&self, mode: Mode) -> Result<()> {
-        let missing = if mode == Mode::Page { UFFDIO_REGISTER_MODE_MISSING } else { 0 };
-        let mode = (missing | UFFDIO_REGISTER_MODE_WP).into();
+    pub fn register_range(&self, mode: Mode) -> Result<(), UffdError> {
+        let mode = u64::from(match mode {
+            Mode::AsyncWrites | Mode::TrapWrites => UFFDIO_REGISTER_MODE_WP,
+            Mode::Page => UFFDIO_REGISTER_MODE_MISSING | UFFDIO_REGISTER_MODE_WP,
+            Mode::Holes => UFFDIO_REGISTER_MODE_MISSING,
+        });
         let mut register = uffdio_register { range: self.range(0..self.pages), mode, ioctls: 0 };
         // SAFETY: as above.
         unsafe { ioctl(self.as_fd(), UFFDIO_REGISTER, &mut register) }
-            .io_context("register QEMU's memory with userfaultfd")
+            .map_err(failed("register QEMU's memory with userfaultfd"))
             .map(drop)
     }
 
-    pub(crate) fn unregister(&self) -> Result<()> {
+    pub fn unregister(&self) -> Result<(), UffdError> {
         // SAFETY: as above.
         unsafe { ioctl(self.as_fd(), UFFDIO_UNREGISTER, &mut self.range(0..self.pages)) }
-            .io_context("unregister QEMU's memory from userfaultfd")
+            .map_err(failed("unregister QEMU's memory from userfaultfd"))
             .map(drop)
     }
 
     /// Wakes the threads that wait for these pages, so that they retry.
-    pub(crate) fn wake(&self, pages: Range<u64>) {
+    pub fn wake(&self, pages: Range<u64>) {
         // SAFETY: as above.
         let _ = unsafe { ioctl(self.as_fd(), UFFDIO_WAKE, &mut self.range(pages)) };
     }
 
     /// Lifting the protection also wakes.
-    pub(crate) fn protect(&self, pages: Range<u64>, on: bool) -> Result<()> {
+    pub fn protect(&self, pages: Range<u64>, on: bool) -> Result<(), UffdError> {
         let mode = if on { WRITEPROTECT_MODE_WP } else { 0 };
         let mut protect = uffdio_writeprotect { range: self.range(pages), mode };
         // SAFETY: as above.
         unsafe { ioctl(self.as_fd(), UFFDIO_WRITEPROTECT, &mut protect) }
-            .io_context("write-protect guest memory")
+            .map_err(failed("write-protect guest memory"))
             .map(drop)
     }
 
@@ -141,7 +166,7 @@ impl Uffd {
     }
 
     /// Like [`Self::copy`] with zeros, and never write-protected.
-    pub(crate) fn zero(&self, pages: Range<u64>) -> Result<u64, Errno> {
+    pub fn zero(&self, pages: Range<u64>) -> Result<u64, Errno> {
         let mut zero = uffdio_zeropage { range: self.range(pages), mode: 0, zeropage: 0 };
         // SAFETY: it only fills holes in the registered range.
         let outcome = unsafe { ioctl(self.as_fd(), UFFDIO_ZEROPAGE, &mut zero) };
@@ -165,37 +190,16 @@ impl Uffd {
         room.is_empty()
     }
 
-    /// Under [`Mode::AsyncWrites`]: the pages that were written, which it protects again in one
-    /// step.
-    pub(crate) fn take_written(&self, pagemap: &File, blocks: &[Range<u64>]) -> Result<Bitmap> {
-        // The last scan is part of the downtime, and its length follows the size of the blocks.
-        const MIN_BLOCKS_PER_THREAD: usize = 4;
-        static CORES: LazyLock<usize> =
-            LazyLock::new(|| thread::available_parallelism().map_or(1, |cores| cores.get().min(8)));
-        let mut parts = blocks.chunks(blocks.len().div_ceil(*CORES).max(MIN_BLOCKS_PER_THREAD));
-        let written = Mutex::new(Bitmap::new(self.pages));
-        let scan = |part: &[Range<u64>]| {
-            part.iter().try_for_each(|block| self.scan(pagemap, block.clone(), &written))
-        };
-        thread::scope(|scope| {
-            let first = parts.next().unwrap_or_default();
-            let others: Vec<_> = parts
-                .map(|part| thread::Builder::new().spawn_scoped(scope, move || scan(part)))
-                .collect();
-            scan(first)?;
-            others.into_iter().try_for_each(|other| {
-                other
-                    .io_context("start a thread")?
-                    .join()
-                    .unwrap_or_else(|panic| std::panic::resume_unwind(panic))
-            })
-        })?;
-        Ok(written.into_inner().unwrap_or_else(PoisonError::into_inner))
-    }
-
-    fn scan(&self, pagemap: &File, pages: Range<u64>, written: &Mutex<Bitmap>) -> Result<()> {
+    /// Under [`Mode::AsyncWrites`]: the runs of `pages` that were written, which it protects again in
+    /// one step. `pagemap` is that of the process which has the mapping.
+    pub fn take_written(
+        &self,
+        pagemap: &File,
+        pages: Range<u64>,
+    ) -> Result<Vec<Range<u64>>, UffdError> {
         let (mut start, end) = (self.base + pages.start * PAGE, self.base + pages.end * PAGE);
         let mut regions = [page_region { start: 0, end: 0, categories: 0 }; 1024];
+        let (mut written, failed) = (Vec::new(), failed("scan for written pages"));
         while start < end {
             let mut scan = pm_scan_arg {
                 size: size_of::<pm_scan_arg>() as u64,
@@ -212,18 +216,17 @@ impl Uffd {
                 return_mask: PAGE_IS_WRITTEN.into(),
             };
             // SAFETY: the request's own type, and it writes no more than `regions` holds.
-            let found = unsafe { ioctl(pagemap.as_fd(), PAGEMAP_SCAN, &mut scan) }
-                .io_context("scan for written pages")?;
-            let mut written = lock(written);
+            let found =
+                unsafe { ioctl(pagemap.as_fd(), PAGEMAP_SCAN, &mut scan) }.map_err(&failed)?;
             for region in &regions[..found] {
-                written.add_run((region.start - self.base) / PAGE..(region.end - self.base) / PAGE);
+                written.push((region.start - self.base) / PAGE..(region.end - self.base) / PAGE);
             }
             if scan.walk_end <= start {
-                return Err(Error::Io("scan for written pages", Errno::SRCH.into()));
+                return Err(failed(Errno::SRCH));
             }
             start = scan.walk_end;
         }
-        Ok(())
+        Ok(written)
     }
 }
 
@@ -235,5 +238,33 @@ fn filled(outcome: Result<usize, Errno>, bytes: i64) -> Result<u64, Errno> {
 impl AsFd for Uffd {
     fn as_fd(&self) -> BorrowedFd<'_> {
         self.fd.as_fd()
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use std::io::Write;
+
+    use super::*;
+
+    #[test]
+    fn only_page_faults_within_the_mapping_are_reported() {
+        const BASE: u64 = 1 << 30;
+        let (reader, mut kernel) = io::pipe().unwrap();
+        let write_to_protected = UFFD_PAGEFAULT_FLAG_WRITE | UFFD_PAGEFAULT_FLAG_WP;
+        for (event, flags, address) in [
+            (UFFD_EVENT_PAGEFAULT, 0, BASE + 7),
+            (UFFD_EVENT_PAGEFAULT, 0, BASE - 1),
+            (UFFD_EVENT_PAGEFAULT, 0, BASE + 4 * PAGE),
+            (UFFD_EVENT_REMOVE, 0, BASE),
+            (UFFD_EVENT_PAGEFAULT, write_to_protected, BASE + 3 * PAGE),
+        ] {
+            let message = [event.into(), flags.into(), address, 0].map(u64::to_ne_bytes);
+            kernel.write_all(message.as_flattened()).unwrap();
+        }
+        let mut faults = Vec::new();
+        assert!(!Uffd::new(reader.into(), BASE, 4).read(&mut faults));
+        let faults: Vec<_> = faults.iter().map(|f| (f.page, f.write, f.protected)).collect();
+        assert_eq!(faults, [(0, false, false), (3, true, true)]);
     }
 }
