@@ -10,9 +10,10 @@ use tokio::io::{AsyncReadExt, AsyncWriteExt, Interest};
 use tokio::net::{UnixListener, UnixStream};
 use tokio::time::{sleep, timeout};
 use yagura_guest_ram::Access;
+use yagura_qemu::Process;
 use yagura_qemu::accel::Accel;
-use yagura_qemu::{Process, send_with_fds};
 use yagura_wire::VERSIONS;
+use yagura_wire::fds::{self, SendFlags};
 use yagura_wire::frame::{self, FrameError, MAX_SMALL_FRAME};
 use yagura_wire::lease::answer::Answer as Reply;
 use yagura_wire::lease::{Answer, Ask, Attach, Granted, Pin, Pinned, ask};
@@ -108,7 +109,9 @@ async fn grant(
     let mut fds = vec![calls.as_fd(), events.as_fd()];
     fds.extend(mapping_grant.as_ref().map(AsFd::as_fd));
     let granted = encode(Reply::Granted(Granted { spin_us }));
-    let sent = socket.async_io(Interest::WRITABLE, || send_with_fds(socket, &granted, &fds)).await;
+    let sent = socket
+        .async_io(Interest::WRITABLE, || fds::send(socket, &granted, &fds, SendFlags::empty()))
+        .await;
     sent.map_err(Error::Serve)?;
     Ok([calls, events])
 }
@@ -131,7 +134,7 @@ async fn answer_pins(
             Some(ask::Ask::Keep(keep)) => {
                 let (file, answer) =
                     (vm.file_cache.file(keep.path, keep.version)?, encode(Reply::Kept(true)));
-                let send = || send_with_fds(&*socket, &answer, &[file.as_fd()]);
+                let send = || fds::send(&*socket, &answer, &[file.as_fd()], SendFlags::empty());
                 socket.async_io(Interest::WRITABLE, send).await?;
             }
             _ => return Ok(()),
@@ -167,7 +170,7 @@ fn encode(reply: Reply) -> Vec<u8> {
 
 /// Tells the tool why its session has ended, if it is still listening, and closes the socket.
 fn end_session(socket: UnixStream, why: String) {
-    let _ = send_with_fds(&socket, &encode(Reply::Ended(why)), &[]);
+    let _ = fds::send(&socket, &encode(Reply::Ended(why)), &[], SendFlags::empty());
     // A QEMU that is being forked just now may hold a copy of the descriptor.
     let _ = net::shutdown(socket, Shutdown::Both);
 }

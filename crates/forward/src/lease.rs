@@ -1,8 +1,7 @@
 //! The connection to the daemon, which grants a session, checks guest frames, and can end the
 //! session.
 
-use std::io::{self, IoSliceMut};
-use std::mem::MaybeUninit;
+use std::io;
 use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
 use std::os::unix::net::UnixStream;
 use std::path::PathBuf;
@@ -10,9 +9,10 @@ use std::sync::{Mutex, OnceLock};
 use std::time::Duration;
 
 use rustix::event::{PollFd, PollFlags, Timespec, poll};
-use rustix::net::{self, RecvAncillaryBuffer, RecvAncillaryMessage, RecvFlags, Shutdown};
+use rustix::net::{self, Shutdown};
 use yagura_guest_ram::Extent;
 use yagura_wire::VERSIONS;
+use yagura_wire::fds::{self, RecvFlags};
 use yagura_wire::frame::{self, FrameError, MAX_FRAME};
 use yagura_wire::lease::{Answer, Ask, Attach, Keep, Pin, answer, ask};
 use yagura_wire::session::Frames;
@@ -105,20 +105,10 @@ impl Lease {
     }
 
     fn receive_with_fds(&self, bytes: &mut [u8]) -> Result<Vec<OwnedFd>, LeaseError> {
-        let mut space = [MaybeUninit::uninit(); rustix::cmsg_space!(ScmRights(3))];
-        let mut control = RecvAncillaryBuffer::new(&mut space);
-        let (flags, wanted) = (RecvFlags::CMSG_CLOEXEC | RecvFlags::WAITALL, bytes.len());
-        let received = rustix::io::retry_on_intr(|| {
-            net::recvmsg(&self.socket, &mut [IoSliceMut::new(bytes)], &mut control, flags)
-        });
-        if !received.is_ok_and(|received| received.bytes == wanted) {
-            return Err(LeaseError::Disconnected);
+        match fds::receive(&self.socket, bytes, RecvFlags::WAITALL) {
+            Ok((len, fds)) if len == bytes.len() => Ok(fds),
+            _ => Err(LeaseError::Disconnected),
         }
-        let rights = control.drain().filter_map(|message| match message {
-            RecvAncillaryMessage::ScmRights(fds) => Some(fds),
-            _ => None,
-        });
-        Ok(rights.flatten().collect())
     }
 
     /// Ignores errors: a failure is reported, with its reason, when the response is read.

@@ -4,8 +4,10 @@ use std::io;
 use std::os::fd::BorrowedFd;
 use std::sync::{MutexGuard, PoisonError};
 
+use yagura_wire::fds::{self, SendFlags};
+
+use crate::Process;
 use crate::trace::{inject, inject_with};
-use crate::{Process, send_with_fds};
 
 impl Process {
     /// Keep the guard for a whole series of injected system calls.
@@ -26,7 +28,7 @@ impl Process {
         })?;
         let ends = [pair as u32 as u64, pair >> 32];
         let pass = || {
-            send_with_fds(self.take_fd(ends[0] as i32)?, &[], &[fd])?;
+            fds::send(self.take_fd(ends[0] as i32)?, &[], &[fd], SendFlags::empty())?;
             // A `msghdr` with no data, and after it room for the control message.
             let flags = (libc::MSG_DONTWAIT | libc::MSG_CMSG_CLOEXEC) as u64;
             let receive = |at| ([ends[1], at, flags, 0], [0, 0, 0, 0, at + 56, 24, 0, 0, 0, 0]);

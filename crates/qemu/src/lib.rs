@@ -31,7 +31,7 @@ pub use peer::peer_groups;
 pub use pid_file::PidFile;
 pub use pinning::Pinning;
 pub use process::{Process, Program, tail, trim};
-pub use qmp::{Event, Events, Qmp, send_with_fds};
+pub use qmp::{Event, Events, Qmp};
 pub use qtest::QtestClient;
 pub use stream::{DeviceStream, Saved};
 

@@ -1,13 +1,11 @@
 //! A client for QEMU's monitor: on its socket, or by way of libvirt.
 
-use std::io::{self, IoSlice};
-use std::mem::MaybeUninit;
-use std::os::fd::{AsFd, BorrowedFd};
+use std::io;
+use std::os::fd::BorrowedFd;
 use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering::SeqCst};
 use std::time::{Duration, SystemTime};
 
-use rustix::net::{self, SendAncillaryBuffer, SendAncillaryMessage, SendFlags};
 use serde_json::{Value, json};
 use tokio::io::{AsyncBufReadExt, AsyncWriteExt, BufReader, Interest};
 use tokio::net::UnixStream;
@@ -15,6 +13,7 @@ use tokio::net::unix::{OwnedReadHalf, OwnedWriteHalf};
 use tokio::sync::{Mutex, mpsc, watch};
 use yagura_guest_ram::{GuestAddress, Region};
 use yagura_libvirt::{Domain, MonitorNotice, State};
+use yagura_wire::fds::{self, SendFlags};
 
 use crate::commands::{self, Command, EventMessage, EventName};
 use crate::{Error, args, mtree};
@@ -77,16 +76,6 @@ pub struct Qmp {
     expects_stop: Arc<AtomicBool>,
     pub(crate) migration: watch::Receiver<MigrationState>,
     pub(crate) has_drain_node: AtomicBool,
-}
-
-/// Sends a few descriptors with the first of `bytes`.
-pub fn send_with_fds(socket: impl AsFd, bytes: &[u8], fds: &[BorrowedFd]) -> io::Result<usize> {
-    let mut space = [MaybeUninit::uninit(); rustix::cmsg_space!(ScmRights(3))];
-    let mut control = SendAncillaryBuffer::new(&mut space);
-    if !fds.is_empty() {
-        control.push(SendAncillaryMessage::ScmRights(fds));
-    }
-    Ok(net::sendmsg(socket, &[IoSlice::new(bytes)], &mut control, SendFlags::NOSIGNAL)?)
 }
 
 impl Qmp {
@@ -218,7 +207,7 @@ impl Qmp {
         let line = format!("{request}\n");
         let exchange = async {
             let socket: &UnixStream = session.writer.as_ref();
-            let send = || send_with_fds(socket, line.as_bytes(), fds);
+            let send = || fds::send(socket, line.as_bytes(), fds, SendFlags::empty());
             let sent = socket.async_io(Interest::WRITABLE, send).await.ok()?;
             session.writer.write_all(&line.as_bytes()[sent..]).await.ok()?;
             // Skip replies to commands that timed out or were cancelled.

@@ -1,14 +1,14 @@
 //! Replaces the daemon's socket, which the tool cannot reach, and gives the tool access to one VM
 //! only.
 
-use std::io::{self, IoSlice};
-use std::mem::MaybeUninit;
+use std::io;
 use std::os::fd::{AsFd, OwnedFd};
 use std::os::unix::net::UnixStream;
 use std::path::PathBuf;
 use std::time::Duration;
 
-use rustix::net::{self, SendAncillaryBuffer, SendAncillaryMessage, SendFlags};
+use rustix::net;
+use yagura_wire::fds::{self, SendFlags};
 use yagura_wire::frame::{self, FrameError};
 use yagura_wire::lease::{Answer, Ask, Attach, answer, ask};
 
@@ -38,12 +38,8 @@ impl Broker {
             Err(error) => return Err(error.into()),
         };
 
-        let (mut space, fds) =
-            ([MaybeUninit::uninit(); rustix::cmsg_space!(ScmRights(1))], [daemon.as_fd()]);
-        let mut control = SendAncillaryBuffer::new(&mut space);
-        control.push(SendAncillaryMessage::ScmRights(&fds));
-        let sent = net::sendmsg(&tool, &[IoSlice::new(&[0])], &mut control, SendFlags::NOSIGNAL);
-        Ok(sent.map(drop).map_err(io::Error::from)?)
+        fds::send(&tool, &[0], &[daemon.as_fd()], SendFlags::empty())?;
+        Ok(())
     }
 
     /// Returns a connection that carries the refusal. The daemon cannot send one itself, since a

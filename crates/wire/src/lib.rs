@@ -3,6 +3,7 @@
 pub mod backoff;
 pub mod element;
 pub mod endpoints;
+pub mod fds;
 pub mod file;
 pub mod frame;
 pub mod hold;
