@@ -14,7 +14,7 @@ use std::time::Duration;
 
 use tokio::time::{sleep, timeout};
 use yagura_guest_ram::GuestRam;
-use yagura_migration::switchover::SourcePhase;
+use yagura_migration::protocol::phase::SourcePhase;
 use yagura_qemu::args::VmDir;
 use yagura_qemu::{Error, Process, Qmp};
 

@@ -13,10 +13,10 @@ mod crypto;
 pub mod pager;
 pub mod policy;
 mod progress;
+pub mod protocol;
 mod receive;
 pub mod send;
 mod stores;
-pub mod switchover;
 mod table;
 mod track;
 

@@ -14,7 +14,7 @@ use yagura_api::peer::request::Request;
 use yagura_api::peer::{self, Compare, DeviceState, Disk, Load, Offer, Verdict};
 use yagura_migration::Error::{Link, Protocol};
 use yagura_migration::pager::Split;
-use yagura_migration::switchover::{DestinationPhase, DestinationState};
+use yagura_migration::protocol::phase::{DestinationPhase, DestinationState};
 use yagura_migration::{PageKeys, Receiver, Secret, Sink};
 use yagura_qemu::accel::Accel;
 use yagura_qemu::spec::{AccelChoice, VmSpec, is_valid_name};

@@ -8,7 +8,7 @@ use serde::de::DeserializeOwned;
 use serde::{Deserialize, Serialize};
 use yagura_config::atomic::{self, Durability};
 use yagura_migration::pager::Split;
-use yagura_migration::switchover::{DestinationPhase, SourcePhase};
+use yagura_migration::protocol::phase::{DestinationPhase, SourcePhase};
 
 use crate::error::{Context, Error};
 use crate::stored;

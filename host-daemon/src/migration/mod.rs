@@ -1,6 +1,6 @@
 //! Migrations: the source's side, the destination's side, and the recovery of both after a crash.
 //!
-//! [`yagura_migration::switchover`] has the rules. Each side keeps its phase in the [`journal`]
+//! [`yagura_migration::protocol::phase`] has the rules. Each side keeps its phase in the [`journal`]
 //! until the other side knows the outcome.
 
 mod destination;

@@ -7,7 +7,7 @@ use yagura_config::Size;
 use yagura_guest_ram::PAGE;
 use yagura_migration::pager::{Budget, Split};
 use yagura_migration::policy::{ProcessSelector, Protect};
-use yagura_migration::switchover::SourcePhase;
+use yagura_migration::protocol::phase::SourcePhase;
 use yagura_migration::{Progress, Secret, Stores, random_name, send};
 use yagura_qemu::accel::Accel;
 use yagura_qemu::spec::{Link, LinkKind};

@@ -8,8 +8,8 @@ use yagura_api::identity::Role;
 use yagura_api::peer::Verdict;
 use yagura_api::peer::reply::Reply;
 use yagura_api::peer::request::Request;
-use yagura_migration::send::{receive_reply, send_request};
-use yagura_migration::switchover::{DestinationState, SourcePhase};
+use yagura_migration::protocol::phase::{DestinationState, SourcePhase};
+use yagura_migration::protocol::{receive_reply, send_request};
 
 use super::journal::Outgoing;
 use super::{delete_pages, in_background, retry_with_backoff};

@@ -16,8 +16,9 @@ use yagura_api::peer::request::Request;
 use yagura_api::peer::{Compare, DeviceState, Digests, Disk, Load, Verification};
 use yagura_guest_ram::{PAGE, Uffd};
 use yagura_introspect::GuestOs;
-use yagura_migration::send::{self, Machine, Sender, receive_reply, send_request};
-use yagura_migration::switchover::SourcePhase;
+use yagura_migration::protocol::phase::SourcePhase;
+use yagura_migration::protocol::{receive_reply, send_request};
+use yagura_migration::send::{self, Machine, Sender};
 use yagura_migration::{PageKeys, Progress, ReadTracker, Tracker};
 use yagura_qemu::{DeviceStream, Saved};
 

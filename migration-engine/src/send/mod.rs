@@ -19,7 +19,6 @@ use yagura_introspect::GuestOs;
 use self::free::PageScanner;
 use self::pace::{Next, Pace, bytes};
 use self::stream::{BATCH, Batch, Limiter, Placement, Round, Stream};
-pub use self::stream::{receive_reply, send_request};
 use crate::bitmap::Bitmap;
 use crate::pager::Budget;
 use crate::{

@@ -4,15 +4,15 @@ use std::sync::Mutex;
 use std::time::{Duration, Instant};
 
 use yagura_api::channel::Channel;
-use yagura_api::peer::{Pages, Protection, Reply, Request, reply, request};
+use yagura_api::peer::{Pages, Protection, request};
 use yagura_guest_ram::SharedRam;
 
 use super::pace::bytes;
 use crate::bitmap::Bitmap;
 use crate::pager::{PageLocation, Pager};
+use crate::protocol::{receive_reply, send_request};
 use crate::{
-    Error, PAGE, PageClassifier, PageEncryptor, Progress, Result, Stores, is_zero, load, lock,
-    retain,
+    PAGE, PageClassifier, PageEncryptor, Progress, Result, Stores, is_zero, load, lock, retain,
 };
 
 /// How many pages a stream handles at a time: few enough to stay in the CPU's cache.
@@ -166,23 +166,5 @@ impl Stream {
             receive_reply(&mut self.channel)?;
         }
         Ok(())
-    }
-}
-
-/// Sends a request to another daemon. If that daemon has disconnected, returns the reason it gave.
-pub fn send_request(channel: &mut Channel, request: request::Request, bulk: &[u8]) -> Result<()> {
-    match channel.send(&Request { request: Some(request) }, bulk) {
-        Err(yagura_api::channel::Error::Closed) => {
-            Err(receive_reply(channel).err().unwrap_or(yagura_api::channel::Error::Closed.into()))
-        }
-        sent => Ok(sent?),
-    }
-}
-
-/// Receives another daemon's reply. A refusal becomes an error.
-pub fn receive_reply(channel: &mut Channel) -> Result<reply::Reply> {
-    match channel.receive::<Reply>()?.reply {
-        Some(reply::Reply::Refused(why)) => Err(Error::Refused(why)),
-        reply => reply.ok_or(Error::Protocol("received a reply of an unknown type")),
     }
 }

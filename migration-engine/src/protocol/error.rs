@@ -1,0 +1,41 @@
+//! Why a migration failed, worded for the operator.
+
+use std::time::Duration;
+
+#[derive(Debug, thiserror::Error)]
+pub enum Error {
+    /// From this host's side of a trait. Its message already names the VM.
+    #[error(transparent)]
+    Host(Box<dyn std::error::Error + Send + Sync>),
+    /// With the name of the VM or of the other host.
+    #[error("{0}: {1}")]
+    Exchange(String, crate::Error),
+    #[error("host {host} refused the migration: {why}")]
+    Refused { host: String, why: String },
+    #[error("{subject}: timed out after {timeout:?} waiting for {awaited}")]
+    Timeout { subject: String, timeout: Duration, awaited: &'static str },
+    #[error("{cause}. The migration was rolled back from the phase \"{phase}\"")]
+    RolledBack { cause: Box<Error>, phase: String },
+    #[error(
+        "{vm}: cannot migrate: {host} could not resume the VM, so it stays on this host. See the \
+         daemon's log on the destination"
+    )]
+    NotResumed { vm: String, host: String },
+    #[error(
+        "{vm}: cannot migrate: {host} does not know whether its copy of the VM ever ran, so the \
+         copy on this host stays paused. See `yagura vm resolve`"
+    )]
+    InDoubt { vm: String, host: String },
+}
+
+pub type Result<T, E = Error> = std::result::Result<T, E>;
+
+impl Error {
+    /// A failure in sending `vm` to `host`, which may be that host's refusal.
+    pub fn sending(vm: &str, host: &str, error: crate::Error) -> Self {
+        match error {
+            crate::Error::Refused(why) => Self::Refused { host: host.into(), why },
+            error => Self::Exchange(vm.into(), error),
+        }
+    }
+}

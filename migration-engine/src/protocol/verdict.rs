@@ -1,0 +1,86 @@
+//! Applies the outcome of an incoming migration on the destination: runs its copy, or discards it.
+
+use super::background::retry;
+use super::error::Result;
+use super::host::{Host, MigratingVm, ResumeError};
+use super::journal::{Incoming, Journal};
+use super::phase::{DestinationPhase, DestinationState};
+
+/// After an error, a lost connection or a crash: takes, in the background, every step that does not
+/// need the source's verdict.
+pub(super) fn finish_later(host: &impl Host, id: &str) {
+    let id = id.to_owned();
+    host.spawn(move |host| {
+        retry(host, "finish an incoming migration", || {
+            advance(host, &id, DestinationPhase::interrupted, drop)
+        })
+    });
+}
+
+/// Journals the phase that `step` returns, and brings the VM into line with it. `answer` is called
+/// as soon as the state of this host's copy is certain.
+pub(super) fn advance(
+    host: &impl Host,
+    id: &str,
+    step: impl FnOnce(DestinationPhase) -> DestinationPhase,
+    answer: impl FnOnce(DestinationState),
+) -> Result<()> {
+    host.exclusively(id, || {
+        // After a reboot, an undecided entry may hide a later one that was never synced.
+        let is_reliable = |entry: &Incoming| {
+            entry.boot == host.boot_id() || entry.phase.state() != DestinationState::Unknown
+        };
+        match host.journal().load::<Incoming>(id)?.filter(is_reliable) {
+            Some(entry) => enter_phase(host, id, &entry, step(entry.phase), answer),
+            // The migration may have been dropped while its hypervisor was still starting.
+            None => host.destroy_vm(id).map(|()| answer(DestinationState::Unknown)),
+        }
+    })
+}
+
+fn enter_phase(
+    host: &impl Host,
+    id: &str,
+    entry: &Incoming,
+    mut phase: DestinationPhase,
+    answer: impl FnOnce(DestinationState),
+) -> Result<()> {
+    let vm = if phase == DestinationPhase::Dropped { None } else { host.migrating_vm(id)? };
+    if vm.is_none() {
+        phase = entry.phase.after_qemu_exit();
+    }
+    let save = |phase| host.journal().save(id, &Incoming { phase, ..entry.clone() });
+    if phase != entry.phase {
+        save(phase)?;
+    }
+
+    let paused = vm.as_ref().filter(|vm| vm.has_recorded_pause());
+    let resumed = paused.filter(|_| phase == DestinationPhase::Running).map(MigratingVm::resume);
+    let was_resumed = resumed.is_some();
+    match resumed {
+        // The guest has not run, so the source's copy is still valid.
+        Some(Err(ResumeError::Refused(error))) if entry.phase != DestinationPhase::Running => {
+            tracing::error!(%error, "cannot resume an incoming VM, so this host's copy is discarded");
+            phase = DestinationPhase::Dropped;
+            save(phase)?;
+        }
+        resumed => resumed.unwrap_or(Ok(()))?,
+    }
+
+    if phase == DestinationPhase::Dropped {
+        host.destroy_vm(id)?;
+        // The source cannot have committed before the destination was ready, so it needs no answer.
+        if entry.phase == DestinationPhase::Receiving {
+            host.journal().remove::<Incoming>(id);
+        }
+    }
+    answer(phase.state());
+    if phase != DestinationPhase::Running {
+        return Ok(());
+    }
+    host.define_vm(id)?;
+    match vm {
+        Some(vm) => vm.finish_incoming(entry.epoch, was_resumed),
+        None => host.clear_migration_if_stopped(id),
+    }
+}
