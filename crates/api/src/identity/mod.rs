@@ -157,7 +157,7 @@ impl Configs {
         roots.add(authority)?;
         #[allow(
             deprecated,
-            reason = "ring has no post-quantum key exchange, as docs/security.md says"
+            reason = "ring has no post-quantum key exchange, as docs/protection.md says"
         )]
         let (roots, ring) = (Arc::new(roots), Arc::new(rustls::crypto::ring::default_provider()));
         let versions = [&rustls::version::TLS13];
