@@ -145,12 +145,12 @@ impl<H: Host> Finalizer<'_, H> {
 
     /// Removes the copy and the stored pages that the outcome has left unused, and journals it.
     fn clean_up(&mut self, state: DestinationState) -> Result<SourcePhase> {
-        if self.entry.phase == SourcePhase::Gone {
-            self.host.destroy_vm(&self.id)?;
-        }
         // A destination can run although the phase is not `Gone`, if this host crashed after a
         // commit that never reached its disk.
         let has_left = self.entry.phase == SourcePhase::Gone || state == DestinationState::Running;
+        if has_left {
+            self.host.destroy_vm(&self.id)?;
+        }
         // If the phase is still `Stopped` or `Committed`, the VM has ended, and its pages were kept
         // because the outcome was in doubt.
         let had_is_free = if has_left { !self.entry.hands_over } else { self.entry.is_in_doubt() };
