@@ -32,8 +32,14 @@ pub(super) fn advance(
         };
         match host.journal().load::<Incoming>(id)?.filter(is_reliable) {
             Some(entry) => enter_phase(host, id, &entry, step(entry.phase), answer),
-            // The migration may have been dropped while its hypervisor was still starting.
-            None => host.destroy_vm(id).map(|()| answer(DestinationState::Unknown)),
+            None => {
+                // The migration may have been dropped while its hypervisor was still starting.
+                host.destroy_vm(id)?;
+                // An unreliable entry says no more than none, and the source may never ask again.
+                host.journal().remove::<Incoming>(id);
+                answer(DestinationState::Unknown);
+                Ok(())
+            }
         }
     })
 }
@@ -50,7 +56,10 @@ fn enter_phase(
         phase = entry.phase.after_qemu_exit();
     }
     let save = |phase| host.journal().save(id, &Incoming { phase, ..entry.clone() });
-    if phase != entry.phase {
+    // The source cannot have committed before the destination was ready, so it may never ask. A
+    // `Dropped` entry would then stay for good after a crash.
+    let is_awaited = entry.phase != DestinationPhase::Receiving;
+    if phase != entry.phase && is_awaited {
         save(phase)?;
     }
 
@@ -69,8 +78,7 @@ fn enter_phase(
 
     if phase == DestinationPhase::Dropped {
         host.destroy_vm(id)?;
-        // The source cannot have committed before the destination was ready, so it needs no answer.
-        if entry.phase == DestinationPhase::Receiving {
+        if !is_awaited {
             host.journal().remove::<Incoming>(id);
         }
     }
