@@ -34,6 +34,8 @@ mod journal;
 mod link;
 pub mod phase;
 mod recovery;
+#[cfg(test)]
+mod simulation;
 mod source;
 mod verdict;
 

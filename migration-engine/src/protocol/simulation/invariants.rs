@@ -1,0 +1,125 @@
+//! What must hold after every step, and once all faults have healed.
+
+use super::disk::File;
+use super::jobs::SENDING_EPOCH;
+use super::world::{DESTINATION, Machine, PAGES, SOURCE, Space, World};
+use crate::protocol::Incoming;
+use crate::protocol::phase::SourcePhase;
+
+/// The error says which invariant is violated.
+pub type Checked<T = ()> = Result<T, &'static str>;
+
+pub fn ensure(condition: bool, violation: &'static str) -> Checked {
+    if condition { Ok(()) } else { Err(violation) }
+}
+
+pub fn check_step(w: &World) -> Checked {
+    let (history, runs) = (&w.history, w.hosts.each_ref().map(Machine::is_running));
+    if !history.operator_was_wrong {
+        ensure(runs != [true; 2], "both copies run")?;
+        ensure(
+            !(runs[SOURCE] && history.destination_has_run),
+            "the source's copy runs after the destination's has",
+        )?;
+    }
+    let is_committed = history.source_phase.is_some_and(|phase| !phase.owns_vm());
+    ensure(!(runs[SOURCE] && is_committed), "the source's copy runs after its commit")?;
+    ensure(!history.paused_by_user || runs == [false; 2], "a VM that its user paused runs")?;
+    if let Some((last, earlier)) = history.epochs.split_last() {
+        ensure(!earlier.contains(last), "an epoch is used twice")?;
+    }
+    for host in [SOURCE, DESTINATION] {
+        if runs[host] || may_yet_run(w, host) {
+            check_pages(w, host)?;
+        }
+    }
+    Ok(())
+}
+
+fn may_yet_run(w: &World, host: usize) -> bool {
+    let phase = w.history.source_phase;
+    w.hosts[host].qemu.is_some()
+        && match host {
+            SOURCE => !w.destination_owns_vm(),
+            _ => w.destination_owns_vm() || phase == Some(SourcePhase::Committed),
+        }
+}
+
+fn check_pages(w: &World, host: usize) -> Checked {
+    ensure(
+        (0..PAGES).all(|page| w.read(host, page) == Some(w.history.latest[host][page])),
+        ["the source's copy has lost a page", "the destination's copy has lost a page"][host],
+    )
+}
+
+/// Returns the outcome.
+pub fn check_end(w: &World) -> Checked<&'static str> {
+    let is_left = |file: &File| {
+        file.exists() && !(w.history.last_write_failed && file.read::<Incoming>().is_some())
+    };
+    for host in &w.hosts {
+        ensure(!host.journal.iter().any(is_left), "a journal entry is left")?;
+        ensure(host.migration().is_none(), "a VM's record still names the migration")?;
+    }
+    let outcome = match w.hosts.each_ref().map(|host| host.qemu.is_some()) {
+        [true, true] => {
+            ensure(w.history.operator_was_wrong, "two copies are left")?;
+            ensure(!w.hosts[SOURCE].is_running(), "the duplicate was not paused")?;
+            check_pages(w, SOURCE).and(check_survivor(w, DESTINATION))?;
+            "the duplicate is paused"
+        }
+        [true, false] => check_survivor(w, SOURCE).map(|()| "the VM stayed")?,
+        [false, true] => check_survivor(w, DESTINATION).map(|()| "the VM moved")?,
+        [false, false] => {
+            let owner = if w.destination_owns_vm() { DESTINATION } else { SOURCE };
+            ensure(w.history.destroyed_by_fault[owner], "the protocol destroyed the VM")?;
+            "a fault destroyed the VM"
+        }
+    };
+    let has_leaked = w.spaces.iter().any(|space| is_leaked(w, space));
+    ensure(!has_leaked || may_keep_pages(w) || is_known_leak(w), "pages have leaked")?;
+    Ok(outcome)
+}
+
+fn check_survivor(w: &World, host: usize) -> Checked {
+    let machine = &w.hosts[host];
+    let (qemu, record) = machine.qemu.as_ref().zip(machine.record.as_ref()).ok_or("no record")?;
+    ensure(qemu.is_running != w.history.paused_by_user, "the VM is left paused")?;
+    ensure(!qemu.is_migrating && !record.has_recorded_pause, "the VM is left migrating")?;
+    ensure(qemu.is_evicting == record.split.is_some(), "eviction is left suspended")?;
+    ensure(machine.is_defined, "the VM is left without a definition")?;
+    check_pages(w, host)
+}
+
+/// The protocol keeps pages if it cannot tell whose they are, and deletes them even if it cannot
+/// journal that, in which case a crash ends the deletion.
+fn may_keep_pages(w: &World) -> bool {
+    let is_ownerless = w.hosts.iter().all(|host| host.qemu.is_none());
+    let had_duplicate =
+        w.history.operator_was_wrong && w.history.source_went_on && w.destination_owns_vm();
+    w.history.outcome_was_lost && is_ownerless || had_duplicate || w.history.deletion_was_lost
+}
+
+/// A defect. `release_pages_of_stopped_vm` reads the journal without the migration's lock. If it
+/// finds the outcome in doubt, and a thread that has not noticed QEMU's exit then settles it in this
+/// host's favour, each leaves the pages to the other.
+fn is_known_leak(w: &World) -> bool {
+    w.history.exit_raced_with_journal && w.hosts.iter().all(|host| host.qemu.is_none())
+}
+
+/// A defect. An abort that arrives while the destination starts its QEMU removes the journal entry.
+/// If the daemon dies before it has destroyed that QEMU, the next one does not, so the operator must.
+pub fn is_known_orphan(w: &World) -> bool {
+    let host = &w.hosts[DESTINATION];
+    w.history.start_was_interrupted && host.record.is_some() && host.journal.is_empty()
+}
+
+fn is_leaked(w: &World, space: &Space) -> bool {
+    let uses = |host: usize| {
+        let split = w.hosts[host].split();
+        split.is_some_and(|it| it.space == space.name && it.stores.contains(&space.store))
+    };
+    let has_sent_pages = space.pages.iter().any(|(key, _)| key.epoch == SENDING_EPOCH);
+    let was_sent = has_sent_pages && w.history.source_phase.is_some();
+    !uses(DESTINATION) && (!uses(SOURCE) || was_sent)
+}
