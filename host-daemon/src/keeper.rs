@@ -1,9 +1,9 @@
 //! A small process that outlives the daemon, so that no VM is left waiting for a dead daemon.
 //!
-//! Once the daemon is gone, the keeper waits until no tool maps a VM's RAM, stops deferring its
-//! resets, and carries out a deferred one. It resumes a VM that was paused by its watcher or for an
-//! uncommitted migration, and continues the processes that were stopped through guest memory. As
-//! soon as a new daemon starts, the keeper leaves all of that to it.
+//! Once the daemon is gone, the keeper replays each VM's pause journal. It rolls back an uncommitted
+//! migration, ends a brief pause, and carries out a deferred reboot once no tool maps the VM's RAM.
+//! It also continues the processes that were stopped through guest memory. As soon as a new daemon
+//! starts, the keeper leaves all of that to it.
 
 use std::fs::{self, File};
 use std::io;
@@ -12,23 +12,21 @@ use std::process::{Child, Command, Stdio};
 use std::sync::Arc;
 use std::time::Duration;
 
-use tokio::time::{sleep, timeout};
-use yagura_guest_ram::GuestRam;
-use yagura_migration::protocol::phase::SourcePhase;
-use yagura_qemu::args::VmDir;
-use yagura_qemu::{Error, Process, Qmp};
+use tokio::task::{JoinSet, spawn_blocking};
+use tokio::time::{Instant, sleep, timeout_at};
+use yagura_migration::protocol::{self, PendingMigration};
+use yagura_vmm::{RunState, VmDir, Vmm};
 
-use crate::error::{About, Context};
-use crate::migration::journal::{MigrationJournal, Outgoing};
-use crate::record::{PendingMigration, Record};
-use crate::sched::{SignalJournal, Step};
-use crate::tool_sessions::ResumeMarker;
-use crate::watch;
-
-/// Locked by the process that controls the VMs of a state folder.
-pub(crate) const STATE_LOCK: &str = "state.lock";
-/// The longest that a keeper holds that lock.
-pub(crate) const MAX_LOCK_TIME: Duration = Duration::from_secs(3);
+use crate::features::scheduling;
+use crate::host::config::VMS;
+use crate::host::error::{About, Error};
+use crate::host::state_lock::{MAX_KEEPER_TIME, STATE_LOCK};
+use crate::host::sync::block_on;
+use crate::vm::migration_journal::MigrationJournal;
+use crate::vm::pause::Pauses;
+use crate::vm::pause_journal::{PauseJournal, Reason};
+use crate::vm::qemu::examine;
+use crate::vm::record::Record;
 
 /// Starts `command`, which must call [`run_keeper`]. The keeper wakes when the returned child is
 /// dropped, which closes its pipe.
@@ -47,7 +45,7 @@ pub async fn run_keeper(state_dir: &Path) -> io::Result<()> {
         let lock = File::open(state_dir.join(STATE_LOCK))?;
         if lock.try_lock().is_err() {
             refusals += 1;
-        } else if timeout(MAX_LOCK_TIME, recover_all(state_dir)).await.unwrap_or(Ok(false))? {
+        } else if recover_all(state_dir).await? {
             break;
         }
         drop(lock);
@@ -58,73 +56,66 @@ pub async fn run_keeper(state_dir: &Path) -> io::Result<()> {
 
 /// Returns whether all VMs are recovered, so that none waits for the daemon any more.
 async fn recover_all(state_dir: &Path) -> io::Result<bool> {
-    let mut recoveries = tokio::task::JoinSet::new();
-    for found in fs::read_dir(state_dir.join(crate::config::VMS))? {
-        let (dir, journal) =
-            (VmDir(found?.path()), MigrationJournal::open(state_dir).map_err(io::Error::other)?);
-        recoveries.spawn(async move {
-            let _ = roll_back(&dir, &journal).await;
-            let _ = end_pause(&dir).await;
-            // A step that fails is not retried.
-            continue_all(&dir).await.unwrap_or(true)
-                & finish_deferred_reset(&dir).await.unwrap_or(true)
-        });
+    let journal = MigrationJournal::open(state_dir).map_err(io::Error::other)?;
+    let (deadline, mut recoveries) = (Instant::now() + MAX_KEEPER_TIME, JoinSet::new());
+    for found in fs::read_dir(state_dir.join(VMS))? {
+        let (dir, journal) = (VmDir(found?.path()), journal.clone());
+        // Only a recovery that has run out of time is retried.
+        recoveries.spawn(async move { recover(&dir, journal, deadline).await.unwrap_or(true) });
     }
     Ok(!recoveries.join_all().await.contains(&false))
 }
 
-async fn roll_back(dir: &VmDir, journal: &MigrationJournal) -> Result<(), Error> {
-    let Ok(record) = Record::load(dir) else { return Ok(()) };
-    let Some(PendingMigration::Out(id)) = record.migration.clone() else { return Ok(()) };
-    if let Ok(Some(entry @ Outgoing { phase: SourcePhase::Stopped, .. })) = journal.load(&id) {
-        let (qmp, _events) = record.monitor(dir).await?;
-        qmp.roll_back(entry.resume).await?;
-        let _ = journal.save(&id, &Outgoing { phase: entry.phase.interrupted(), ..entry });
-    }
-    Ok(())
-}
-
-async fn end_pause(dir: &VmDir) -> Result<(), Error> {
-    let (true, Ok(record)) = (watch::has_paused(dir), Record::load(dir)) else { return Ok(()) };
-    let (qmp, _events) = record.monitor(dir).await?;
-    watch::end_pause(dir, &qmp).await
-}
-
-async fn continue_all(dir: &VmDir) -> Result<bool, crate::Error> {
-    if !SignalJournal::exists(dir) {
+/// Returns whether the VM is recovered. Nothing that it starts goes on after the deadline.
+async fn recover(dir: &VmDir, journal: MigrationJournal, deadline: Instant) -> Result<bool, Error> {
+    let (record, entries) = (Record::load(dir)?, PauseJournal::open(dir)?);
+    let is_outgoing = matches!(record.migration, Some(PendingMigration::Out(_)));
+    if entries.is_empty() && !is_outgoing && !scheduling::has_held_processes(dir) {
         return Ok(true);
     }
-    let Record { spec, ram_file, .. } = Record::load(dir)?;
-    let name = &spec.name;
-    let (qmp, _events) = Qmp::connect(&dir.monitor()).await.about(name)?;
-    let ram = GuestRam::open(&ram_file, qmp.ram_regions().await.about(name)?).about(name)?;
-    let Some(qemu) = Process::find(dir).at(&dir.0)? else { return Ok(true) };
-    let ram = Arc::new(ram);
-    let mut journal = SignalJournal::reopen(name, dir, &ram, (&qmp, &qemu)).await?;
-    loop {
-        match journal.undo(&qmp, &ram.with_hotplugged()).await? {
-            Step::Sent => sleep(Duration::from_millis(10)).await,
-            step => return Ok(step == Step::Done),
-        }
+    let Some(process) = examine::find_process(&record, dir)? else { return Ok(true) };
+    let connect = process.clone().connect(record.endpoint(), dir);
+    let Ok(connected) = timeout_at(deadline, connect).await else { return Ok(false) };
+    let (vmm, _events) = connected.about(&record.spec.name)?;
+    let pauses = Arc::new(Pauses::new(vmm.clone(), entries));
+
+    if let Some(migration) = record.migration.clone() {
+        let (vmm, pauses, name) = (vmm.clone(), pauses.clone(), record.spec.name.clone());
+        let roll_back = move || {
+            let undo = async {
+                vmm.roll_back().await?;
+                pauses.resume(Reason::Migration).await
+            };
+            let awaited = "the rollback of a migration";
+            let late = Error::Timeout { vm: name.clone(), timeout: MAX_KEEPER_TIME, awaited };
+            Ok(block_on(timeout_at(deadline, undo)).map_err(|_| late)?.about(&name)?)
+        };
+        let work = move || protocol::roll_back_without_daemon(&journal, &migration, roll_back);
+        let _ = spawn_blocking(work).await;
     }
+    let rest = async {
+        let continued =
+            scheduling::continue_held_processes((&record, dir), (&vmm, &*process), &pauses).await;
+        let _ = pauses.replay().await;
+        continued.unwrap_or(true) & finish_boot(&record, &*vmm, &pauses).await.unwrap_or(true)
+    };
+    Ok(Instant::now() < deadline && timeout_at(deadline, rest).await.unwrap_or(false))
 }
 
-async fn finish_deferred_reset(dir: &VmDir) -> Result<bool, Error> {
-    let marker = ResumeMarker::new(dir);
-    let (true, Ok(record)) = (marker.exists(), Record::load(dir)) else { return Ok(true) };
+/// Starts a guest that has not started yet, or stops deferring its reboots. Returns false while a
+/// tool still maps its RAM.
+async fn finish_boot(record: &Record, vmm: &dyn Vmm, pauses: &Pauses) -> yagura_vmm::Result<bool> {
+    if !pauses.journal.contains(Reason::Boot) {
+        return Ok(true);
+    }
     if yagura_guest_ram::has_open_grant(&record.ram_file).unwrap_or(false) {
         return Ok(false);
     }
-    let (qmp, _events) = record.monitor(dir).await?;
     if !record.spec.never_reboots() {
-        qmp.defer_reboots(false).await?;
-        if qmp.status().await? == "shutdown" {
-            qmp.reset().await?;
+        vmm.defer_reboots(false).await?;
+        if vmm.state().await? == RunState::ShutDown {
+            vmm.finish_deferred_reboot().await?;
         }
     }
-    if qmp.status().await? == "prelaunch" {
-        qmp.run("cont").await?;
-    }
-    marker.clear();
-    Ok(true)
+    pauses.resume(Reason::Boot).await.map(|()| true)
 }

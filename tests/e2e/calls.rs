@@ -76,7 +76,7 @@ fn tool_keeps_its_stdio_exit_status_and_signals_with_and_without_the_sandbox() {
     assert_eq!(without_shim.0.signal(), Some(Signal::SYS.as_raw()), "{without_shim:?}");
 
     let link = vm.bpf(Mode::Mapped, "ln -s x /sys/kernel/btf/y").fails();
-    assert_contains(link, "/sys/kernel/btf/y is the guest's");
+    assert_contains(link, "/sys/kernel/btf/y: the path is in the guest");
 
     // bpftool would mount a bpffs on the host for this.
     let pin = format!(

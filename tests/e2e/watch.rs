@@ -82,7 +82,7 @@ fn changes(vm: &Guest, kernel: &Tamper) -> Vec<(Change, &'static str, String)> {
     let call = [&[0xe8], &swap_off.wrapping_sub(swap_on + 5).to_le_bytes()[..4]].concat();
     vec![
         (bytes(swap_off + 5, b"\x31\xc0\xc3"), "text", "sys_swapoff+".into()),
-        (bytes(swap_on, &call), "text", "and lead to __x64_sys_swapoff".into()),
+        (bytes(swap_on, &call), "text", "and now branch to __x64_sys_swapoff".into()),
         (bytes(swap_on + 5, b"\xcc"), "text", "sys_swapon+".into()),
         (kernel.flipped_jump_label("do_one_initcall"), "text", "do_one_initcall+".into()),
         (

@@ -7,7 +7,7 @@ use std::time::Instant;
 use anyhow::{Result, anyhow, ensure};
 use yagura_api::{Error, ListProcessesRequest, Memory, Process, ReadLogRequest, ShowMemoryRequest};
 use yagura_config::Size;
-use yagura_daemon::introspection;
+use yagura_daemon::inspect;
 use yagura_introspect::GuestOs;
 use yagura_wire::text::{escaped, printable};
 
@@ -39,7 +39,7 @@ fn from_file<T>(
     file: &Path,
     query: impl FnOnce(&dyn GuestOs, Instant) -> yagura_introspect::Result<T>,
 ) -> Result<T> {
-    let deadline = introspection::deadline();
+    let deadline = yagura_daemon::query_deadline();
     let answer = yagura_introspect::open_file(file, deadline).and_then(|os| query(&*os, deadline));
     answer.map_err(|error| anyhow!("{}: {error}", file.display()))
 }
@@ -48,10 +48,7 @@ pub async fn ps(args: Ps, run_dir: &Path, format: Format) -> Result<()> {
     let (processes, problems) = match &args.ram {
         Some(file) => {
             let name = file.file_stem().unwrap_or_default().to_string_lossy();
-            (
-                from_file(file, |os, deadline| introspection::processes(&name, os, deadline))?,
-                Vec::new(),
-            )
+            (from_file(file, |os, deadline| inspect::processes(&name, os, deadline))?, Vec::new())
         }
         None => {
             let mut client = yagura_api::connect(run_dir).await?;
@@ -115,7 +112,7 @@ fn rows(process: &Process, with_threads: bool) -> impl Iterator<Item = [String; 
 
 pub async fn mem(target: Target, run_dir: &Path, format: Format) -> Result<()> {
     let memory = match target.ram {
-        Some(file) => from_file(&file, introspection::memory)?,
+        Some(file) => from_file(&file, inspect::memory)?,
         None => {
             let request = ShowMemoryRequest { name: target.vm.unwrap_or_default() };
             yagura_api::connect(run_dir)
@@ -154,7 +151,7 @@ fn picture(memory: &Memory) -> String {
 
 pub async fn dmesg(target: Target, run_dir: &Path, format: Format) -> Result<()> {
     let log = match target.ram {
-        Some(file) => from_file(&file, introspection::log)?,
+        Some(file) => from_file(&file, inspect::log)?,
         None => {
             let request = ReadLogRequest { name: target.vm.unwrap_or_default() };
             yagura_api::connect(run_dir)

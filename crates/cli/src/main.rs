@@ -240,8 +240,8 @@ fn daemon(config: Option<PathBuf>) -> Result<()> {
     let runtime = tokio::runtime::Runtime::new()?;
     let mut keeper = std::process::Command::new(std::env::current_exe()?);
     keeper.arg("keeper");
-    let outcome =
-        runtime.block_on(yagura_daemon::run(config, keeper, meter, monitor, self_command));
+    let commands = yagura_daemon::Commands { meter, monitor, yagura: self_command };
+    let outcome = runtime.block_on(yagura_daemon::run(config, keeper, commands));
     // Do not wait for handshakes with guests that are not responding.
     runtime.shutdown_background();
     Ok(outcome?)

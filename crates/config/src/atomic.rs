@@ -79,6 +79,14 @@ pub fn remove_durably(path: &Path) -> io::Result<()> {
     }
 }
 
+/// Removes what killed writers have left in a directory. No writer may be at work there.
+pub fn remove_temporary_files(dir: &Path) {
+    let paths = fs::read_dir(dir).into_iter().flatten().flatten().map(|entry| entry.path());
+    paths.filter(|path| path.extension() == Some("new".as_ref())).for_each(|path| {
+        let _ = fs::remove_file(path);
+    });
+}
+
 fn directory(path: &Path) -> &Path {
     path.parent().filter(|dir| !dir.as_os_str().is_empty()).unwrap_or(Path::new("."))
 }

@@ -8,7 +8,8 @@ use std::time::Duration;
 use tokio::time::{Instant, sleep};
 use toml::{Table, Value};
 use yagura_api::{AwaitProxyRequest, Client, ShowVmRequest, StartVmRequest, StopVmRequest, Vm};
-use yagura_qemu::args::{VmDir, has_kernel_vsock, quote};
+use yagura_qemu::args::{has_kernel_vsock, quote};
+use yagura_vmm::VmDir;
 use yagura_wire::endpoints::LAB_PORT_NAME;
 use yagura_wire::text::printable;
 

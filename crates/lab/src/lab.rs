@@ -60,7 +60,7 @@ impl Lab {
     }
 
     pub(crate) fn guest_dir(&self, name: &str) -> Result<GuestDir, Error> {
-        if !yagura_qemu::spec::is_valid_name(name) {
+        if !yagura_vmm::spec::is_valid_name(name) {
             return Err(Error::BadName(name.into()));
         }
         Ok(GuestDir(self.root.join("guests").join(name)))

@@ -52,7 +52,7 @@ pub enum Error {
     Command { command: String, stderr: String },
     #[error("{0}")]
     Kernel(String),
-    #[error("{0:?}: {rule}", rule = yagura_qemu::spec::NAME_RULE)]
+    #[error("{0:?}: {rule}", rule = yagura_vmm::spec::NAME_RULE)]
     BadName(String),
     #[error("the lab has no node called {0}. Its hosts are {hosts}, and its stores are {stores}", hosts = HOSTS.join(" and "), stores = STORES.join(" and "))]
     NoNode(String),

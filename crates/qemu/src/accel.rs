@@ -12,25 +12,9 @@ use std::{fs, io};
 
 use rustix::process::{Resource, Rlimit, Signal, setrlimit};
 use serde::{Deserialize, Serialize};
+use yagura_vmm::Accel;
 
 use crate::{Error, Program};
-
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Deserialize, Serialize)]
-#[serde(rename_all = "lowercase")]
-pub enum Accel {
-    Kvm,
-    /// Emulation.
-    Tcg,
-}
-
-impl Accel {
-    pub fn name(self) -> &'static str {
-        match self {
-            Self::Kvm => "kvm",
-            Self::Tcg => "tcg",
-        }
-    }
-}
 
 /// A cached probe result. It is valid for one boot of the host and one QEMU.
 #[derive(Deserialize, Serialize)]

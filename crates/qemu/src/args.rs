@@ -1,12 +1,12 @@
 //! From a VM's description to QEMU's command line.
 
-use std::path::{Path, PathBuf};
+use std::path::Path;
 
+use yagura_vmm::spec::{HoldBy, LinkKind, Machine, NetworkKind, VmSpec};
+use yagura_vmm::{Accel, VmDir};
 use yagura_wire::endpoints::PROXY_PORT_NAME;
 
-use crate::accel::Accel;
-use crate::spec::{HoldBy, LinkKind, Machine, NetworkKind, VmSpec};
-use crate::{PidFile, Program};
+use crate::Program;
 
 /// The id of the memory back end. It is also the RAM block's name in a migration stream.
 pub(crate) const RAM_ID: &str = "pc.ram";
@@ -14,40 +14,6 @@ pub(crate) const RAM_ID: &str = "pc.ram";
 /// Without this option, a `-drive` is reopened whenever a migration releases or reacquires it, which QEMU
 /// cannot always do once it has dropped its privileges.
 const KEEP_OPEN: &str = "auto-read-only=off";
-
-/// The files in a VM's folder.
-#[derive(Clone, Debug)]
-pub struct VmDir(pub PathBuf);
-
-impl VmDir {
-    pub fn monitor(&self) -> PathBuf {
-        self.0.join("qmp.sock")
-    }
-
-    pub fn console(&self) -> PathBuf {
-        self.0.join("tty.sock")
-    }
-
-    pub fn console_log(&self) -> PathBuf {
-        self.0.join("console.log")
-    }
-
-    pub fn serial_link(&self) -> PathBuf {
-        self.0.join("link.sock")
-    }
-
-    pub fn qtest_socket(&self) -> PathBuf {
-        self.0.join("bell.sock")
-    }
-
-    pub fn pid_file(&self) -> PidFile {
-        PidFile(self.0.join("qemu.pid"))
-    }
-
-    pub fn stderr(&self) -> PathBuf {
-        self.0.join("qemu.log")
-    }
-}
 
 /// Everything that was decided about one launch.
 pub struct Launch<'a> {

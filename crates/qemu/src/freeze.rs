@@ -16,6 +16,7 @@ use nix::sys::ptrace;
 use nix::sys::wait::WaitStatus;
 use nix::unistd::Pid;
 use yagura_guest_ram::GuestAddress;
+use yagura_vmm::Registers;
 
 use crate::Process;
 use crate::trace::{next_stop, seize};
@@ -31,9 +32,6 @@ const RIP: u64 = 304 + 128;
 const CR3: u64 = 304 + 144 + 240;
 /// A non-canonical address, so never a real instruction pointer.
 const UNSET: u64 = 1 << 63;
-
-/// A vCPU's CR3 and instruction pointer.
-type Registers = (GuestAddress, u64);
 
 /// Keeps QEMU's main thread and its vCPUs stopped until it is dropped.
 pub struct Freeze {

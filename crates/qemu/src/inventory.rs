@@ -4,6 +4,7 @@ use std::path::PathBuf;
 
 use serde_json::json;
 use yagura_libvirt::Domain;
+use yagura_vmm::DeviceInventory;
 use yagura_wire::text::printable;
 
 use crate::commands::{self, BlockInfo, BlockNode, Command, Image, QueryNamedBlockNodes, Scalar};
@@ -30,21 +31,6 @@ const DISKS: &[(&str, &str)] = &[
     ("virtio-blk-vhost-vdpa", DMA),
     ("virtio-blk-vhost-user", MAPPED_BY_OTHER_PROCESS),
 ];
-
-pub struct DeviceInventory {
-    /// With its version, such as `pc-q35-7.2`.
-    pub machine_type: String,
-    pub version: (u32, u32),
-    /// The files and devices behind its disks, each with whether it is read-only. Firmware and NVRAM are
-    /// not among them, since QEMU migrates their contents.
-    pub disks: Vec<(PathBuf, bool)>,
-    /// Whether the guest can have holes punched in its memory.
-    pub balloon: bool,
-    /// Why the VM cannot be migrated.
-    pub migration_blocker: Option<String>,
-    /// Why the VM cannot be split.
-    pub split_blocker: Option<String>,
-}
 
 fn device_blocker(devices: &[(String, String)]) -> Option<String> {
     devices.iter().filter(|(id, _)| id != "yagura-link").find_map(|(_, kind)| {

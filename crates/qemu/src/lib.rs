@@ -1,39 +1,34 @@
-//! Stock QEMU: describing a VM, launching it, finding it again, and talking to it.
+//! Stock QEMU: launching it, finding it again, and talking to it. The daemon uses a running QEMU
+//! only through the traits of `yagura-vmm`.
 
 pub mod accel;
 pub mod args;
 pub mod commands;
 mod fd_passing;
 mod freeze;
-pub mod inventory;
+mod inventory;
 mod libvirt_migration;
 mod link;
 mod mapping;
 mod migrate;
 pub mod mtree;
-mod peer;
 mod pid_file;
 mod pinning;
 mod process;
 mod qmp;
 mod qtest;
-pub mod ram_layout;
-pub mod spec;
+mod ram_layout;
 pub mod stream;
-pub mod trace;
+mod trace;
+mod vmm;
 
 use std::io;
 
-pub use freeze::Freeze;
-pub use libvirt_migration::try_migration_socket;
-pub use mapping::Mapping;
-pub use peer::peer_groups;
+pub use inventory::image_files;
 pub use pid_file::PidFile;
-pub use pinning::Pinning;
-pub use process::{Process, Program, tail, trim};
-pub use qmp::{Event, Events, Qmp};
-pub use qtest::QtestClient;
-pub use stream::{DeviceStream, Saved};
+pub use process::{Process, Program};
+pub use qmp::Qmp;
+pub use stream::DeviceStream;
 
 #[derive(Debug, thiserror::Error)]
 pub enum Error {
@@ -65,4 +60,14 @@ pub enum Error {
     Libvirt(#[from] yagura_libvirt::Error),
     #[error("QEMU: {0}")]
     Io(#[from] io::Error),
+}
+
+impl From<Error> for yagura_vmm::Error {
+    fn from(error: Error) -> Self {
+        match error {
+            Error::Refused { .. } => Self::Refused(error.into()),
+            Error::Timeout(..) => Self::Timeout(error.into()),
+            _ => Self::Failed(error.into()),
+        }
+    }
 }

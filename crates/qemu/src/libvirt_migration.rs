@@ -9,16 +9,14 @@ use std::{fs, io};
 
 use rustix::net::{SocketAddrUnix, getpeername, sockopt};
 use tokio::net::UnixListener;
-use tokio::task::{JoinHandle, block_in_place};
+use tokio::task::block_in_place;
 use yagura_libvirt::Domain;
+use yagura_vmm::PerformTask;
 
 use crate::qmp::MONITOR_TIMEOUT;
 use crate::stream::IN_FLIGHT;
 use crate::trace::inject_with;
 use crate::{DeviceStream, Error, Process, Qmp};
-
-/// libvirt's Perform call, which must always be awaited. It returns the cookie for the destination.
-pub type PerformTask = JoinHandle<Result<Vec<u8>, yagura_libvirt::Error>>;
 
 struct RemoveOnDrop(PathBuf);
 

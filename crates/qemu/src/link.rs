@@ -4,15 +4,16 @@ use std::os::fd::AsFd;
 use std::os::unix::net::UnixListener;
 
 use tokio::time::{Instant, sleep};
+use yagura_vmm::VmDir;
+use yagura_vmm::spec::VmSpec;
 use yagura_wire::endpoints::PROXY_PORT_NAME;
 
-use crate::args::{VmDir, link_bus};
+use crate::args::link_bus;
 use crate::commands::{
     ChardevAdd, ChardevBackend, ChardevRemove, DeviceAdd, DeviceDel, Driver, SocketAddress,
 };
 use crate::migrate::POLL;
 use crate::qmp::MONITOR_TIMEOUT;
-use crate::spec::VmSpec;
 use crate::{Error, Qmp};
 
 impl Qmp {

@@ -7,6 +7,8 @@ use std::os::unix::fs::MetadataExt;
 use std::path::Path;
 use std::sync::Arc;
 
+use yagura_vmm::RamMapping;
+
 use crate::trace::inject;
 use crate::{Error, Process};
 
@@ -19,7 +21,7 @@ const FLAGS: u64 = (libc::O_CLOEXEC | libc::O_NONBLOCK) as u64;
 pub struct Mapping {
     qemu: Arc<Process>,
     /// Where the file starts in QEMU's address space.
-    pub base: u64,
+    base: u64,
     file: fs::Metadata,
 }
 
@@ -43,27 +45,6 @@ impl Mapping {
         Ok(Self { qemu, base, file })
     }
 
-    pub fn pagemap(&self) -> io::Result<File> {
-        File::open(format!("/proc/{}/pagemap", self.qemu.pid()))
-    }
-
-    /// Has QEMU make a userfaultfd, which only it can do for its own memory. QEMU keeps a copy, and
-    /// while it does, a fault waits even if ours is closed.
-    pub fn new_userfaultfd(&self) -> Result<OwnedFd, Error> {
-        let _tracer = self.qemu.lock_tracer();
-        Ok(self.qemu.take_fd(self.make_userfaultfd()?)?)
-    }
-
-    /// Like [`Self::new_userfaultfd`], but QEMU keeps no copy. If this process dies, the guest runs on
-    /// instead of stalling.
-    pub fn new_private_userfaultfd(&self) -> Result<OwnedFd, Error> {
-        let _tracer = self.qemu.lock_tracer();
-        let number = self.make_userfaultfd()?;
-        let ours = self.qemu.take_fd(number);
-        self.qemu.close(number as u64)?;
-        Ok(ours?)
-    }
-
     fn make_userfaultfd(&self) -> io::Result<i32> {
         let made = match File::options().read(true).write(true).open(DEVICE) {
             Ok(device) => self.userfaultfd_via_device(device.as_fd()),
@@ -77,27 +58,20 @@ impl Mapping {
         })
     }
 
-    /// Whether QEMU can let another process map the RAM file, as it does for a vhost-user device such as
-    /// virtiofs. That process would fill the holes of a split VM with zeros, and no event comes in time to
-    /// stop it. So QEMU's descriptor is swapped for a write-only one, which cannot be mapped. Its own mapping
-    /// and a balloon go on working.
-    pub fn allow_sharing(&self, allow: bool) -> Result<(), Error> {
-        let (_tracer, mode) =
-            (self.qemu.lock_tracer(), if allow { libc::O_RDWR } else { libc::O_WRONLY });
-        for number in self.qemu.descriptors_of(&self.file)? {
-            if self.qemu.fd_flags(number)? & libc::O_ACCMODE != mode {
-                let file =
-                    File::options().read(allow).write(true).open(self.qemu.fd_path(number))?;
-                let qemu_fd = self.qemu.inject_fd(file.as_fd()).map_err(|error| {
-                    io::Error::other(format!(
-                        "cannot replace the process's descriptor for the RAM file: {error}"
-                    ))
-                })?;
-                let arguments = [qemu_fd, number as u64, libc::O_CLOEXEC as u64];
-                inject(self.qemu.pid(), libc::SYS_dup3, arguments).and(self.qemu.close(qemu_fd))?;
-            }
+    /// Replaces one of QEMU's descriptors of the RAM file, unless it already has that access mode.
+    fn set_readable(&self, number: i32, readable: bool) -> io::Result<()> {
+        let mode = if readable { libc::O_RDWR } else { libc::O_WRONLY };
+        if self.qemu.fd_flags(number)? & libc::O_ACCMODE == mode {
+            return Ok(());
         }
-        Ok(())
+        let file = File::options().read(readable).write(true).open(self.qemu.fd_path(number))?;
+        let qemu_fd = self.qemu.inject_fd(file.as_fd()).map_err(|error| {
+            io::Error::other(format!(
+                "cannot replace the process's descriptor for the RAM file: {error}"
+            ))
+        })?;
+        let arguments = [qemu_fd, number as u64, libc::O_CLOEXEC as u64];
+        inject(self.qemu.pid(), libc::SYS_dup3, arguments).and(self.qemu.close(qemu_fd))
     }
 
     /// An unprivileged QEMU may not make the system call, so it is briefly given the device instead.
@@ -106,35 +80,70 @@ impl Mapping {
         let made = inject(pid, libc::SYS_ioctl, [qemu_fd, USERFAULTFD_IOC_NEW, FLAGS]);
         self.qemu.close(qemu_fd).and(made)
     }
+}
 
-    /// A copy of the userfaultfd that QEMU already has.
-    pub fn existing_userfaultfd(&self) -> Result<OwnedFd, Error> {
-        let kept = self.qemu.descriptors(USERFAULTFD)?;
-        let kept = kept
-            .first()
-            .ok_or_else(|| io::Error::other("the process no longer has its userfaultfd open"))?;
-        Ok(self.qemu.take_fd(*kept)?)
+impl RamMapping for Mapping {
+    fn base(&self) -> u64 {
+        self.base
     }
 
-    /// Has QEMU close its copies. Once ours is closed too, holes read as zeros again.
-    pub fn close_userfaultfds(&self) -> Result<(), Error> {
+    fn pagemap(&self) -> yagura_vmm::Result<File> {
+        naming_qemu(|| File::open(format!("/proc/{}/pagemap", self.qemu.pid())))
+    }
+
+    /// Only QEMU can make one for its own memory.
+    fn new_userfaultfd(&self) -> yagura_vmm::Result<OwnedFd> {
         let _tracer = self.qemu.lock_tracer();
-        for number in self.qemu.descriptors(USERFAULTFD)? {
-            self.qemu.close(number as u64)?;
-        }
-        Ok(())
+        naming_qemu(|| self.qemu.take_fd(self.make_userfaultfd()?))
     }
 
-    /// Drops QEMU's page table entries. The pages stay in the file, and those that the guest uses
-    /// come back, which [`Self::pagemap`] shows.
-    pub fn drop_page_table_entries(&self) -> Result<(), Error> {
+    fn new_private_userfaultfd(&self) -> yagura_vmm::Result<OwnedFd> {
+        let _tracer = self.qemu.lock_tracer();
+        naming_qemu(|| {
+            let number = self.make_userfaultfd()?;
+            let ours = self.qemu.take_fd(number);
+            self.qemu.close(number as u64).and(ours)
+        })
+    }
+
+    fn existing_userfaultfd(&self) -> yagura_vmm::Result<OwnedFd> {
+        naming_qemu(|| match self.qemu.descriptors(USERFAULTFD)?.first() {
+            Some(&number) => self.qemu.take_fd(number),
+            None => Err(io::Error::other("the process no longer has its userfaultfd open")),
+        })
+    }
+
+    fn close_userfaultfds(&self) -> yagura_vmm::Result<()> {
+        let _tracer = self.qemu.lock_tracer();
+        naming_qemu(|| {
+            let mut numbers = self.qemu.descriptors(USERFAULTFD)?.into_iter();
+            numbers.try_for_each(|number| self.qemu.close(number as u64))
+        })
+    }
+
+    /// No event comes in time to stop a vhost-user back end. So QEMU's descriptor is swapped for a
+    /// write-only one, which cannot be mapped. Its own mapping and a balloon go on working.
+    fn allow_sharing(&self, allow: bool) -> yagura_vmm::Result<()> {
+        let _tracer = self.qemu.lock_tracer();
+        naming_qemu(|| {
+            let mut numbers = self.qemu.descriptors_of(&self.file)?.into_iter();
+            numbers.try_for_each(|number| self.set_readable(number, allow))
+        })
+    }
+
+    fn drop_page_table_entries(&self) -> yagura_vmm::Result<()> {
         // In steps, since QEMU's main loop waits meanwhile.
         const STEP: u64 = 2 << 30;
         let (_tracer, len) = (self.qemu.lock_tracer(), self.file.len());
         for offset in (0..len).step_by(STEP as usize) {
             let args = [self.base + offset, STEP.min(len - offset), libc::MADV_DONTNEED as u64];
-            inject(self.qemu.pid(), libc::SYS_madvise, args)?;
+            inject(self.qemu.pid(), libc::SYS_madvise, args).map_err(Error::Io)?;
         }
         Ok(())
     }
+}
+
+/// Names QEMU in the error of `work`.
+fn naming_qemu<T>(work: impl FnOnce() -> io::Result<T>) -> yagura_vmm::Result<T> {
+    Ok(work().map_err(Error::Io)?)
 }

@@ -155,7 +155,7 @@ impl Qmp {
     }
 
     /// Undoes an outgoing migration at whatever stage, even one that is complete.
-    pub async fn roll_back(&self, resume: bool) -> Result<(), Error> {
+    pub async fn roll_back(&self) -> Result<(), Error> {
         match self.domain() {
             // A migration that is under way fails when its stream closes.
             Some(domain) => {
@@ -176,9 +176,7 @@ impl Qmp {
         while self.status().await? == "finish-migrate" && Instant::now() < deadline {
             sleep(POLL).await;
         }
-        if resume && ["paused", "postmigrate"].contains(&&*self.status().await?) {
-            self.resume().await?;
-        }
+
         Ok(())
     }
 

@@ -9,6 +9,7 @@ use std::time::Duration;
 use std::{fs, io};
 
 use tokio::time::{Instant, sleep};
+use yagura_vmm::Pinning;
 use yagura_wire::text::printable;
 
 use crate::commands::{self, Scalar, StatsRequest, StatsResult};
@@ -23,15 +24,6 @@ const LONG_TERM_PINNERS: [&str; 4] =
     ["/dev/vfio/", "/dev/iommu", "/dev/vhost-vdpa", "/dev/vhost-scsi"];
 /// Drivers that pass SCSI and NVMe commands through, with no O_DIRECT.
 const PASSTHROUGH: [&str; 3] = ["/dev/sg", "/dev/bsg/", "/dev/ng"];
-
-#[derive(Debug, PartialEq, Eq)]
-pub enum Pinning {
-    None,
-    /// For the length of one disk request. See [`Qmp::drain_disks`].
-    DiskIo,
-    /// For as long as QEMU has this device open.
-    LongTerm(String),
-}
 
 impl Process {
     /// How QEMU may pin guest memory, judging by its open files. A hot-plugged device opens those before it

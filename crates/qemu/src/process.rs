@@ -1,7 +1,7 @@
 //! The QEMU process, which does not depend on whoever started it.
 
 use std::fs::{self, File};
-use std::io::{self, Read, Seek, SeekFrom};
+use std::io;
 use std::os::fd::{AsFd, OwnedFd};
 use std::os::unix::fs::MetadataExt;
 use std::path::{Path, PathBuf};
@@ -11,11 +11,10 @@ use rustix::process::{Pid, PidfdFlags, PidfdGetfdFlags, Signal, WaitId, WaitIdOp
 use tokio::io::unix::AsyncFd;
 use tokio::net::UnixStream;
 use tokio::time::{sleep, timeout};
+use yagura_vmm::VmDir;
 
-use yagura_wire::text::printable;
-
-use crate::Error;
-use crate::args::{Launch, VmDir};
+use crate::args::Launch;
+use crate::{Error, PidFile};
 
 /// An installed QEMU.
 #[derive(Debug)]
@@ -123,17 +122,12 @@ impl Process {
         Ok(self.descriptors("/")?.into_iter().filter(is_same_file).collect())
     }
 
-    /// The process at the other end of a socket.
-    pub fn from_socket_peer(socket: &UnixStream) -> io::Result<Self> {
-        Self::open(socket.peer_cred()?.pid())
-    }
-
     /// Starts QEMU detached, with its messages going to a file.
     pub fn spawn(qemu: &Program, launch: &Launch) -> Result<Self, Error> {
         let log = File::options().create(true).append(true).open(launch.dir.stderr())?;
         let mut command = std::process::Command::new(&qemu.path);
         command.args(launch.args(qemu)).stdout(log.try_clone()?).stderr(log);
-        let mut child = launch.dir.pid_file().spawn(command)?;
+        let mut child = pid_file(launch.dir).spawn(command)?;
         Ok(Self::open(Some(child.id() as i32)).inspect_err(|_| {
             let _ = child.kill().and_then(|()| child.wait());
         })?)
@@ -141,9 +135,9 @@ impl Process {
 
     /// The QEMU that was started in `dir`, unless it has ended.
     pub fn find(dir: &VmDir) -> io::Result<Option<Self>> {
-        let process = dir.pid_file().pid()?.map(|pid| Self::open(Some(pid as i32)));
+        let process = pid_file(dir).pid()?.map(|pid| Self::open(Some(pid as i32)));
         // If the file is still locked afterwards, the PID had not been reused.
-        dir.pid_file().pid()?.and(process).transpose()
+        pid_file(dir).pid()?.and(process).transpose()
     }
 
     /// Connects to the monitor, which a QEMU that has just been started takes a moment to open.
@@ -198,28 +192,6 @@ impl Process {
     }
 }
 
-impl VmDir {
-    /// The last lines that QEMU wrote to its standard error.
-    pub fn stderr_tail(&self) -> String {
-        let log = tail(&self.stderr(), 4096);
-        let lines: Vec<_> = String::from_utf8_lossy(&log).lines().map(printable).collect();
-        lines[lines.len().saturating_sub(10)..].join("\n")
-    }
-}
-
-/// At most the last `len` bytes of a log.
-pub fn tail(log: &Path, len: usize) -> Vec<u8> {
-    let mut tail = Vec::new();
-    if let Ok(mut file) = File::open(log) {
-        let _ = file.seek(SeekFrom::End(-(len as i64)));
-        let _ = file.take(len as u64).read_to_end(&mut tail);
-    }
-    tail
-}
-
-/// Cuts a log down to its last `len` bytes once it is four times as long. Its writer must append.
-pub fn trim(log: &Path, len: usize) {
-    if log.metadata().is_ok_and(|log| log.len() > 4 * len as u64) {
-        let _ = fs::write(log, tail(log, len));
-    }
+fn pid_file(dir: &VmDir) -> PidFile {
+    PidFile(dir.0.join("qemu.pid"))
 }

@@ -3,7 +3,8 @@
 use std::io;
 use std::os::fd::BorrowedFd;
 use std::sync::Arc;
-use std::sync::atomic::{AtomicBool, Ordering::SeqCst};
+use std::sync::atomic::AtomicBool;
+use std::sync::atomic::Ordering::SeqCst;
 use std::time::{Duration, SystemTime};
 
 use serde_json::{Value, json};
@@ -13,36 +14,13 @@ use tokio::net::unix::{OwnedReadHalf, OwnedWriteHalf};
 use tokio::sync::{Mutex, mpsc, watch};
 use yagura_guest_ram::{GuestAddress, Region};
 use yagura_libvirt::{Domain, MonitorNotice, State};
+use yagura_vmm::{Event, Events};
 use yagura_wire::fds::{self, SendFlags};
 
 use crate::commands::{self, Command, EventMessage, EventName};
 use crate::{Error, args, mtree};
 
 pub(crate) const MONITOR_TIMEOUT: Duration = Duration::from_secs(30);
-
-#[derive(Debug)]
-pub enum Event {
-    /// The guest has stopped, to be powered off or, if reboots are deferred, reset.
-    Shutdown {
-        reset: bool,
-    },
-    Reset,
-    /// It is `ours` if [`Qmp::pause`] has caused it.
-    Stop {
-        ours: bool,
-    },
-    Resume,
-    /// Whether any program's migration or save is under way. QEMU reports this only with its `events` capability on.
-    Migrating(bool),
-    /// Whether events are missed from now on, because the connection to libvirt is down.
-    EventsLost(bool),
-    /// The guest closed the proxy's serial port.
-    LinkClosed,
-    /// Memory, a vCPU or a device may have come or gone.
-    Hotplug,
-}
-
-pub type Events = mpsc::UnboundedReceiver<Event>;
 
 struct SocketSession {
     writer: OwnedWriteHalf,
@@ -151,15 +129,6 @@ impl Qmp {
         Ok(commands::parse(&self.exchange(C::NAME, command.arguments(), fds).await?))
     }
 
-    /// Runs a command that takes no arguments.
-    pub async fn run(&self, command: &str) -> Result<Value, Error> {
-        self.execute(command, json!({})).await
-    }
-
-    pub async fn execute(&self, command: &str, arguments: Value) -> Result<Value, Error> {
-        self.exchange(command, arguments, &[]).await
-    }
-
     /// Gives QEMU a descriptor, under a name.
     pub async fn pass_fd(&self, name: &str, fd: BorrowedFd<'_>) -> Result<(), Error> {
         self.call_with_fds(commands::Getfd { fdname: name }, &[fd]).await.map(drop)
@@ -242,7 +211,7 @@ impl Qmp {
     }
 
     /// Returns false if the VM was already paused, and so is not ours to resume. Only for a QEMU that no
-    /// other program controls: see [`crate::Freeze`].
+    /// other program controls: see [`yagura_vmm::VmmProcess::freeze`].
     pub async fn pause(&self) -> Result<bool, Error> {
         let before = self.migration.borrow().last_stop;
         self.expects_stop.store(true, SeqCst);
@@ -290,11 +259,6 @@ impl Qmp {
     /// Where the RAM file lies in the guest's address space.
     pub async fn ram_regions(&self) -> Result<Vec<Region>, Error> {
         Ok(mtree::regions(&self.hmp("info mtree -f").await?, args::RAM_ID))
-    }
-
-    /// Each vCPU's CR3.
-    pub async fn page_tables(&self) -> Result<Vec<GuestAddress>, Error> {
-        Ok(self.cpus().await?.into_iter().map(|(tables, _)| tables).collect())
     }
 
     /// Each vCPU's CR3 and instruction pointer.

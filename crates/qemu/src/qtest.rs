@@ -8,8 +8,8 @@ use std::time::Duration;
 use tokio::io::{AsyncBufReadExt, AsyncWriteExt, BufStream};
 use tokio::net::UnixStream;
 use tokio::time::timeout;
+use yagura_vmm::VmDir;
 
-use crate::args::VmDir;
 use crate::qmp::MONITOR_TIMEOUT;
 
 pub struct QtestClient {

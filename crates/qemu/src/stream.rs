@@ -5,6 +5,8 @@ use std::net::Shutdown;
 use std::os::unix::net::UnixStream;
 use std::time::{Duration, Instant};
 
+use yagura_vmm::Saved;
+
 use crate::Error;
 
 /// What follows the last device in the stream: two marks and a length, and a description of all
@@ -30,13 +32,6 @@ pub struct DeviceStream {
     awaits_answer: bool,
 }
 
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub enum Saved {
-    Some,
-    /// Returned once, with the piece in which the last device ends.
-    All,
-}
-
 impl DeviceStream {
     pub fn new(socket: UnixStream) -> Self {
         Self { socket, recent: Vec::new(), left: None, awaits_answer: false }
@@ -52,33 +47,6 @@ impl DeviceStream {
     /// ignores this. A QEMU that lacks the capability treats the message as an error.
     pub(crate) fn acknowledge_switchover(&mut self) -> io::Result<()> {
         if self.awaits_answer { self.socket.write_all(&SWITCHOVER_ACK) } else { Ok(()) }
-    }
-
-    /// Makes QEMU's migration fail rather than wait for a reader.
-    pub fn abandon(&self) {
-        let _ = self.socket.shutdown(Shutdown::Both);
-    }
-
-    /// Reads the rest, so that QEMU's migration completes.
-    pub fn discard(&mut self, timeout: Duration) {
-        let start = Instant::now();
-        while self.next_piece_within(start, timeout).is_ok_and(|(piece, _)| !piece.is_empty()) {}
-    }
-
-    /// Like [`Self::next_piece`], but it fails once `timeout` has passed since `start`. A QEMU that waits
-    /// for something may well go on writing empty sections.
-    pub fn next_piece_within(
-        &mut self,
-        start: Instant,
-        timeout: Duration,
-    ) -> Result<(Vec<u8>, Saved), Error> {
-        let timed_out = || Error::Timeout(timeout, "send the state of its devices".into());
-        let left = timeout.checked_sub(start.elapsed()).filter(|left| !left.is_zero());
-        self.socket.set_read_timeout(Some(left.ok_or_else(timed_out)?))?;
-        self.next_piece().map_err(|error| match error.kind() {
-            io::ErrorKind::WouldBlock => timed_out(),
-            _ => error.into(),
-        })
     }
 
     /// The next piece. An empty one is the end.
@@ -110,6 +78,27 @@ impl DeviceStream {
                 Ok((piece, if self.left.is_some() { Saved::All } else { Saved::Some }))
             }
         }
+    }
+}
+
+impl yagura_vmm::DeviceStream for DeviceStream {
+    fn next_piece_within(
+        &mut self,
+        start: Instant,
+        timeout: Duration,
+    ) -> yagura_vmm::Result<(Vec<u8>, Saved)> {
+        // A QEMU that waits for something may well go on writing empty sections.
+        let timed_out = || Error::Timeout(timeout, "send the state of its devices".into());
+        let left = timeout.checked_sub(start.elapsed()).filter(|left| !left.is_zero());
+        self.socket.set_read_timeout(Some(left.ok_or_else(timed_out)?)).map_err(Error::Io)?;
+        self.next_piece().map_err(|error| match error.kind() {
+            io::ErrorKind::WouldBlock => timed_out().into(),
+            _ => Error::Io(error).into(),
+        })
+    }
+
+    fn abandon(&self) {
+        let _ = self.socket.shutdown(Shutdown::Both);
     }
 }
 

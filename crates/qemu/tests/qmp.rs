@@ -6,9 +6,9 @@ use std::os::unix::net::UnixListener;
 use std::process::{Child, Command};
 
 use tempfile::TempDir;
-use yagura_qemu::args::VmDir;
 use yagura_qemu::commands::*;
-use yagura_qemu::{Error, Event, Events, Qmp};
+use yagura_qemu::{Error, Qmp};
+use yagura_vmm::{Event, Events, VmDir};
 
 const MIB: u64 = 1 << 20;
 /// QEMU's standard input is the monitor's listening socket, so there is no need to wait for it to appear.
@@ -103,7 +103,7 @@ async fn migration_settings_and_blockers_are_read_back() -> Result<(), Error> {
     assert!(capabilities.iter().any(|one| one.capability == "x-ignore-shared" && one.state));
     let blockers = qmp.call(QueryMigrate {}).await?.blocked_reasons;
     assert!(blockers.iter().any(|why| why.contains("ivshmem")), "{blockers:?}");
-    qmp.roll_back(false).await?;
+    qmp.roll_back().await?;
     assert!(qmp.call(QueryMigrateCapabilities {}).await?.iter().all(|one| !one.state));
     Ok(())
 }

@@ -9,8 +9,8 @@ use std::time::{Duration, SystemTime};
 
 use tokio::time::{sleep, timeout};
 
-use super::{State, Vm};
-use crate::lock;
+use crate::host::sync::lock;
+use crate::vm::machine::Machine;
 
 const INTERVAL: Duration = Duration::from_secs(2);
 pub const TIMEOUT: Duration = Duration::from_secs(4);
@@ -25,32 +25,32 @@ impl Heartbeat {
     pub fn silent_since(&self) -> Option<SystemTime> {
         *lock(&self.0)
     }
-}
 
-pub async fn follow(vm: &Vm) -> Infallible {
-    let Some(link) = &vm.link else { return std::future::pending().await };
-    let mut status = link.status();
-    loop {
-        let _ = status.wait_for(Result::is_ok).await;
-        let beat = async {
-            loop {
-                *lock(&vm.heartbeat.0) = None;
-                let answered = SystemTime::now();
-                sleep(INTERVAL).await;
-                // A paused guest reads nothing, so requests would only pile up.
-                let is_running = || vm.state() == State::Running;
-                while !is_running() || timeout(TIMEOUT, link.confirm()).await.is_err() {
-                    if !is_running() {
-                        sleep(INTERVAL).await;
-                    } else if lock(&vm.heartbeat.0).replace(answered).is_none() {
-                        tracing::warn!(vm = vm.name(), "{NO_ANSWER}");
+    pub async fn run(&self, vm: &Machine) -> Infallible {
+        let Some(link) = &vm.link else { return std::future::pending().await };
+        let mut status = link.status();
+        loop {
+            let _ = status.wait_for(Result::is_ok).await;
+            let beat = async {
+                loop {
+                    *lock(&self.0) = None;
+                    let answered = SystemTime::now();
+                    sleep(INTERVAL).await;
+                    // A paused guest reads nothing, so requests would only pile up.
+                    let is_running = || vm.is_running();
+                    while !is_running() || timeout(TIMEOUT, link.confirm()).await.is_err() {
+                        if !is_running() {
+                            sleep(INTERVAL).await;
+                        } else if lock(&self.0).replace(answered).is_none() {
+                            tracing::warn!(vm = vm.name(), "{NO_ANSWER}");
+                        }
                     }
                 }
+            };
+            tokio::select! {
+                () = beat => {}
+                _ = status.wait_for(Result::is_err) => {}
             }
-        };
-        tokio::select! {
-            () = beat => {}
-            _ = status.wait_for(Result::is_err) => {}
         }
     }
 }

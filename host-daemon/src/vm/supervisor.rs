@@ -1,14 +1,22 @@
 //! Handles one QEMU's events, and runs the tasks that last as long as that QEMU.
 
+use std::convert::Infallible;
 use std::sync::Arc;
 use std::sync::atomic::Ordering;
+use std::time::Duration;
 
-use yagura_qemu::{Event, Events};
+use tokio::task::spawn_blocking;
+use tokio::time::{sleep, timeout};
+use yagura_vmm::{Event, Events, RunState};
 
-use super::{State, Vm, hardware, heartbeat};
-use crate::adopt::inhibit::{self, Cause};
-use crate::error::{About, Error};
-use crate::{console, deliver, lock};
+use crate::host::error::{About, Error};
+use crate::host::sync::lock;
+use crate::vm::events::VmEvent;
+use crate::vm::inhibitor::Cause;
+use crate::vm::instance::Vm;
+use crate::vm::machine::{Machine, State};
+use crate::vm::pause_journal::Reason;
+use crate::vm::{console, deliver};
 
 pub struct Supervisor {
     pub vm: Arc<Vm>,
@@ -26,14 +34,13 @@ impl Supervisor {
             biased;
             () = vm.released.notified() => return None,
             () = self.follow(&mut powered_off) => {}
-            never = inhibit::run(&vm) => match never {},
-            never = hardware::follow(&vm) => match never {},
-            never = heartbeat::follow(&vm) => match never {},
+            never = poll_migrations(&vm) => match never {},
+            never = follow_hardware(&vm) => match never {},
+            never = vm.pauses.run() => match never {},
+            never = vm.heartbeat.run(&vm) => match never {},
             never = deliver::run(&vm) => match never {},
-            never = vm.holds.follow(&vm) => match never {},
-            () = vm.sessions.run(&vm) => {}
-            () = vm.paging.run(&vm) => {}
-            () = vm.signals.run(&vm) => {}
+            never = vm.paging.run(&vm.sessions, &vm.introspector) => match never {},
+            () = vm.sessions.run() => {}
             () = console::trim_logs(&vm.dir) => {}
             () = vm.process.exited() => {}
         }
@@ -42,13 +49,14 @@ impl Supervisor {
         vm.process.exited().await;
         vm.sessions.close("the VM stopped");
         // The pager's threads stop at their next check, which an unresponsive store can delay.
-        vm.paging.pager().inspect(|pager| pager.signal_stop());
-        let paging = vm.clone();
-        tokio::task::spawn_blocking(move || paging.paging.stop());
+        if let Some(pager) = vm.pager() {
+            pager.signal_stop();
+            spawn_blocking(move || pager.stop());
+        }
         let output = vm.ram_dir_full_message().unwrap_or_else(|| vm.dir.stderr_tail());
         Some(match (vm.forced_off.load(Ordering::Relaxed), powered_off, output) {
             (true, ..) => "the VM was powered off by force".into(),
-            _ if vm.qmp.domain().is_some() => {
+            _ if vm.vmm.domain().is_some() => {
                 "libvirt no longer runs the domain on this host. It is adopted again when it next starts".into()
             }
             _ if vm.record().adopted.is_some() => "QEMU exited".into(),
@@ -67,15 +75,14 @@ impl Supervisor {
             match event {
                 Event::Stop { ours: false } if vm.record().adopted.is_some() => {
                     vm.set_inhibited(Cause::Paused, true).await;
-                    let by_fault =
-                        vm.qmp.status().await.is_ok_and(|status| status.ends_with("-error"));
+                    let by_fault = matches!(vm.vmm.state().await, Ok(RunState::Fault(_)));
                     *lock(&vm.state) = State::Paused { by_fault };
                 }
                 Event::Stop { .. } => {
-                    let _pause_guard = vm.signals.lock_pauses().await;
-                    let status = vm.qmp.status().await.unwrap_or_default();
-                    if status != "running" {
-                        *lock(&vm.state) = State::Paused { by_fault: status.ends_with("-error") };
+                    let _pause_guard = vm.pauses.lock().await;
+                    let state = State::of(vm.vmm.state().await.ok().as_ref());
+                    if state != State::Running {
+                        *lock(&vm.state) = state;
                         vm.set_inhibited(Cause::Paused, true).await;
                     }
                 }
@@ -83,8 +90,8 @@ impl Supervisor {
                     *lock(&vm.state) = State::Running;
                     vm.set_inhibited(Cause::Paused, false).await;
                 }
-                Event::Migrating(is_copied) => {
-                    vm.set_inhibited(Cause::BeingCopied, is_copied).await
+                Event::Migrating(is_migrating) => {
+                    vm.set_inhibited(Cause::BeingCopied, is_migrating).await
                 }
                 Event::EventsLost(is_unreachable) => {
                     if !is_unreachable {
@@ -99,11 +106,11 @@ impl Supervisor {
                     vm.hardware.may_have_changed();
                     vm.resets.fetch_add(1, Ordering::SeqCst);
                     vm.paging.forget_os();
-                    vm.signals.wake();
+                    vm.publish(VmEvent::Reset);
                     vm.sessions.revoke_all("the guest rebooted");
                     vm.reset_link();
                     if vm.record().adopted.is_some() {
-                        vm.sessions.reclaim_now(vm).await;
+                        vm.sessions.reclaim_now().await;
                     }
                 }
                 // The VM's owner decides what happens next.
@@ -130,17 +137,41 @@ async fn reboot(vm: &Vm) -> Result<(), Error> {
     let before = std::mem::replace(&mut *lock(&vm.state), State::Rebooting);
     vm.sessions.revoke_all("the guest rebooted");
     vm.reset_link();
-    let marker = vm.sessions.reclaim(vm).await;
-    let restart = async {
-        vm.qmp.defer_reboots(false).await?;
-        vm.qmp.reset().await?;
-        match before {
-            State::Paused { .. } => Ok(()),
-            _ => vm.qmp.run("cont").await.map(drop),
-        }
-    };
-    restart.await.about(vm.name())?;
-    marker.clear();
+    let _no_new_mappings = vm.sessions.reclaim().await;
+    vm.vmm.defer_reboots(false).await.about(vm.name())?;
+    vm.vmm.finish_deferred_reboot().await.about(vm.name())?;
+    match before {
+        State::Paused { .. } => vm.pauses.journal.remove(Reason::Boot),
+        _ => vm.pauses.resume(Reason::Boot).await.about(vm.name())?,
+    }
     *lock(&vm.state) = before;
     Ok(())
+}
+
+/// Only libvirt is sure to enable QEMU's migration events, so any other adopted QEMU is polled.
+async fn poll_migrations(vm: &Vm) -> Infallible {
+    while vm.record().adopted.is_some() && vm.vmm.domain().is_none() {
+        vm.poll_migration_status().await;
+        sleep(Duration::from_millis(if vm.sessions.tool_count() > 0 { 20 } else { 250 })).await;
+    }
+    std::future::pending().await
+}
+
+async fn follow_hardware(vm: &Machine) -> Infallible {
+    /// A guest can trigger the hypervisor's events, and must not be able to keep it busy with the
+    /// resulting queries.
+    const MIN_INTERVAL: Duration = Duration::from_millis(50);
+    /// Used after a failure, and for a split VM, since there is no event for a new PCI device.
+    const POLL_INTERVAL: Duration = Duration::from_secs(3);
+    let is_split = || vm.record().split.is_some();
+    loop {
+        // libvirt allows no access to QEMU's monitor during an incoming migration.
+        if !vm.is_incoming() {
+            let is_known = vm.hardware.refresh_devices(&*vm.vmm, is_split()).await.is_ok()
+                && vm.follow_memory().await.is_ok();
+            let interval = if is_known && !is_split() { Duration::MAX } else { POLL_INTERVAL };
+            let _ = timeout(interval, vm.hardware.changed()).await;
+        }
+        sleep(MIN_INTERVAL).await;
+    }
 }

@@ -7,7 +7,7 @@ use std::time::Duration;
 
 use yagura_scheduler::HostTime;
 
-use super::Vm;
+use crate::vm::machine::Machine;
 
 struct Thread {
     id: u32,
@@ -35,7 +35,7 @@ fn read(schedstat: &File) -> Option<HostTime> {
 
 impl VcpuTimes {
     /// The sums over all vCPUs.
-    pub fn read(&mut self, vm: &Vm) -> HostTime {
+    pub fn read(&mut self, vm: &Machine) -> HostTime {
         let vcpus = vm.hardware.vcpus();
         if !Arc::ptr_eq(&vcpus, &self.vcpus) {
             self.threads.retain(|thread| vcpus.contains(&thread.id));

@@ -20,8 +20,10 @@ const SOURCE: &str = "the source";
 
 /// A host that accepts migrations.
 pub trait Destination: Host {
+    type Reception: Reception;
+
     /// Refuses a VM that cannot run on this host. It changes nothing.
-    fn check_offer(&self, offer: &Offer) -> Result<impl Reception>;
+    fn check_offer(&self, offer: &Offer, link: &Self::Link) -> Result<Self::Reception>;
 
     /// Serves a connection that carries pages. Returns it if no such migration is in progress.
     fn receive_pages(&self, id: &str, link: Self::Link) -> Option<Self::Link>;
@@ -80,7 +82,7 @@ pub fn serve_peer<D: Destination>(host: &D, mut link: D::Link) -> Result<()> {
 
 /// Receives the VM's memory and devices, and returns the source's verdict.
 fn receive_vm<D: Destination>(host: &D, offer: &Offer, link: &mut D::Link) -> Result<Verdict> {
-    let mut reception = host.check_offer(offer)?;
+    let mut reception = host.check_offer(offer, link)?;
     compare_disks(&reception, link)?;
     let entry = Incoming {
         phase: DestinationPhase::Receiving,

@@ -65,6 +65,9 @@ pub trait Transfer {
 
     /// The guest runs on the destination.
     fn on_running(&mut self);
+
+    /// May be called after any step. Once it returns, no page is tracked or sent any more.
+    fn abort(&mut self);
 }
 
 /// Migrates `vm` over `link`. After a failure, whatever is left of the rollback goes on in the
@@ -83,6 +86,7 @@ pub fn migrate<H: Host>(
     if outcome.is_ok() && !migration.dry_run {
         return source.complete(link, transfer);
     }
+    transfer.abort();
     let phase = progress.report().phase;
     progress.phase("rolling back");
     progress.disconnect();

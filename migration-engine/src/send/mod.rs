@@ -39,9 +39,6 @@ pub trait Machine: Sync {
 
     /// Whether the first vCPU, which is the one that would be starting another, runs this system.
     fn runs(&self, os: &dyn GuestOs) -> bool;
-
-    /// Stops the VM for the switchover.
-    fn stop(&self) -> Result<()>;
 }
 
 pub struct Parts {
@@ -130,16 +127,22 @@ impl Sender {
         Ok(written)
     }
 
-    /// Runs pre-copy until the rest would fit in `downtime`. A throttled VM is stopped on return,
-    /// since it would dirty too many pages again in the time that QEMU takes to stop it.
-    pub fn copy(&mut self, machine: &dyn Machine, downtime: Duration) -> Result<()> {
+    /// Runs pre-copy until the rest would fit in `downtime`. If the VM is throttled by then,
+    /// `pause` is called, since it would dirty too many pages again before QEMU stopped it.
+    pub fn copy(
+        &mut self,
+        machine: &dyn Machine,
+        downtime: Duration,
+        pause: &mut dyn FnMut() -> Result<()>,
+    ) -> Result<()> {
         thread::scope(|scope| {
             let (throttle, shares) = mpsc::channel();
             let throttler = thread::Builder::new().name("throttle".into());
             let throttler = throttler
                 .spawn_scoped(scope, move || throttle_by(&shares, machine))
                 .io_context("start a thread")?;
-            let copied = self.rounds(machine, downtime, &move |share| throttle.send(share).is_ok());
+            let copied =
+                self.rounds(machine, downtime, pause, &move |share| throttle.send(share).is_ok());
             throttler.join().unwrap_or_else(|panic| std::panic::resume_unwind(panic)).and(copied)
         })
     }
@@ -148,6 +151,7 @@ impl Sender {
         &mut self,
         machine: &dyn Machine,
         downtime: Duration,
+        pause: &mut dyn FnMut() -> Result<()>,
         throttle: &dyn Fn(f64) -> bool,
     ) -> Result<()> {
         let progress = self.parts.progress.clone();
@@ -174,7 +178,7 @@ impl Sender {
             // are invalid.
             let is_stale = |os: &mut Arc<dyn GuestOs>| !machine.runs(&**os);
             if last && self.scanner.os.take_if(is_stale).is_none() {
-                return if pace.share < 1.0 { machine.stop() } else { Ok(()) };
+                return if pace.share < 1.0 { pause() } else { Ok(()) };
             }
             last = false;
             let (sent, time) =

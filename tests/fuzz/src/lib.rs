@@ -11,11 +11,13 @@ pub mod ram;
 use std::io::Write;
 use std::os::unix::net::UnixStream;
 
-pub use peer::peer;
-pub use proxy::{serial, session};
 use yagura_introspect::linux::Btf;
 use yagura_probes::{Decoder, Event};
-use yagura_qemu::{DeviceStream, Saved};
+use yagura_qemu::DeviceStream;
+use yagura_vmm::Saved;
+
+pub use peer::peer;
+pub use proxy::{serial, session};
 
 /// Reads an input from the front. Past its end, all is zeros.
 struct Input<'a>(&'a [u8]);

@@ -224,12 +224,18 @@ impl Transfer for Sender<'_> {
     fn on_running(&mut self) {
         call(SOURCE, "hear that the guest runs", |_| ());
     }
+
+    fn abort(&mut self) {
+        call(SOURCE, "stop sending", |_| ());
+    }
 }
 
-struct Receiver(Offer);
+pub struct Receiver(Offer);
 
 impl Destination for Daemon {
-    fn check_offer(&self, offer: &Offer) -> Result<impl Reception> {
+    type Reception = Receiver;
+
+    fn check_offer(&self, offer: &Offer, _: &Socket) -> Result<Receiver> {
         self.call("check the offer", |_| Ok(Receiver(offer.clone())))
     }
 

@@ -1,0 +1,24 @@
+//! Migrates and splits VMs, and manages their page stores.
+//!
+//! The decisions are in [`yagura_migration::protocol`]. This module implements that protocol's
+//! traits with real VMs, disks and connections.
+
+mod destination;
+mod disks;
+mod domain;
+mod host;
+mod migrating_vm;
+mod options;
+mod ownership;
+mod plan;
+mod source;
+pub mod stores;
+mod switchover;
+mod unsplit;
+mod upgrade;
+
+pub use host::Migrations;
+pub use options::MigrateOptions;
+pub use source::migrate;
+pub use unsplit::unsplit;
+pub use upgrade::move_pauses_to_their_journal;

@@ -1,0 +1,231 @@
+//! The checks and decisions that the source makes before it sends its offer. They change nothing.
+
+use std::sync::Arc;
+
+use yagura_api::peer::Offer;
+use yagura_config::Size;
+use yagura_guest_ram::PAGE;
+use yagura_migration::pager::{Budget, Split};
+use yagura_migration::policy::{ProcessSelector, Protect};
+use yagura_migration::protocol::Outgoing;
+use yagura_migration::{Progress, Secret, Stores, random_name, send};
+use yagura_vmm::Accel;
+use yagura_vmm::spec::{Link, LinkKind};
+
+use super::disks;
+use super::domain::DomainOffer;
+use super::migrating_vm::is_running;
+use super::options::MigrateOptions;
+use super::stores::{check_machines, warn_if_single_replica};
+use crate::host::error::{About, Error};
+use crate::host::sync::block_on;
+use crate::host::{preflight, stores};
+use crate::vm::feature::{CarriedState, to_offered};
+use crate::vm::instance::Vm;
+
+/// Extra space for replicas that are about to be deleted.
+const SLACK_PAGES: u64 = 4096;
+
+pub struct Plan {
+    pub secret: Secret,
+    pub protect: Protect,
+    pub balloon: bool,
+    /// Whether the link's device must first be replaced by one that can be migrated.
+    pub swaps_link: bool,
+    pub split: Option<Storage>,
+
+    /// The XML of a libvirt domain, as sent in the offer.
+    pub xml: Option<String>,
+}
+
+pub struct Storage {
+    pub stores: Stores,
+    pub budget: Budget,
+    /// How many pages each store must reserve.
+    pub shares: Vec<u64>,
+    /// Each store's instance id before it received any page of this migration.
+    instances: Vec<u64>,
+    /// How many of the stores the VM already uses, if it is split.
+    inherited: Option<usize>,
+}
+
+impl Plan {
+    /// Also returns the offer, and the first entry for the journal.
+    pub fn new(
+        vm: &Arc<Vm>,
+        options: &MigrateOptions,
+        watch: &dyn CarriedState,
+        progress: &Progress,
+    ) -> Result<(Self, Offer, Outgoing), Error> {
+        let (name, record) = (vm.name(), vm.record());
+        let cannot_migrate = |why: String| Error::CannotMigrate(name.into(), why);
+        let domain_offer = block_on(DomainOffer::of(vm))?;
+        let inventory = block_on(vm.vmm.inventory(&record.spec)).about(name)?;
+        let paused = !is_running(vm)?;
+        let swaps_link = record.spec.link.kind == LinkKind::VhostUser;
+        let obstacle =
+            (record.migration.is_some().then(|| "the VM's previous migration has not finished yet".into()))
+                .or(record
+                    .has_duplicate
+                    .then(|| "a second copy of the VM has run and shares its stored pages. Run `yagura unsplit` first".into()))
+                .or(inventory.migration_blocker)
+                .or(inventory.split_blocker.filter(|_| options.keep_bytes.is_some()))
+                .or(preflight::ram_dir_obstacle(&record.ram_file, false)?
+                    .map(|why| format!("{why}. See `yagura doctor {name}`")))
+                .or(preflight::memfd_obstacle(&record.ram_file, inventory.version))
+                .or((swaps_link && paused).then(|| {
+                    "the vhost-user vsock device cannot be unplugged while the VM is paused. \
+                     Resume the VM first".into()
+                }));
+        obstacle.map_or(Ok(()), |why| Err(cannot_migrate(why)))?;
+
+        let protect = bind_pids(vm, options.protect.clone())?;
+        if protect == Protect::None {
+            progress.warn(
+                "--protect none: anyone with access to the network or to a store can read \
+                 and change this VM's memory",
+            );
+        }
+        // Pages that stay in their stores need the secret that they were encrypted with.
+        let inherited =
+            vm.pager().zip(record.split.as_ref()).filter(|_| options.keep_bytes.is_some());
+        let (secret, space, epoch) = match &inherited {
+            Some((pager, old)) => {
+                if old.protect != Protect::All && old.protect != protect {
+                    progress.warn(format!(
+                        "pages that are already in stores keep the protection of --protect {}. Run \
+                         `yagura unsplit` to fetch them back",
+                        old.protect.name()
+                    ));
+                }
+                (pager.table().secret(), old.space.clone(), pager.table().new_epoch(0).about(name)?)
+            }
+            None => (Secret::random(), random_name(), 1),
+        };
+        let split = options.keep_bytes.map(|keep_bytes| Split {
+            space: space.clone(),
+            stores: options.stores.clone(),
+            drained: inherited.as_ref().map(|(_, old)| old.drained.clone()).unwrap_or_default(),
+            replicas: options.replicas,
+            keep_bytes,
+            protect: protect.clone(),
+            random_eviction: options.random_eviction,
+        });
+        split.iter().for_each(|split| warn_if_single_replica(split, progress));
+        let mut spec = record.spec.clone();
+        if swaps_link {
+            spec.link = Link { kind: LinkKind::Serial, ..Link::default() };
+        }
+        let follows_host = record.accel == Accel::Kvm
+            && spec
+                .cpu
+                .as_deref()
+                .is_none_or(|cpu| cpu.starts_with("host") || cpu.starts_with("max"));
+
+        let offer = Offer {
+            id: random_name(),
+            spec: to_offered(&spec)?,
+            accel: record.accel.name().into(),
+            machine_type: inventory.machine_type,
+            qemu_major: inventory.version.0,
+            qemu_minor: inventory.version.1,
+            cpu_flags: if follows_host { preflight::cpu_flags() } else { Vec::new() },
+            disks: disks::describe_all(name, inventory.disks)?,
+            secret: secret.0.into(),
+            epoch,
+            space,
+            split: split.as_ref().map(to_offered).transpose()?,
+            paused,
+            observe_ms: options.observe.as_millis() as u64,
+            domain: domain_offer.as_ref().map(to_offered).transpose()?,
+            watch: watch.export(vm)?,
+        };
+        let entry =
+            Outgoing::new(name, &options.to, (record.split.as_ref(), split.as_ref()), epoch);
+        let split = split.map(|split| Storage::new(vm, &split)).transpose()?;
+        let xml = domain_offer.map(|domain_offer| domain_offer.params.xml);
+        Ok((
+            Self { secret, protect, balloon: inventory.balloon, swaps_link, split, xml },
+            offer,
+            entry,
+        ))
+    }
+}
+
+impl Storage {
+    /// A VM that keeps its stores relies on their reservations until it has left this host. So its
+    /// new shares are reserved only then, and only the new stores are contacted now.
+    pub fn reserve(&self) -> yagura_migration::Result<()> {
+        match self.inherited {
+            Some(count) => self.stores.open(count, |_| 0),
+            None => self.stores.open(0, |place| self.shares[place]),
+        }
+    }
+
+    /// The index and instance id of each store that is new to the VM.
+    pub fn new_instances(&self) -> Vec<(usize, u64)> {
+        self.instances.iter().copied().enumerate().skip(self.inherited.unwrap_or(0)).collect()
+    }
+
+    /// The stores must be able to hold all that the guest may ever use beyond its budget.
+    fn new(vm: &Vm, split: &Split) -> Result<Self, Error> {
+        let (record, budget) = (vm.record(), Budget::new(split.keep_bytes));
+        let stores = stores::connect(&vm.config, &split.space, &split.stores, split.replicas)?;
+        let room = stores.room().about(vm.name())?;
+        record
+            .split
+            .iter()
+            .try_for_each(|old| stores.check_new(old.stores.len()))
+            .about(vm.name())?;
+        let instances = stores.identify().about(vm.name())?;
+        // A VM that has lost one of three stores is no worse off on another host.
+        let is_as_before = record.split.as_ref().is_some_and(|old| old.replicas == split.replicas);
+        let least = if is_as_before { split.replicas.min(2) } else { split.replicas };
+        check_machines(vm.name(), &stores, least)?;
+        let used =
+            if record.spec.overcommit { estimate(vm)?.0 } else { record.spec.memory_bytes() };
+        let needed = (used / PAGE).saturating_sub(budget.eviction_threshold()) + SLACK_PAGES;
+        // No store needs more than one replica of each page.
+        let room: Vec<_> = room.into_iter().map(|room| room.min(needed)).collect();
+        let count = split.stores.iter().filter(|address| !address.is_empty()).count();
+        let needed = needed * count.min(split.replicas as usize) as u64;
+        let total = room.iter().fold(0, |sum: u64, &room| sum.saturating_add(room));
+        if total < needed {
+            let (needed, total) = (Size(needed * PAGE), Size(total * PAGE));
+            let why = format!(
+                "the stores must hold up to {needed}, but only have room for {total}. Add \
+                 a --store, raise --keep, or lower --replicas"
+            );
+            return Err(Error::CannotMigrate(vm.name().into(), why));
+        }
+        let share = |&room| (u128::from(needed) * u128::from(room)).div_ceil(total.into()) as u64;
+        let inherited = record.split.as_ref().map(|old| old.stores.len());
+        Ok(Self { stores, budget, shares: room.iter().map(share).collect(), instances, inherited })
+    }
+}
+
+/// Returns the bytes in use, and the bytes that the guest has touched but that are now free.
+pub fn estimate(vm: &Vm) -> Result<(u64, u64), Error> {
+    let os = block_on(vm.introspector.os()).ok();
+    send::estimate(vm.ram.clone(), os, vm.pager().as_deref()).about(vm.name())
+}
+
+/// Ties each pid in the rules to the process that has it now.
+fn bind_pids(vm: &Vm, mut protect: Protect) -> Result<Protect, Error> {
+    let Protect::Selective(rules) = &mut protect else { return Ok(protect) };
+    for rule in &mut rules.exempt {
+        if let ProcessSelector::Pid { pid, start_ns } = &mut rule.who {
+            let processes =
+                block_on(vm.introspector.query(|os, deadline| os.processes()?.list(deadline)))?;
+            let process = processes.iter().find(|process| process.pid == *pid);
+            let missing = || {
+                Error::InvalidRequest(format!(
+                    "the policy names pid {pid}, but {} has no such process",
+                    vm.name()
+                ))
+            };
+            *start_ns = Some(process.ok_or_else(missing)?.start_ns);
+        }
+    }
+    Ok(protect)
+}

@@ -1,0 +1,325 @@
+//! Sends a VM's memory, for the protocol's source side.
+
+use std::fs::File;
+use std::io::Read;
+use std::sync::Arc;
+use std::time::{Duration, Instant, SystemTime};
+
+use yagura_api::channel::Channel;
+use yagura_api::identity::Role;
+use yagura_api::peer::reply::Reply;
+use yagura_api::peer::request::Request;
+use yagura_api::peer::{DeviceState, Digests, Disk, Load, Offer, Verification};
+use yagura_guest_ram::{PAGE, Uffd};
+use yagura_introspect::GuestOs;
+use yagura_migration::protocol::{
+    self, CHECKING, OutgoingMigration, Result, Transfer, send_request,
+};
+use yagura_migration::send::{self, Sender};
+use yagura_migration::{Drain, MAX_STORES, PageKeys, Progress, ReadTracker, Tracker};
+
+use super::disks;
+use super::host::Migrations;
+use super::migrating_vm::LocalVm;
+use super::options::MigrateOptions;
+use super::plan::{self, Plan, Storage};
+use super::switchover::Switchover;
+use crate::host::error::{About, Context, Error};
+use crate::host::sync::block_on;
+use crate::vm::instance::Vm;
+use crate::vm::jobs::millis;
+use crate::vm::pause_journal::Reason;
+use crate::vm::{drain, introspector};
+
+/// Resources that are slow to free, and are therefore dropped after the job has ended.
+pub type DeferredDrop = (Arc<Vm>, Option<Sender>);
+
+/// It blocks.
+pub fn migrate(
+    host: &Migrations,
+    vm: Arc<Vm>,
+    options: &MigrateOptions,
+    progress: &Arc<Progress>,
+) -> Result<DeferredDrop, Error> {
+    let started = Instant::now();
+    progress.phase(CHECKING);
+    vm.require_readable()?;
+    let _attempt = block_on(vm.announce_migration())?;
+    let (plan, offer, entry) = Plan::new(&vm, options, &*host.watch, progress)?;
+    let migration = OutgoingMigration {
+        offer,
+        entry,
+        destination: &options.host,
+        dry_run: options.dry_run,
+        load_timeout: vm.config.switchover_timeout.get().0,
+        progress,
+    };
+    let mut source = Source {
+        host,
+        vm: &vm,
+        options,
+        offer: &migration.offer,
+        progress,
+        started,
+        plan,
+        prepared: None,
+        copied: None,
+    };
+    let control = source.connect()?;
+    protocol::migrate(host, &LocalVm(vm.clone()), control, &migration, &mut source)?;
+    Ok((vm.clone(), source.copied.map(|copied| copied.sender)))
+}
+
+struct Source<'a> {
+    host: &'a Migrations,
+    vm: &'a Arc<Vm>,
+    options: &'a MigrateOptions,
+    offer: &'a Offer,
+    progress: &'a Arc<Progress>,
+    started: Instant,
+    plan: Plan,
+    prepared: Option<Prepared>,
+    copied: Option<Copied>,
+}
+
+/// What is set up while the destination starts its hypervisor.
+struct Prepared {
+    os: Option<Arc<dyn GuestOs>>,
+    drain: Box<dyn Drain>,
+    trackers: Option<(Tracker, Option<ReadTracker>)>,
+}
+
+/// What pre-copy leaves for the switchover.
+struct Copied {
+    sender: Sender,
+    kernel_hint: Option<u64>,
+    /// How many pages each store must reserve.
+    shares: Vec<u64>,
+    new_instances: Option<Vec<(usize, u64)>>,
+    /// The guest's last stop before the protocol checked whether it runs.
+    earlier_stop: Option<SystemTime>,
+    /// When the downtime began, unless the guest was paused anyway.
+    stopped_at: Option<SystemTime>,
+}
+
+impl Source<'_> {
+    fn error(&self, error: yagura_migration::Error) -> protocol::Error {
+        protocol::Error::sending(self.vm.name(), &self.options.host, error)
+    }
+
+    fn connect(&self) -> Result<Channel, Error> {
+        let channel = Channel::connect(&self.options.to, &self.vm.config.identity()?, Role::Host);
+        let channel = channel.map_err(|error| Error::Peer(self.options.host.clone(), error))?;
+        self.progress.disconnect_on_cancel(&channel).about(self.vm.name()).map(|()| channel)
+    }
+
+    fn open_page_stream(&self) -> Result<Channel> {
+        let (mut stream, join) = (self.connect()?, Request::Join(self.offer.id.clone()));
+        send_request(&mut stream, join, &[]).map(|()| stream).map_err(|error| self.error(error))
+    }
+
+    fn track_writes(&self) -> Result<Tracker, Error> {
+        let (vm, name) = (self.vm, self.vm.name());
+        if let Some(pager) = vm.pager() {
+            return Tracker::paged(pager).about(name);
+        }
+        let mapping = vm.ram_mapping()?;
+        // A userfaultfd that an earlier daemon left in QEMU would still have the memory registered.
+        mapping.close_userfaultfds().about(name)?;
+        let fd = mapping.new_private_userfaultfd().about(name)?;
+        let uffd = Uffd::new(fd, mapping.base(), vm.ram.size() / PAGE);
+        let (file, pagemap) = (vm.ram.shared().about(name)?, mapping.pagemap().about(name)?);
+        Tracker::new(file.clone(), uffd, pagemap, self.options.sync_tracking).about(name)
+    }
+
+    /// Starts tracking which pages the guest reads. This keeps QEMU's main loop busy for a while.
+    fn track_reads(&self) -> Result<Option<ReadTracker>, Error> {
+        let mapping = self.vm.ram_mapping()?;
+        let pagemap = mapping.pagemap().ok().filter(|_| self.options.keep_bytes.is_some());
+        Ok(pagemap.map(|pagemap| {
+            let base = mapping.base();
+            ReadTracker::start(pagemap, base, move || mapping.drop_page_table_entries().is_ok())
+        }))
+    }
+
+    /// Reserves room in the stores, starts tracking if that has not begun, and opens the streams.
+    fn new_sender(&mut self, Prepared { os, drain, trackers }: Prepared) -> Result<Sender> {
+        let Self { vm, options, offer, progress, .. } = *self;
+        let name = vm.name();
+        self.plan.split.iter().try_for_each(Storage::reserve).about(name)?;
+        if self.plan.swaps_link {
+            progress.phase("moving the proxy's link from vsock to virtio-serial");
+            vm.swap_link()?;
+        }
+        let (tracker, mut reads) = match trackers {
+            Some(trackers) => trackers,
+            None => (self.track_writes()?, self.track_reads()?),
+        };
+        if options.keep_bytes.is_some() && !options.observe.is_zero() {
+            progress.phase("watching which pages the guest uses");
+            reads.as_mut().map(ReadTracker::wait);
+            progress.sleep(options.observe).about(name)?;
+        }
+        let classifier = vm.paging.new_classifier(self.plan.protect.clone());
+        classifier.set_guest(os.clone().and_then(|os| os.page_owners().ok()), vm.announced());
+        Ok(Sender::new(send::Parts {
+            ram: vm.ram.clone(),
+            file: vm.ram.shared().about(name)?.clone(),
+            os,
+            tracker,
+            reads,
+            drain,
+            balloon: self.plan.balloon,
+            classifier,
+            encryptor: PageKeys::new(&self.plan.secret, &offer.space).encryptor(offer.epoch),
+            split: self.plan.split.take().map(|split| (split.stores, split.budget)),
+            streams: (0..options.streams)
+                .map(|_| self.open_page_stream())
+                .collect::<Result<_>>()?,
+            bandwidth: options.bandwidth,
+            progress: progress.clone(),
+        }))
+    }
+}
+
+impl Transfer for Source<'_> {
+    fn prepare(&mut self) -> Result<()> {
+        let vm = self.vm.clone();
+        let os = tokio::spawn(async move { vm.introspector.os().await });
+        // A vhost-user back end's writes cannot be tracked, so such a link must be swapped first.
+        let can_track = !self.plan.swaps_link && !self.options.dry_run;
+        let tracker = can_track.then(|| self.track_writes()).transpose()?;
+        let os = block_on(os).map_err(Error::from)?.inspect_err(|error| {
+            self.progress.warn(format!(
+                "cannot inspect the guest, so free pages are sent too and no rule exempts a page \
+                 from encryption: {error}"
+            ));
+        });
+        let drain = drain::for_vm(&self.vm.machine)?;
+        let trackers = tracker.map(|tracker| self.track_reads().map(|reads| (tracker, reads)));
+        self.prepared = Some(Prepared { os: os.ok(), drain, trackers: trackers.transpose()? });
+        Ok(())
+    }
+
+    fn digests(&mut self, wanted: &[u32]) -> Result<(Digests, Duration)> {
+        let (name, offered) = (self.vm.name(), &self.offer.disks);
+        let wanted: Vec<&Disk> = wanted.iter().filter_map(|&at| offered.get(at as usize)).collect();
+        let sha256 = disks::digests(name, &wanted, || self.progress.check().about(name))?;
+        Ok((Digests { sha256 }, disks::digest_timeout(&wanted)))
+    }
+
+    fn estimate(&mut self) -> Result<()> {
+        self.track_writes().map(drop)?;
+        let (used, free) = plan::estimate(self.vm)?;
+        let budget = self.plan.split.as_ref().map(|it| it.budget.eviction_threshold() * PAGE);
+        let main = budget.map_or(used, |budget| used.min(budget));
+        self.progress.update(|job| {
+            (job.main_bytes, job.store_bytes, job.free_bytes) = (main, used - main, free)
+        });
+        Ok(())
+    }
+
+    fn send_baseline(&mut self, send: &mut dyn FnMut(Vec<u8>) -> Result<()>) -> Result<()> {
+        let Some(path) = self.host.watch.file(self.vm) else { return Ok(()) };
+        let Ok(file) = File::open(&path) else { return Ok(()) };
+        loop {
+            let mut piece = Vec::new();
+            if (&file).take(512 << 10).read_to_end(&mut piece).at(&path)? == 0 {
+                return Ok(());
+            }
+            send(piece)?;
+        }
+    }
+
+    fn pre_copy(&mut self, before_pause: &mut dyn FnMut() -> Result<()>) -> Result<()> {
+        let (vm, prepared) = (self.vm, self.prepared.take().expect("`prepare` comes first"));
+        let kernel_hint = prepared.os.as_ref().map(|os| os.hint());
+        let shares = self.plan.split.as_ref().map(|it| it.shares.clone()).unwrap_or_default();
+        let new_instances = self.plan.split.as_ref().map(Storage::new_instances);
+        let mut sender = self.new_sender(prepared)?;
+        let mut pause = || {
+            // A `virsh suspend` could not be told apart from a pause by the daemon, so a domain
+            // keeps running until libvirt stops it.
+            if vm.vmm.domain().is_some() {
+                return Ok(());
+            }
+            before_pause().map_err(machine_error)?;
+            block_on(vm.pauses.pause_until_resumed()).map_err(machine_error)
+        };
+        let copied = sender.copy(&PreCopied(vm), self.options.downtime, &mut pause);
+        copied.map_err(|error| self.error(error))?;
+        let (earlier_stop, stopped_at) = (vm.vmm.last_stop(), None);
+        self.copied =
+            Some(Copied { sender, kernel_hint, shares, new_instances, earlier_stop, stopped_at });
+        Ok(())
+    }
+
+    fn switch_over(
+        &mut self,
+        accepted: Reply,
+        send: &mut dyn FnMut(DeviceState) -> Result<()>,
+    ) -> Result<Load> {
+        let (vm, copied) = (self.vm, self.copied.as_mut().expect("`pre_copy` comes first"));
+        let mut switchover = Switchover { vm, destination: &self.options.host, send };
+        let (stopped_at, cookie) = match &self.plan.xml {
+            None => (switchover.of_own_vm(&mut copied.sender)?, Vec::new()),
+            Some(xml) => {
+                switchover.of_domain(&mut copied.sender, xml, accepted, copied.earlier_stop)?
+            }
+        };
+        copied.stopped_at = stopped_at.filter(|_| vm.pauses.journal.contains(Reason::Migration));
+
+        let pager = vm.pager().filter(|_| self.options.keep_bytes.is_some());
+        let verification = copied.new_instances.as_ref().map(|new| {
+            let known = pager.as_ref().map(|pager| pager.table().verification());
+            let mut known: Verification = known.unwrap_or_default();
+            known.instances.resize(MAX_STORES, 0);
+            new.iter().for_each(|&(place, instance)| known.instances[place] = instance);
+            known
+        });
+        Ok(Load {
+            epoch: pager.map_or(0, |pager| pager.table().last_epoch()),
+            cookie,
+            kernel_hint: copied.kernel_hint,
+            verification,
+            holds: self.host.holds.export(vm)?,
+            ..Load::default()
+        })
+    }
+
+    fn on_running(&mut self) {
+        let Some(Copied { sender, shares, stopped_at, .. }) = &self.copied else { return };
+        self.progress.update(|job| {
+            job.total_ms = millis(self.started.elapsed());
+            job.downtime_ms = stopped_at.and_then(|at| at.elapsed().ok()).map_or(0.0, millis);
+        });
+        sender.clean_up_stores(shares);
+    }
+
+    fn abort(&mut self) {
+        (self.prepared, self.copied, self.plan.split) = (None, None, None);
+    }
+}
+
+fn machine_error(error: impl ToString) -> yagura_migration::Error {
+    yagura_migration::Error::Machine(error.to_string())
+}
+
+/// A VM as pre-copy sees it.
+struct PreCopied<'a>(&'a Vm);
+
+impl send::Machine for PreCopied<'_> {
+    fn pause_vcpus(&self, time: Duration) -> yagura_migration::Result<()> {
+        let mut threads = self.0.hardware.vcpus().to_vec();
+        threads.dedup();
+        self.0.process.throttle(&threads, time).map_err(machine_error)
+    }
+
+    fn quiesce(&self) -> yagura_migration::Result<()> {
+        block_on(self.0.sessions.close_for_migration()).map_err(machine_error)
+    }
+
+    fn runs(&self, os: &dyn GuestOs) -> bool {
+        block_on(introspector::runs_on_a_vcpu(self.0, os, 1)).unwrap_or(false)
+    }
+}

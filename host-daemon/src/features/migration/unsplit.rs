@@ -1,0 +1,44 @@
+//! `yagura unsplit`: fetches all of a VM's remote pages, and deletes them from its stores.
+
+use yagura_guest_ram::split_marker;
+use yagura_migration::protocol::{self, PendingDeletes};
+use yagura_migration::{Progress, Table};
+
+use crate::host::error::{About, Error};
+use crate::host::preflight;
+use crate::vm::instance::Vm;
+use crate::vm::registry::Registry;
+
+/// It blocks.
+pub fn unsplit(registry: &Registry, vm: &Vm, progress: &Progress) -> Result<(), Error> {
+    let Some((pager, split)) = vm.pager().zip(vm.record().split.clone()) else {
+        progress.warn("the VM is not split, so there is nothing to fetch");
+        return Ok(());
+    };
+    let record = vm.record();
+    if record.migration.is_some() {
+        return Err(Error::Refused(format!(
+            "{}: cannot unsplit: the VM's previous migration has not finished yet",
+            vm.name()
+        )));
+    }
+    let more = record.spec.memory_bytes().saturating_sub(split.keep_bytes);
+    let reserved = if record.adopted.is_some() { 0 } else { registry.reserved() };
+    preflight::check_space(&record.ram_file, &record.spec, more, reserved)?;
+    progress.phase("fetching");
+    pager.unsplit(progress).about(vm.name())?;
+    vm.paging.remove_pager();
+    let disown = || vm.change_record(|record| (record.split, record.has_duplicate) = (None, false));
+    match record.has_duplicate {
+        true => disown()?,
+        false => {
+            protocol::delete_pages_after(&registry.deleter, PendingDeletes::all(&split), || {
+                Ok(disown()?)
+            })?
+        }
+    }
+    Table::destroy(&split_marker(&record.ram_file));
+    progress.update(|job| job.main_bytes = yagura_guest_ram::allocated_bytes(&record.ram_file));
+    let mapping = vm.ram_mapping()?;
+    mapping.close_userfaultfds().and_then(|()| mapping.allow_sharing(true)).about(vm.name())
+}

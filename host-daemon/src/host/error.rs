@@ -1,0 +1,255 @@
+//! The daemon's errors, worded for the operator.
+
+use std::io;
+use std::path::{Path, PathBuf};
+
+use tonic::{Code, Status};
+use yagura_config::{FileError, Size};
+use yagura_guest_link::LinkError;
+use yagura_migration::protocol;
+
+#[derive(Debug, thiserror::Error)]
+pub enum Error {
+    #[error(transparent)]
+    File(#[from] FileError),
+    #[error("{0}: {1}")]
+    Io(PathBuf, io::Error),
+    #[error("cannot serve: {0}")]
+    Serve(io::Error),
+    #[error(
+        "another daemon holds the lock {0}. Stop that daemon, or set a different `run_dir` \
+         and `state_dir` in the config"
+    )]
+    AlreadyRunning(PathBuf),
+    #[error(
+        "cannot use the folder {0}: it belongs to another user, or other users can replace \
+         files in it. Change its owner or permissions"
+    )]
+    UnsafeDir(PathBuf),
+    #[error("the path {0} is too long for a Unix socket. Use a shorter folder or VM name")]
+    LongSocket(PathBuf),
+    #[error("there is no {kind} called {name}. Check `{key}` in the daemon's config")]
+    NoAccount { kind: &'static str, name: String, key: &'static str },
+    #[error(
+        "{0}: no such VM. `yagura vm list` shows this host's VMs, and `yagura vm adopt` adds \
+         a libvirt domain"
+    )]
+    UnknownVm(String),
+    #[error(
+        "{0}: a VM of this name exists. Stop it with `yagura vm stop {0}`, or use another name"
+    )]
+    Exists(String),
+    #[error("{vm}: the VM is {state}")]
+    NotRunning { vm: String, state: String },
+    #[error(
+        "{vm}: its memory needs {needed}, but {dir} has room for {free}, after the space \
+         reserved for other VMs. Enlarge that file system, set `ram_dir` in the daemon's \
+         config, or give the VM `overcommit = true`"
+    )]
+    NoSpace { vm: String, dir: PathBuf, needed: Size, free: Size },
+    #[error("{vm}: cannot use KVM, which the VM requires: {why}")]
+    NoKvm { vm: String, why: String },
+    #[error("{0}: {1}")]
+    Vmm(String, yagura_vmm::Error),
+    #[error("{0}: {1}")]
+    Libvirt(String, yagura_libvirt::Error),
+    #[error("{0}: {1}")]
+    Ram(String, yagura_guest_ram::Error),
+    #[error("{0}: {1}")]
+    Introspect(String, yagura_introspect::Error),
+    #[error("{cause}. Part of the VM's memory is in page stores, which report: {problems}")]
+    StoreFailure { cause: Box<Error>, problems: String },
+    #[error(
+        "{0}: its memory is opaque, so the host cannot read it. Only `yagura bpf` and the \
+         scheduler work on this VM, through its proxy. See `memory` in the VM file"
+    )]
+    Opaque(String),
+    #[error("{0}: cannot measure the guest's CPU use through its proxy: {1}")]
+    Meter(String, String),
+    #[error(
+        "{0}: the guest does not accept the signals that hold and release its processes. It \
+         may be paused"
+    )]
+    SignalsIgnored(String),
+    #[error("{0}. To hold processes without a proxy, set `hold = \"memory\"` in the VM file")]
+    NoProxyForHold(Box<Error>),
+    #[error("{0}: cannot hold more than {1} processes through guest memory, so none is held")]
+    TooManyHeld(String, usize),
+    #[error(
+        "{0}: cannot attach another tool: {1} processes are attached to the VM, which is the \
+         limit"
+    )]
+    TooManyTools(String, usize),
+    #[error("internal error: {0}")]
+    Panicked(#[from] tokio::task::JoinError),
+    #[error(
+        "{0}: the VM has no link to a proxy. Set [link] in the VM file, and start the VM again"
+    )]
+    NoLink(String),
+    #[error(
+        "{0}: {1}. Copy the file that `yagura proxy-path` names into the guest, and run it \
+         there as root with --vsock --serial"
+    )]
+    Link(String, LinkError),
+    #[error("cannot read the state file {0}: {1}")]
+    Record(PathBuf, String),
+    #[error(
+        "the shim uses protocol version {0}, which the daemon does not support. Use the shim \
+         from the daemon's release"
+    )]
+    ShimVersion(u32),
+    #[error("cannot listen on {0}: {1}")]
+    Listen(String, io::Error),
+    #[error(transparent)]
+    Identity(#[from] yagura_api::identity::Error),
+    #[error(
+        "{name:?} is neither ADDRESS:PORT nor one of the [{kind}s] in the daemon's config, \
+         which has {}",
+        name_list(.known)
+    )]
+    NoPeer { kind: &'static str, name: String, known: Vec<String> },
+    #[error("cannot reach host {0}: {1}")]
+    Peer(String, yagura_api::channel::Error),
+    /// The request is invalid, whatever the state of the VM.
+    #[error("{0}")]
+    InvalidRequest(String),
+    /// The request is valid, but not possible in the current state.
+    #[error("{0}")]
+    Refused(String),
+    #[error("{0}: cannot migrate: {1}")]
+    CannotMigrate(String, String),
+    #[error(transparent)]
+    Protocol(#[from] protocol::Error),
+    #[error("{0}: {1}")]
+    Migration(String, yagura_migration::Error),
+    #[error("{vm}: timed out after {timeout:?} waiting for {awaited}")]
+    Timeout { vm: String, timeout: std::time::Duration, awaited: &'static str },
+    #[error("{0}: {1}")]
+    Watch(String, yagura_watchdog::Error),
+    #[error("{vm}: the VM was migrated to {to}, and that host's daemon manages it now")]
+    Migrated { vm: String, to: String },
+    #[error(
+        "{vm}: the migration to {to} is committed, so the VM may start there once that host \
+         answers. {remedy}"
+    )]
+    Committed { vm: String, to: String, remedy: String },
+    #[error("{vm}: {process:?}: {why}")]
+    Hold { vm: String, process: String, why: String },
+    #[error(
+        "{vm}: job {job} is still running for this VM. Wait for it with `yagura job wait {job}`"
+    )]
+    Busy { vm: String, job: u64 },
+    #[error("there is no job {0}. `yagura job list` shows the jobs since the daemon started")]
+    UnknownJob(u64),
+    #[error("cannot cancel job {0}: {1}")]
+    NotCancellable(u64, String),
+    #[error("{0}: timed out waiting for a tool to unmap the VM's memory")]
+    StillMapped(String),
+    #[error("{0}: libvirt has no such domain at {1}")]
+    NoDomain(String, String),
+    #[error(
+        "{0}: the VM has no link to a proxy. Run `yagura vm adopt {0} --proxy` to add the \
+         link and the proxy, or see `yagura doctor {0}`"
+    )]
+    LinkNotPlugged(String),
+    #[error("{0}: cannot hot-plug the device of the proxy's link: {1}. See `yagura doctor {0}`")]
+    HotplugLink(String, String),
+    #[error("{0}: cannot deliver the proxy through qemu-guest-agent: {1}")]
+    Delivery(String, String),
+    #[error("{0}. See [[grant]] in the daemon's config")]
+    Denied(String),
+    #[error(
+        "{0}: cannot give the groups with grants access to this socket: {1}. `run_dir` must \
+         be on a file system with ACLs"
+    )]
+    NoAcl(PathBuf, io::Error),
+    #[error("{0}: temporarily unavailable: {1}")]
+    Inhibited(String, &'static str),
+    #[error("{vm}: cannot {action}: {why}. See `yagura doctor {vm}`")]
+    Unsupported { vm: String, action: &'static str, why: String },
+}
+
+fn name_list(names: &[String]) -> String {
+    if names.is_empty() { "none".into() } else { names.join(", ") }
+}
+
+impl From<Error> for Status {
+    fn from(error: Error) -> Self {
+        let code = match error {
+            Error::File(_) | Error::InvalidRequest(_) | Error::NoPeer { .. } => {
+                Code::InvalidArgument
+            }
+            Error::UnknownVm(_)
+            | Error::NoDomain(..)
+            | Error::Migrated { .. }
+            | Error::UnknownJob(_) => Code::NotFound,
+            Error::Denied(_) => Code::PermissionDenied,
+            Error::Exists(_) => Code::AlreadyExists,
+            Error::NoSpace { .. } => Code::ResourceExhausted,
+            Error::Link(..) => Code::Unavailable,
+            _ => Code::FailedPrecondition,
+        };
+        Self::new(code, error.to_string())
+    }
+}
+
+impl From<Error> for protocol::Error {
+    fn from(error: Error) -> Self {
+        match error {
+            Error::Protocol(error) => error,
+            error => Self::Host(error.into()),
+        }
+    }
+}
+
+pub trait Context<T> {
+    /// Names the file that an error is about.
+    fn at(self, path: &Path) -> Result<T, Error>;
+}
+
+impl<T, E: Into<io::Error>> Context<T> for Result<T, E> {
+    fn at(self, path: &Path) -> Result<T, Error> {
+        self.map_err(|error| Error::Io(path.into(), error.into()))
+    }
+}
+
+pub trait About<T> {
+    /// Names the VM, or the peer, that an error is about.
+    fn about(self, name: &str) -> Result<T, Error>;
+}
+
+impl<T> About<T> for Result<T, yagura_vmm::Error> {
+    fn about(self, name: &str) -> Result<T, Error> {
+        self.map_err(|error| Error::Vmm(name.into(), error))
+    }
+}
+
+impl<T> About<T> for Result<T, yagura_libvirt::Error> {
+    fn about(self, name: &str) -> Result<T, Error> {
+        self.map_err(|error| Error::Libvirt(name.into(), error))
+    }
+}
+
+impl<T> About<T> for Result<T, yagura_guest_ram::Error> {
+    fn about(self, name: &str) -> Result<T, Error> {
+        self.map_err(|error| Error::Ram(name.into(), error))
+    }
+}
+
+impl<T> About<T> for Result<T, yagura_migration::Error> {
+    fn about(self, name: &str) -> Result<T, Error> {
+        self.map_err(|error| Error::Migration(name.into(), error))
+    }
+}
+
+impl<T> About<T> for Result<T, yagura_watchdog::Error> {
+    fn about(self, name: &str) -> Result<T, Error> {
+        self.map_err(|error| Error::Watch(name.into(), error))
+    }
+}
+
+impl<T> About<T> for Result<T, yagura_introspect::Error> {
+    fn about(self, name: &str) -> Result<T, Error> {
+        self.map_err(|error| Error::Introspect(name.into(), error))
+    }
+}

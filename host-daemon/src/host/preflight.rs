@@ -1,0 +1,137 @@
+//! The checks that a host makes before it starts, receives or sends a VM.
+
+use std::fs;
+use std::os::unix::fs::MetadataExt;
+use std::path::Path;
+
+use yagura_config::Size;
+use yagura_vmm::spec::VmSpec;
+
+use crate::host::error::{Context, Error};
+
+/// The RAM file is sparse, and a guest dies if it touches a page for which there is no space.
+/// `reserved` is the space in the RAM folder that other VMs may still fill.
+pub fn check_space(dir: &Path, spec: &VmSpec, needed: u64, reserved: u64) -> Result<(), Error> {
+    let free = yagura_guest_ram::free_bytes(dir).at(dir)?.saturating_sub(reserved);
+    if spec.overcommit || needed <= free {
+        return Ok(());
+    }
+    Err(Error::NoSpace {
+        vm: spec.name.clone(),
+        dir: folder_of(dir).into(),
+        needed: Size(needed),
+        free: Size(free),
+    })
+}
+
+pub fn check_socket_path(socket: &Path) -> Result<(), Error> {
+    const LONGEST: usize = 107;
+    if socket.as_os_str().len() > LONGEST { Err(Error::LongSocket(socket.into())) } else { Ok(()) }
+}
+
+/// The real folder of a RAM file, or of a symlink to one, for use in messages.
+pub fn folder_of(place: &Path) -> String {
+    let real = place.canonicalize().unwrap_or(place.into());
+    real.parent().filter(|_| !real.is_dir()).unwrap_or(&real).display().to_string()
+}
+
+/// Why a QEMU of this version would migrate the RAM file's contents itself.
+pub fn memfd_obstacle(file: &Path, qemu: (u32, u32)) -> Option<String> {
+    let leads_nowhere = file.exists() && file.canonicalize().is_err();
+    (leads_nowhere && qemu >= (8, 1)).then(|| {
+        "the VM's RAM is a memfd, which QEMU 8.1 and later cannot leave out of a migration".into()
+    })
+}
+
+/// Why userfaultfd cannot track, or with `paging` cannot page, a RAM file, or one in a folder.
+pub fn ram_dir_obstacle(dir: &Path, paging: bool) -> Result<Option<String>, Error> {
+    const TMPFS: i64 = 0x0102_1994;
+    if rustix::fs::statfs(dir).at(dir)?.f_type != TMPFS {
+        return Ok(Some(format!("{} is not a tmpfs", folder_of(dir))));
+    }
+    let device = dir.metadata().at(dir)?.dev();
+    let device = format!("{}:{}", rustix::fs::major(device), rustix::fs::minor(device));
+    let mounts = fs::read("/proc/self/mountinfo").at("/proc/self/mountinfo".as_ref())?;
+    let forced = fs::read_to_string("/sys/kernel/mm/transparent_hugepage/shmem_enabled");
+    let forced = forced.unwrap_or_default();
+    let forced = forced.split(['[', ']']).nth(1).unwrap_or("never");
+    // For a memfd, that setting applies instead of the mount option.
+    let counts =
+        forced == "force" || dir.canonicalize().is_err() && !["never", "deny"].contains(&forced);
+    let huge = huge_option(&String::from_utf8_lossy(&mounts), &device)
+        .or(counts.then(|| format!("shmem_enabled={forced}")));
+    // Punching a hole in part of a huge page can zero that part and leave it present, so no fault
+    // would follow.
+    Ok(huge
+        .filter(|_| paging)
+        .map(|huge| format!("{} has huge pages ({huge}), which cannot be paged", folder_of(dir))))
+}
+
+fn huge_option(mountinfo: &str, device: &str) -> Option<String> {
+    let mount = mountinfo.lines().find(|line| line.split(' ').nth(2) == Some(device))?;
+    let mut options = mount.rsplit(' ').next()?.split(',');
+    options.find(|option| option.starts_with("huge=") && *option != "huge=never").map(Into::into)
+}
+
+/// The instruction sets of this host's CPU that a guest may have come to rely on.
+pub fn cpu_flags() -> Vec<String> {
+    const FAMILIES: &[&str] = &[
+        "abm",
+        "adx",
+        "aes",
+        "amx",
+        "avx",
+        "bmi",
+        "clflushopt",
+        "clwb",
+        "cx16",
+        "erms",
+        "f16c",
+        "fma",
+        "fsgsbase",
+        "gfni",
+        "invpcid",
+        "la57",
+        "movbe",
+        "movdir",
+        "pcid",
+        "pclmul",
+        "pdpe1gb",
+        "pku",
+        "popcnt",
+        "rdpid",
+        "rdrand",
+        "rdseed",
+        "rdtscp",
+        "rtm",
+        "serialize",
+        "sha",
+        "smap",
+        "smep",
+        "sse",
+        "ssse",
+        "svm",
+        "vaes",
+        "vmx",
+        "vpclmul",
+        "xsave",
+    ];
+    let info = fs::read_to_string("/proc/cpuinfo").unwrap_or_default();
+    let flags = info.lines().find(|line| line.starts_with("flags")).unwrap_or_default().split(' ');
+    flags
+        .filter(|flag| FAMILIES.iter().any(|family| flag.starts_with(family)))
+        .map(Into::into)
+        .collect()
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn huge_pages_are_found_on_the_right_mount() {
+        let mounts = "30 1 0:25 / /dev/shm rw - tmpfs tmpfs rw,size=4k\n31 1 0:26 / /ram rw shared:2 - tmpfs none rw,huge=within_size\n";
+        assert_eq!(huge_option(mounts, "0:25"), None);
+        assert_eq!(huge_option(mounts, "0:26").unwrap(), "huge=within_size");
+    }
+}
