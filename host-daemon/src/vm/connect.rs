@@ -1,7 +1,7 @@
 //! Takes charge of a hypervisor, whether it was just started or was found running.
 
+use std::sync::Arc;
 use std::sync::atomic::{AtomicU64, AtomicUsize};
-use std::sync::{Arc, Mutex};
 use std::time::Duration;
 
 use tokio::task::block_in_place;
@@ -92,7 +92,7 @@ async fn connect(
         config,
         name,
         record: Arc::new(record).into(),
-        saving: Mutex::default(),
+        is_stopped: false.into(),
         dir,
         process,
         vmm,

@@ -10,6 +10,7 @@
 //!
 //! Only the supervisor handles the hypervisor's events and changes the state.
 
+use std::sync::MutexGuard;
 use std::sync::atomic::{AtomicU64, AtomicUsize, Ordering};
 use std::sync::{Arc, Mutex};
 use std::time::Duration;
@@ -59,8 +60,8 @@ pub struct Machine {
     pub config: Arc<Config>,
     pub(super) name: String,
     pub(super) record: Mutex<Arc<Record>>,
-    /// Held while the record is saved, which readers need not wait for.
-    pub(super) saving: Mutex<()>,
+    /// Locked while the record is saved, which readers need not wait for.
+    pub(super) is_stopped: Mutex<bool>,
     pub dir: VmDir,
     pub process: Arc<dyn VmmProcess>,
     pub vmm: Arc<dyn Vmm>,
@@ -87,10 +88,20 @@ impl Machine {
 
     /// Blocks until the change is on disk.
     pub fn change_record(&self, change: impl FnOnce(&mut Record)) -> Result<(), Error> {
-        let _guard = lock(&self.saving);
+        let _guard = self.lock_record()?;
         let mut record = Record::clone(&self.record());
         change(&mut record);
         record.save(&self.dir).map(|()| *lock(&self.record) = record.into())
+    }
+
+    /// While the guard lives, the record does not change, and the registry does not mark the VM as
+    /// stopped. Fails once it has, since the record is the registry's from then on.
+    pub fn lock_record(&self) -> Result<MutexGuard<'_, bool>, Error> {
+        let is_stopped = lock(&self.is_stopped);
+        match *is_stopped {
+            true => Err(Error::NotRunning { vm: self.name().into(), state: "stopped".into() }),
+            false => Ok(is_stopped),
+        }
     }
 
     /// The processes that root in the guest has announced as containing no secrets.

@@ -14,7 +14,7 @@ use std::sync::{Arc, Mutex};
 use std::time::Duration;
 
 use tokio::sync::watch;
-use tokio::task::JoinSet;
+use tokio::task::{JoinSet, block_in_place};
 use tokio::time::{sleep, timeout};
 use yagura_libvirt::Domain;
 use yagura_migration::protocol;
@@ -186,17 +186,19 @@ impl Registry {
             let why = supervisor.run().await;
             features.shutdown().await;
             vm.publish(why.as_deref().map_or(VmEvent::Released, VmEvent::Stopped));
-            let Some(why) = why else {
-                tracing::info!(vm = vm.name(), "stopped managing an adopted VM");
-                return registry.mark_down(
-                    Record::clone(&vm.record()),
-                    &vm.dir,
-                    "the VM is no longer adopted".into(),
-                );
-            };
-            tracing::info!(vm = vm.name(), why, "the VM stopped");
-            registry.jobs.abandon(vm.name(), &why);
-            registry.mark_down(Record::clone(&vm.record()), &vm.dir, why);
+            match &why {
+                Some(why) => {
+                    tracing::info!(vm = vm.name(), why, "the VM stopped");
+                    registry.jobs.abandon(vm.name(), why);
+                }
+                None => tracing::info!(vm = vm.name(), "stopped managing an adopted VM"),
+            }
+            let why = why.unwrap_or_else(|| "the VM is no longer adopted".into());
+            block_in_place(|| {
+                let mut is_stopped = lock(&vm.is_stopped);
+                *is_stopped = true;
+                registry.mark_down(Record::clone(&vm.record()), &vm.dir, why);
+            });
         });
         vm
     }

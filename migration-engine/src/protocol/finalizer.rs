@@ -42,7 +42,7 @@ impl<H: Host> Finalizer<'_, H> {
         vm.resume()?;
         vm.restore_after_abort(self.entry.awaited)?;
         // Only now, so that a crash in between cannot leave the VM paused.
-        self.enter(SourcePhase::Aborted)?;
+        vm.unless_stopped(|| self.enter(SourcePhase::Aborted))?;
         vm.set_outgoing(None)
     }
 

@@ -43,6 +43,9 @@ pub trait Host: Background {
     /// stored pages, since a second copy has run on them.
     fn pause_duplicate(&self, vm: &str) -> Result<()>;
 
+    /// The ids of the incoming migrations that the records of this host's VMs name.
+    fn incoming_ids(&self) -> Vec<String>;
+
     /// How each of this host's split VMs is stored.
     fn splits(&self) -> Vec<Split>;
 }
@@ -52,6 +55,11 @@ pub trait MigratingVm {
     /// Notes in the VM's record that it is being sent under this id, or with `None` that it no
     /// longer is.
     fn set_outgoing(&self, id: Option<&str>) -> Result<()>;
+
+    /// Fails if the hypervisor's exit has been handled, and otherwise keeps it from being handled
+    /// during `work`. The handler reads the journal to decide whether to delete the VM's stored
+    /// pages, so a phase that makes them this host's must not be entered after it.
+    fn unless_stopped(&self, work: impl FnOnce() -> Result<()>) -> Result<()>;
 
     /// Whether the guest runs, rather than being paused by another program.
     fn is_running(&self) -> Result<bool>;

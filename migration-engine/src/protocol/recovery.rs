@@ -1,5 +1,7 @@
 //! Finishes migrations that were interrupted: by the next daemon, by the keeper, or by the operator.
 
+use std::collections::BTreeSet;
+
 use super::deletion::delete_later;
 use super::error::Result;
 use super::finalizer::Finalizer;
@@ -37,7 +39,9 @@ pub fn recover(host: &impl Host, unfinished: Unfinished) {
     for (id, entry) in unfinished.outgoing {
         Finalizer { host, id, entry }.finish_later();
     }
-    for (id, _) in unfinished.incoming {
+    // An abort that overtakes the start of a hypervisor leaves a VM without an entry.
+    let journaled = unfinished.incoming.into_iter().map(|(id, _)| id);
+    for id in BTreeSet::from_iter(journaled.chain(host.incoming_ids())) {
         verdict::finish_later(host, &id);
     }
 }

@@ -60,7 +60,7 @@ fn enter_phase(
     // `Dropped` entry would then stay for good after a crash.
     let is_awaited = entry.phase != DestinationPhase::Receiving;
     if phase != entry.phase && is_awaited {
-        save(phase)?;
+        vm.as_ref().map_or_else(|| save(phase), |vm| vm.unless_stopped(|| save(phase)))?;
     }
 
     let paused = vm.as_ref().filter(|vm| vm.has_recorded_pause());

@@ -16,6 +16,7 @@ use super::migrating_vm::LocalVm;
 use crate::host::error::{About, Error};
 use crate::host::sync::{block_on, lock, spawn_thread};
 use crate::vm::feature::CarriedState;
+use crate::vm::record::Record;
 use crate::vm::registry::{Entry, Registry};
 
 #[derive(Clone)]
@@ -146,6 +147,14 @@ impl Host for Migrations {
         vm.change_record(|record| record.has_duplicate = record.split.is_some())?;
         vm.pager().inspect(|pager| pager.suspend_eviction(true));
         Ok(block_on(vm.pauses.pause_until_resumed()).about(name)?)
+    }
+
+    fn incoming_ids(&self) -> Vec<String> {
+        let id = |record: &Arc<Record>| match &record.migration {
+            Some(PendingMigration::In(id)) => Some(id.clone()),
+            _ => None,
+        };
+        self.registry.records().iter().filter_map(id).collect()
     }
 
     fn splits(&self) -> Vec<Split> {

@@ -22,6 +22,11 @@ impl MigratingVm for LocalVm {
         Ok(self.0.change_record(|record| record.migration = migration)?)
     }
 
+    fn unless_stopped(&self, work: impl FnOnce() -> Result<()>) -> Result<()> {
+        let _guard = self.0.lock_record()?;
+        work()
+    }
+
     fn is_running(&self) -> Result<bool> {
         Ok(is_running(&self.0)?)
     }

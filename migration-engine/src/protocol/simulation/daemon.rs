@@ -56,7 +56,7 @@ impl Daemon {
         spawn(self.0, move || {
             while wait(Duration::MAX, move |w| self.has_exited(w)) {
                 call(self.0, "notice QEMU's exit", |w| self.0 == SOURCE && w.cancel_job());
-                self.mark_down();
+                self.with_record_locked(|| self.mark_down());
             }
         });
     }
@@ -64,6 +64,14 @@ impl Daemon {
     fn has_exited(self, w: &World) -> bool {
         let host = &w.hosts[self.0];
         host.qemu.is_none() && host.record.as_ref().is_some_and(|record| !record.is_down)
+    }
+
+    fn with_record_locked<T>(self, work: impl FnOnce() -> T) -> T {
+        wait(Duration::MAX, move |w| !w.hosts[self.0].is_record_locked);
+        world(|w| w.hosts[self.0].is_record_locked = true);
+        let result = work();
+        self.call("unlock the record", |host| host.is_record_locked = false);
+        result
     }
 
     fn mark_down(self) {
@@ -181,6 +189,13 @@ impl Host for Daemon {
         Ok(())
     }
 
+    fn incoming_ids(&self) -> Vec<String> {
+        match self.call("list incoming VMs", |host| host.migration()) {
+            Some(PendingMigration::In(id)) => vec![id],
+            _ => Vec::new(),
+        }
+    }
+
     fn splits(&self) -> Vec<Split> {
         self.call("list split VMs", |host| host.split().cloned().into_iter().collect())
     }
@@ -189,7 +204,16 @@ impl Host for Daemon {
 impl MigratingVm for Daemon {
     fn set_outgoing(&self, id: Option<&str>) -> Result<()> {
         let migration = id.map(|id| PendingMigration::Out(id.into()));
-        self.call("set outgoing", |host| host.record().map(|it| it.migration = migration))
+        self.unless_stopped(|| {
+            self.call("set outgoing", |host| host.record().map(|it| it.migration = migration))
+        })
+    }
+
+    fn unless_stopped(&self, work: impl FnOnce() -> Result<()>) -> Result<()> {
+        self.with_record_locked(|| {
+            let is_live = world(|w| w.hosts[self.0].record().is_ok_and(|it| !it.is_down));
+            require(is_live, "the VM has stopped").and_then(|()| work())
+        })
     }
 
     fn is_running(&self) -> Result<bool> {
@@ -242,6 +266,8 @@ impl MigratingVm for Daemon {
     fn finish_incoming(&self, epoch: u32, _: bool) -> Result<()> {
         self.cancel_outgoing()?;
         call(self.0, "start evicting", |w| w.start_evicting(self.0, epoch));
-        self.call("clear the migration", |host| host.record().map(|it| it.migration = None))
+        self.unless_stopped(|| {
+            self.call("clear the migration", |host| host.record().map(|it| it.migration = None))
+        })
     }
 }

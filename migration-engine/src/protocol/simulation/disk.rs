@@ -4,8 +4,8 @@ use yagura_config::atomic::Durability;
 
 use super::daemon::Daemon;
 use super::scheduler::call;
-use super::world::{DESTINATION, Event, SOURCE, World, require};
-use crate::protocol::phase::{DestinationPhase, SourcePhase};
+use super::world::{Event, World, require};
+use crate::protocol::phase::SourcePhase;
 use crate::protocol::{Incoming, Journal, JournalEntry, Outgoing, PendingDeletes, Result};
 
 pub struct File {
@@ -39,21 +39,13 @@ fn parse<E: JournalEntry>(text: &str) -> E {
 }
 
 impl World {
-    fn note_phase(&mut self, kind: &str, text: &str, has_failed: bool) {
+    fn note_phase(&mut self, kind: &str, text: &str) {
         if kind == Outgoing::KIND {
             let Outgoing { phase, .. } = parse(text);
-            let has_exited = self.hosts[SOURCE].qemu.is_none() && self.history.source_went_on;
-            self.history.exit_raced_with_journal |= match phase {
-                SourcePhase::Stopped => has_failed,
-                SourcePhase::Aborted => has_exited && self.history.source_phase != Some(phase),
-                _ => false,
-            };
             self.history.source_phase = Some(phase);
             self.trace.push(Event::Outgoing(phase));
         } else if kind == Incoming::KIND {
             let Incoming { phase, .. } = parse(text);
-            self.history.exit_raced_with_journal |=
-                phase == DestinationPhase::Running && self.hosts[DESTINATION].qemu.is_none();
             self.history.destination_phase = Some(phase);
             self.trace.push(Event::Incoming(phase));
         }
@@ -70,7 +62,7 @@ impl World {
             && matches!(self.history.source_phase, Some(SourcePhase::Aborted | SourcePhase::Gone));
         // Only the sync of the folder can fail after the file has been replaced.
         require(failure.is_none_or(|is_late| is_late && must_sync), "cannot write")?;
-        versions.iter().flatten().for_each(|text| self.note_phase(kind, text, failure.is_some()));
+        versions.iter().flatten().for_each(|text| self.note_phase(kind, text));
 
         let files = &mut self.hosts[host].journal;
         let index = files.iter().position(|it| it.kind == kind && it.id == id);

@@ -156,10 +156,9 @@ fn restart(host: usize, keeper_runs: bool, outage: Duration) {
     kill(host);
     world(|w| {
         w.history.deletion_was_lost |= w.history.deletion_was_not_journaled[host];
-        w.history.start_was_interrupted |= host == DESTINATION && w.history.abort_overtook_start;
         w.job.take_if(|_| host == SOURCE);
         let host = &mut w.hosts[host];
-        (host.is_listening, host.is_locked) = (false, false);
+        (host.is_listening, host.is_locked, host.is_record_locked) = (false, false, false);
         host.qemu.iter_mut().for_each(|qemu| qemu.is_evicting = false);
     });
     spawn(host, move || {

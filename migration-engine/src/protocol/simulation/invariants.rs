@@ -77,7 +77,7 @@ pub fn check_end(w: &World) -> Checked<&'static str> {
         }
     };
     let has_leaked = w.spaces.iter().any(|space| is_leaked(w, space));
-    ensure(!has_leaked || may_keep_pages(w) || is_known_leak(w), "pages have leaked")?;
+    ensure(!has_leaked || may_keep_pages(w), "pages have leaked")?;
     Ok(outcome)
 }
 
@@ -98,20 +98,6 @@ fn may_keep_pages(w: &World) -> bool {
     let had_duplicate =
         w.history.operator_was_wrong && w.history.source_went_on && w.destination_owns_vm();
     w.history.outcome_was_lost && is_ownerless || had_duplicate || w.history.deletion_was_lost
-}
-
-/// A defect. `release_pages_of_stopped_vm` reads the journal without the migration's lock. If it
-/// finds the outcome in doubt, and a thread that has not noticed QEMU's exit then settles it in this
-/// host's favour, each leaves the pages to the other.
-fn is_known_leak(w: &World) -> bool {
-    w.history.exit_raced_with_journal && w.hosts.iter().all(|host| host.qemu.is_none())
-}
-
-/// A defect. An abort that arrives while the destination starts its QEMU removes the journal entry.
-/// If the daemon dies before it has destroyed that QEMU, the next one does not, so the operator must.
-pub fn is_known_orphan(w: &World) -> bool {
-    let host = &w.hosts[DESTINATION];
-    w.history.start_was_interrupted && host.record.is_some() && host.journal.is_empty()
 }
 
 fn is_leaked(w: &World, space: &Space) -> bool {

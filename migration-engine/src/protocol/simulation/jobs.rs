@@ -261,7 +261,6 @@ impl Reception for Receiver {
         let migration = Some(PendingMigration::In(self.0.id.clone()));
         let split = self.0.split.as_ref().map(|split| serde_json::from_str(split).unwrap());
         call(DESTINATION, "start QEMU", |w| {
-            w.history.abort_overtook_start = w.connections.len() > 1;
             let host = &mut w.hosts[DESTINATION];
             host.record = Some(Record { migration, split, ..Record::default() });
             host.qemu =

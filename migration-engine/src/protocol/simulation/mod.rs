@@ -18,7 +18,7 @@ use std::time::Duration;
 use fastrand::Rng;
 
 use self::faults::{Fault, OUTAGES, run_resolve};
-use self::invariants::{Checked, check_end, check_step, ensure, is_known_orphan};
+use self::invariants::{Checked, check_end, check_step, ensure};
 use self::jobs::Scenario;
 use self::world::{DESTINATION, Event, SOURCE, World, world};
 use super::phase::{DestinationPhase, SourcePhase};
@@ -65,10 +65,6 @@ impl Run {
             ensure(world(|w| w.history.outcome_was_lost), "the source is in doubt for no reason")?;
             world(|w| w.hosts[SOURCE].failing_write = None);
             run_resolve(SOURCE, world(|w| !w.destination_owns_vm()));
-            advance(usize::MAX, &mut observe)?;
-        }
-        if world(|w| is_known_orphan(w)) {
-            run_resolve(DESTINATION, false);
             advance(usize::MAX, &mut observe)?;
         }
         ensure(!scheduler::is_busy(), "a thread never ends")?;

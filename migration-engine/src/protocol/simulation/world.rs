@@ -74,12 +74,6 @@ pub struct History {
     pub deletion_was_lost: bool,
     /// The source could not update its entry after the outcome, and so may not repeat its `Done`.
     pub last_write_failed: bool,
-    /// The source sent an abort before the destination had started its QEMU.
-    pub abort_overtook_start: bool,
-    /// The destination's daemon died after that. See `is_known_orphan`.
-    pub start_was_interrupted: bool,
-    /// See `is_known_leak`.
-    pub exit_raced_with_journal: bool,
 }
 
 #[derive(Default)]
@@ -87,6 +81,7 @@ pub struct Machine {
     pub boot: u32,
     pub is_listening: bool,
     pub is_locked: bool,
+    pub is_record_locked: bool,
     pub is_receiving: bool,
     pub journal: Vec<File>,
     /// Makes the next write fail, with whether it has replaced the file by then.
