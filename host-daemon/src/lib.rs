@@ -3,7 +3,7 @@
 //! Nothing that a VM needs exists only in the daemon. Its hypervisor runs detached, and what is
 //! needed to find that again is on disk before it starts.
 //!
-//! The layers import one way, which `tests/layers.rs` enforces:
+//! The layers import one way, which a test in `cargo xtask check` enforces:
 //!
 //! ```text
 //! run, keeper   the two programs

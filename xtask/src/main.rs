@@ -4,6 +4,8 @@
 mod bench;
 mod check;
 mod fuzz;
+#[cfg(test)]
+mod layers;
 mod setup;
 mod test;
 
