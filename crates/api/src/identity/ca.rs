@@ -86,7 +86,7 @@ pub fn revoke(ca_file: &Path, name: &str, keeps_newest: bool) -> Result<(PathBuf
         };
         let file = ca_file.with_file_name(REVOKED);
         let pem = list.signed_by(&issuer)?.pem()?;
-        AtomicFile::new(&file, Durability::Process).write(|file| file.write_all(pem.as_bytes()))?;
+        AtomicFile::new(&file, Durability::Host).write(|file| file.write_all(pem.as_bytes()))?;
         Ok((file, issued.len()))
     };
     revoke().map_err(|cause| Error::Revoke(ca_file.into(), cause))

@@ -186,10 +186,8 @@ impl Configs {
 pub fn save(file: &Path, pem: &str) -> io::Result<()> {
     let dir = std::path::absolute(file)?.with_file_name("");
     DirBuilder::new().recursive(true).mode(0o755).create(&dir)?;
-    AtomicFile::new(file, Durability::Process).mode(0o600).no_clobber().write(|file| {
-        // A crash of the host may lose the file, but must not leave an empty one in its place.
-        file.write_all(pem.as_bytes()).and_then(|()| file.sync_all())
-    })
+    let target = AtomicFile::new(file, Durability::Host).mode(0o600).no_clobber();
+    target.write(|file| file.write_all(pem.as_bytes()))
 }
 
 /// Issues a certificate from the CA in `dir` without saving it, for tests and benchmarks.
