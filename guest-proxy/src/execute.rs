@@ -33,7 +33,10 @@ fn check(call: &Syscall, options: &Options) -> Result<(), Response> {
     let writes = table.writes(&call.args);
     let denied = |path: &[u8]| {
         let path = String::from_utf8_lossy(path);
-        refuse(Errno::ACCESS, format!("the guest proxy does not allow {path}"))
+        refuse(
+            Errno::ACCESS,
+            format!("the guest proxy does not allow {path}; see its --allow option"),
+        )
     };
     // A file that was opened for reading must not be changed by way of its descriptor.
     let check_change = |fd: i32| match rustix::fs::readlink(format!("/proc/self/fd/{fd}"), []) {

@@ -211,7 +211,8 @@ impl Supervisor<'_> {
             }
             Ok(Purpose::Calls) => {
                 let refusal = format!(
-                    "the guest proxy already serves {MAX_WORKERS} host processes, which is its limit"
+                    "the guest proxy already serves {MAX_WORKERS} host processes, which is its \
+                     limit; stop another tool"
                 );
                 frame::write(&stream, &worker::refuse(rustix::io::Errno::AGAIN, refusal))?;
             }

@@ -100,10 +100,12 @@ pub async fn run(
 fn reload(config: &Config, sockets: [&sockets::SocketFile; 2]) {
     let fixed = match config.reload() {
         Ok(fixed) => fixed,
-        Err(error) => return tracing::error!(%error, "cannot reload; keeping the config unchanged"),
+        Err(error) => {
+            return tracing::error!(%error, "cannot reload; keeping the config unchanged. Correct the config, and reload again");
+        }
     };
     if let Err(error) = sockets.into_iter().try_for_each(|socket| socket.apply_grants(config)) {
-        tracing::error!(%error, "cannot apply the new grants to the sockets");
+        tracing::error!(%error, "cannot apply the new grants to the sockets. Correct the cause, and reload again");
     }
     if !fixed.is_empty() {
         tracing::warn!(

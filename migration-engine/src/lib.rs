@@ -45,26 +45,35 @@ pub enum Error {
     #[error("store {0}: {1}")]
     Store(String, yagura_page_store::Error),
     #[error(
-        "store {store}: the replica of page {page} failed its integrity check: it was modified, swapped or replayed"
+        "store {store}: the replica of page {page} failed its integrity check: it was modified, \
+         swapped or replayed. Start any other store that has a replica"
     )]
     CorruptedInStore { store: String, page: u64 },
-    #[error("page {0} failed its integrity check: it was modified in transit")]
+    #[error(
+        "page {0} failed its integrity check: it was modified in transit. Check the network \
+         between the hosts"
+    )]
     Corrupted(u64),
-    #[error("lost the connection to the other host: {0}")]
+    #[error("lost the connection to the other host: {0}. Check the network and that host's daemon")]
     Link(#[from] yagura_api::channel::Error),
     /// With the other host's error message.
     #[error("{0}")]
     Refused(String),
-    #[error("the other host violated the migration protocol: {0}")]
+    #[error(
+        "the other host violated the migration protocol: {0}. Report a bug, with both daemons' \
+         logs"
+    )]
     Protocol(&'static str),
     #[error("the page table is unusable: {0}")]
     Table(String),
     #[error(
-        "cannot evict pages to make room for a page: {0}. Give the VM another store with `yagura store add`."
+        "cannot evict pages to make room for a page: {0}. Give the VM another store with `yagura \
+         store add`"
     )]
     NoRoom(String),
     #[error(
-        "the migration does not converge: even when throttled, the guest writes faster than its pages can be sent. Raise --downtime or --bandwidth."
+        "the migration does not converge: even when throttled, the guest writes faster than its \
+         pages can be sent. Raise --downtime or --bandwidth"
     )]
     NotConverging,
     /// With the daemon's error message.
@@ -73,10 +82,13 @@ pub enum Error {
     #[error("the VM's memory can be neither copied nor evicted while {0}")]
     Pinned(String),
     /// With the stores' problems.
-    #[error("no other store is healthy enough to take the VM's pages{}", .0.iter().flat_map(|problem| ["; ", problem]).collect::<String>())]
+    #[error("no other store is healthy enough to take the VM's pages{}. Repair a store, or add \
+         one with `yagura store add`", .0.iter().flat_map(|problem| ["; ", problem]).collect::<String>())]
     NoHealthyStore(Vec<String>),
     #[error(
-        "store {0} already has this VM's pages: it is one of the VM's stores under another address, or has not yet deleted the pages that were drained from it"
+        "store {0} already has this VM's pages: it is one of the VM's stores under another \
+         address, or has not yet deleted the pages that were drained from it. Use another store, \
+         or try again later"
     )]
     SpaceExists(String),
     #[error("the job was cancelled")]

@@ -223,7 +223,10 @@ fn globals(program: &Path, pointer: &str, size: &str) -> Result<ExemptRegion, St
             [] => Err(format!(
                 "the program has no global variable called {name}. Check that it is not stripped."
             )),
-            _ => Err(format!("the program has several variables called {name}")),
+            _ => Err(format!(
+                "the program has several variables called {name}. Choose a variable with a \
+                 unique name"
+            )),
         }
     };
     let ((pointer, _), (size, size_width)) = (variable(pointer, &[8])?, variable(size, &[4, 8])?);

@@ -101,7 +101,8 @@ impl Table {
             }
             [MAGIC, FORMAT, _] => Err(Error::Table("its size does not match the RAM file".into())),
             [MAGIC, format, _] => Err(Error::Table(format!(
-                "the file has format {format}, but only format {FORMAT} is supported"
+                "the file has format {format}, but only format {FORMAT} is supported. Run the \
+                 release of Yagura that wrote it"
             ))),
             _ => Err(Error::Table("the file is not a Yagura page table".into())),
         }
@@ -212,9 +213,7 @@ impl Table {
         self.words()[EPOCH].fetch_max(after.into(), Relaxed);
         let epoch = u32::try_from(self.words()[EPOCH].fetch_add(1, Relaxed) + 1).ok();
         let used_up = || {
-            Error::Table(
-                "its encryption epochs are used up. Run `yagura unsplit` on the VM.".into(),
-            )
+            Error::Table("its encryption epochs are used up. Run `yagura unsplit` on the VM".into())
         };
         epoch.filter(|&epoch| epoch <= LAST_EPOCH).ok_or_else(used_up)
     }

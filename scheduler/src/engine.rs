@@ -57,16 +57,18 @@ impl Target {
 /// Why a manual hold or release failed.
 #[derive(Debug, PartialEq, Eq, thiserror::Error)]
 pub enum ManualHoldError {
-    #[error("the scheduler is not tracking this VM")]
+    #[error("the scheduler is not tracking this VM. Check that it is running, and try again")]
     NotScheduled,
     /// A retry may succeed.
-    #[error("timed out reading the VM's process list")]
+    #[error("timed out reading the VM's process list. Try again")]
     ScanIncomplete,
-    #[error("the VM has no such process")]
+    #[error("the VM has no such process. `yagura ps` lists its processes")]
     NoSuchProcess,
     #[error("init, kernel threads, qemu-ga and Yagura's own processes are never held")]
     Exempt,
-    #[error("no matching process is held by `yagura hold`")]
+    #[error(
+        "no matching process is held by `yagura hold`. `yagura sched status` shows what is held"
+    )]
     NotHeld,
 }
 

@@ -56,8 +56,9 @@ pub struct Script {
 struct Patterns(HashMap<String, Arc<Pattern>>);
 
 fn pattern(lua: &Lua, text: &str) -> mlua::Result<Arc<Pattern>> {
-    let mut known =
-        lua.app_data_mut::<Patterns>().ok_or(Error::runtime("the pattern cache is missing"))?;
+    let mut known = lua.app_data_mut::<Patterns>().ok_or(Error::runtime(
+        "the pattern cache is missing. This is a bug in Yagura; please report it",
+    ))?;
     if !known.0.contains_key(text) {
         if known.0.len() == MAX_PATTERNS {
             return Err(Error::runtime(format!(
@@ -81,7 +82,7 @@ fn check_time(lua: &Lua) -> mlua::Result<()> {
         .is_some_and(|mut limit| now > *limit.0.get_or_insert(now + MAX_CPU_TIME))
     {
         true => Err(Error::runtime(format!(
-            "the script ran for more than {} ms at a time",
+            "the script ran for more than {} ms at a time. Do less work in each call",
             MAX_CPU_TIME.as_millis()
         ))),
         false => Ok(()),
@@ -169,7 +170,9 @@ fn to_file_error(file: &str, error: &Error) -> FileError {
     let first = text.lines().next().unwrap_or_default();
     let problem = match first.split_once(&place).and_then(|(_, rest)| rest.split_once(": ")) {
         Some((_, problem)) => problem,
-        None if first.starts_with("memory error") => "the script used more than 16 MiB of memory",
+        None if first.starts_with("memory error") => {
+            "the script used more than 16 MiB of memory. Keep less data"
+        }
         None => first.trim_start_matches("runtime error: "),
     };
     FileError { file: file.into(), line, problem: problem.chars().take(300).collect() }
@@ -195,7 +198,10 @@ impl Script {
                 .transpose()?;
             match lua.named_registry_value::<Option<Function>>(LOOP)? {
                 Some(_) => Ok(lua),
-                None => Err(Error::runtime("the script never calls sched_loop")),
+                None => Err(Error::runtime(
+                    "the script never calls sched_loop. Pass it the function to run once per \
+                     quantum",
+                )),
             }
         };
         let script =

@@ -30,7 +30,10 @@ type Args = [u64; 6];
 
 #[derive(Debug, thiserror::Error)]
 enum Error {
-    #[error("the program does not use glibc, or glibc's unwind table cannot be read")]
+    #[error(
+        "the program does not use glibc, or glibc's unwind table cannot be read. Use a glibc or \
+         static build."
+    )]
     NoLibc,
     #[error("the system call at {0:#x} in libc cannot be hooked. Use --hook trap.")]
     Unhookable(u64),
@@ -38,7 +41,7 @@ enum Error {
     NoAddressSpace,
     #[error("libc's code cannot be rewritten: {0}. Use --hook trap.")]
     Protected(#[from] rustix::io::Errno),
-    #[error("the seccomp filter cannot be installed: {0}")]
+    #[error("the seccomp filter cannot be installed: {0}. The host must allow seccomp filters.")]
     Backstop(std::io::Error),
     #[error("the host's kernel does not support Syscall User Dispatch. Use --hook preload.")]
     NoDispatch,
@@ -49,7 +52,10 @@ enum Error {
     NoPageZero,
     #[error("there is no hook named {0}. Use auto, rewrite, zpoline, trap or preload.")]
     NoSuchHook(String),
-    #[error("the program is statically linked, and loading it failed: {0}")]
+    #[error(
+        "the program is statically linked, and loading it failed: {0}. Try a dynamically linked \
+         build."
+    )]
     Unloadable(String),
 }
 

@@ -31,15 +31,23 @@ pub enum Error {
     #[error("no daemon is running at {0}. Start `yagura daemon`, or set YAGURA_LAB to use a lab.")]
     NoDaemon(PathBuf),
     #[error(
-        "cannot connect to {0}: the socket may only be used by the daemon's owner, and by groups that the daemon's config names or gives a [[grant]]"
+        "cannot connect to {0}: the socket may only be used by the daemon's owner, and by groups \
+         that the daemon's config names or gives a [[grant]]. Run the command as root, or as a \
+         member of such a group."
     )]
     Forbidden(PathBuf),
-    #[error("cannot connect to {0}: {1}")]
+    #[error(
+        "cannot connect to {0}: {1}. Check the daemon's run directory, which --host or \
+         YAGURA_RUN_DIR selects."
+    )]
     Connect(PathBuf, io::Error),
     /// With the daemon's error message.
     #[error("{0}")]
     Refused(String),
-    #[error("lost the connection to the daemon: {0}")]
+    #[error(
+        "lost the connection to the daemon: {0}. Check the daemon's log and that it is running, \
+         and try again."
+    )]
     Lost(String),
 }
 

@@ -99,7 +99,8 @@ impl Args {
             metadata.mode() & 0o4000 != 0 && metadata.uid() != rustix::process::getuid().as_raw();
         ensure!(
             !is_setuid_to_other_user,
-            "cannot run {name}: it is set-user-ID, so Yagura's shim library cannot be preloaded into it"
+            "cannot run {name}: it is set-user-ID, so Yagura's shim library cannot be preloaded \
+             into it. Run a copy of the program that is not set-user-ID."
         );
         let mut command = Command::new(program);
         if is_static(program) == Some(true) {
@@ -126,7 +127,10 @@ impl Args {
 
     fn user(&self, vm_user_id: Option<u32>) -> Result<Option<User>> {
         if !rustix::process::geteuid().is_root() {
-            ensure!(self.user.is_none(), "only root can use --user");
+            ensure!(
+                self.user.is_none(),
+                "only root can use --user. Run the command as root, or leave the option out."
+            );
             return Ok(None);
         }
         let Some(name) = &self.user else {
@@ -134,8 +138,12 @@ impl Args {
             return Ok(Some(User { uid: Uid::from_raw(id), gid: Gid::from_raw(id) }));
         };
         let account = nix::unistd::User::from_name(name)?;
-        let account =
-            account.with_context(|| format!("--user {name}: no such user on this host"))?;
+        let account = account.with_context(|| {
+            format!(
+                "--user {name}: no such user on this host. Give an existing account, or leave \
+                 the option out."
+            )
+        })?;
         Ok(Some(User { uid: account.uid, gid: account.gid }))
     }
 }
@@ -143,7 +151,10 @@ impl Args {
 pub fn run(args: Args, run_dir: &Path) -> Result<ExitCode> {
     let name = &args.command[0];
     let Some(program) = yagura_lab::find_program(name) else {
-        eprintln!("yagura: {}: command not found", name.display());
+        eprintln!(
+            "yagura: {}: command not found. Install it on this host, or give its path.",
+            name.display()
+        );
         return Ok(127.into());
     };
     let shim = if args.no_sandbox { embedded::shim_path()? } else { yagura_sandbox::SHIM.into() };
@@ -163,7 +174,12 @@ pub fn run(args: Args, run_dir: &Path) -> Result<ExitCode> {
     let clocks = proxy.clocks.unwrap_or_default();
     command.envs(args.guest_time.then(|| (names::TIME_SHIFT, clocks.realtime_ns.to_string())));
     // The shim installs this filter too, but may never get to run in some programs.
-    backstop::install().map_err(|e| anyhow!("cannot install the seccomp filter that keeps the tool's eBPF calls from the host's kernel: {e}"))?;
+    backstop::install().map_err(|e| {
+        anyhow!(
+            "cannot install the seccomp filter that keeps the tool's eBPF calls from the host's \
+             kernel: {e}. The host's kernel must allow seccomp filters."
+        )
+    })?;
     if args.no_sandbox {
         eprintln!(
             "yagura: {}: {}",

@@ -68,9 +68,12 @@ fn run_steps(lab: &Lab) -> Result<()> {
     let (mut snoop, lines) = spawn_lines(&mut on_host(lab, &["execsnoop"])?)?;
     let traced = (|| {
         let next = || {
-            lines
-                .recv_timeout(TIMEOUT)
-                .map_err(|_| anyhow!("timed out waiting for output from execsnoop"))
+            lines.recv_timeout(TIMEOUT).map_err(|_| {
+                anyhow!(
+                    "timed out waiting for output from execsnoop. Run the demo again, and check \
+                     the host with `yagura doctor` if it fails again."
+                )
+            })
         };
         let mut seen = vec![next()?];
         // execsnoop prints its header before it starts tracing, so run commands until it reports
@@ -144,7 +147,7 @@ fn migrate_split(lab: &Lab) -> Result<()> {
     heading("A workload fills 96 MiB with random data, and keeps checking and rewriting it")?;
     ensure!(
         lab.sh(VM, WORKLOAD.as_bytes(), io::stdout(), io::stderr())? == 0,
-        "the workload did not start"
+        "the workload did not start. Run the demo again, and report a bug if it fails again."
     );
     heading(
         "The guest migrates to a host that keeps a quarter of its RAM. The rest goes to page stores, encrypted",
@@ -170,14 +173,21 @@ fn yagura(lab: &Lab, line: &str) -> Result<()> {
     writeln!(io::stdout(), "host$ yagura {line}")?;
     let mut command = Command::new(env::current_exe()?);
     command.env("YAGURA_LAB", lab.root()).env_remove("YAGURA_RUN_DIR");
-    ensure!(command.args(line.split(' ')).status()?.success(), "`yagura {line}` failed");
+    ensure!(
+        command.args(line.split(' ')).status()?.success(),
+        "`yagura {line}` failed. See its error above, and check the host with `yagura doctor`."
+    );
     Ok(())
 }
 
 fn in_guest(lab: &Lab, command: &str) -> Result<()> {
     writeln!(io::stdout(), "guest# {command}")?;
     let status = lab.sh(VM, command.as_bytes(), io::stdout(), io::stderr())?;
-    ensure!(status == 0, "the guest's command failed with status {status}");
+    ensure!(
+        status == 0,
+        "the guest's command failed with status {status}. Run the demo again, and report a bug \
+         if it fails again."
+    );
     Ok(())
 }
 

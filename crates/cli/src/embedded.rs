@@ -40,7 +40,12 @@ fn unpack(name: &str, contents: &[u8]) -> Result<PathBuf> {
     let dir = yagura_lab::cache_dir()?.join(format!("bin/{:016x}", hasher.finish()));
     let path = dir.join(name);
     if !fs::read(&path).is_ok_and(|found| found == contents) {
-        write(&dir, &path, contents).map_err(|error| anyhow!("{}: {error}", path.display()))?;
+        write(&dir, &path, contents).map_err(|error| {
+            anyhow!(
+                "cannot write {}: {error}. Set XDG_CACHE_HOME to a writable directory.",
+                path.display()
+            )
+        })?;
     }
     Ok(path)
 }

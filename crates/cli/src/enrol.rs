@@ -21,8 +21,7 @@ pub struct Args {
     #[arg(long, value_name = "FILE")]
     out: Option<PathBuf>,
     /// File with the CA's key and certificate. A new CA is created if the file does not exist
-    /// File with the CA's key and certificate [default: /etc/yagura/authority.pem, or the lab's CA
-    /// if $YAGURA_LAB is set]
+    /// [default: /etc/yagura/authority.pem, or the lab's CA if $YAGURA_LAB is set]
     #[arg(long, value_name = "FILE")]
     authority: Option<PathBuf>,
 }
@@ -36,7 +35,9 @@ pub fn run(Args { name, store, out, authority }: Args, format: Format) -> Result
         (Role::Host, identity::SYSTEM_HOST)
     };
     let pem = identity::enrol(&authority, &name, role)?;
-    identity::save(&out, &pem).map_err(|error| anyhow!("{}: {error}", out.display()))?;
+    identity::save(&out, &pem).map_err(|error| {
+        anyhow!("cannot write {}: {error}. Name another file with --out.", out.display())
+    })?;
     let text = format!(
         "wrote {}, signed by the CA in {}. Install it on {name} as {install_path}",
         out.display(),

@@ -226,7 +226,8 @@ fn check_config(config: Option<PathBuf>) -> Result<()> {
             let error = error.to_string();
             let why = error.split("\n\nUsage").next().unwrap_or_default();
             anyhow::bail!(
-                "[[tool]] {name:?}: invalid options: {}",
+                "[[tool]] {name:?}: invalid options: {}\nCorrect `options` in the daemon's \
+                 config. `yagura bpf --help` lists them.",
                 why.trim_start_matches("error: ")
             );
         }

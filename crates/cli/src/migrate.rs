@@ -240,7 +240,9 @@ fn progress(job: &Job) -> String {
 fn report_outcome(job: &Job, expected_state: &str, format: Format) -> Result<()> {
     match &job.error {
         Some(error) => bail!("{error}"),
-        None if job.state != expected_state => bail!("job {} was {}", job.id, job.state),
+        None if job.state != expected_state => {
+            bail!("job {} was {}. See `yagura job list`.", job.id, job.state)
+        }
         None => format.report(job, summary(job)),
     }
 }

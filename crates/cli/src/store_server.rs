@@ -64,8 +64,12 @@ pub fn serve(Args { listen, capacity, dir, save_dir, identity }: Args) -> Result
     let default =
         || Lab::from_env().map_or(SYSTEM_STORE.into(), |lab| lab.store_certificate_file());
     let identity = Identity::load(&identity.unwrap_or_else(default))?;
-    let listener = TcpListener::bind(&listen)
-        .map_err(|error| anyhow!("cannot listen on {listen}: {error}"))?;
+    let listener = TcpListener::bind(&listen).map_err(|error| {
+        anyhow!(
+            "cannot listen on {listen}: {error}. Give --listen an ADDRESS:PORT of this machine \
+             that is not in use."
+        )
+    })?;
     crate::log::start();
     // Each host keeps several connections open for each of its split VMs.
     yagura_daemon::raise_file_limit();
@@ -85,12 +89,15 @@ pub fn serve(Args { listen, capacity, dir, save_dir, identity }: Args) -> Result
     let folder = Arc::new(folder.map_err(|error| anyhow!("{}: {error}", dir.display()))?);
     let free = |dir| yagura_guest_ram::free_bytes(nearest_existing(dir)).unwrap_or(u64::MAX);
     if free(&dir).saturating_add((folder.pages() * PAGE) as u64) < capacity.0 {
-        tracing::warn!(free = %Size(free(&dir)), "the file system of --dir has less free space than --capacity");
+        tracing::warn!(free = %Size(free(&dir)), "the file system of --dir has less free space \
+             than --capacity. Enlarge it, or lower --capacity");
     }
     if let Some(saved) =
         saved.as_ref().filter(|saved| free(saved) < capacity.0 || is_in_memory(saved))
     {
-        tracing::warn!(dir = %saved.display(), "pages may be lost at a reboot: --save-dir is on a tmpfs, or has less free space than --capacity");
+        tracing::warn!(dir = %saved.display(), "pages may be lost at a reboot: --save-dir is on \
+             a tmpfs, or has less free space than --capacity. Give --save-dir a directory on a \
+             disk with enough room");
     }
     crate::block_on(async {
         let [mut terminate, mut interrupt] =
@@ -113,7 +120,8 @@ pub fn serve(Args { listen, capacity, dir, save_dir, identity }: Args) -> Result
         tracing::info!(dir = %saved.display(), pages = folder.pages(), "saving the stored pages to disk");
         folder.save(&saved).map_err(|error| {
             anyhow!(
-                "cannot save the pages in {}, so a reboot would lose them: {error}",
+                "cannot save the pages in {}, so a reboot would lose them: {error}. Make room \
+                 there or change --save-dir, and then start and stop the store again.",
                 saved.display()
             )
         })

@@ -118,7 +118,11 @@ pub fn probe(topic: Topic, format: Format) -> Result<()> {
         }
         out.flush()?;
         if lost_so_far > lost {
-            eprintln!("yagura: {} events were lost", lost_so_far - lost);
+            eprintln!(
+                "yagura: {} events were lost. Read the output faster, for example by redirecting \
+                 it to a file",
+                lost_so_far - lost
+            );
             lost = lost_so_far;
         }
         Ok(())

@@ -96,7 +96,10 @@ fn attach() -> Result<Arc<Session>, String> {
         return Err("cannot forward calls to a guest: the host needs Linux 5.14 or later".into());
     }
     if is_vfork_child() {
-        return Err("cannot reach the guest before exec in a child not created by fork()".into());
+        return Err(
+            "cannot reach the guest before exec in a child not created by fork(). Use fork()."
+                .into(),
+        );
     }
     let (session, queue) = Session::connect()?;
     event_thread::start(session.clone()).map_err(|error| format!("{vm}: {error}"))?;

@@ -31,9 +31,12 @@ pub enum LeaseError {
     Ended(String),
     #[error("{0}")]
     Denied(String),
-    #[error("the daemon closed the connection")]
+    #[error("the daemon closed the connection. Check that it is running, and restart the tool.")]
     Disconnected,
-    #[error("cannot receive the session's file descriptors from the daemon: {0}")]
+    #[error(
+        "cannot receive the session's file descriptors from the daemon: {0}. Check `ulimit -n`, \
+         and restart the tool."
+    )]
     Descriptors(#[from] rustix::io::Errno),
 }
 

@@ -75,7 +75,9 @@ impl Marshal {
         self.payload = self.payload.saturating_add(if flow == Flow::Text { 0 } else { len });
         if self.payload > MAX_PAYLOAD as u64 {
             let limit = MAX_PAYLOAD >> 20;
-            let why = format!("cannot forward a call with more than {limit} MiB of buffers");
+            let why = format!(
+                "cannot forward a call with more than {limit} MiB of buffers. Use smaller buffers."
+            );
             return Err(fail(Errno::TOOBIG, why));
         }
         let data = match flow {

@@ -214,7 +214,9 @@ impl Session {
 
     /// Ends the session because the guest sent a response that no kernel would.
     pub fn on_invalid_response(&self) -> Errno {
-        self.mark_lost(|| "the guest proxy sent an invalid response")
+        self.mark_lost(
+            || "the guest proxy sent an invalid response. Restart the proxy and the tool.",
+        )
     }
 
     /// Runs one operation in the worker.
@@ -333,12 +335,14 @@ fn describe(error: &FrameError) -> String {
     match error {
         FrameError::Closed => {
             "the guest proxy closed the connection: the proxy was stopped, or the guest is no \
-             longer running"
+             longer running. Restart the tool once the proxy is back."
                 .into()
         }
         FrameError::Io(error) if error.kind() == io::ErrorKind::TimedOut => {
-            "timed out waiting for the guest proxy: the guest may be paused or hung".into()
+            "timed out waiting for the guest proxy: the guest may be paused or hung. Check \
+             `yagura vm show`, and restart the tool."
+                .into()
         }
-        error => format!("the link to the guest proxy failed: {error}"),
+        error => format!("the link to the guest proxy failed: {error}. Restart the tool."),
     }
 }

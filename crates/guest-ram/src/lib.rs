@@ -49,13 +49,19 @@ pub const PAGE: u64 = 4096;
 pub enum Error {
     #[error("{len} bytes at guest address {address:#x} are not RAM")]
     NotRam { address: u64, len: u64 },
-    #[error("the memory layout does not fit the RAM file")]
+    #[error(
+        "the memory layout does not fit the RAM file. Check that the file is a complete copy of \
+         a VM's RAM"
+    )]
     BadLayout,
     #[error(
         "the VM's RAM is not shared, so it cannot be migrated, paged or mapped. Start the VM with shared memory. See `yagura doctor`"
     )]
     NotShared,
-    #[error("cannot pin more guest memory: the limit is {limit} bytes")]
+    #[error(
+        "cannot pin more guest memory: the limit is {limit} bytes. Stop another tool, or use \
+         --copy"
+    )]
     TooManyPins { limit: u64 },
     #[error("cannot fetch a remote page: {0}")]
     Unavailable(String),

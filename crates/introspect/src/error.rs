@@ -7,7 +7,8 @@ use crate::{Capability, Fault};
 #[derive(Clone, Debug, thiserror::Error)]
 pub enum Error {
     #[error(
-        "no running Linux kernel was found in guest memory. The guest may still be booting, or may run another operating system"
+        "no running Linux kernel was found in guest memory. The guest may still be booting, or \
+         may run another operating system. Try again once Linux has booted"
     )]
     NoKernel,
     #[error("Yagura does not support {capability} for a {system} guest")]
@@ -17,13 +18,22 @@ pub enum Error {
     /// The kernel's description of its own symbols or types is absent or damaged.
     #[error(transparent)]
     Metadata(Arc<dyn std::error::Error + Send + Sync>),
-    #[error("the guest kernel has no {0}")]
+    #[error(
+        "the guest kernel has no {0}. It must be Linux 5.10 or later with CONFIG_KALLSYMS_ALL. \
+         If it is, report a bug"
+    )]
     Missing(String),
-    #[error("the guest has no user-space process with pid {0}")]
+    #[error("the guest has no user-space process with pid {0}. `yagura ps` lists its processes")]
     NoProcess(u32),
-    #[error("the guest has too many {0} to list within the limit of 32 MiB")]
+    #[error(
+        "the guest has too many {0} to list within the limit of 32 MiB. List them from inside \
+         the guest instead"
+    )]
     TooMany(&'static str),
-    #[error("the program that measures the CPU time of the guest's processes has ended")]
+    #[error(
+        "the program that measures the CPU time of the guest's processes has ended. Check the \
+         guest's proxy with `yagura doctor`"
+    )]
     MeterEnded,
     #[error("{0}")]
     Ram(String),

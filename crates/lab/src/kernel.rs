@@ -151,5 +151,10 @@ fn download(series: &str, metapackages: &[&str], into: &Path) -> Result<PathBuf,
     output(Command::new("apt-get").args(["download", &package]).current_dir(into))?;
     let mut files = Vec::new();
     list(into, &mut files)?;
-    files.pop().ok_or_else(|| Error::Kernel(format!("apt downloaded nothing for {package}")))
+    files.pop().ok_or_else(|| {
+        Error::Kernel(format!(
+            "apt downloaded nothing for {package}. Run `sudo apt-get update`, or give --kernel \
+             FILE.deb"
+        ))
+    })
 }

@@ -36,17 +36,18 @@ pub enum Error {
     Api(#[from] yagura_api::Error),
     #[error(transparent)]
     Identity(#[from] yagura_api::identity::Error),
-    #[error("no lab folder is configured. Set YAGURA_LAB to a folder for the lab's files")]
+    #[error("no lab directory is configured. Set YAGURA_LAB to a directory for the lab's files")]
     NoLab,
     #[error(
-        "cannot use {0} for a lab: the folder belongs to another user, or others can write to it. Set YAGURA_LAB to a folder that only you can write to"
+        "cannot use {0} for a lab: the directory belongs to another user, or others can write to \
+         it. Set YAGURA_LAB to a directory that only you can write to"
     )]
     NotOurs(PathBuf),
-    #[error("cannot find a cache folder for downloads. Set HOME or XDG_CACHE_HOME")]
+    #[error("cannot find a cache directory for downloads. Set HOME or XDG_CACHE_HOME")]
     NoCache,
     #[error("{0} is missing. Install it with: sudo apt-get install {1}")]
     NotInstalled(&'static str, &'static str),
-    #[error("there is no program called {0}")]
+    #[error("there is no program called {0}. Install it on this host, or give its path")]
     NoProgram(String),
     #[error("`{command}` failed: {stderr}")]
     Command { command: String, stderr: String },
@@ -58,15 +59,24 @@ pub enum Error {
     NoNode(String),
     #[error("{node} did not start: {log}")]
     NodeFailed { node: String, log: String },
-    #[error("{0}: the lab already has a guest of this name")]
+    #[error(
+        "{0}: the lab already has a guest of this name. Use another name, or remove that guest \
+         with `yagura vm stop {0}`"
+    )]
     Exists(String),
-    #[error("{0}: the lab has no running guest of this name")]
+    #[error("{0}: the lab has no running guest of this name. Boot one with `yagura lab up {0}`")]
     NoGuest(String),
     #[error("{name}: the guest did not come up. The end of its console:\n{console}")]
     NoAnswer { name: String, console: String },
-    #[error("{0}: the guest does not answer; it may be paused, hung or rebooting")]
+    #[error(
+        "{0}: the guest does not answer; it may be paused, hung or rebooting. See `yagura vm \
+         console {0} --log`"
+    )]
     AgentUnresponsive(String),
-    #[error("{0}: the connection to the guest was lost while the command was running")]
+    #[error(
+        "{0}: the connection to the guest was lost while the command was running. See `yagura vm \
+         console {0} --log`"
+    )]
     ConnectionLost(String),
     #[error("interrupted")]
     Interrupted,

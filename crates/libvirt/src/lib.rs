@@ -29,13 +29,22 @@ pub enum Error {
         "cannot reach libvirt at {0}: {1}. Start libvirt, or check the `libvirt` key in the daemon's config"
     )]
     Unreachable(PathBuf, io::Error),
-    #[error("libvirt asks for a password, which the daemon cannot give")]
+    #[error(
+        "libvirt asks for a password, which the daemon cannot give. Run the daemon as a user \
+         that libvirt admits without one, such as root"
+    )]
     Password,
-    #[error("libvirt closed the connection")]
+    #[error("libvirt closed the connection. Check that libvirt is running, and try again")]
     Closed,
-    #[error("libvirt does not answer: timed out after {1:?} waiting for its call {0}")]
+    #[error(
+        "libvirt does not answer: timed out after {1:?} waiting for its call {0}. Check \
+         libvirt's log, and try again"
+    )]
     Timeout(&'static str, std::time::Duration),
-    #[error("libvirt sent a malformed reply")]
+    #[error(
+        "libvirt sent a malformed reply. Check that the URI names libvirt's socket. If it does, \
+         report a bug"
+    )]
     MalformedReply,
     #[error("libvirt: {message}")]
     Refused { code: u32, message: String },

@@ -50,12 +50,15 @@ impl Folder {
         let (owner, mode) = dir_lock.metadata().map(|folder| (folder.uid(), folder.mode()))?;
         if owner != rustix::process::geteuid().as_raw() || mode & 0o002 != 0 {
             return Err(io::Error::other(
-                "the directory belongs to another user, or other users can write to it",
+                "the directory belongs to another user, or other users can write to it. Change \
+                 its owner or permissions, or use another --dir",
             ));
         }
-        dir_lock
-            .try_lock()
-            .map_err(|_| io::Error::other("another store is using the directory"))?;
+        dir_lock.try_lock().map_err(|_| {
+            io::Error::other(
+                "another store is using the directory. Stop that store, or use another --dir",
+            )
+        })?;
         if let Some(saved) = saved {
             let named = |error| format!("cannot restore the pages in {}: {error}", saved.display());
             saved::restore(saved, path).map_err(|error| io::Error::other(named(error)))?;
@@ -90,7 +93,9 @@ impl Folder {
     fn begin_change(&self) -> Result<RwLockReadGuard<'_, bool>> {
         let is_saved = self.is_saved.read().unwrap_or_else(PoisonError::into_inner);
         if *is_saved {
-            Err(Error::Refused("the store is shutting down".into()))
+            Err(Error::Refused(
+                "the store is shutting down. Try again once it has restarted".into(),
+            ))
         } else {
             Ok(is_saved)
         }
@@ -145,7 +150,7 @@ impl Store for Folder {
         if !spaces.contains_key(space) {
             if spaces.len() >= MAX_SPACES {
                 return Err(Error::Refused(format!(
-                    "the store already serves its maximum of {MAX_SPACES} VMs"
+                    "the store already serves its maximum of {MAX_SPACES} VMs. Use another store"
                 )));
             }
             spaces.insert(

@@ -70,7 +70,9 @@ fn runs(slots: &[usize]) -> impl Iterator<Item = (usize, std::ops::Range<usize>)
 pub fn store_error(error: io::Error) -> Error {
     match error.kind() {
         io::ErrorKind::StorageFull => Error::Full,
-        _ => Error::Refused(format!("I/O error in the store's directory: {error}")),
+        _ => Error::Refused(format!(
+            "I/O error in the store's directory: {error}. Check the file system of its --dir"
+        )),
     }
 }
 
@@ -90,10 +92,15 @@ impl PageFile {
             [MAGIC, FORMAT, reserved] => reserved,
             [MAGIC, format, _] => {
                 return Err(io::Error::other(format!(
-                    "the page file has format {format}, but only format {FORMAT} is supported"
+                    "the page file has format {format}, but only format {FORMAT} is supported. \
+                     Run the release of Yagura that wrote it"
                 )));
             }
-            _ => return Err(io::Error::other("not a Yagura page file")),
+            _ => {
+                return Err(io::Error::other(
+                    "not a Yagura page file. Give the store a --dir that has no other files",
+                ));
+            }
         };
         let segments = (file.metadata()?.len() as usize)
             .saturating_sub(PAGE + SLOTS * LABEL)

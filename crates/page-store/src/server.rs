@@ -65,7 +65,8 @@ pub fn serve_connection(mut channel: Channel, store: &dyn Store) -> Result<(), c
             Some(Request::Purge(versions)) => store.purge(&space, versions.first..=versions.last),
             Some(Request::Forget(_)) => store.forget(&space),
             None => Err(Error::Refused(
-                "the store's version of Yagura is too old for this request".into(),
+                "the store's version of Yagura is too old for this request. Upgrade the store"
+                    .into(),
             )),
         };
         reply.failure = outcome.err().map(|error| match error {

@@ -17,17 +17,31 @@ pub use trace::{Action, Event, Topic, trace};
 
 #[derive(Debug, thiserror::Error)]
 pub enum Error {
-    #[error("cannot read the guest's BTF: {0}")]
+    #[error(
+        "cannot read the guest's BTF: {0}. The guest needs a kernel with CONFIG_DEBUG_INFO_BTF, \
+         and /sys mounted"
+    )]
     Btf(#[from] aya::BtfError),
-    #[error("cannot load Yagura's eBPF program in the guest: {0}")]
+    #[error(
+        "cannot load Yagura's eBPF program in the guest: {0}. Check the guest with `yagura \
+         doctor VM`"
+    )]
     Load(#[from] aya::EbpfError),
-    #[error("cannot load or attach Yagura's eBPF program in the guest: {0}")]
+    #[error(
+        "cannot load or attach Yagura's eBPF program in the guest: {0}. Check the guest with \
+         `yagura doctor VM`"
+    )]
     Program(#[from] aya::programs::ProgramError),
-    #[error("cannot list the guest's processes: {0}")]
+    #[error("cannot list the guest's processes: {0}. Check the guest with `yagura doctor VM`")]
     List(#[from] aya::programs::links::LinkError),
-    #[error("cannot read a map of Yagura's eBPF program: {0}")]
+    #[error(
+        "cannot read a map of Yagura's eBPF program: {0}. Check the guest with `yagura doctor VM`"
+    )]
     Ring(#[from] aya::maps::MapError),
-    #[error("Yagura's eBPF object has no program or map named {0}")]
+    #[error(
+        "Yagura's eBPF object has no program or map named {0}. This is a bug in Yagura; please \
+         report it"
+    )]
     Missing(&'static str),
     #[error("the CPU meter in the guest reports {0}")]
     InvalidData(&'static str),

@@ -34,7 +34,10 @@ pub use stream::DeviceStream;
 pub enum Error {
     #[error("cannot run {program}: {source}. Install QEMU (Debian: qemu-system-x86)")]
     Missing { program: String, source: io::Error },
-    #[error("{0} does not report a QEMU version")]
+    #[error(
+        "{0} does not report a QEMU version. Set `qemu` in the daemon's config to a QEMU system \
+         emulator"
+    )]
     NotQemu(String),
     #[error("QEMU failed to start: {0}")]
     Failed(String),
@@ -44,14 +47,18 @@ pub enum Error {
         "QEMU does not answer on its monitor socket. A monitor serves one client at a time, so check that no other program is connected"
     )]
     MonitorUnresponsive,
-    #[error("timed out after {0:?} waiting for QEMU to {1}")]
+    #[error(
+        "timed out after {0:?} waiting for QEMU to {1}. Check that QEMU is neither stopped nor \
+         waiting for its storage"
+    )]
     Timeout(std::time::Duration, String),
-    #[error("QEMU closed its monitor connection")]
+    #[error("QEMU closed its monitor connection. It has probably exited; see `yagura vm list`")]
     Closed,
     #[error("QEMU cannot migrate the device state: {0}")]
     Migration(String),
     #[error(
-        "timed out waiting for the guest to release its vhost-user vsock device, which cannot be migrated"
+        "timed out waiting for the guest to release its vhost-user vsock device, which cannot be \
+         migrated. The guest must support PCI hot-plugging"
     )]
     UnplugTimeout,
     #[error("the domain's XML changed while its memory was being copied. Run the migration again")]

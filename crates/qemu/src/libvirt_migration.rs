@@ -107,7 +107,8 @@ impl Qmp {
             accepted = listener.accept() => accepted.and_then(|(socket, _)| socket.into_std()),
             ended = &mut perform_task => {
                 ended.map_err(io::Error::other)??;
-                return Err(Error::Migration("libvirt finished without connecting to the migration socket".into()));
+                return Err(Error::Migration("libvirt finished without connecting to the \
+                     migration socket. See libvirt's log".into()));
             }
         };
         let opened = block_in_place(|| {

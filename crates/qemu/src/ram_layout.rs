@@ -26,7 +26,8 @@ impl Process {
             path.metadata().is_ok_and(|file| file.len() == len && is_mapped(file.ino()))
         };
         paths.into_iter().find(is_ram_file).ok_or(std::io::Error::other(
-            "the process maps no shared file of the size of the VM's RAM",
+            "the process maps no shared file of the size of the VM's RAM. Run the daemon as \
+             root, and check that the VM's memory back end has share=on",
         ))
     }
 }

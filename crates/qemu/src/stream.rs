@@ -143,9 +143,12 @@ impl<R: Read> HeaderReader<R> {
 /// whether the source awaits an answer.
 pub fn plain_header(stream: impl Read) -> io::Result<(Vec<u8>, bool)> {
     let require = |condition: bool| {
-        condition
-            .then_some(())
-            .ok_or_else(|| io::Error::other("the migration stream has an unrecognized format"))
+        condition.then_some(()).ok_or_else(|| {
+            io::Error::other(
+                "the migration stream has an unrecognized format. Report a bug, with QEMU's \
+                 version",
+            )
+        })
     };
     let (mut head, mut ignores_shared, mut awaits) = (HeaderReader(stream), false, false);
     let mut plain = head.take(12)?;

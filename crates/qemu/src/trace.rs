@@ -44,7 +44,7 @@ pub(crate) fn next_stop(thread: Pid, deadline: Instant) -> io::Result<WaitStatus
             }
             WaitStatus::StillAlive => {
                 return Err(io::Error::other(
-                    "timed out waiting for a QEMU thread to stop under ptrace",
+                    "timed out waiting for a QEMU thread to stop under ptrace. Try again",
                 ));
             }
             WaitStatus::Exited(..) | WaitStatus::Signaled(..) => {
@@ -94,7 +94,9 @@ pub fn inject_with<const N: usize>(
                 break registers;
             }
             if Instant::now() > deadline {
-                return Err(io::Error::other("timed out waiting for QEMU's main loop to run"));
+                return Err(io::Error::other(
+                    "timed out waiting for QEMU's main loop to run. Try again",
+                ));
             }
         };
         let start = (poll.rsp - RED_ZONE - 8 * N as u64) & !15;

@@ -46,7 +46,10 @@ impl Broker {
     /// user whose grant was withdrawn can no longer connect to its socket.
     fn refusal(&self) -> Result<UnixStream, FrameError> {
         let (ours, theirs) = UnixStream::pair()?;
-        let why = format!("{}: you may no longer use the daemon", self.vm);
+        let why = format!(
+            "{}: you may no longer use the daemon. Ask its administrator for access",
+            self.vm
+        );
         frame::write(&ours, &Answer { answer: Some(answer::Answer::Ended(why)) })?;
         Ok(theirs)
     }

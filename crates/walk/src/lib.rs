@@ -18,17 +18,29 @@ pub const PAGE: u64 = 4096;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, thiserror::Error)]
 pub enum Fault {
-    #[error("physical address {0:#x} is not RAM")]
+    #[error(
+        "physical address {0:#x} is not RAM. Try again. If this persists, the guest's kernel may \
+         be damaged"
+    )]
     NotRam(u64),
-    #[error("the page at physical address {0:#x} is unavailable")]
+    #[error(
+        "the page at physical address {0:#x} is unavailable. If the VM is split, check its \
+         stores with `yagura store list`"
+    )]
     Unavailable(u64),
-    #[error("invalid pointer: nothing is mapped at {0:#x}")]
+    #[error(
+        "invalid pointer: nothing is mapped at {0:#x}. Try again. If this persists, the guest's \
+         kernel may be damaged"
+    )]
     Unmapped(u64),
-    #[error("the kernel structure at {0:#x} contains a cycle")]
+    #[error(
+        "the kernel structure at {0:#x} contains a cycle. Try again. If this persists, the \
+         guest's kernel may be damaged"
+    )]
     Cycle(u64),
-    #[error("the kernel structure at {0:#x} is corrupt, or changes too fast to be read")]
+    #[error("the kernel structure at {0:#x} is corrupt, or changes too fast to be read. Try again")]
     Broken(u64),
-    #[error("the query of guest memory ran out of time")]
+    #[error("the query of guest memory ran out of time. Try again")]
     Deadline,
 }
 

@@ -148,7 +148,8 @@ fn take_baseline(
         outcome => outcome,
     })?;
     if let Err(error) = baseline.save(machine.folder()) {
-        tracing::warn!(vm = machine.name(), %error, "cannot save the baseline, so a new one will be taken if the daemon restarts");
+        tracing::warn!(vm = machine.name(), %error, "cannot save the baseline, so a new one will \
+             be taken if the daemon restarts. Check the free space in `state_dir`");
     }
     Ok(baseline)
 }

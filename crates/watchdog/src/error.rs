@@ -12,7 +12,10 @@ pub enum Error {
     Ram(#[from] yagura_guest_ram::Error),
     #[error("cannot {0}: {1}")]
     Io(&'static str, io::Error),
-    #[error("the guest kernel reports more {0} than a watch supports")]
+    #[error(
+        "the guest kernel reports more {0} than a watch supports. If the guest is trustworthy, \
+         report a bug"
+    )]
     TooLarge(&'static str),
     #[error("cannot check the guest kernel right now: {0}")]
     Busy(&'static str),
@@ -22,7 +25,7 @@ pub enum Error {
     BadBaseline(String),
     #[error("the monitor {0}")]
     Monitor(String),
-    #[error("cannot use --isolation {0} on this host: {1}")]
+    #[error("cannot use --isolation {0} on this host: {1}. Choose another --isolation level")]
     IsolationUnavailable(&'static str, String),
     #[error("{0}")]
     Machine(String),

@@ -20,8 +20,11 @@ pub fn read_up_to(path: &Path, limit: u64) -> io::Result<Vec<u8>> {
     {
         return Ok(bytes);
     }
-    let message =
-        format!("the file is larger than {} MiB, the limit for this kind of file", limit >> 20);
+    let message = format!(
+        "the file is larger than {} MiB, the limit for this kind of file. Check that it is the \
+         right file",
+        limit >> 20
+    );
     Err(io::Error::new(io::ErrorKind::FileTooLarge, message))
 }
 

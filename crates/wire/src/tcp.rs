@@ -54,7 +54,8 @@ fn verify_proof(stream: &mut impl Read, expected: [u8; 32]) -> io::Result<()> {
     let refusal = || {
         io::Error::new(
             io::ErrorKind::PermissionDenied,
-            "authentication failed: the peer has a different key, or is too old to support encryption",
+            "authentication failed: the peer has a different key, or is too old to support \
+             encryption. Give both sides the same key file and release",
         )
     };
     if receive(stream).is_ok_and(|proof| proof == expected) { Ok(()) } else { Err(refusal()) }

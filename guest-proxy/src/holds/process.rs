@@ -106,11 +106,17 @@ impl HeldProcess {
                         _ = self.threads.insert(tid, false)
                     }
                     [Some(tracer @ 1..), _] => {
-                        return Err(format!("already traced by process {tracer}"));
+                        return Err(format!(
+                            "already traced by process {tracer}; detach that tracer"
+                        ));
                     }
                     // The thread has no address space, so it is exiting.
                     [_, None] => {}
-                    _ => return Err(format!("the guest forbids ptrace: {errno}")),
+                    _ => {
+                        return Err(format!(
+                            "the guest forbids ptrace: {errno}; check kernel.yama.ptrace_scope"
+                        ));
+                    }
                 },
             }
         }

@@ -26,7 +26,8 @@ impl PeerListener {
             Err(error) if error.kind() == io::ErrorKind::AddrNotAvailable => {
                 tracing::warn!(
                     address,
-                    "cannot accept migrations until the address in `listen` is assigned to this host"
+                    "cannot accept migrations until the address in `listen` is assigned to this \
+                     host. Assign it, or correct `listen`"
                 );
                 None
             }

@@ -31,7 +31,7 @@ pub async fn serve(listener: UnixListener, daemon: Arc<Daemon>, operators: Optio
         match listener.accept().await {
             Ok((socket, _)) => _ = tokio::spawn(serve_tool(socket, daemon.clone(), operators)),
             Err(error) => {
-                tracing::warn!(%error, "cannot accept a tool's connection");
+                tracing::warn!(%error, "cannot accept a tool's connection. Check the daemon's limit on open files");
                 sleep(Duration::from_millis(100)).await;
             }
         }
@@ -145,7 +145,7 @@ async fn answer_pins(
 
 fn try_pin(vm: &Vm, ask: Pin, resources: &mut SessionResources) -> Result<Pinned, String> {
     if resources.pins.len() >= MAX_PINS {
-        return Err(format!("a process can map guest memory at most {MAX_PINS} times"));
+        return Err(format!("a process can map guest memory at most {MAX_PINS} times. Use --copy"));
     }
     let access = if ask.writable { Access::Write } else { Access::Read };
     let pin = vm.ram.pin(ask.frames.unwrap_or_default().runs(), access).map_err(|error| {

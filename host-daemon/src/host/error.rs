@@ -14,7 +14,7 @@ pub enum Error {
     File(#[from] FileError),
     #[error("{0}: {1}")]
     Io(PathBuf, io::Error),
-    #[error("cannot serve: {0}")]
+    #[error("cannot serve: {0}. Check the daemon's log and its resource limits, and restart it")]
     Serve(io::Error),
     #[error(
         "another daemon holds the lock {0}. Stop that daemon, or set a different `run_dir` \
@@ -22,11 +22,11 @@ pub enum Error {
     )]
     AlreadyRunning(PathBuf),
     #[error(
-        "cannot use the folder {0}: it belongs to another user, or other users can replace \
+        "cannot use the directory {0}: it belongs to another user, or other users can replace \
          files in it. Change its owner or permissions"
     )]
     UnsafeDir(PathBuf),
-    #[error("the path {0} is too long for a Unix socket. Use a shorter folder or VM name")]
+    #[error("the path {0} is too long for a Unix socket. Use a shorter directory or VM name")]
     LongSocket(PathBuf),
     #[error("there is no {kind} called {name}. Check `{key}` in the daemon's config")]
     NoAccount { kind: &'static str, name: String, key: &'static str },
@@ -47,7 +47,10 @@ pub enum Error {
          config, or give the VM `overcommit = true`"
     )]
     NoSpace { vm: String, dir: PathBuf, needed: Size, free: Size },
-    #[error("{vm}: cannot use KVM, which the VM requires: {why}")]
+    #[error(
+        "{vm}: cannot use KVM, which the VM requires: {why}. See `yagura doctor`, or set `accel \
+         = \"auto\"` in the VM file"
+    )]
     NoKvm { vm: String, why: String },
     #[error("{0}: {1}")]
     Vmm(String, yagura_vmm::Error),
@@ -57,7 +60,10 @@ pub enum Error {
     Ram(String, yagura_guest_ram::Error),
     #[error("{0}: {1}")]
     Introspect(String, yagura_introspect::Error),
-    #[error("{cause}. Part of the VM's memory is in page stores, which report: {problems}")]
+    #[error(
+        "{cause}. Part of the VM's memory is in page stores, which report: {problems}. See \
+         `yagura store list`"
+    )]
     StoreFailure { cause: Box<Error>, problems: String },
     #[error(
         "{0}: its memory is opaque, so the host cannot read it. Only `yagura bpf` and the \
@@ -67,20 +73,23 @@ pub enum Error {
     #[error("{0}: cannot measure the guest's CPU use through its proxy: {1}")]
     Meter(String, String),
     #[error(
-        "{0}: the guest does not accept the signals that hold and release its processes. It \
-         may be paused"
+        "{0}: the guest does not accept the signals that hold and release its processes. It may \
+         be paused. Resume it if so, and try again"
     )]
     SignalsIgnored(String),
     #[error("{0}. To hold processes without a proxy, set `hold = \"memory\"` in the VM file")]
     NoProxyForHold(Box<Error>),
-    #[error("{0}: cannot hold more than {1} processes through guest memory, so none is held")]
+    #[error(
+        "{0}: cannot hold more than {1} processes through guest memory, so none is held. Select \
+         fewer processes, or set `hold = \"proxy\"` in the VM file"
+    )]
     TooManyHeld(String, usize),
     #[error(
         "{0}: cannot attach another tool: {1} processes are attached to the VM, which is the \
-         limit"
+         limit. Stop another tool first"
     )]
     TooManyTools(String, usize),
-    #[error("internal error: {0}")]
+    #[error("internal error: {0}. This is a bug in Yagura; please report it with the daemon's log")]
     Panicked(#[from] tokio::task::JoinError),
     #[error(
         "{0}: the VM has no link to a proxy. Set [link] in the VM file, and start the VM again"
@@ -91,24 +100,33 @@ pub enum Error {
          there as root with --vsock --serial"
     )]
     Link(String, LinkError),
-    #[error("cannot read the state file {0}: {1}")]
+    #[error(
+        "cannot read the state file {0}: {1}. If a newer Yagura wrote it, run that release. \
+         Otherwise check the file and its permissions"
+    )]
     Record(PathBuf, String),
     #[error(
         "the shim uses protocol version {0}, which the daemon does not support. Use the shim \
          from the daemon's release"
     )]
     ShimVersion(u32),
-    #[error("cannot listen on {0}: {1}")]
+    #[error(
+        "cannot listen on {0}: {1}. Set `listen` in the daemon's config to an ADDRESS:PORT of \
+         this host that is not in use"
+    )]
     Listen(String, io::Error),
     #[error(transparent)]
     Identity(#[from] yagura_api::identity::Error),
     #[error(
-        "{name:?} is neither ADDRESS:PORT nor one of the [{kind}s] in the daemon's config, \
-         which has {}",
+        "{name:?} is neither ADDRESS:PORT nor one of the [{kind}s] in the daemon's config, which \
+         has {}. Give an address, or add the name to the config",
         name_list(.known)
     )]
     NoPeer { kind: &'static str, name: String, known: Vec<String> },
-    #[error("cannot reach host {0}: {1}")]
+    #[error(
+        "cannot reach host {0}: {1}. That host's daemon must be running, with `listen` set to an \
+         address that this host can reach"
+    )]
     Peer(String, yagura_api::channel::Error),
     /// The request is invalid, whatever the state of the VM.
     #[error("{0}")]
@@ -126,7 +144,10 @@ pub enum Error {
     Timeout { vm: String, timeout: std::time::Duration, awaited: &'static str },
     #[error("{0}: {1}")]
     Watch(String, yagura_watchdog::Error),
-    #[error("{vm}: the VM was migrated to {to}, and that host's daemon manages it now")]
+    #[error(
+        "{vm}: the VM was migrated to {to}, and that host's daemon manages it now. Run the \
+         command on that host"
+    )]
     Migrated { vm: String, to: String },
     #[error(
         "{vm}: the migration to {to} is committed, so the VM may start there once that host \
@@ -143,9 +164,15 @@ pub enum Error {
     UnknownJob(u64),
     #[error("cannot cancel job {0}: {1}")]
     NotCancellable(u64, String),
-    #[error("{0}: timed out waiting for a tool to unmap the VM's memory")]
+    #[error(
+        "{0}: timed out waiting for a tool to unmap the VM's memory. End the VM's tools, and \
+         any other process that maps its RAM file, and try again"
+    )]
     StillMapped(String),
-    #[error("{0}: libvirt has no such domain at {1}")]
+    #[error(
+        "{0}: libvirt has no such domain at {1}. Check the name with `virsh list --all`, or give \
+         another URI with --connect"
+    )]
     NoDomain(String, String),
     #[error(
         "{0}: the VM has no link to a proxy. Run `yagura vm adopt {0} --proxy` to add the \
@@ -163,7 +190,7 @@ pub enum Error {
          be on a file system with ACLs"
     )]
     NoAcl(PathBuf, io::Error),
-    #[error("{0}: temporarily unavailable: {1}")]
+    #[error("{0}: temporarily unavailable: {1}. Try again later")]
     Inhibited(String, &'static str),
     #[error("{vm}: cannot {action}: {why}. See `yagura doctor {vm}`")]
     Unsupported { vm: String, action: &'static str, why: String },

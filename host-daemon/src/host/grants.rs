@@ -29,6 +29,8 @@ impl TryFrom<String> for GroupId {
     fn try_from(name: String) -> Result<Self, String> {
         let known = Group::from_name(&name).ok().flatten().map(|group| group.gid.as_raw());
         let id = known.or(name.parse().ok()).filter(|&id| id != u32::MAX);
-        id.map(Self).ok_or(format!("group {name} does not exist"))
+        id.map(Self).ok_or(format!(
+            "group {name} does not exist. Create it, or give an existing group's name or ID"
+        ))
     }
 }

@@ -38,9 +38,11 @@ pub fn check(tools: &[Tool]) -> Result<(), String> {
     for (index, Tool { name, command, .. }) in tools.iter().enumerate() {
         let problem = match () {
             () if !is_valid_name(name) => NAME_RULE,
-            () if command.is_empty() => "its command is empty",
+            () if command.is_empty() => {
+                "its command is empty. Set `command` to the program and its arguments"
+            }
             () if tools[..index].iter().any(|other| other.name == *name) => {
-                "another [[tool]] has the same name"
+                "another [[tool]] has the same name. Rename one of them"
             }
             () => continue,
         };

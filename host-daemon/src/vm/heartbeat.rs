@@ -15,7 +15,8 @@ use crate::vm::machine::Machine;
 const INTERVAL: Duration = Duration::from_secs(2);
 pub const TIMEOUT: Duration = Duration::from_secs(4);
 
-pub const NO_ANSWER: &str = "the proxy has stopped answering. The guest may have panicked or hung";
+pub const NO_ANSWER: &str =
+    "the proxy has stopped answering. The guest may have panicked or hung. See `yagura dmesg`";
 
 #[derive(Default)]
 pub struct Heartbeat(Mutex<Option<SystemTime>>);

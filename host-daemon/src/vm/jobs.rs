@@ -68,7 +68,10 @@ impl Jobs {
                     why => ("failed", why),
                 },
                 Ok(Err(error)) => ("failed", Some(error.to_string())),
-                Err(_) => ("failed", Some("internal error. See the daemon's log".into())),
+                Err(_) => (
+                    "failed",
+                    Some("internal error. See the daemon's log, and report it as a bug".into()),
+                ),
             };
             let Job { vm, kind, total_ms, .. } = ours.report();
             tracing::info!(vm, id, kind, state, error, "a job has ended");
@@ -113,7 +116,10 @@ impl Jobs {
                 Err(Error::NotCancellable(id, format!("it has already ended ({state})")))
             }
             _ if entry.progress.cancel() => Ok(entry.report()),
-            _ => Err(Error::NotCancellable(id, "it is past its commit point".into())),
+            _ => Err(Error::NotCancellable(
+                id,
+                "it is past its commit point. Wait for it with `yagura job wait`".into(),
+            )),
         }
     }
 

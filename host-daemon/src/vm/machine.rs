@@ -99,7 +99,10 @@ impl Machine {
     pub fn lock_record(&self) -> Result<MutexGuard<'_, bool>, Error> {
         let is_stopped = lock(&self.is_stopped);
         match *is_stopped {
-            true => Err(Error::NotRunning { vm: self.name().into(), state: "stopped".into() }),
+            true => Err(Error::NotRunning {
+                vm: self.name().into(),
+                state: "stopped. Start it, and try again".into(),
+            }),
             false => Ok(is_stopped),
         }
     }
@@ -144,7 +147,11 @@ impl Machine {
         let file = self.ram.shared().ok()?.path();
         let full = yagura_guest_ram::free_bytes(file).ok()? < 1 << 20;
         full.then(|| {
-            format!("{} is full, so the guest could not get its memory", preflight::folder_of(file))
+            format!(
+                "{} is full, so the guest could not get its memory. Enlarge that file system, \
+                 and start the VM again",
+                preflight::folder_of(file)
+            )
         })
     }
 
@@ -157,7 +164,10 @@ impl Machine {
         let up = link.wait_until_up(Instant::now() + time_limit).await;
         match self.state() {
             State::Running => up.map(|_| link).map_err(|e| Error::Link(self.name().into(), e)),
-            state => Err(Error::NotRunning { vm: self.name().into(), state: state.name().into() }),
+            state => Err(Error::NotRunning {
+                vm: self.name().into(),
+                state: format!("{}. Try again once it is running", state.name()),
+            }),
         }
     }
 

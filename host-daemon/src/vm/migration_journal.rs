@@ -54,7 +54,8 @@ impl Journal for MigrationJournal {
     fn remove<E: JournalEntry>(&self, id: &str) {
         let path = self.path::<E>(id);
         if let Err(error) = atomic::remove_durably(&path).at(&path) {
-            tracing::error!(%error, "cannot remove a finished entry of the migration journal");
+            tracing::error!(%error, "cannot remove a finished entry of the migration journal. \
+                 Check the file system of `state_dir`");
         }
     }
 
@@ -63,7 +64,8 @@ impl Journal for MigrationJournal {
             let id =
                 file.file_name().to_str()?.strip_suffix(E::KIND)?.strip_suffix('.')?.to_owned();
             let entry = self.load(&id).inspect_err(|error| {
-                tracing::error!(%error, "skipping an unreadable entry of the migration journal")
+                tracing::error!(%error, "skipping an unreadable entry of the migration journal. \
+                     Check on both hosts that its VM runs only once")
             });
             Some((id, entry.ok()??))
         };

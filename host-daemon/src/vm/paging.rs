@@ -111,7 +111,8 @@ impl Paging {
                 spawn_blocking(move || {
                     paging
                         .start_evicting(0)
-                        .inspect_err(|error| tracing::error!(%error, "cannot start evicting pages"))
+                        .inspect_err(|error| tracing::error!(%error, "cannot start evicting pages. Correct the cause and restart the \
+                             daemon, or run `yagura unsplit`"))
                 });
             }
         }

@@ -169,7 +169,7 @@ impl Record {
             yagura_migration::Table::destroy(&yagura_guest_ram::split_marker(&self.ram_file));
             (self.stopped, self.split) = (Some(why), None);
             if let Err(error) = self.save(dir) {
-                tracing::warn!(%error, "cannot save the state of a stopped VM");
+                tracing::warn!(%error, "cannot save the state of a stopped VM. Check the free space in `state_dir`");
             }
         }
     }

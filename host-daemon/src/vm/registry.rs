@@ -247,7 +247,11 @@ impl Registry {
             Entry::Live(vm) if !vm.is_incoming() => Ok(vm),
             entry => {
                 let report = entry.report();
-                let state = format!("{} ({})", report.state, report.detail());
+                let state = format!(
+                    "{} ({}). Try again once `yagura vm list` shows it as running",
+                    report.state,
+                    report.detail()
+                );
                 Err(Error::NotRunning { vm: name.into(), state })
             }
         }
@@ -321,7 +325,14 @@ impl Registry {
         let (dir, before) = (self.dir(&name), self.record(&name).ok());
         preflight::check_socket_path(&dir.serial_link())?;
         if record.ram_file.symlink_metadata().is_ok() {
-            return Err(Error::Io(record.ram_file, std::io::ErrorKind::AlreadyExists.into()));
+            return Err(Error::Io(
+                record.ram_file,
+                std::io::Error::new(
+                    std::io::ErrorKind::AlreadyExists,
+                    "the RAM file already exists, and may belong to another daemon's VM. Use \
+                     another VM name, or give each daemon its own `ram_dir`",
+                ),
+            ));
         }
         let earlier = before.as_ref().and_then(|before| before.adopted.as_ref());
         match earlier
@@ -354,7 +365,10 @@ impl Registry {
                 Entry::Unmanaged(.., why) => {
                     return Err(Error::NotRunning {
                         vm: name.into(),
-                        state: format!("not reconnected to the daemon yet: {why}"),
+                        state: format!(
+                            "not reconnected to the daemon yet: {why}. Check that its QEMU \
+                             responds, and libvirt too if it is a domain. Then try again"
+                        ),
                     });
                 }
                 Entry::Down(_) => return self.remove(name),

@@ -96,7 +96,10 @@ impl ToolSessions {
         if let Some(why) = table.closed.or(vm.inhibitor.reason()) {
             return Err(Error::NotRunning {
                 vm: vm.name().into(),
-                state: format!("not accepting tools: {why}"),
+                state: format!(
+                    "not accepting tools: {why}. Run the tool again once `yagura vm list` shows \
+                     the VM as running"
+                ),
             });
         }
         if table.attached.len() >= MAX_TOOLS {

@@ -119,7 +119,8 @@ impl Supervisor {
                 }
                 Event::Shutdown { reset: true } if !vm.record().spec.never_reboots() => {
                     if let Err(error) = reboot(vm).await {
-                        tracing::error!(%error, "cannot carry out the guest's reboot");
+                        tracing::error!(%error, "cannot carry out the guest's reboot. Stop the \
+                             VM with `yagura vm stop --force`, and start it again");
                     }
                 }
                 Event::Shutdown { .. } => {

@@ -29,7 +29,7 @@ impl Shared {
             if let (None, Some(error), false) =
                 (&state.eviction_error, &eviction_error, state.stopping)
             {
-                tracing::warn!(ram = %self.file.path().display(), error, "cannot evict pages");
+                tracing::warn!(ram = %self.file.path().display(), error, "cannot evict pages. See `yagura vm show` and `yagura store list`");
             }
             let is_stuck = eviction_error.is_some() || clean.len() + dirty.len() == 0;
             (state.eviction_error, state.evicting) = (eviction_error, false);

@@ -86,7 +86,8 @@ impl Shared {
             if let Err(error) = self.handle_fault(fault, &mut buffer) {
                 let mut state = self.state();
                 if state.stalls.is_empty() && !state.stopping {
-                    tracing::error!(ram = %self.file.path().display(), %error, "the guest is stalled: cannot fetch a page");
+                    tracing::error!(ram = %self.file.path().display(), %error, "the guest is stalled: cannot fetch a page. See `yagura vm show` and \
+                         `yagura store list`");
                 }
                 // A fault on a resident page fails only if QEMU is gone.
                 if !self.table.status(fault.page).is_resident() {

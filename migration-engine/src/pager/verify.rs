@@ -48,7 +48,11 @@ impl Shared {
             let Some(id) = instance else { continue };
             let needs_space = self.stores.with_health(store_index, |name, health| {
                 if health.has_lost_space && health.unverified != Some(Unverified::ALL) {
-                    tracing::warn!(store = name, "a store has lost this VM's pages");
+                    tracing::warn!(
+                        store = name,
+                        "a store has lost this VM's pages. Check that it runs with its previous \
+                         --dir and --save-dir"
+                    );
                     self.mark_unverified(store_index, health, Unverified::ALL);
                 }
                 health.has_lost_space

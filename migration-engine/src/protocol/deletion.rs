@@ -26,7 +26,8 @@ pub fn delete_pages_after(
 ) -> Result<()> {
     let id = crate::random_name();
     if let Err(error) = stores.journal().save(&id, &deletes) {
-        tracing::warn!(%error, "cannot journal a pending deletion of stored pages");
+        tracing::warn!(%error, "cannot journal a pending deletion of stored pages. Check the \
+             free space in `state_dir`");
     }
     disown().inspect_err(|_| stores.journal().remove::<PendingDeletes>(&id))?;
     delete_later(stores, id, deletes);

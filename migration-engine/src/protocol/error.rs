@@ -12,9 +12,15 @@ pub enum Error {
     Exchange(String, crate::Error),
     #[error("host {host} refused the migration: {why}")]
     Refused { host: String, why: String },
-    #[error("{subject}: timed out after {timeout:?} waiting for {awaited}")]
+    #[error(
+        "{subject}: timed out after {timeout:?} waiting for {awaited}. Check the daemon's log on \
+         both hosts"
+    )]
     Timeout { subject: String, timeout: Duration, awaited: &'static str },
-    #[error("{cause}. The migration was rolled back from the phase \"{phase}\"")]
+    #[error(
+        "{cause}. The migration was rolled back from the phase \"{phase}\". Once the cause is \
+         fixed, run `yagura migrate` again"
+    )]
     RolledBack { cause: Box<Error>, phase: String },
     #[error(
         "{vm}: cannot migrate: {host} could not resume the VM, so it stays on this host. See the \

@@ -100,7 +100,7 @@ impl<H: Host> Finalizer<'_, H> {
         on_running: &mut dyn FnMut(),
     ) -> Result<SourcePhase> {
         if self.entry.phase == SourcePhase::Committed {
-            // The operator may have resolved the migration by hand.
+            // The operator may have resolved the migration manually.
             self.entry = self.host.journal().load(&self.id)?.unwrap_or(self.entry.clone());
         }
         // The destination is told even if this fails: it may be holding the disks.
@@ -133,7 +133,8 @@ impl<H: Host> Finalizer<'_, H> {
                 vm = self.entry.vm,
                 other = self.entry.to,
                 "the VM has run on both hosts. The copy on this host is paused, and no stored \
-                 page is deleted"
+                 page is deleted. Stop one copy with `yagura vm stop --force`, and check the \
+                 VM's disks"
             );
             self.host.pause_duplicate(&self.entry.vm)?;
             self.entry.had = None;

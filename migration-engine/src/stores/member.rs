@@ -124,7 +124,7 @@ impl Member {
             Err(error) => {
                 let since = health.down.as_ref().map(|(since, _)| *since);
                 if since.is_none() {
-                    tracing::warn!(store = self.name, %error, "a store has failed");
+                    tracing::warn!(store = self.name, %error, "a store has failed. See `yagura store list`");
                 }
                 health.down = Some((since.unwrap_or_else(Instant::now), error.to_string()));
             }
@@ -156,7 +156,8 @@ impl Member {
             match (damages_pages, has_passed) {
                 (false, false) => tracing::error!(
                     store = self.name,
-                    "a store returned a corrupted test page; sending it no more pages"
+                    "a store returned a corrupted test page; sending it no more pages. Check \
+                     that store's machine, or run `yagura store drain`"
                 ),
                 (true, true) => tracing::info!(
                     store = self.name,

@@ -145,7 +145,8 @@ impl Stores {
             let other =
                 members.get(member.health().neighbours.trailing_zeros() as usize)?.as_ref()?;
             Some(format!(
-                "stores {} and {} are on one machine, so their replicas count as one",
+                "stores {} and {} are on one machine, so their replicas count as one. Add a \
+                 store on another machine with `yagura store add`",
                 member.name, other.name
             ))
         })

@@ -60,7 +60,11 @@ pub fn revoke(ca_file: &Path, name: &str, keeps_newest: bool) -> Result<(PathBuf
         };
         let mut issued = serials("issued ", Some(&name))?;
         if issued.is_empty() {
-            return Err(format!("this CA has issued no certificate for {name}").into());
+            return Err(format!(
+                "this CA has issued no certificate for {name}. Give the name that was passed to \
+                 `yagura enrol`"
+            )
+            .into());
         }
         issued.truncate(issued.len() - usize::from(keeps_newest));
         append_to_register(

@@ -36,9 +36,12 @@ type Cause = Box<dyn std::error::Error + Send + Sync>;
 
 #[derive(Debug, thiserror::Error)]
 pub enum Error {
-    #[error("cannot load the certificate file {0}: {1}. Create one with `yagura enrol`.")]
+    #[error("cannot load the certificate file {0}: {1}. Create one with `yagura enrol`")]
     Identity(PathBuf, Cause),
-    #[error("cannot use the CA file {0}: {1}")]
+    #[error(
+        "cannot use the CA file {0}: {1}. Check that file and your permissions, or name another \
+         with --authority"
+    )]
     Authority(PathBuf, Cause),
     #[error("cannot revoke certificates with the CA file {0}: {1}")]
     Revoke(PathBuf, Cause),
@@ -120,7 +123,9 @@ impl Identity {
     pub(crate) fn current(&self) -> Configs {
         let path = self.file.as_deref().unwrap_or(Path::new("")).display();
         let log_error = |error: &io::Error| {
-            tracing::error!(file = %path, %error, "cannot read the certificate file, or {REVOKED} in its directory");
+            tracing::error!(file = %path, %error, "cannot read the certificate file, or \
+                 {REVOKED} in its directory. Check that both exist and that this user can read \
+                 them");
         };
         let now = self.file.as_ref().and_then(|file| read(file).inspect_err(log_error).ok());
         let (contents, configs) = &mut *self.last.lock().unwrap_or_else(PoisonError::into_inner);

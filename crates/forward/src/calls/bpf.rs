@@ -32,7 +32,8 @@ pub fn bpf(args: &Args) -> Result<i64> {
     }
     let Some(command) = COMMANDS.get(number as usize) else {
         let why = format!(
-            "cannot forward bpf() command {number}: this version of Yagura does not know it"
+            "cannot forward bpf() command {number}: this version of Yagura does not know it. \
+             Upgrade Yagura."
         );
         return Err(fail(Errno::INVAL, why));
     };
@@ -57,7 +58,8 @@ pub fn bpf(args: &Args) -> Result<i64> {
     match number {
         bpf::OBJ_PIN | bpf::OBJ_GET => walker.pin_path(&attr)?,
         bpf::PROG_TEST_RUN if u64_at(&attr, 24) != 0 && u32_at(&attr, 12) == 0 => {
-            let why = "cannot forward BPF_PROG_TEST_RUN: data_out is set, but data_size_out is 0";
+            let why = "cannot forward BPF_PROG_TEST_RUN: data_out is set, but data_size_out is \
+                 0. Set it to the buffer's size.";
             return Err(fail(Errno::INVAL, why));
         }
         bpf::TASK_FD_QUERY if u32_at(&attr, 0) == std::process::id() => {
@@ -141,7 +143,8 @@ impl PointerWalker<'_> {
         }
         let name = self.command.name;
         let why = format!(
-            "cannot forward BPF_{name}: it uses fields that this version of Yagura does not know"
+            "cannot forward BPF_{name}: it uses fields that this version of Yagura does not \
+             know. Upgrade Yagura."
         );
         Err(fail(Errno::INVAL, why))
     }

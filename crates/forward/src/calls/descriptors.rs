@@ -26,7 +26,10 @@ pub fn route(number: i64, args: &Args) -> Option<Result<i64>> {
         _ if owner(fd) == Owner::Shim => Err(Errno::BADF),
         _ if target.is_some_and(|to| owner(to) == Owner::Shim) => Err(fail(
             Errno::BUSY,
-            format!("cannot replace file descriptor {second}: Yagura's shim is using it"),
+            format!(
+                "cannot replace file descriptor {second}: Yagura's shim is using it. Use another \
+                 number."
+            ),
         )),
         libc::SYS_close => {
             release(fd);

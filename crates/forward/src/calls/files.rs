@@ -77,7 +77,8 @@ fn refuse(number: i64, args: &Args) -> Option<Result<i64>> {
     };
     let path = printable(&String::from_utf8_lossy(&path));
     let why = format!(
-        "cannot call {name}() on {path}: the path is in the guest, and this call is not forwarded"
+        "cannot call {name}() on {path}: the path is in the guest, and this call is not \
+         forwarded. For a host file, use --host-path."
     );
     Some(Err(fail(Errno::NOSYS, why)))
 }
@@ -157,7 +158,8 @@ fn on_paths(call: &Syscall, args: &Args) -> Option<Result<i64>> {
     }
     let run = || {
         if is_vfork_child() {
-            let why = "cannot use a guest file in a vfork() or posix_spawn() child before exec";
+            let why = "cannot use a guest file in a vfork() or posix_spawn() child before exec. \
+                 Use fork().";
             return Err(fail(Errno::OPNOTSUPP, why));
         }
         let session = current::session()?;

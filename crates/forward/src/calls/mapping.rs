@@ -47,13 +47,15 @@ pub fn route(number: i64, args: &Args) -> Option<Result<i64>> {
         return None;
     }
     if number == libc::SYS_mprotect {
-        let refusal = "cannot make a mapping of guest memory writable with mprotect()";
+        let refusal = "cannot make a mapping of guest memory writable with mprotect(). Map it \
+             writable from the start.";
         return table.has_guest_pages(range).then(|| Err(fail(Errno::ACCESS, refusal)));
     }
     if number == libc::SYS_mremap {
         return Some(Err(fail(
             Errno::INVAL,
-            "cannot move or resize a mapping of guest memory with mremap()",
+            "cannot move or resize a mapping of guest memory with mremap(). Unmap it and map it \
+             again.",
         )));
     }
     // SAFETY: the tool's own call. The table stays locked until it has forgotten the range.
@@ -149,7 +151,8 @@ fn map(args: &Args) -> Result<i64> {
         (Kind::Perf, ..) | (Kind::Map, map_type::ARENA, _) => {
             return Err(fail(
                 Errno::OPNOTSUPP,
-                "cannot map a BPF arena or a perf AUX area from the guest: neither is supported",
+                "cannot map a BPF arena or a perf AUX area from the guest: neither is supported. \
+                 Run this tool in the guest.",
             ));
         }
         (Kind::Map, map_type::RINGBUF, PAGE) => Shape::Ring,

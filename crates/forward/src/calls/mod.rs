@@ -86,7 +86,10 @@ fn within_limit(fd: i32) -> Result<i32> {
     if fd < FD_LIMIT {
         return Ok(fd);
     }
-    let why = format!("cannot create a guest file descriptor: its number must be below {FD_LIMIT}");
+    let why = format!(
+        "cannot create a guest file descriptor: its number must be below {FD_LIMIT}. Close some \
+         descriptors."
+    );
     Err(fail(Errno::MFILE, why))
 }
 
@@ -94,7 +97,8 @@ fn within_limit(fd: i32) -> Result<i32> {
 fn unknown_descriptor() -> Errno {
     fail(
         Errno::BADF,
-        "cannot use a guest file descriptor that this process failed to inherit from its parent",
+        "cannot use a guest file descriptor that this process failed to inherit from its parent. \
+         Restart the tool.",
     )
 }
 

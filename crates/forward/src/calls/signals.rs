@@ -34,7 +34,10 @@ pub fn route(args: &Args, signal: Option<usize>) -> Option<Result<i64>> {
         Some(0) => Ok(0),
         Some(_) => Err(fail(
             Errno::PERM,
-            format!("process {pid} runs in the guest, so a tool cannot signal it"),
+            format!(
+                "process {pid} runs in the guest, so a tool cannot signal it. Signal it from \
+                 inside the guest."
+            ),
         )),
         None => Err(Errno::NOSYS),
     }))

@@ -29,7 +29,7 @@ pub fn route(number: i64, args: &Args) -> Option<Result<i64>> {
                 (libc::SOL_SOCKET, libc::SO_ATTACH_BPF | libc::SO_ATTACH_REUSEPORT_EBPF)
             );
         let why = "cannot attach a guest's eBPF program to a host socket: only packet and \
-                   netlink sockets are opened in the guest";
+             netlink sockets are opened in the guest. Run this tool in the guest.";
         return attaches.then(|| Err(fail(Errno::OPNOTSUPP, why)));
     }
     Some(match (number, option) {

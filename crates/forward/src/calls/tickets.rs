@@ -57,7 +57,7 @@ fn redeem(fd: i32, ticket: Ticket) -> Result<()> {
             Errno::BADF,
             format!(
                 "cannot receive guest file descriptor {fd}: it belongs to another guest, or it \
-                 expired in transit"
+                 expired in transit. Restart the tool."
             ),
         ));
     }

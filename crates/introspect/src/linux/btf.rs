@@ -185,7 +185,11 @@ mod tests {
         let bytes = blob(&[&a[..], &union, &typedef].concat());
         let btf = Btf::parse(&bytes).unwrap();
         assert_eq!((btf.offset("a.c a.b").unwrap(), btf.size("a").unwrap()), (12, 32));
-        assert_eq!(btf.offset("a.c").unwrap_err().to_string(), "the guest kernel has no field a.c");
+        assert_eq!(
+            btf.offset("a.c").unwrap_err().to_string(),
+            "the guest kernel has no field a.c. It must be Linux 5.10 or later with \
+             CONFIG_KALLSYMS_ALL. If it is, report a bug"
+        );
         assert_eq!(
             Btf::parse(&bytes[..40]).err().unwrap().to_string(),
             "the guest kernel's BTF is damaged: it is truncated"

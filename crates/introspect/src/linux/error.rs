@@ -10,9 +10,14 @@ pub enum MetadataError {
         "the guest kernel has no BTF. Use a kernel built with CONFIG_DEBUG_INFO_BTF and CONFIG_KALLSYMS_ALL"
     )]
     NoBtf,
-    #[error("the guest kernel's BTF is damaged: {0}")]
+    #[error(
+        "the guest kernel's BTF is damaged: {0}. Try again, and reboot the guest if this persists"
+    )]
     BadBtf(&'static str),
-    #[error("the guest kernel's kallsyms is damaged: {0}")]
+    #[error(
+        "the guest kernel's kallsyms is damaged: {0}. Try again, and reboot the guest if this \
+         persists"
+    )]
     BadKallsyms(&'static str),
 }
 

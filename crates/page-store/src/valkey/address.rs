@@ -47,7 +47,8 @@ impl Address {
         let rest = address.split_once("://").map_or("", |(_, rest)| rest);
         if rest.rsplit_once('@').is_some_and(|(login, _)| login.contains(['/', '?', '#'])) {
             return Err(refused(
-                "the URL's password contains `/`, `?` or `#`. Write them as %2F, %3F and %23, or use ?password_file=FILE.",
+                "the URL's password contains `/`, `?` or `#`. Write them as %2F, %3F and %23, or \
+                 use ?password_file=FILE",
             ));
         }
         let mut url = Url::parse(address)
@@ -69,7 +70,8 @@ impl Address {
                 }
                 _ => {
                     return Err(refused(
-                        "the URL has an unknown option. Use password_file, ca_file, cert_file or key_file.",
+                        "the URL has an unknown option. Use password_file, ca_file, cert_file or \
+                         key_file",
                     ));
                 }
             };
@@ -79,7 +81,8 @@ impl Address {
         }
         if !url.username().is_empty() && url.password().is_none() && password_file.is_none() {
             return Err(refused(
-                "the URL has a user but no password. Put the password after a colon, as in redis://:PASSWORD@HOST.",
+                "the URL has a user but no password. Put the password after a colon, as in \
+                 redis://:PASSWORD@HOST",
             ));
         }
         if cert_file.is_some() != key_file.is_some() {
@@ -95,7 +98,7 @@ impl Address {
                 Ok(parsed)
             }
             ConnectionAddr::Tcp(..) => {
-                Err(refused("certificate options need a TLS URL. Use rediss:// or valkeys://."))
+                Err(refused("certificate options need a TLS URL. Use rediss:// or valkeys://"))
             }
             _ => Err(refused(BAD_URL)),
         }

@@ -51,7 +51,8 @@ impl From<RedisError> for Error {
                     || words.contains("WRONGPASS") =>
             {
                 Self::Refused(format!(
-                    "{words}. Check the URL: the user name ends at the first `:`, and a `%` in the password must be written as %25."
+                    "{words}. Check the URL: the user name ends at the first `:`, and a `%` in \
+                     the password must be written as %25"
                 ))
             }
             error if error.is_timeout() => channel::Error::TimedOut.into(),
@@ -254,7 +255,8 @@ impl Store for Valkey {
             let policy: String = info.get("maxmemory_policy").unwrap_or_default();
             if policy != "noeviction" && !policy.starts_with("volatile-") {
                 let why = format!(
-                    "the server's maxmemory-policy is {policy:?}, which lets it drop pages. Set it to noeviction."
+                    "the server's maxmemory-policy is {policy:?}, which lets it drop pages. Set \
+                     it to noeviction"
                 );
                 return Err(Error::Refused(printable(&why)));
             }

@@ -160,7 +160,9 @@ impl Launcher {
         let (hello, mut fds) = monitor.reply(START_TIMEOUT)?;
         let [start, thread, has_priority]: [u64; 3] = bytemuck::try_pod_read_unaligned(&hello)
             .map_err(|_| {
-                Error::Monitor("is a different version of Yagura than the daemon".into())
+                Error::Monitor(
+                    "is a different version of Yagura than the daemon. Restart the daemon".into(),
+                )
             })?;
         (monitor.thread, monitor.has_priority) = (thread, has_priority != 0);
         if let Some((uffd, ram)) = fds.pop().zip(paged.cloned()) {

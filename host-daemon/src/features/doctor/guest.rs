@@ -74,9 +74,10 @@ pub async fn examine(
         Some((record, Ok(Some(process)))) if daemon.is_none() => (record.clone(), process, None),
         Some((record, process)) if record.adopted.is_none() || matches!(process, Ok(Some(_))) => {
             let state = if matches!(process, Ok(Some(_))) {
-                "being migrated to this host, or the daemon has not reconnected to it yet"
+                "being migrated to this host, or the daemon has not reconnected to it yet. Try \
+                 again later"
             } else {
-                "stopped"
+                "stopped. Start it, and try again"
             };
             return Err(Error::NotRunning { vm: name.into(), state: state.into() });
         }

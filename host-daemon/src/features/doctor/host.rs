@@ -39,7 +39,9 @@ pub fn ram_dir_problem(place: &Path, needed: u64, paging: bool, setting: &str) -
         Some(why) => Some(
             Problem::new(
                 why,
-                format!("Point {setting} at a tmpfs with huge=never, such as a folder in /dev/shm"),
+                format!(
+                    "Point {setting} at a tmpfs with huge=never, such as a directory in /dev/shm"
+                ),
             )
             .with_cost("The change applies to each VM from its next start"),
         ),

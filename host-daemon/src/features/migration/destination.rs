@@ -88,7 +88,10 @@ fn obstacle(
     pages_in_ram_dir: bool,
 ) -> Result<Option<String>, Error> {
     if let Some(file) = spec.kernel.iter().chain(&spec.initrd).find(|file| !file.exists()) {
-        return Ok(Some(format!("{} does not exist on the destination", file.display())));
+        return Ok(Some(format!(
+            "{} does not exist on the destination. Copy it to the same path there",
+            file.display()
+        )));
     }
     let ours = preflight::cpu_flags();
     let lacking: Vec<_> =

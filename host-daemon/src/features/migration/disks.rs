@@ -50,7 +50,7 @@ fn run_with_timeout<T: Send + 'static>(
     Err(Error::Timeout {
         vm: vm.into(),
         timeout,
-        awaited: "the storage that the VM's disks are on",
+        awaited: "the storage that the VM's disks are on. Check that storage on both hosts",
     })
 }
 
@@ -83,7 +83,12 @@ fn describe(path: &Path, read_only: bool) -> Result<Disk, Error> {
 pub fn check(theirs: &Disk) -> Result<bool, String> {
     let read_only = theirs.read_only_inode.is_some();
     let why = match describe(theirs.path.as_ref(), read_only) {
-        Err(error) => return Err(format!("the destination cannot reach the disk {error}")),
+        Err(error) => {
+            return Err(format!(
+                "the destination cannot reach the disk {error}. Disks must be on shared storage, \
+                 at the same path on both hosts"
+            ));
+        }
         Ok(ours) if read_only && ours.len != theirs.len => return Err(mismatch_message(theirs)),
         // An image grows as the guest writes to it.
         Ok(ours) if ours.len < theirs.len => "is shorter on the destination",

@@ -117,8 +117,8 @@ pub async fn define(config: &Config, record: &Record) -> Result<(), Error> {
         Err(error @ yagura_libvirt::Error::Refused { .. }) => {
             let file = config.state_dir.join(format!("{vm}.xml"));
             std::fs::write(&file, xml).at(&file)?;
-            tracing::error!(vm, %error, definition = %file.display(), "libvirt refused to define a migrated domain, so it stays transient. Its \
-                XML was saved for `virsh define`");
+            tracing::error!(vm, %error, definition = %file.display(), "libvirt refused to define a migrated domain, so it stays transient. Its XML was \
+                 saved for `virsh define`. Correct that file, and run `virsh define` on it");
             Ok(())
         }
         Ok(()) => domain.set_autostart(adopted.autostart).await.about(vm),

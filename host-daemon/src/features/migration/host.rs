@@ -48,7 +48,8 @@ impl Migrations {
         };
         if !is_resolved {
             return Err(Error::Refused(format!(
-                "{name}: nothing to resolve: the VM is not waiting for the other host of a migration"
+                "{name}: nothing to resolve: the VM is not waiting for the other host of a \
+                 migration. See its state with `yagura vm show {name}`"
             )));
         }
         tracing::warn!(vm = name, keep, "a migration was resolved with `yagura vm resolve`");
@@ -121,7 +122,7 @@ impl Host for Migrations {
             Some(Entry::Live(vm)) => Ok(Some(LocalVm(vm))),
             Some(Entry::Unmanaged(record, _, why)) => Err(Error::NotRunning {
                 vm: record.spec.name.clone(),
-                state: format!("not reconnected to the daemon yet: {why}"),
+                state: format!("not reconnected to the daemon yet: {why}. Try again later"),
             }
             .into()),
             Some(Entry::Down(_)) | None => Ok(None),

@@ -11,7 +11,7 @@ use crate::vm::instance::Vm;
 use crate::vm::pause_journal::Reason;
 use crate::vm::record::Record;
 
-/// How many epochs a destination that an operator starts by hand may use before it is noticed.
+/// How many epochs a destination that an operator starts manually may use before it is noticed.
 const EPOCHS_LEFT_TO_DESTINATION: u32 = 256;
 
 pub struct LocalVm(pub Arc<Vm>);
@@ -85,7 +85,9 @@ pub fn is_running(vm: &Vm) -> Result<bool, Error> {
     if state == Some(yagura_libvirt::State::InTransit) {
         return Err(Error::CannotMigrate(
             vm.name().into(),
-            "libvirt is already saving or migrating the domain".into(),
+            "libvirt is already saving or migrating the domain. Wait for that to finish, or \
+             cancel it with `virsh domjobabort`"
+                .into(),
         ));
     }
     match block_on(vm.vmm.state()).about(vm.name())? {
@@ -93,7 +95,10 @@ pub fn is_running(vm: &Vm) -> Result<bool, Error> {
         RunState::Paused => Ok(false),
         state => Err(Error::CannotMigrate(
             vm.name().into(),
-            format!("the VM is {state}, but it must be running or paused"),
+            format!(
+                "the VM is {state}, but it must be running or paused. See `yagura vm show`, and \
+                 try again once it is"
+            ),
         )),
     }
 }

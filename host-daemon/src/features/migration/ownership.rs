@@ -61,7 +61,7 @@ impl Drop for OwnershipGuard {
             if path.metadata().is_ok_and(|now| owner(&now) != owner(before))
                 && let Err(error) = chown(path, Some(before.uid()), Some(before.gid()))
             {
-                tracing::error!(file = %path.display(), %error, "cannot restore the owner of a disk to QEMU's user");
+                tracing::error!(file = %path.display(), %error, "cannot restore the owner of a disk to QEMU's user. Restore it with chown");
             }
         }
     }

@@ -64,15 +64,18 @@ impl Plan {
         let paused = !is_running(vm)?;
         let swaps_link = record.spec.link.kind == LinkKind::VhostUser;
         let obstacle =
-            (record.migration.is_some().then(|| "the VM's previous migration has not finished yet".into()))
+            (record.migration.is_some().then(|| "the VM's previous migration has not finished \
+                 yet. Bring the other host's daemon back, or see `yagura vm resolve`".into()))
                 .or(record
                     .has_duplicate
                     .then(|| "a second copy of the VM has run and shares its stored pages. Run `yagura unsplit` first".into()))
-                .or(inventory.migration_blocker)
-                .or(inventory.split_blocker.filter(|_| options.keep_bytes.is_some()))
+                .or(inventory.migration_blocker.map(|why| format!("{why}. See `yagura doctor {name}`")))
+                .or(inventory.split_blocker.filter(|_| options.keep_bytes.is_some())
+                    .map(|why| format!("{why}. Migrate without --keep, or see `yagura doctor {name}`")))
                 .or(preflight::ram_dir_obstacle(&record.ram_file, false)?
                     .map(|why| format!("{why}. See `yagura doctor {name}`")))
-                .or(preflight::memfd_obstacle(&record.ram_file, inventory.version))
+                .or(preflight::memfd_obstacle(&record.ram_file, inventory.version)
+                    .map(|why| format!("{why}. See `yagura doctor {name}`")))
                 .or((swaps_link && paused).then(|| {
                     "the vhost-user vsock device cannot be unplugged while the VM is paused. \
                      Resume the VM first".into()
@@ -171,7 +174,12 @@ impl Storage {
     fn new(vm: &Vm, split: &Split) -> Result<Self, Error> {
         let (record, budget) = (vm.record(), Budget::new(split.keep_bytes));
         let stores = stores::connect(&vm.config, &split.space, &split.stores, split.replicas)?;
-        let room = stores.room().about(vm.name())?;
+        let room = stores.room().map_err(|error| {
+            Error::Refused(format!(
+                "{}: {error}. Every store must be running and reachable",
+                vm.name()
+            ))
+        })?;
         record
             .split
             .iter()
@@ -220,7 +228,8 @@ fn bind_pids(vm: &Vm, mut protect: Protect) -> Result<Protect, Error> {
             let process = processes.iter().find(|process| process.pid == *pid);
             let missing = || {
                 Error::InvalidRequest(format!(
-                    "the policy names pid {pid}, but {} has no such process",
+                    "the policy names pid {pid}, but {} has no such process. Use a PID that \
+                     `yagura ps` shows",
                     vm.name()
                 ))
             };

@@ -171,12 +171,13 @@ fn require_stable_split(vm: &Vm) -> Result<(Arc<Pager>, Split), Error> {
     let (record, refuse) = (vm.record(), |why| Error::Refused(format!("{}: {why}", vm.name())));
     if record.migration.is_some() {
         return Err(refuse(
-            "cannot change stores: the VM's previous migration has not finished yet",
+            "cannot change stores: the VM's previous migration has not finished yet. Bring the \
+             other host's daemon back, or see `yagura vm resolve`",
         ));
     }
-    vm.pager()
-        .zip(record.split.clone())
-        .ok_or_else(|| refuse("cannot change stores: the VM is not split"))
+    vm.pager().zip(record.split.clone()).ok_or_else(|| {
+        refuse("cannot change stores: the VM is not split. Split it with `yagura migrate --keep`")
+    })
 }
 
 /// Adds a store to a split VM. If the VM already uses the store, only the number of replicas
@@ -197,7 +198,9 @@ pub fn add(
     if is_new {
         check_no_pending_delete(registry, &split, address)?;
         if place == MAX_STORES {
-            return Err(Error::Refused(format!("a VM can have at most {MAX_STORES} stores")));
+            return Err(Error::Refused(format!(
+                "a VM can have at most {MAX_STORES} stores. Remove one with `yagura store drain`"
+            )));
         }
         split.stores.resize(split.stores.len().max(place + 1), String::new());
         split.stores[place] = address.into();

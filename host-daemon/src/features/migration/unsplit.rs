@@ -18,7 +18,8 @@ pub fn unsplit(registry: &Registry, vm: &Vm, progress: &Progress) -> Result<(), 
     let record = vm.record();
     if record.migration.is_some() {
         return Err(Error::Refused(format!(
-            "{}: cannot unsplit: the VM's previous migration has not finished yet",
+            "{}: cannot unsplit: the VM's previous migration has not finished yet. Bring the \
+             other host's daemon back, or see `yagura vm resolve`",
             vm.name()
         )));
     }

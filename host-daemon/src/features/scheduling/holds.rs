@@ -106,7 +106,7 @@ impl Holds {
         let file = Stored::path(&vm.dir);
         let loaded = file.exists().then(|| stored::load(&file, FORMAT)).transpose();
         let loaded =
-            loaded.inspect_err(|error| tracing::error!(%error, "cannot load the saved manual holds, so they have ended"));
+            loaded.inspect_err(|error| tracing::error!(%error, "cannot load the saved manual holds, so they have ended. Run `yagura hold` again"));
         let Stored { processes } = loaded.ok().flatten().unwrap_or_default();
         let processes = processes
             .into_iter()
@@ -120,7 +120,8 @@ impl Holds {
     fn save(&self) {
         let vm = &self.machine;
         if let Err(error) = self.export().save(&vm.dir) {
-            tracing::warn!(%error, "cannot save the manual holds, so they will not survive a restart of the daemon");
+            tracing::warn!(%error, "cannot save the manual holds, so they will not survive a \
+                 restart of the daemon. Check the free space in `state_dir`");
         }
     }
 

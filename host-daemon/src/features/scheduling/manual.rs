@@ -31,7 +31,12 @@ async fn confirm(
         return problem.map_or(Ok(()), |why| Err((held, why.trim_start_matches(&prefix).into())));
     };
     let Ok(welcome) = timeout(vm.config.proxy_timeout.get().0, link.confirm()).await else {
-        return Err((held, "the proxy did not confirm the change, and may be too old".into()));
+        return Err((
+            held,
+            "the proxy did not confirm the change, and may be too old. Check it with `yagura \
+             doctor`, and try again"
+                .into(),
+        ));
     };
     if let Some(pid) = held.iter().find(|pid| welcome.ending.contains(pid)) {
         return Err((
@@ -94,7 +99,7 @@ impl Scheduler {
                 None => {}
             }
             let late = (Instant::now() > deadline)
-                .then(|| "timed out reading the guest's processes".into());
+                .then(|| "timed out reading the guest's processes. Try again".into());
             if let Some(why) = lock(&self.unreadable).get(vm.name()).cloned().or(late) {
                 return Err(refused(why));
             }

@@ -78,7 +78,7 @@ impl Probe {
         };
         timeout(START_TIMEOUT, listing)
             .await
-            .unwrap_or(Err("timed out waiting for the guest's process list".into()))
+            .unwrap_or(Err("timed out waiting for the guest's process list. Try again".into()))
             .map_err(failed)?;
 
         let (sender, batches) = mpsc::channel(BACKLOG);

@@ -21,10 +21,12 @@ fn hold_problem(vm: &Vm) -> Option<String> {
     }
     let status = vm.link.as_ref().map(|link| link.status().borrow().clone());
     let why = match status {
-        None => "the VM has no link to a proxy".into(),
-        Some(Err(error)) => error.to_string(),
+        None => "the VM has no link to a proxy. See `yagura doctor`".into(),
+        Some(Err(error)) => format!("{error}. See `yagura doctor`"),
         Some(Ok(welcome)) if !welcome.can_hold => {
-            "the guest's proxy is too old to hold processes".into()
+            "the guest's proxy is too old to hold processes. Replace it with the file that \
+             `yagura proxy-path` names"
+                .into()
         }
         Some(Ok(welcome)) => Some(welcome.hold_problem.clone()).filter(|why| !why.is_empty())?,
     };

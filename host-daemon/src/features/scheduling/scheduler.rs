@@ -112,7 +112,8 @@ impl Loop {
             let failure = yagura_wire::text::printable(&error.to_string());
             tracing::error!(
                 error = failure,
-                "the scheduling policy failed, and is no longer applied"
+                "the scheduling policy failed, and is no longer applied. Correct it, and run \
+                 `yagura sched apply` again"
             );
             (self.applied, self.failure) = (None, Some(failure));
             let _ = std::fs::remove_file(file);

@@ -70,9 +70,12 @@ impl Signals {
     /// Why the requested processes are not held.
     pub fn problem(&self) -> Option<String> {
         let vm = &self.machine;
-        let migration = vm
-            .is_migrating()
-            .then(|| format!("{}: no process is held while the VM is migrating", vm.name()));
+        let migration = vm.is_migrating().then(|| {
+            format!(
+                "{}: no process is held while the VM is migrating. Try again after the migration",
+                vm.name()
+            )
+        });
         migration.or(lock(&self.problem).clone())
     }
 

@@ -94,7 +94,10 @@ impl Watch {
         let vm = &self.machine;
         let guard = self.changing.lock().await;
         match vm.is_migrating() {
-            true => Err(Error::NotRunning { vm: vm.name().into(), state: "migrating".into() }),
+            true => Err(Error::NotRunning {
+                vm: vm.name().into(),
+                state: "migrating. Try again after the migration".into(),
+            }),
             false => Ok(guard),
         }
     }
@@ -207,7 +210,7 @@ impl Feature for Watches {
         if watch.status().is_none()
             && let Err(error) = resume()
         {
-            tracing::error!(%error, "cannot resume the saved watch");
+            tracing::error!(%error, "cannot resume the saved watch. Run `yagura watch start` again");
         }
     }
 }

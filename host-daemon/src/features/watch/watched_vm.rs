@@ -182,7 +182,7 @@ impl Machine for WatchedVm {
 
     fn save_history(&self, history: &History) {
         if let Err(error) = super::files::save(&self.vm.dir, history) {
-            tracing::warn!(%error, "cannot save the watch's findings");
+            tracing::warn!(%error, "cannot save the watch's findings. Check the free space in `state_dir`");
         }
     }
 }
@@ -231,7 +231,8 @@ impl Pause for Paused<'_> {
         {
             true => Ok(()),
             false => Err(failed(
-                "cannot tell QEMU that code was repaired, so it may keep running the old code",
+                "cannot tell QEMU that code was repaired, so it may keep running the old code. \
+                 Reboot the guest to be sure",
             )),
         }
     }

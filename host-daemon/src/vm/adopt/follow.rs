@@ -81,7 +81,9 @@ pub async fn follow(registry: Arc<Registry>) {
                         });
                     }
                     Err(Error::NotRunning { .. }) => *tries = 0,
-                    Err(error) if *tries == 8 => tracing::warn!(%error, "cannot adopt a domain"),
+                    Err(error) if *tries == 8 => {
+                        tracing::warn!(%error, "cannot adopt a domain. Check it with `yagura doctor DOMAIN`")
+                    }
                     Err(_) => {}
                 }
             }

@@ -33,9 +33,10 @@ pub async fn find(uri: &Uri, name: &str) -> Result<DomainRef, Error> {
     };
     match running.into_iter().find(is_match) {
         Some(domain) => Ok(domain),
-        None if hypervisor.find(name).await.is_ok() => {
-            Err(Error::NotRunning { vm: name.into(), state: "shut off".into() })
-        }
+        None if hypervisor.find(name).await.is_ok() => Err(Error::NotRunning {
+            vm: name.into(),
+            state: "shut off. Start it with `virsh start`, and try again".into(),
+        }),
         None => Err(Error::NoDomain(yagura_wire::text::printable(name), uri.clone().into())),
     }
 }
@@ -120,7 +121,7 @@ pub(super) async fn adopt(
     let (record, process) = examine::examine(&registry.config, name, owner).await?;
     if let Some(vm) = registry.all_live().iter().find(|vm| vm.process.pid() == process.pid()) {
         return Err(Error::Refused(format!(
-            "{name}: cannot adopt this QEMU: the daemon already manages it as {}",
+            "{name}: cannot adopt this QEMU: the daemon already manages it as {}. Use that name",
             vm.name()
         )));
     }
@@ -133,7 +134,10 @@ pub(super) async fn set_up_link_and_proxy(vm: &Arc<Vm>, more: AdoptOptions) -> R
         block_in_place(|| vm.change_record(|record| record.adopted.iter_mut().for_each(change)))
     };
     if vm.record().migration.is_some() && more.link {
-        return Err(Error::NotRunning { vm: vm.name().into(), state: "migrating".into() });
+        return Err(Error::NotRunning {
+            vm: vm.name().into(),
+            state: "migrating. Try again after the migration".into(),
+        });
     }
     change(&|adopted| adopted.options.link |= more.link)?;
     if more.link && vm.record().spec.link.kind == LinkKind::None {
@@ -196,11 +200,12 @@ pub async fn forget(registry: Arc<Registry>, name: String) -> Result<Vec<String>
                 Some(domain) => domain.unplug_link().await.about(&name),
                 None => vm.vmm.remove_link().await.about(&name),
             };
-            warnings.extend(
-                unplugged
-                    .err()
-                    .map(|error| format!("cannot unplug the device of the proxy's link: {error}")),
-            );
+            warnings.extend(unplugged.err().map(|error| {
+                format!(
+                    "cannot unplug the device of the proxy's link: {error}. The device stays \
+                     until the VM stops"
+                )
+            }));
         }
         vm.vmm.end_drain().await;
     }

@@ -38,7 +38,8 @@ pub async fn require(vm: &Vm) -> Result<&Domain, Error> {
     let unavailable = |why: &str| Error::Delivery(vm.name().into(), why.into());
     let domain = vm.vmm.domain().ok_or_else(|| {
         unavailable(
-            "the agent can only be reached through libvirt, and this VM is not a libvirt domain",
+            "the agent can only be reached through libvirt, and this VM is not a libvirt domain. \
+             Copy the file that `yagura proxy-path` names into the guest instead",
         )
     })?;
     match domain.config().await.about(vm.name())?.has_agent {
@@ -70,7 +71,16 @@ pub async fn deliver(vm: &Vm) -> Result<(), Error> {
     };
     let started =
         timeout(2 * AGENT_TIMEOUT, start).await.unwrap_or(Err("the delivery timed out".into()));
-    started.map_err(|why| Error::Delivery(vm.name().into(), printable(why.trim())))?;
+    started.map_err(|why| {
+        Error::Delivery(
+            vm.name().into(),
+            format!(
+                "{}. Check that qemu-guest-agent runs in the guest, with guest-exec and the file \
+                 commands allowed",
+                printable(why.trim())
+            ),
+        )
+    })?;
     vm.wait_for_proxy(AGENT_TIMEOUT / 2).await.map(drop)
 }
 
@@ -129,7 +139,8 @@ pub async fn stop_proxy(vm: &Vm) -> Result<(), Error> {
     let gone = timeout(vm.config.proxy_timeout.get().0, status.wait_for(Result::is_err)).await;
     gone.map(drop).map_err(|_| {
         Error::Refused(format!(
-            "{}: the proxy did not exit when asked, and keeps running until the guest reboots",
+            "{}: the proxy did not exit when asked, and keeps running until the guest reboots. \
+             To end it sooner, kill yagura-proxy in the guest",
             vm.name()
         ))
     })

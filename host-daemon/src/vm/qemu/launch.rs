@@ -92,7 +92,14 @@ pub async fn launch(
     if ram_file.exists() {
         // Recovery would have removed a file of this daemon's, so it may belong to another daemon's
         // VM.
-        return Err(Error::Io(ram_file, std::io::ErrorKind::AlreadyExists.into()));
+        return Err(Error::Io(
+            ram_file,
+            std::io::Error::new(
+                std::io::ErrorKind::AlreadyExists,
+                "the RAM file already exists, and may belong to another daemon's VM. Use another \
+                 VM name, or give each daemon its own `ram_dir`",
+            ),
+        ));
     }
     let migration = incoming.map(|new| PendingMigration::In(new.id.clone()));
     let record = Record { migration, ..Record::new(spec, accel, obstacle, ram_file) };

@@ -116,7 +116,8 @@ impl Tools {
         if history.records.is_empty() {
             let _ = std::fs::remove_file(&self.file);
         } else if let Err(error) = stored::save(&self.file, FORMAT, &history, Durability::Process) {
-            tracing::warn!(%error, "cannot save the coverage history of the standing tools");
+            tracing::warn!(%error, "cannot save the coverage history of the standing tools. \
+                 Check the free space in `state_dir`");
         }
     }
 
