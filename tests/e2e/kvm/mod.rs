@@ -4,6 +4,7 @@
 
 mod guests;
 mod hotplug;
+mod how_tos;
 mod migration;
 mod operator_workflow;
 

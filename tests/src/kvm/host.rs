@@ -123,7 +123,7 @@ impl Host {
         self.scratch().join("libvirt")
     }
 
-    fn wait_for_boot(&self) {
+    pub(super) fn wait_for_boot(&self) {
         eventually_within(BOOT_TIMEOUT, "the host answers ssh", || {
             self.sh("true").start().finish().0.success()
         });
@@ -136,7 +136,6 @@ impl Host {
     }
 
     pub(super) fn install_package(&self, package: &Path) {
-        self.wait_for_boot();
         self.upload(package, "cat >/tmp/yagura.deb; dpkg -i /tmp/yagura.deb");
     }
 

@@ -46,14 +46,29 @@ impl KvmLab {
     /// One host, with the package installed and nothing configured.
     pub fn host(&self, release: Release) -> Host {
         let host = Host::start(self, release, 1, None);
+        host.wait_for_boot();
         host.install_package(&self.package);
         host
     }
 
-    /// Hosts `a` and `b`, set up for migration. Each also has a page store: `s1` and `s2`.
-    pub fn two_hosts(&self, release: Release) -> [Host; 2] {
+    /// Hosts `a` and `b`, which share /srv/shared by NFS.
+    pub fn two_hosts_without_yagura(&self, release: Release) -> [Host; 2] {
         let a = Host::start(self, release, 1, None);
         let b = Host::start(self, release, 2, Some(&a));
+        on_both(&a, &b, Host::wait_for_boot);
+
+        // As on a small site, the NFS server is itself a KVM host, and uses the files directly.
+        a.sh("echo /srv/export /srv/shared none bind >>/etc/fstab; mount /srv/shared
+              systemctl enable --now nfs-server")
+            .ok();
+        b.sh("echo 192.0.2.1:/srv/export /srv/shared nfs4 noauto >>/etc/fstab; mount /srv/shared")
+            .ok();
+        [a, b]
+    }
+
+    /// Hosts `a` and `b`, set up for migration. Each also has a page store: `s1` and `s2`.
+    pub fn two_hosts(&self, release: Release) -> [Host; 2] {
+        let [a, b] = self.two_hosts_without_yagura(release);
         on_both(&a, &b, |host| host.install_package(&self.package));
 
         let enrol = "cd /etc/yagura; yagura enrol a --out host.pem; yagura enrol s1 --store --out store.pem
@@ -63,12 +78,6 @@ impl KvmLab {
         a.download("tar -cC /tmp/b host.pem store.pem", &certificates);
         b.upload(&certificates, "tar -xC /etc/yagura");
 
-        // As on a small site, the NFS server is itself a KVM host, and uses the files directly.
-        a.sh("echo /srv/export /srv/shared none bind >>/etc/fstab; mount /srv/shared
-              systemctl enable --now nfs-server")
-            .ok();
-        b.sh("echo 192.0.2.1:/srv/export /srv/shared nfs4 noauto >>/etc/fstab; mount /srv/shared")
-            .ok();
         on_both(&a, &b, |host| {
             host.sh(&format!(
                 "echo '{CONFIG}' >>/etc/yagura/daemon.toml; {SHARED_RAM}
