@@ -17,7 +17,7 @@ use tokio::time::{Instant, sleep, timeout_at};
 use yagura_migration::protocol::{self, PendingMigration};
 use yagura_vmm::{RunState, VmDir, Vmm};
 
-use crate::features::scheduling;
+use crate::features::{migration, scheduling};
 use crate::host::config::VMS;
 use crate::host::error::{About, Error};
 use crate::host::state_lock::{MAX_KEEPER_TIME, STATE_LOCK};
@@ -57,10 +57,13 @@ pub async fn run_keeper(state_dir: &Path) -> io::Result<()> {
 /// Returns whether all VMs are recovered, so that none waits for the daemon any more.
 async fn recover_all(state_dir: &Path) -> io::Result<bool> {
     let journal = MigrationJournal::open(state_dir).map_err(io::Error::other)?;
+    // The daemon may have failed before it got to this.
+    migration::move_pauses_to_their_journal(&state_dir.join(VMS), &journal)
+        .map_err(io::Error::other)?;
     let (deadline, mut recoveries) = (Instant::now() + MAX_KEEPER_TIME, JoinSet::new());
     for found in fs::read_dir(state_dir.join(VMS))? {
         let (dir, journal) = (VmDir(found?.path()), journal.clone());
-        // Only a recovery that has run out of time is retried.
+        // A step that fails is not retried.
         recoveries.spawn(async move { recover(&dir, journal, deadline).await.unwrap_or(true) });
     }
     Ok(!recoveries.join_all().await.contains(&false))
@@ -68,7 +71,7 @@ async fn recover_all(state_dir: &Path) -> io::Result<bool> {
 
 /// Returns whether the VM is recovered. Nothing that it starts goes on after the deadline.
 async fn recover(dir: &VmDir, journal: MigrationJournal, deadline: Instant) -> Result<bool, Error> {
-    let (record, entries) = (Record::load(dir)?, PauseJournal::open(dir)?);
+    let (record, entries) = (Record::load(dir)?, PauseJournal::of(dir));
     let is_outgoing = matches!(record.migration, Some(PendingMigration::Out(_)));
     if entries.is_empty() && !is_outgoing && !scheduling::has_held_processes(dir) {
         return Ok(true);
@@ -79,7 +82,7 @@ async fn recover(dir: &VmDir, journal: MigrationJournal, deadline: Instant) -> R
     let (vmm, _events) = connected.about(&record.spec.name)?;
     let pauses = Arc::new(Pauses::new(vmm.clone(), entries));
 
-    if let Some(migration) = record.migration.clone() {
+    if let Some(pending) = record.migration.clone() {
         let (vmm, pauses, name) = (vmm.clone(), pauses.clone(), record.spec.name.clone());
         let roll_back = move || {
             let undo = async {
@@ -90,7 +93,7 @@ async fn recover(dir: &VmDir, journal: MigrationJournal, deadline: Instant) -> R
             let late = Error::Timeout { vm: name.clone(), timeout: MAX_KEEPER_TIME, awaited };
             Ok(block_on(timeout_at(deadline, undo)).map_err(|_| late)?.about(&name)?)
         };
-        let work = move || protocol::roll_back_without_daemon(&journal, &migration, roll_back);
+        let work = move || protocol::roll_back_without_daemon(&journal, &pending, roll_back);
         let _ = spawn_blocking(work).await;
     }
     let rest = async {

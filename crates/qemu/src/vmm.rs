@@ -121,7 +121,6 @@ impl Vmm for Qemu {
             "paused" => RunState::Paused,
             "prelaunch" => RunState::NotStarted,
             "shutdown" => RunState::ShutDown,
-            "inmigrate" => RunState::Incoming,
             "postmigrate" => RunState::Migrated,
             _ if status.ends_with("-error") => RunState::Fault(status),
             _ => RunState::Other(status),

@@ -17,8 +17,6 @@ pub enum RunState {
     NotStarted,
     /// The guest has powered off or, while reboots are deferred, asked for a reset.
     ShutDown,
-    /// The hypervisor is loading an incoming migration.
-    Incoming,
     /// Paused after an outgoing migration.
     Migrated,
     /// Paused by a disk or KVM error, with the hypervisor's name for that state.
@@ -34,7 +32,6 @@ impl fmt::Display for RunState {
             Self::Paused => "paused",
             Self::NotStarted => "not started yet",
             Self::ShutDown => "shut down",
-            Self::Incoming => "being loaded from a migration",
             Self::Migrated => "paused after a migration",
             Self::Fault(name) | Self::Other(name) => return write!(f, "in the state {name}"),
         })

@@ -87,7 +87,7 @@ async fn connect(
     let future_transport = record.adopted.as_ref().map(|_| Transport::Serial(dir.serial_link()));
     let transport = record.transport(&dir).or(future_transport);
     let machine = Machine {
-        pauses: Pauses::new(vmm.clone(), PauseJournal::open(&dir)?),
+        pauses: Pauses::new(vmm.clone(), PauseJournal::of(&dir)),
         link: transport.map(|transport| Link::start(&name, transport, config.proxy)),
         config,
         name,

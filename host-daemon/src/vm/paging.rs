@@ -172,7 +172,7 @@ impl Paging {
         }
     }
 
-    /// Call only once this host certainly owns the vm. Other hosts have used no epoch above
+    /// Call only once this host certainly owns the VM. Other hosts have used no epoch above
     /// `epoch`.
     pub fn start_evicting(&self, epoch: u32) -> Result<(), Error> {
         let vm = &self.machine;

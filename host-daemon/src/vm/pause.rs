@@ -1,5 +1,5 @@
-//! Pauses a VM and resumes it. Every pause is journaled first, and [`Pauses::resume_guest`] is the
-//! only function that resumes a VM, in the daemon and in the keeper.
+//! Pauses a VM and resumes it. Every pause that Yagura will end is journaled first, and
+//! [`Pauses::resume_guest`] is the only function that resumes a VM, in the daemon and in the keeper.
 
 use std::convert::Infallible;
 use std::sync::Arc;
@@ -45,16 +45,22 @@ impl Pauses {
 
     /// Ends the pause with this reason, if the journal has one.
     pub async fn resume(&self, reason: Reason) -> Result<()> {
-        if self.journal.contains(reason) { self.resume_guest(reason).await } else { Ok(()) }
+        if self.journal.contains(reason) { self.end(reason).await } else { Ok(()) }
     }
 
-    /// The entry is removed last, so that a crash cannot leave the guest paused.
-    async fn resume_guest(&self, reason: Reason) -> Result<()> {
+    /// Resumes the guest, unless it runs or has also stopped for another reason.
+    async fn end(&self, reason: Reason) -> Result<()> {
         if reason.explains(&self.vmm.state().await?) {
-            self.vmm.resume().await?;
+            return self.resume_guest(reason).await;
         }
         self.journal.remove(reason);
         Ok(())
+    }
+
+    /// For a pause that is certainly ours. Its entry is removed last, so that a crash cannot leave
+    /// the guest paused.
+    pub async fn resume_guest(&self, reason: Reason) -> Result<()> {
+        self.vmm.resume().await.map(|()| self.journal.remove(reason))
     }
 
     /// Ends the brief pauses that a dead daemon has left.
@@ -97,7 +103,7 @@ impl PauseGuard<'_> {
     /// Does nothing unless [`Self::pause`] has paused the VM.
     pub async fn resume(&mut self) -> Result<()> {
         if let Some(reason) = *self.reason {
-            self.pauses.resume_guest(reason).await?;
+            self.pauses.end(reason).await?;
             *self.reason = None;
         }
         Ok(())

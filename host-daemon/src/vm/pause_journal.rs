@@ -24,6 +24,7 @@ pub enum Reason {
 }
 
 impl Reason {
+    const ALL: [Self; 4] = [Self::Boot, Self::Watch, Self::Signals, Self::Migration];
     /// The pauses that last only a moment, and that anyone who finds them may end.
     pub const BRIEF: [Self; 2] = [Self::Watch, Self::Signals];
 
@@ -43,56 +44,57 @@ impl Reason {
             // The guest may also have reset itself just as it was being paused.
             RunState::NotStarted => true,
             RunState::Paused => self != Self::Boot,
-            RunState::Migrated | RunState::Incoming => self == Self::Migration,
+            RunState::Migrated => self == Self::Migration,
             _ => false,
         }
     }
 }
 
-pub struct PauseJournal(PathBuf);
+pub struct PauseJournal(VmDir);
 
 impl PauseJournal {
-    pub fn open(dir: &VmDir) -> Result<Self, Error> {
-        let journal = Self(Self::folder(dir));
-        fs::create_dir_all(&journal.0).at(&journal.0)?;
-        // Release 0.2.0 kept these two entries beside the record.
-        for (name, reason) in [("held", Reason::Boot), ("paused", Reason::Watch)] {
-            let file = dir.0.join(name);
-            if file.exists() {
-                fs::rename(&file, journal.path(reason)).at(&file)?;
-            }
-        }
-        Ok(journal)
-    }
-
-    /// Once the hypervisor has exited, so that no entry applies to the VM's next run.
-    pub fn discard(dir: &VmDir) {
-        let _ = fs::remove_dir_all(Self::folder(dir));
-    }
-
-    fn folder(dir: &VmDir) -> PathBuf {
-        dir.0.join("pauses")
+    pub fn of(dir: &VmDir) -> Self {
+        Self(dir.clone())
     }
 
     fn path(&self, reason: Reason) -> PathBuf {
-        self.0.join(reason.file_name())
+        self.0.0.join("pauses").join(reason.file_name())
+    }
+
+    /// Also where release 0.1.0 kept two of the entries. They are read in place, since moving them
+    /// would fail on a full disk.
+    fn paths(&self, reason: Reason) -> impl Iterator<Item = PathBuf> {
+        let older = match reason {
+            Reason::Boot => Some("held"),
+            Reason::Watch => Some("paused"),
+            Reason::Signals | Reason::Migration => None,
+        };
+        [self.path(reason)].into_iter().chain(older.map(|name| self.0.0.join(name)))
     }
 
     pub fn add(&self, reason: Reason) -> Result<(), Error> {
-        File::create(self.path(reason)).map(drop).at(&self.path(reason))
+        let path = self.path(reason);
+        // If the folder is missing after this, creating the entry reports it.
+        let _ = fs::create_dir(path.with_file_name(""));
+        File::create(&path).map(drop).at(&path)
     }
 
     pub fn contains(&self, reason: Reason) -> bool {
-        self.path(reason).exists()
+        self.paths(reason).any(|path| path.exists())
     }
 
     pub fn is_empty(&self) -> bool {
-        fs::read_dir(&self.0).is_ok_and(|mut entries| entries.next().is_none())
+        !Reason::ALL.into_iter().any(|reason| self.contains(reason))
     }
 
     /// Gives up a pause without resuming the guest.
     pub fn remove(&self, reason: Reason) {
-        let _ = fs::remove_file(self.path(reason));
+        self.paths(reason).for_each(|path| _ = fs::remove_file(path));
+    }
+
+    /// Once the hypervisor has exited, so that no entry applies to the VM's next run.
+    pub fn clear(&self) {
+        Reason::ALL.into_iter().for_each(|reason| self.remove(reason));
     }
 }
 
@@ -101,15 +103,15 @@ mod tests {
     use super::*;
 
     #[test]
-    fn the_marker_files_of_release_0_2_0_become_entries_once() {
+    fn the_marker_files_of_release_0_1_0_count_as_entries() {
         let folder = tempfile::tempdir().unwrap();
         let dir = VmDir(folder.path().into());
         ["held", "paused"].iter().for_each(|name| fs::write(dir.0.join(name), "").unwrap());
-        let journal = PauseJournal::open(&dir).unwrap();
-        let all = [Reason::Boot, Reason::Watch, Reason::Signals, Reason::Migration];
-        assert_eq!(all.map(|reason| journal.contains(reason)), [true, true, false, false]);
+        let journal = PauseJournal::of(&dir);
+        journal.add(Reason::Migration).unwrap();
+        assert_eq!(Reason::ALL.map(|reason| journal.contains(reason)), [true, true, false, true]);
 
-        all.into_iter().for_each(|reason| journal.remove(reason));
-        assert!(PauseJournal::open(&dir).unwrap().is_empty());
+        journal.clear();
+        assert!(journal.is_empty());
     }
 }

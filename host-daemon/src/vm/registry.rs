@@ -162,7 +162,7 @@ impl Registry {
                 *has_duplicate,
             );
         }
-        PauseJournal::discard(dir);
+        PauseJournal::of(dir).clear();
         record.mark_stopped(dir, why);
         self.set(Entry::Down(record.into()));
     }

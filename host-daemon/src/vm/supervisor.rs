@@ -139,11 +139,13 @@ async fn reboot(vm: &Vm) -> Result<(), Error> {
     vm.sessions.revoke_all("the guest rebooted");
     vm.reset_link();
     let _no_new_mappings = vm.sessions.reclaim().await;
+    // There is no entry yet if the VM's own arguments defer its reboots.
+    let _ = vm.pauses.journal.add(Reason::Boot);
     vm.vmm.defer_reboots(false).await.about(vm.name())?;
     vm.vmm.finish_deferred_reboot().await.about(vm.name())?;
     match before {
         State::Paused { .. } => vm.pauses.journal.remove(Reason::Boot),
-        _ => vm.pauses.resume(Reason::Boot).await.about(vm.name())?,
+        _ => vm.pauses.resume_guest(Reason::Boot).await.about(vm.name())?,
     }
     *lock(&vm.state) = before;
     Ok(())

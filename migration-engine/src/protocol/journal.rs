@@ -48,7 +48,7 @@ pub struct Outgoing {
     pub to: String,
     /// Whether the destination may be waiting for a verdict.
     pub awaited: bool,
-    /// Only set in an entry from release 0.2.0, until the daemon has moved it to the VM's pause
+    /// Only set in an entry from release 0.1.0, until the daemon has moved it to the VM's pause
     /// journal.
     pub resume: bool,
     /// The pages to delete from stores if the VM stays on this host.
@@ -89,7 +89,7 @@ impl PendingMigration {
 
 impl Outgoing {
     /// The first entry of a migration. `before` is how the VM is split on the source, and `after`
-    /// how it will be on the destination. If it is split on both, it keeps its space and its
+    /// how it will be on the destination. If both have the same space, the VM keeps its
     /// stores, which come first in `after`. The source sends pages under `epoch`.
     pub fn new(
         vm: &str,
@@ -97,9 +97,10 @@ impl Outgoing {
         (before, after): (Option<&Split>, Option<&Split>),
         epoch: u32,
     ) -> Self {
+        let kept = before.filter(|before| after.is_some_and(|after| after.space == before.space));
         // The deletion may run much later, while the VM still uses the same space in its old
         // stores.
-        let sent = after.map(|after| match before {
+        let sent = after.map(|after| match kept {
             Some(before) => PendingDeletes {
                 space: after.space.clone(),
                 forget: after.stores[before.stores.len()..].into(),
@@ -115,7 +116,7 @@ impl Outgoing {
             resume: false,
             sent,
             had: before.map(PendingDeletes::all),
-            hands_over: before.is_some() && after.is_some(),
+            hands_over: kept.is_some(),
         }
     }
 

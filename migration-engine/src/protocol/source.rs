@@ -144,12 +144,13 @@ impl<H: Host> Source<'_, H> {
             return Ok(());
         }
         self.migration.progress.check().map_err(|error| self.migration.error(error))?;
+        // A VM that another program has paused stays paused, on either host.
+        let is_running = self.vm.is_running()?;
         // A write that fails may still have reached the disk, so the phase is entered either way.
         (self.finalizer.entry.phase, self.finalizer.entry.awaited) = (SourcePhase::Stopped, true);
         self.finalizer.save()?;
         self.vm.suspend_eviction();
-        // A VM that another program has paused stays paused, on either host.
-        if self.vm.is_running()? { self.vm.record_pause() } else { Ok(()) }
+        if is_running { self.vm.record_pause() } else { Ok(()) }
     }
 
     /// Sends the commit until the destination answers it.

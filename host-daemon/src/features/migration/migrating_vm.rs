@@ -41,7 +41,11 @@ impl MigratingVm for LocalVm {
 
     fn resume(&self) -> Result<(), ResumeError> {
         let vm = &self.0;
-        let resumed = block_on(vm.pauses.resume(Reason::Migration));
+        // Nobody else can have stopped an incoming guest, and a query would lengthen its downtime.
+        let resumed = match vm.is_incoming() && self.has_recorded_pause() {
+            true => block_on(vm.pauses.resume_guest(Reason::Migration)),
+            false => block_on(vm.pauses.resume(Reason::Migration)),
+        };
         let is_refused = matches!(resumed, Err(yagura_vmm::Error::Refused(_)))
             && block_on(vm.vmm.state()).is_ok_and(|state| state == RunState::Paused);
         let kind = if is_refused { ResumeError::Refused } else { ResumeError::Unknown };

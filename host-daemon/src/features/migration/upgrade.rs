@@ -1,4 +1,4 @@
-//! Takes over the migrations that release 0.2.0 has left unfinished.
+//! Takes over the migrations that release 0.1.0 has left unfinished.
 
 use std::fs;
 use std::path::Path;
@@ -18,7 +18,7 @@ use crate::vm::record::Record;
 pub fn move_pauses_to_their_journal(vms: &Path, journal: &MigrationJournal) -> Result<(), Error> {
     for found in fs::read_dir(vms).at(vms)? {
         let dir = VmDir(found.at(vms)?.path());
-        let record_pause = || PauseJournal::open(&dir)?.add(Reason::Migration);
+        let record_pause = || PauseJournal::of(&dir).add(Reason::Migration);
         // An unreadable record or entry is reported by those who need it.
         match Record::load(&dir).ok().and_then(|record| record.migration) {
             Some(PendingMigration::Out(id)) => {
@@ -48,7 +48,7 @@ mod tests {
     use super::*;
 
     #[test]
-    fn a_migration_of_release_0_2_0_still_resumes_its_vm_and_only_once() {
+    fn a_migration_of_release_0_1_0_still_resumes_its_vm_and_only_once() {
         let fixtures = Path::new(env!("CARGO_MANIFEST_DIR")).join("fixtures");
         for (entry, migration) in [("a1.out", r#""out": "a1""#), ("b2.in", r#""in": "b2""#)] {
             let state = tempfile::tempdir().unwrap();
@@ -60,7 +60,7 @@ mod tests {
             let record = fs::read_to_string(fixtures.join("vm-format-1-split.json")).unwrap();
             fs::write(dir.0.join("vm.json"), record.replace(r#""out": "a1""#, migration)).unwrap();
 
-            let pauses = PauseJournal::open(&dir).unwrap();
+            let pauses = PauseJournal::of(&dir);
             for is_first in [true, false] {
                 move_pauses_to_their_journal(&vms, &journal).unwrap();
                 assert_eq!(pauses.contains(Reason::Migration), is_first, "{entry}");

@@ -29,7 +29,7 @@ const FORMAT: u32 = 1;
 #[derive(Clone, PartialEq, Deserialize, Serialize)]
 struct Entry {
     mailbox: Mailbox,
-    /// Only set in a journal from release 0.2.0, until it is moved to the VM's pause journal.
+    /// Only set in a journal from release 0.1.0, until it is moved to the VM's pause journal.
     paused: bool,
     stopped: Vec<TargetTask>,
 }

@@ -142,7 +142,7 @@ fn start(
     fs::create_dir(&dir.0).at(&dir.0)?;
     record.save(dir)?;
     if incoming.is_none() {
-        PauseJournal::open(dir)?.add(Reason::Boot)?;
+        PauseJournal::of(dir).add(Reason::Boot)?;
     }
     yagura_guest_ram::create_file(ram_file, spec.memory_bytes()).about(&name)?;
 
