@@ -40,7 +40,7 @@ pub type PageMeta = yagura_api::peer::Page;
 pub enum Error {
     #[error(transparent)]
     Ram(#[from] yagura_guest_ram::Error),
-    #[error("cannot {0}: {1}")]
+    #[error("cannot {}: {}", .0, yagura_wire::os_error::with_remedy(.1))]
     Io(&'static str, io::Error),
     #[error("store {0}: {1}")]
     Store(String, yagura_page_store::Error),

@@ -38,11 +38,10 @@ pub fn run(Args { name, store, out, authority }: Args, format: Format) -> Result
     identity::save(&out, &pem).map_err(|error| {
         anyhow!("cannot write {}: {error}. Name another file with --out.", out.display())
     })?;
-    let text = format!(
-        "wrote {}, signed by the CA in {}. Install it on {name} as {install_path}",
-        out.display(),
-        authority.display()
-    );
+    let mut text = format!("wrote {}, signed by the CA in {}", out.display(), authority.display());
+    if out != std::path::Path::new(install_path) {
+        text += &format!(". Install it on {name} as {install_path}");
+    }
     format.report(&json!({ "name": name, "path": out, "authority": authority }), text)
 }
 

@@ -270,6 +270,13 @@ fn meter(run_dir: &Path, vm: &str) -> std::process::Command {
     command
 }
 
+/// Reads a file that the user has named.
+fn read_file(file: &Path) -> Result<Vec<u8>> {
+    yagura_wire::file::read(file).map_err(|error| {
+        anyhow::anyhow!("{}: {}", file.display(), yagura_wire::os_error::with_remedy(&error))
+    })
+}
+
 /// Runs a client command's future on this thread.
 fn block_on<T, E: Into<anyhow::Error>>(future: impl Future<Output = Result<T, E>>) -> Result<T> {
     let runtime = tokio::runtime::Builder::new_current_thread().enable_all().build()?;

@@ -112,9 +112,6 @@ fn parse_rate(text: &str) -> Result<Size, String> {
 }
 
 pub async fn migrate(args: Migrate, run_dir: &Path, format: Format) -> Result<()> {
-    let read = |file: &PathBuf| {
-        yagura_wire::file::read(file).map_err(|error| anyhow!("{}: {error}", file.display()))
-    };
     // To the daemon, zero means the default.
     let micros = |span: Option<TimeSpan>| span.map_or(0, |span| (span.0.as_micros() as u64).max(1));
     let request = MigrateRequest {
@@ -124,7 +121,12 @@ pub async fn migrate(args: Migrate, run_dir: &Path, format: Format) -> Result<()
         stores: args.store,
         replicas: args.replicas,
         protect: args.protect,
-        policy_contents: args.policy.as_ref().map(read).transpose()?.unwrap_or_default(),
+        policy_contents: args
+            .policy
+            .as_deref()
+            .map(crate::read_file)
+            .transpose()?
+            .unwrap_or_default(),
         policy_path: args
             .policy
             .map(std::path::absolute)

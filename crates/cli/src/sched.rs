@@ -34,7 +34,8 @@ pub enum Command {
     /// Show the current scheduling policy, and the host CPU time used by the guest processes that
     /// it matches
     Status {
-        /// List every guest process, not only those that the policy matches
+        /// List every guest process, not only those that the policy refers to. An [[idle]] rule
+        /// refers to all processes
         #[arg(long)]
         all: bool,
     },
@@ -51,15 +52,11 @@ pub struct Target {
     process: String,
 }
 
-fn read(file: &Path) -> Result<Vec<u8>> {
-    yagura_wire::file::read(file).map_err(|error| anyhow!("{}: {error}", file.display()))
-}
-
 pub async fn run(command: Command, run_dir: &Path, format: Format) -> Result<()> {
     let client = async || yagura_api::connect(run_dir).await;
     match command {
         Command::Check { file } => {
-            let policy = Policy::parse(&file, &read(&file)?)
+            let policy = Policy::parse(&file, &crate::read_file(&file)?)
                 .map_err(|error| anyhow!(printable(&error.to_string())))?;
             let text =
                 format!("{} is valid, with a quantum of {:?}", file.display(), policy.quantum());
@@ -70,7 +67,7 @@ pub async fn run(command: Command, run_dir: &Path, format: Format) -> Result<()>
         }
         Command::Apply { file, dry_run } => {
             let request = ApplyPolicyRequest {
-                contents: read(&file)?,
+                contents: crate::read_file(&file)?,
                 path: std::path::absolute(&file)?.display().to_string(),
                 dry_run,
             };

@@ -2,7 +2,7 @@
 
 use std::path::{Path, PathBuf};
 
-use anyhow::{Result, anyhow};
+use anyhow::Result;
 use serde_json::json;
 use yagura_api::{
     Error, ListVmsRequest, ResolveRequest, ShowVmRequest, StartVmRequest, StopVmRequest, Vm,
@@ -67,8 +67,7 @@ pub async fn run(command: Command, run_dir: &Path, format: Format) -> Result<()>
     let mut client = yagura_api::connect(run_dir).await?;
     match command {
         Command::Start { file } => {
-            let contents =
-                yagura_wire::file::read(&file).map_err(|e| anyhow!("{}: {e}", file.display()))?;
+            let contents = crate::read_file(&file)?;
             let path = std::path::absolute(&file)?.display().to_string();
             let vm =
                 client.start_vm(StartVmRequest { path, contents }).await.map_err(Error::from)?;

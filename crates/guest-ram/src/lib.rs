@@ -75,6 +75,6 @@ pub enum Error {
         "cannot read QEMU's memory: {0}. Run the daemon as root, or as QEMU's user with ptrace allowed. See `yagura doctor`"
     )]
     Process(io::Error),
-    #[error("RAM file {path}: {source}")]
+    #[error("RAM file {path}: {source}. Check the file, and the free space on its file system")]
     File { path: PathBuf, source: io::Error },
 }

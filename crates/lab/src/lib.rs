@@ -30,7 +30,7 @@ pub use programs::{cache_dir, find_program};
 
 #[derive(Debug, thiserror::Error)]
 pub enum Error {
-    #[error("{0}: {1}")]
+    #[error("{}: {}", .0.display(), yagura_wire::os_error::with_remedy(.1))]
     Io(PathBuf, io::Error),
     #[error(transparent)]
     Api(#[from] yagura_api::Error),

@@ -41,7 +41,7 @@ pub enum Error {
     NotQemu(String),
     #[error("QEMU failed to start: {0}")]
     Failed(String),
-    #[error("QEMU refused {command}: {reason}")]
+    #[error("QEMU refused {command}: {reason}. See QEMU's log for this VM")]
     Refused { command: String, reason: String },
     #[error(
         "QEMU does not answer on its monitor socket. A monitor serves one client at a time, so check that no other program is connected"

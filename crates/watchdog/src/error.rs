@@ -10,7 +10,7 @@ pub enum Error {
     Fault(#[from] yagura_walk::Fault),
     #[error(transparent)]
     Ram(#[from] yagura_guest_ram::Error),
-    #[error("cannot {0}: {1}")]
+    #[error("cannot {}: {}", .0, yagura_wire::os_error::with_remedy(.1))]
     Io(&'static str, io::Error),
     #[error(
         "the guest kernel reports more {0} than a watch supports. If the guest is trustworthy, \

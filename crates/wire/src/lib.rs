@@ -9,6 +9,7 @@ pub mod frame;
 pub mod hold;
 pub mod mirror;
 pub mod mux;
+pub mod os_error;
 pub mod peer;
 pub mod queue;
 mod raw;

@@ -12,7 +12,7 @@ use yagura_migration::protocol;
 pub enum Error {
     #[error(transparent)]
     File(#[from] FileError),
-    #[error("{0}: {1}")]
+    #[error("{}: {}", .0.display(), yagura_wire::os_error::with_remedy(.1))]
     Io(PathBuf, io::Error),
     #[error("cannot serve: {0}. Check the daemon's log and its resource limits, and restart it")]
     Serve(io::Error),

@@ -179,8 +179,8 @@ impl Registry {
         tokio::spawn(async move {
             let vm = supervisor.vm.clone();
             let mut features = JoinSet::new();
-            for feature in registry.features.iter().cloned() {
-                let vm = vm.clone();
+            for feature in &registry.features {
+                let (feature, vm) = (feature.clone(), vm.clone());
                 features.spawn(async move { feature.run(&vm).await });
             }
             let why = supervisor.run().await;

@@ -127,8 +127,8 @@ pub fn route_cwd(number: i64, args: &Args) -> Option<Result<i64>> {
             set_guest_cwd(path);
             0
         })),
-        // SAFETY: the tool's own call.
         Location::Host => {
+            // SAFETY: the tool's own call.
             Some(unsafe { host_syscall(number, *args) }.inspect(|_| set_guest_cwd(Vec::new())))
         }
         Location::Hidden => Some(Err(Errno::NOENT)),
