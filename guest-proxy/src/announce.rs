@@ -23,7 +23,8 @@ fn make_dir() -> io::Result<()> {
     let dir = fs::symlink_metadata(DIR)?;
     if !dir.is_dir() || dir.uid() != 0 || dir.mode() & 0o022 != 0 {
         return Err(io::Error::other(format!(
-            "{DIR} must be a directory that root owns and that only root can write to"
+            "{DIR} must be a directory that root owns and that only root can write to. \
+             Correct its owner and permissions"
         )));
     }
     Ok(())

@@ -66,10 +66,7 @@ pub enum Error {
     Protocol(&'static str),
     #[error("the page table is unusable: {0}")]
     Table(String),
-    #[error(
-        "cannot evict pages to make room for a page: {0}. Give the VM another store with `yagura \
-         store add`"
-    )]
+    #[error("cannot evict pages to make room for a page: {0}")]
     NoRoom(String),
     #[error(
         "the migration does not converge: even when throttled, the guest writes faster than its \

@@ -99,12 +99,22 @@ impl Table {
                 table.finish_replacing();
                 Ok(table)
             }
-            [MAGIC, FORMAT, _] => Err(Error::Table("its size does not match the RAM file".into())),
+            [MAGIC, FORMAT, _] => Err(Error::Table(
+                "its size does not match the RAM file. \
+                 Restore the file if it was replaced. Otherwise run `yagura vm stop VM --force`, \
+                 and start the VM from its disks"
+                    .into(),
+            )),
             [MAGIC, format, _] => Err(Error::Table(format!(
                 "the file has format {format}, but only format {FORMAT} is supported. Run the \
                  release of Yagura that wrote it"
             ))),
-            _ => Err(Error::Table("the file is not a Yagura page table".into())),
+            _ => Err(Error::Table(
+                "the file is not a Yagura page table. Restore the file if \
+                 it was replaced. Otherwise run `yagura vm stop VM --force`, and start the VM \
+                 from its disks"
+                    .into(),
+            )),
         }
     }
 

@@ -64,7 +64,10 @@ pub enum ManualHoldError {
     ScanIncomplete,
     #[error("the VM has no such process. `yagura ps` lists its processes")]
     NoSuchProcess,
-    #[error("init, kernel threads, qemu-ga and Yagura's own processes are never held")]
+    #[error(
+        "init, kernel threads, qemu-ga and Yagura's own processes are never held. Choose \
+         another process from `yagura ps`"
+    )]
     Exempt,
     #[error(
         "no matching process is held by `yagura hold`. `yagura sched status` shows what is held"

@@ -94,7 +94,11 @@ fn run_steps(lab: &Lab) -> Result<()> {
             "The host's bpftool lists the eBPF programs that execsnoop has loaded in the guest",
         )?;
         let status = on_host(lab, &["bpftool", "prog", "list"])?.status()?;
-        ensure!(status.success(), "bpftool failed");
+        ensure!(
+            status.success(),
+            "bpftool failed. See its error above, and check the host \
+             with `yagura doctor`."
+        );
         Ok(())
     })();
     kill_process(Pid::from_child(&snoop), Signal::INT)?;

@@ -47,7 +47,10 @@ pub const PAGE: u64 = 4096;
 
 #[derive(Debug, thiserror::Error)]
 pub enum Error {
-    #[error("{len} bytes at guest address {address:#x} are not RAM")]
+    #[error(
+        "{len} bytes at guest address {address:#x} are not RAM. Try again. If this \
+         persists, the guest's kernel may be damaged"
+    )]
     NotRam { address: u64, len: u64 },
     #[error(
         "the memory layout does not fit the RAM file. Check that the file is a complete copy of \

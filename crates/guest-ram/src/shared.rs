@@ -70,7 +70,13 @@ pub struct EvictionGuard<'a>(RwLockReadGuard<'a, Option<Weak<dyn Pager>>>);
 
 impl EvictionGuard<'_> {
     fn pager(&self) -> Result<Option<Arc<dyn Pager>>, Error> {
-        let gone = || Error::Unavailable("the VM is no longer being paged".into());
+        let gone = || {
+            Error::Unavailable(
+                "the VM is no longer being paged. Check its state \
+                 with `yagura vm list`, and try again"
+                    .into(),
+            )
+        };
         self.0.as_ref().map(|pager| pager.upgrade().ok_or_else(gone)).transpose()
     }
 }

@@ -11,9 +11,15 @@ pub enum Error {
          may run another operating system. Try again once Linux has booted"
     )]
     NoKernel,
-    #[error("Yagura does not support {capability} for a {system} guest")]
+    #[error(
+        "Yagura does not support {capability} for a {system} guest. See introspection.md \
+         in the manual for the supported guests"
+    )]
     Unsupported { system: &'static str, capability: Capability },
-    #[error("{purpose} needs a {needed} guest, but this guest runs {system}")]
+    #[error(
+        "{purpose} needs a {needed} guest, but this guest runs {system}. See \
+         introspection.md in the manual for the supported guests"
+    )]
     WrongSystem { purpose: &'static str, needed: &'static str, system: &'static str },
     /// The kernel's description of its own symbols or types is absent or damaged.
     #[error(transparent)]

@@ -139,7 +139,8 @@ mod tests {
         assert!(os.log().is_ok());
         assert_eq!(
             os.processes().err().unwrap().to_string(),
-            "Yagura does not support listing processes for a Windows guest"
+            "Yagura does not support listing processes for a Windows guest. See introspection.md \
+             in the manual for the supported guests"
         );
         assert!(matches!(
             os.meter(),
@@ -150,6 +151,10 @@ mod tests {
     #[test]
     fn another_system_is_refused_where_linux_is_needed() {
         let error = linux::Linux::require(Arc::new(LogOnly), "a watch").err().unwrap();
-        assert_eq!(error.to_string(), "a watch needs a Linux guest, but this guest runs Windows");
+        assert_eq!(
+            error.to_string(),
+            "a watch needs a Linux guest, but this guest runs Windows. See introspection.md in the \
+             manual for the supported guests"
+        );
     }
 }

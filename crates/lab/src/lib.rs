@@ -57,7 +57,7 @@ pub enum Error {
     BadName(String),
     #[error("the lab has no node called {0}. Its hosts are {hosts}, and its stores are {stores}", hosts = HOSTS.join(" and "), stores = STORES.join(" and "))]
     NoNode(String),
-    #[error("{node} did not start: {log}")]
+    #[error("{node} did not start: {log}\nFix that cause, and run the command again")]
     NodeFailed { node: String, log: String },
     #[error(
         "{0}: the lab already has a guest of this name. Use another name, or remove that guest \
@@ -66,7 +66,10 @@ pub enum Error {
     Exists(String),
     #[error("{0}: the lab has no running guest of this name. Boot one with `yagura lab up {0}`")]
     NoGuest(String),
-    #[error("{name}: the guest did not come up. The end of its console:\n{console}")]
+    #[error(
+        "{name}: the guest did not come up. Fix the cause, and run `yagura lab up` again. \
+         The end of its console:\n{console}"
+    )]
     NoAnswer { name: String, console: String },
     #[error(
         "{0}: the guest does not answer; it may be paused, hung or rebooting. See `yagura vm \

@@ -46,7 +46,7 @@ pub enum Error {
          report a bug"
     )]
     MalformedReply,
-    #[error("libvirt: {message}")]
+    #[error("libvirt: {message}. Check the domain with `virsh`, and see libvirt's log")]
     Refused { code: u32, message: String },
     #[error(
         "cannot find the domain's QEMU process from the pid file {0}. The daemon must share libvirt's PID namespace and /run"

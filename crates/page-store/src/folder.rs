@@ -117,7 +117,9 @@ impl Folder {
         {
             true => Ok(self.path.join(space).with_extension(EXTENSION)),
             false => Err(Error::Refused(
-                "invalid space name: expected 1 to 64 letters and digits".into(),
+                "invalid space name: expected 1 to 64 letters and digits. This is a bug in \
+                 Yagura; please report it"
+                    .into(),
             )),
         }
     }

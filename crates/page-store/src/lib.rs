@@ -35,16 +35,23 @@ pub struct Key {
 
 #[derive(Debug, thiserror::Error)]
 pub enum Error {
-    #[error("the store is full")]
+    #[error(
+        "the store is full. Give the VM another store, or raise this store's capacity. \
+         See stalled.md in the manual"
+    )]
     Full,
     /// Lists at least one of the missing pages, but maybe not all.
-    #[error("the store does not have page {}", .0.first().unwrap_or(&0))]
+    #[error("the store does not have page {}. Check that it runs with its previous --dir and \
+        --save-dir. See stalled.md in the manual", .0.first().unwrap_or(&0))]
     Missing(Vec<u64>),
-    #[error("the store has lost this VM's pages, or never had room reserved for them")]
+    #[error(
+        "the store has lost this VM's pages, or never had room reserved for them. Check \
+         that it runs with its previous --dir and --save-dir. See stalled.md in the manual"
+    )]
     Unknown,
     #[error("{0}")]
     Refused(String),
-    #[error("{0}")]
+    #[error("{0}. The store must be running, and reachable from this host")]
     Unreachable(#[from] yagura_api::channel::Error),
 }
 

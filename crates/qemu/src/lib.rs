@@ -39,7 +39,10 @@ pub enum Error {
          emulator"
     )]
     NotQemu(String),
-    #[error("QEMU failed to start: {0}")]
+    #[error(
+        "QEMU failed to start: {0}\nCorrect the VM file, or check the host with `yagura \
+         doctor`"
+    )]
     Failed(String),
     #[error("QEMU refused {command}: {reason}. See QEMU's log for this VM")]
     Refused { command: String, reason: String },
@@ -54,7 +57,10 @@ pub enum Error {
     Timeout(std::time::Duration, String),
     #[error("QEMU closed its monitor connection. It has probably exited; see `yagura vm list`")]
     Closed,
-    #[error("QEMU cannot migrate the device state: {0}")]
+    #[error(
+        "QEMU cannot migrate the device state: {0}. See QEMU's log for this VM on both \
+         hosts"
+    )]
     Migration(String),
     #[error(
         "timed out waiting for the guest to release its vhost-user vsock device, which cannot be \

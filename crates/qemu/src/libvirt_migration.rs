@@ -68,7 +68,13 @@ pub async fn try_migration_socket(domain: &Domain, qemu: &Process) -> Result<(),
         let written = inject_with(qemu.pid(), libc::SYS_write, |at| ([qemu_fd, at, 1, 0], [0]));
         qemu.close(qemu_fd).and(written.map(drop))
     };
-    let denied = |error| io::Error::other(format!("cannot write to the migration socket: {error}"));
+    let denied = |error| {
+        io::Error::other(format!(
+            "cannot write to the migration socket: {error}. \
+             Check the kernel's log for an AppArmor or SELinux denial, and see libvirt.md in the \
+             manual"
+        ))
+    };
     Ok(block_in_place(attempt).map_err(denied)?)
 }
 

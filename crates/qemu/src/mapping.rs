@@ -40,8 +40,12 @@ impl Mapping {
             (dev == device && ino == inode)
                 .then(|| hex(range.split_once('-')?.0)?.checked_sub(hex(offset)?))?
         });
-        let base =
-            base.ok_or_else(|| io::Error::other("the process has not mapped the VM's RAM file"))?;
+        let base = base.ok_or_else(|| {
+            io::Error::other(
+                "the process has not mapped the VM's RAM file. \
+                 Check the VM's memory back end with `yagura doctor VM`",
+            )
+        })?;
         Ok(Self { qemu, base, file })
     }
 
@@ -67,7 +71,8 @@ impl Mapping {
         let file = File::options().read(readable).write(true).open(self.qemu.fd_path(number))?;
         let qemu_fd = self.qemu.inject_fd(file.as_fd()).map_err(|error| {
             io::Error::other(format!(
-                "cannot replace the process's descriptor for the RAM file: {error}"
+                "cannot replace the process's descriptor for the RAM file: {error}. Check \
+                 the kernel's log for an AppArmor or SELinux denial"
             ))
         })?;
         let arguments = [qemu_fd, number as u64, libc::O_CLOEXEC as u64];
@@ -109,7 +114,11 @@ impl RamMapping for Mapping {
     fn existing_userfaultfd(&self) -> yagura_vmm::Result<OwnedFd> {
         naming_qemu(|| match self.qemu.descriptors(USERFAULTFD)?.first() {
             Some(&number) => self.qemu.take_fd(number),
-            None => Err(io::Error::other("the process no longer has its userfaultfd open")),
+            None => Err(io::Error::other(
+                "the process no longer has its userfaultfd open, so \
+                 the VM's remote pages cannot be fetched. If this persists, run `yagura vm stop \
+                 VM --force`, and start the VM from its disks",
+            )),
         })
     }
 

@@ -126,8 +126,13 @@ impl Qmp {
             Some(Nesting { is_inside, entries })
         };
         let all: Option<Vec<_>> = all.iter().map(parse).collect();
-        all.filter(|all| !all.is_empty())
-            .ok_or_else(|| io::Error::other("KVM reports no statistics on nested guests").into())
+        all.filter(|all| !all.is_empty()).ok_or_else(|| {
+            io::Error::other(
+                "KVM reports no statistics on nested guests. \
+                 Upgrade the host's kernel, or give the VM a CPU model without vmx and svm",
+            )
+            .into()
+        })
     }
 
     /// Whether some vCPU is running one of the guest's own VMs, so that its registers are that VM's.

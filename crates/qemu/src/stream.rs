@@ -60,7 +60,8 @@ impl DeviceStream {
         match &mut self.left {
             // Guest data can look like the trailer, in which case memory was copied too soon.
             Some(left) if len == 0 && *left != 0 => Err(io::Error::other(
-                "the device state is truncated, or contains data that looks like its end marker",
+                "the device state is truncated, or contains data that looks like its end marker. \
+                 If this recurs, report a bug, with QEMU's version and log",
             )),
             Some(left) => {
                 *left -= len as i64;

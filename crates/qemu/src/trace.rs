@@ -48,7 +48,10 @@ pub(crate) fn next_stop(thread: Pid, deadline: Instant) -> io::Result<WaitStatus
                 ));
             }
             WaitStatus::Exited(..) | WaitStatus::Signaled(..) => {
-                return Err(io::Error::other("QEMU has exited"));
+                return Err(io::Error::other(
+                    "QEMU has exited. See `yagura vm list` for the \
+                     cause",
+                ));
             }
             stop => return Ok(stop),
         }

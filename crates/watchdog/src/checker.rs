@@ -237,7 +237,11 @@ impl Checker {
     }
 
     fn pass(&mut self, timeout: Duration) -> Result<Box<Report>> {
-        let monitor = self.monitor.as_mut().ok_or(Error::Monitor("is not running".into()))?;
+        let monitor = self.monitor.as_mut().ok_or(Error::Monitor(
+            "is not running. The daemon \
+             restarts it; see `yagura watch status`"
+                .into(),
+        ))?;
         self.ram.backing().refresh()?;
         monitor.request(MonitorRequest::Pass, timeout)?;
         let report = self.state.report()?;

@@ -17,7 +17,7 @@ pub enum Error {
          report a bug"
     )]
     TooLarge(&'static str),
-    #[error("cannot check the guest kernel right now: {0}")]
+    #[error("cannot check the guest kernel right now: {0}. Try again once that is over")]
     Busy(&'static str),
     #[error(
         "cannot read the stored baseline: {0}. Run `yagura watch stop` and then `yagura watch start` to take a new one"

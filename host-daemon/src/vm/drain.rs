@@ -51,7 +51,10 @@ fn has_direct_io(vm: &Machine) -> Result<bool> {
     match vm.process.pinning().map_err(failed)? {
         Pinning::LongTerm(device) => Err(pinned(
             vm,
-            format!("QEMU has {device} open, through which a device can write to any page"),
+            format!(
+                "QEMU has {device} open, through which a device can write to any page. \
+                 Detach that device"
+            ),
         )),
         pinning => Ok(pinning == Pinning::DiskIo),
     }
@@ -72,7 +75,13 @@ impl Drain for VmDrain {
             && let Some(cpu) =
                 self.runtime.block_on(vm.vmm.drain_nested_guests()).map_err(failed)?
         {
-            return Err(pinned(&vm, format!("vCPU {cpu} does not leave a nested guest")));
+            return Err(pinned(
+                &vm,
+                format!(
+                    "vCPU {cpu} does not leave a nested guest. Resume \
+                     the VM if it is paused, or stop the nested guest"
+                ),
+            ));
         }
         Ok(())
     }

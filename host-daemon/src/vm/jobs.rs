@@ -112,9 +112,13 @@ impl Jobs {
     pub fn cancel(&self, id: u64) -> Result<Job, Error> {
         let entry = self.entry(id)?;
         match entry.report().state {
-            state if state != RUNNING => {
-                Err(Error::NotCancellable(id, format!("it has already ended ({state})")))
-            }
+            state if state != RUNNING => Err(Error::NotCancellable(
+                id,
+                format!(
+                    "it has already ended ({state}). See \
+                     `yagura job list`"
+                ),
+            )),
             _ if entry.progress.cancel() => Ok(entry.report()),
             _ => Err(Error::NotCancellable(
                 id,

@@ -228,7 +228,10 @@ impl Shared {
         let (mut left, started, mut bad) = (run.clone(), Instant::now(), Vec::new());
         let outcome = match status {
             Status::Zero => self.install(&mut left, None, false),
-            _ if metas.len() < len => Err(Error::Table(format!("page {page} is in no store"))),
+            _ if metas.len() < len => Err(Error::Table(format!(
+                "page {page} is in no store. \
+                 See stalled.md in the manual, and report a bug"
+            ))),
             _ => {
                 buffer.resize(buffer.len().max(len * PAGE), 0);
                 let contents = &mut buffer[..len * PAGE];

@@ -101,9 +101,12 @@ impl Pager {
                 (Status::Clean, copy) => Ok(PageLocation::Contents(
                     copy.filter(|copy| snapshot.has_enough_replicas(copy)),
                 )),
-                (Status::Remote, copy) => copy
-                    .map(PageLocation::Stored)
-                    .ok_or_else(|| Error::Table(format!("page {page} is in no store"))),
+                (Status::Remote, copy) => copy.map(PageLocation::Stored).ok_or_else(|| {
+                    Error::Table(format!(
+                        "page {page} is in no store. See \
+                         stalled.md in the manual, and report a bug"
+                    ))
+                }),
             };
             let mut found = pages.iter().map(find).collect::<Result<Vec<_>>>()?;
             drop(state);

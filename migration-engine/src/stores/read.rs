@@ -179,7 +179,11 @@ impl Stores {
         match cause {
             _ if request.pending.is_empty() => Ok(()),
             Some(cause) => Err(cause),
-            None => Err(Error::Table(format!("page {} is in no store", first.number))),
+            None => Err(Error::Table(format!(
+                "page {} is in no store. See stalled.md in the \
+                 manual, and report a bug",
+                first.number
+            ))),
         }
     }
 

@@ -43,7 +43,10 @@ pub enum Error {
          with --authority"
     )]
     Authority(PathBuf, Cause),
-    #[error("cannot revoke certificates with the CA file {0}: {1}")]
+    #[error(
+        "cannot revoke certificates with the CA file {0}: {1}. The CA file (--authority) \
+         must be the one that `yagura enrol` used, in a directory that you can write to"
+    )]
     Revoke(PathBuf, Cause),
 }
 

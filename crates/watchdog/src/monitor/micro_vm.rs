@@ -146,17 +146,31 @@ impl MicroVm {
                     None => return Ok(()),
                 },
                 Ok(VcpuExit::MmioWrite(RAM.., _)) => {
-                    return failed("has tried to write guest memory".into());
+                    return failed(
+                        "has tried to write guest memory. Outside a drill, treat \
+                         the guest as compromised, and report a bug"
+                            .into(),
+                    );
                 }
-                Ok(VcpuExit::Shutdown) => return failed("has crashed in its micro-VM".into()),
+                Ok(VcpuExit::Shutdown) => {
+                    return failed(
+                        "has crashed in its micro-VM. If \
+                         this recurs outside a drill, report a bug with the daemon's log"
+                            .into(),
+                    );
+                }
                 Ok(VcpuExit::MmioRead(address, _) | VcpuExit::MmioWrite(address, _)) => {
                     return failed(format!(
-                        "has made an invalid access to {address:#x} in its micro-VM"
+                        "has made an invalid access to {address:#x} in its micro-VM. If this \
+                         recurs outside a drill, report a bug with the daemon's log"
                     ));
                 }
                 Ok(_) => {
                     let reason = self.vcpu.get_kvm_run().exit_reason;
-                    return failed(format!("has left its micro-VM with KVM exit reason {reason}"));
+                    return failed(format!(
+                        "has left its micro-VM with KVM exit reason {reason}. \
+                         If this recurs outside a drill, report a bug with the daemon's log"
+                    ));
                 }
                 Err(error) if error.errno() == libc::EINTR => {}
                 Err(error) => return Err(error).context("run the micro-VM"),

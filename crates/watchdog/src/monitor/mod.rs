@@ -207,12 +207,16 @@ impl Monitor {
             self.cpu_time = self.cpu_time();
             if self.cpu_time.saturating_sub(*before.get_or_insert(self.cpu_time)) > MAX_CPU_TIME {
                 return failed(
-                    "is stuck in a loop: it exceeded the CPU time limit for one request".into(),
+                    "is stuck in a loop: it exceeded the CPU time limit for one request. If \
+                     this recurs outside a drill, report a bug with the daemon's log"
+                        .into(),
                 );
             }
             if start.elapsed() > timeout {
                 return failed(
-                    "did not reply in time, and may be waiting for a remote page".into(),
+                    "did not reply in time, and may be waiting for a remote page. If the VM \
+                     is split, check its stores with `yagura store list`"
+                        .into(),
                 );
             }
         }
@@ -220,12 +224,26 @@ impl Monitor {
         match (message.split_first(), &mut self.child) {
             (Some((&DONE, rest)), _) => Ok((rest.into(), fds)),
             (Some((_, why)), _) => failed(printable(&String::from_utf8_lossy(why))),
-            (None, None) => failed("has panicked".into()),
+            (None, None) => failed(
+                "has panicked. If this recurs outside a drill, report a \
+                 bug with the daemon's log"
+                    .into(),
+            ),
             (None, Some(child)) => {
                 let status = child.kill().and_then(|()| child.wait());
                 failed(status.map_or_else(
-                    |error| format!("has exited, and its status is unknown: {error}"),
-                    |status| format!("has exited ({status})"),
+                    |error| {
+                        format!(
+                            "has exited, and its status is unknown: {error}. If this \
+                             recurs outside a drill, report a bug with the daemon's log"
+                        )
+                    },
+                    |status| {
+                        format!(
+                            "has exited ({status}). If this recurs outside a drill, \
+                             report a bug with the daemon's log"
+                        )
+                    },
                 ))
             }
         }

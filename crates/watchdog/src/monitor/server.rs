@@ -35,7 +35,11 @@ pub fn serve(socket: BorrowedFd, program: &[u8]) {
 fn run(socket: BorrowedFd, program: &[u8]) -> Result<()> {
     let (message, fds) = packet::receive(socket).context("receive the daemon's setup message")?;
     let (&[level, is_paged, a, b, c, d], Ok(fds)) = (&message[..], <[_; 3]>::try_from(fds)) else {
-        return Err(Error::Monitor("is a different version of Yagura than the daemon".into()));
+        return Err(Error::Monitor(
+            "is a different version of Yagura than the daemon. Restart \
+             the daemon"
+                .into(),
+        ));
     };
     let [ram, input, state] = fds.map(File::from);
     let ram_mapping = ReadOnlyMapping::new(&ram, is_paged != 0).context("map guest memory")?;

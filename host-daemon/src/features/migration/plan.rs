@@ -174,12 +174,8 @@ impl Storage {
     fn new(vm: &Vm, split: &Split) -> Result<Self, Error> {
         let (record, budget) = (vm.record(), Budget::new(split.keep_bytes));
         let stores = stores::connect(&vm.config, &split.space, &split.stores, split.replicas)?;
-        let room = stores.room().map_err(|error| {
-            Error::Refused(format!(
-                "{}: {error}. Every store must be running and reachable",
-                vm.name()
-            ))
-        })?;
+        let room =
+            stores.room().map_err(|error| Error::Refused(format!("{}: {error}", vm.name())))?;
         record
             .split
             .iter()
