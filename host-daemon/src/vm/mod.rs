@@ -17,6 +17,7 @@ pub mod connect;
 pub mod console;
 pub mod deliver;
 pub mod drain;
+pub mod entry;
 pub mod events;
 pub mod feature;
 pub mod hardware;

@@ -16,7 +16,6 @@ use std::time::Duration;
 use tokio::sync::watch;
 use tokio::task::{JoinSet, block_in_place};
 use tokio::time::{sleep, timeout};
-use yagura_libvirt::Domain;
 use yagura_migration::protocol;
 use yagura_vmm::spec::VmSpec;
 use yagura_vmm::{VmDir, VmmProcess};
@@ -28,6 +27,7 @@ use crate::host::config::Config;
 use crate::host::error::{Context, Error};
 use crate::host::preflight;
 use crate::host::sync::{block_on, lock};
+use crate::vm::entry::Entry;
 use crate::vm::events::VmEvent;
 use crate::vm::feature::Feature;
 use crate::vm::instance::Vm;
@@ -37,14 +37,6 @@ use crate::vm::page_deleter::PageDeleter;
 use crate::vm::pause_journal::PauseJournal;
 use crate::vm::qemu::launch::{self, IncomingVm};
 use crate::vm::record::{self, Owner, Record};
-
-#[derive(Clone)]
-pub enum Entry {
-    Live(Arc<Vm>),
-    Down(Arc<Record>),
-    /// QEMU is running, but the daemon has not reconnected to it yet, for the given reason.
-    Unmanaged(Arc<Record>, Arc<dyn VmmProcess>, String),
-}
 
 pub struct Registry {
     pub config: Arc<Config>,
@@ -453,47 +445,5 @@ impl Registry {
             }
         }
         detaching.join_all().await;
-    }
-}
-
-impl Entry {
-    pub fn record(&self) -> Arc<Record> {
-        match self {
-            Self::Live(vm) => vm.record(),
-            Self::Down(record) | Self::Unmanaged(record, ..) => record.clone(),
-        }
-    }
-
-    /// `None` once the hypervisor has exited.
-    pub fn process(&self) -> Option<Arc<dyn VmmProcess>> {
-        match self {
-            Self::Live(vm) => Some(vm.process.clone()),
-            Self::Unmanaged(_, process, _) => Some(process.clone()),
-            Self::Down(_) => None,
-        }
-    }
-
-    /// A live VM's domain is reached through the connection that owns its libvirt job.
-    pub fn domain(&self) -> Option<Arc<Domain>> {
-        match self {
-            Self::Live(vm) => vm.vmm.domain().cloned(),
-            _ => self.record().adopted.as_ref()?.owner.domain().map(Arc::new),
-        }
-    }
-
-    fn pid(&self) -> Option<u32> {
-        self.process().map(|process| process.pid())
-    }
-
-    fn report(&self) -> yagura_api::Vm {
-        match self {
-            Self::Live(vm) => vm.report(),
-            Self::Down(record) => record.report("stopped"),
-            Self::Unmanaged(record, process, why) => yagura_api::Vm {
-                detail: Some(why.clone()),
-                qemu_pid: Some(process.pid()),
-                ..record.report("unknown")
-            },
-        }
     }
 }

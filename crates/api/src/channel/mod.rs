@@ -10,6 +10,7 @@
 //! If the client asks for the bulk in TLS, and always in version 1, no frame has a bulk part: its
 //! length (u32) follows the message in its records, and the bulk fills the next frames' records.
 
+mod error;
 mod listener;
 
 use std::io::{self, BufReader, IoSlice, Read, Write};
@@ -22,6 +23,7 @@ use rustix::event::{PollFd, PollFlags, Timespec, poll};
 use rustix::net::sockopt;
 use rustls::{AlertDescription, CertificateError, ClientConnection, Connection, ServerConnection};
 
+pub use self::error::Error;
 pub use self::listener::serve;
 use crate::gmac::{self, Gmac};
 use crate::identity::{Identity, Role};
@@ -38,60 +40,6 @@ const NEAR_ROUND_TRIP: Duration = Duration::from_micros(300);
 const NEAR_BUFFER: usize = 384 << 10;
 /// How long to wait for a reply from a peer.
 pub const TIMEOUT: Duration = Duration::from_secs(10);
-
-#[derive(Debug, thiserror::Error)]
-pub enum Error {
-    #[error("the connection was closed")]
-    Closed,
-    #[error("the connection timed out")]
-    TimedOut,
-    #[error("{0}")]
-    Io(io::Error),
-    #[error(
-        "the peer sent data that is not valid in Yagura's protocol. Check that the address is \
-         that of a Yagura daemon or page store"
-    )]
-    Malformed,
-    #[error("pages were corrupted in transit. If this recurs, check the network")]
-    Damaged,
-    #[error(
-        "the peer's certificate is from a different CA than this host's, or is not a {0} \
-         certificate. Check the address, and issue both certificates from the same CA with \
-         `yagura enrol`"
-    )]
-    Untrusted(&'static str),
-    #[error(
-        "the peer rejected this host's certificate. Issue both certificates from the same CA \
-         with `yagura enrol`"
-    )]
-    CertificateRejected,
-    #[error(
-        "the peer's certificate has been revoked. If the peer is still trusted, issue it a new \
-         one with `yagura enrol`"
-    )]
-    Revoked,
-    #[error(
-        "the peer reports that this host's certificate has been revoked. Issue a new one with \
-         `yagura enrol`"
-    )]
-    OwnCertificateRevoked,
-    #[error("TLS failed: {0}")]
-    Tls(rustls::Error),
-    #[error("the peer supports protocol versions {0} to {1}, but this program supports {oldest} \
-         to {newest}. Upgrade Yagura on the older side", oldest = VERSIONS.start(), newest = VERSIONS.end())]
-    Version(u32, u32),
-}
-
-impl From<io::Error> for Error {
-    fn from(error: io::Error) -> Self {
-        use io::ErrorKind::*;
-        match error.kind() {
-            UnexpectedEof | ConnectionReset | BrokenPipe => Self::Closed,
-            WouldBlock | TimedOut => Self::TimedOut,
-            _ => Self::Io(error),
-        }
-    }
-}
 
 /// A channel is unusable after any error except [`Error::Damaged`].
 pub struct Channel {

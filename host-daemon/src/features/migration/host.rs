@@ -15,9 +15,10 @@ use super::domain;
 use super::migrating_vm::LocalVm;
 use crate::host::error::{About, Error};
 use crate::host::sync::{block_on, lock, spawn_thread};
+use crate::vm::entry::Entry;
 use crate::vm::feature::CarriedState;
 use crate::vm::record::Record;
-use crate::vm::registry::{Entry, Registry};
+use crate::vm::registry::Registry;
 
 #[derive(Clone)]
 pub struct Migrations {
