@@ -134,7 +134,12 @@ impl Stores {
     pub fn problems(&self) -> Vec<String> {
         let mut problems: Vec<_> =
             self.members().iter().flatten().filter_map(|member| member.problem()).collect();
-        problems.extend(self.shared_machine().filter(|_| self.machines(None) < self.replicas()));
+        let shared = self.shared_machine().filter(|_| self.machines(None) < self.replicas());
+        problems.extend(
+            shared.map(|why| {
+                format!("{why}. Add a store on another machine with `yagura store add`")
+            }),
+        );
         problems
     }
 
@@ -145,8 +150,7 @@ impl Stores {
             let other =
                 members.get(member.health().neighbours.trailing_zeros() as usize)?.as_ref()?;
             Some(format!(
-                "stores {} and {} are on one machine, so their replicas count as one. Add a \
-                 store on another machine with `yagura store add`",
+                "stores {} and {} are on one machine, so their replicas count as one",
                 member.name, other.name
             ))
         })
