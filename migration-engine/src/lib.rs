@@ -64,7 +64,10 @@ pub enum Error {
          logs"
     )]
     Protocol(&'static str),
-    #[error("the page table is unusable: {0}")]
+    #[error(
+        "the record of the VM's remote pages (the .split file beside its RAM file) is unusable: \
+         {0}"
+    )]
     Table(String),
     #[error("cannot evict pages to make room for a page: {0}")]
     NoRoom(String),

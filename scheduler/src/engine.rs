@@ -60,7 +60,10 @@ pub enum ManualHoldError {
     #[error("the scheduler is not tracking this VM. Check that it is running, and try again")]
     NotScheduled,
     /// A retry may succeed.
-    #[error("timed out reading the VM's process list. Try again")]
+    #[error(
+        "timed out reading the VM's process list. Try again. If this recurs, check the VM with \
+         `yagura doctor VM`"
+    )]
     ScanIncomplete,
     #[error("the VM has no such process. `yagura ps` lists its processes")]
     NoSuchProcess,

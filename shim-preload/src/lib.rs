@@ -50,7 +50,10 @@ enum Error {
          sysctl vm.mmap_min_addr to 0, or use --hook auto."
     )]
     NoPageZero,
-    #[error("there is no hook named {0}. Use auto, rewrite, zpoline, trap or preload.")]
+    #[error(
+        "there is no hook named {0}. Set YAGURA_HOOK to auto, rewrite, zpoline, trap or \
+         preload."
+    )]
     NoSuchHook(String),
     #[error(
         "the program is statically linked, and loading it failed: {0}. Try a dynamically linked \

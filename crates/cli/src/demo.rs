@@ -151,7 +151,8 @@ fn migrate_split(lab: &Lab) -> Result<()> {
     heading("A workload fills 96 MiB with random data, and keeps checking and rewriting it")?;
     ensure!(
         lab.sh(VM, WORKLOAD.as_bytes(), io::stdout(), io::stderr())? == 0,
-        "the workload did not start. Run the demo again, and report a bug if it fails again."
+        "the workload for the migration step did not start in the demo's guest, {VM}. Run the \
+         demo again, and report a bug if it fails again."
     );
     heading(
         "The guest migrates to a host that keeps a quarter of its RAM. The rest goes to page stores, encrypted",
@@ -189,8 +190,8 @@ fn in_guest(lab: &Lab, command: &str) -> Result<()> {
     let status = lab.sh(VM, command.as_bytes(), io::stdout(), io::stderr())?;
     ensure!(
         status == 0,
-        "the guest's command failed with status {status}. Run the demo again, and report a bug \
-         if it fails again."
+        "`{command}` failed with status {status} in the demo's guest, {VM}. Run the demo again, \
+         and report a bug with its output if it fails again."
     );
     Ok(())
 }

@@ -243,7 +243,11 @@ fn report_outcome(job: &Job, expected_state: &str, format: Format) -> Result<()>
     match &job.error {
         Some(error) => bail!("{error}"),
         None if job.state != expected_state => {
-            bail!("job {} was {}. See `yagura job list`.", job.id, job.state)
+            bail!(
+                "job {} was {}. To repeat it, run the command that started it again.",
+                job.id,
+                job.state
+            )
         }
         None => format.report(job, summary(job)),
     }

@@ -47,17 +47,19 @@ pub enum Command {
         #[arg(long, conflicts_with = "timeout")]
         force: bool,
     },
-    /// Resolve an interrupted migration when the other host is permanently gone. If the VM runs on
-    /// both hosts, its disks will be corrupted
+    /// Resolve an interrupted migration when the other host is permanently gone, or has rebooted
+    /// and cannot tell whether its copy ran. If the VM runs on both hosts, its disks will be
+    /// corrupted
     #[command(group = clap::ArgGroup::new("verdict").required(true))]
     Resolve {
         /// Name of the VM whose migration was interrupted
         vm: String,
-        /// Resume this host's copy of the VM. Make sure first that the other host's copy is not
-        /// running
+        /// Resume this host's copy of the VM. Safe only if the other host's copy is not running,
+        /// and has not written to the disks since the switchover
         #[arg(long, group = "verdict")]
         keep: bool,
-        /// Discard this host's copy of the VM
+        /// Discard this host's copy of the VM. If no other copy runs, the VM can then be booted
+        /// afresh from its disks. On the source, this also undefines a libvirt domain
         #[arg(long, group = "verdict")]
         discard: bool,
     },

@@ -48,17 +48,18 @@ pub const PAGE: u64 = 4096;
 #[derive(Debug, thiserror::Error)]
 pub enum Error {
     #[error(
-        "{len} bytes at guest address {address:#x} are not RAM. Try again. If this \
-         persists, the guest's kernel may be damaged"
+        "{len} bytes at guest address {address:#x} are not RAM. Try again. If this persists, the \
+         guest's kernel may be damaged: check `yagura dmesg VM`, and reboot the guest"
     )]
     NotRam { address: u64, len: u64 },
     #[error(
-        "the memory layout does not fit the RAM file. Check that the file is a complete copy of \
-         a VM's RAM"
+        "the VM's memory does not fit its RAM file. If you named the file with --ram, check that \
+         it is a complete copy. Otherwise report a bug, with QEMU's command line"
     )]
     BadLayout,
     #[error(
-        "the VM's RAM is not shared, so it cannot be migrated, paged or mapped. Start the VM with shared memory. See `yagura doctor`"
+        "the VM's RAM is not shared, so it cannot be migrated, paged or mapped. `yagura doctor \
+         VM` shows how to give it shared RAM"
     )]
     NotShared,
     #[error(
@@ -75,7 +76,9 @@ pub enum Error {
     )]
     Split(PathBuf),
     #[error(
-        "cannot read QEMU's memory: {0}. Run the daemon as root, or as QEMU's user with ptrace allowed. See `yagura doctor`"
+        "cannot read QEMU's memory: {0}. If QEMU is still running, check the kernel's log for an \
+         AppArmor or SELinux denial, and that the sysctl kernel.yama.ptrace_scope is below 3. If \
+         the daemon is not root, run it as root"
     )]
     Process(io::Error),
     #[error("RAM file {path}: {source}. Check the file, and the free space on its file system")]

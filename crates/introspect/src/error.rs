@@ -38,7 +38,7 @@ pub enum Error {
     TooMany(&'static str),
     #[error(
         "the program that measures the CPU time of the guest's processes has ended. Check the \
-         guest's proxy with `yagura doctor`"
+         guest's proxy with `yagura doctor VM`"
     )]
     MeterEnded,
     #[error("{0}")]

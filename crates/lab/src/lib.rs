@@ -60,7 +60,7 @@ pub enum Error {
     #[error("{node} did not start: {log}\nFix that cause, and run the command again")]
     NodeFailed { node: String, log: String },
     #[error(
-        "{0}: the lab already has a guest of this name. Use another name, or remove that guest \
+        "{0}: the lab already has a guest of this name. Use another name, or shut that guest down \
          with `yagura vm stop {0}`"
     )]
     Exists(String),

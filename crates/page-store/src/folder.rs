@@ -55,9 +55,7 @@ impl Folder {
             ));
         }
         dir_lock.try_lock().map_err(|_| {
-            io::Error::other(
-                "another store is using the directory. Stop that store, or use another --dir",
-            )
+            io::Error::other("another store is using the directory. Give this store its own --dir")
         })?;
         if let Some(saved) = saved {
             let named = |error| format!("cannot restore the pages in {}: {error}", saved.display());
@@ -117,8 +115,8 @@ impl Folder {
         {
             true => Ok(self.path.join(space).with_extension(EXTENSION)),
             false => Err(Error::Refused(
-                "invalid space name: expected 1 to 64 letters and digits. This is a bug in \
-                 Yagura; please report it"
+                "the daemon sent an invalid name for the VM's pages: expected 1 to 64 letters and \
+                 digits. This is a bug in Yagura; please report it"
                     .into(),
             )),
         }

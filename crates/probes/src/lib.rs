@@ -43,7 +43,10 @@ pub enum Error {
          report it"
     )]
     Missing(&'static str),
-    #[error("the CPU meter in the guest reports {0}. Check the guest with `yagura doctor VM`")]
+    #[error(
+        "the program that measures the guest's CPU use reports {0}. Check the guest with `yagura \
+         doctor VM`"
+    )]
     InvalidData(&'static str),
     #[error(transparent)]
     Io(#[from] std::io::Error),

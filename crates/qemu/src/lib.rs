@@ -44,7 +44,10 @@ pub enum Error {
          doctor`"
     )]
     Failed(String),
-    #[error("QEMU refused {command}: {reason}. See QEMU's log for this VM")]
+    #[error(
+        "QEMU refused {command}: {reason}. See QEMU's log: /var/lib/yagura/vms/VM/qemu.log, or \
+         /var/log/libvirt/qemu/VM.log for a domain"
+    )]
     Refused { command: String, reason: String },
     #[error(
         "QEMU does not answer on its monitor socket. A monitor serves one client at a time, so check that no other program is connected"
@@ -58,8 +61,8 @@ pub enum Error {
     #[error("QEMU closed its monitor connection. It has probably exited; see `yagura vm list`")]
     Closed,
     #[error(
-        "QEMU cannot migrate the device state: {0}. See QEMU's log for this VM on both \
-         hosts"
+        "QEMU cannot migrate the device state: {0}. See QEMU's log on both hosts: \
+         /var/lib/yagura/vms/VM/qemu.log, or /var/log/libvirt/qemu/VM.log for a domain"
     )]
     Migration(String),
     #[error(
@@ -67,7 +70,10 @@ pub enum Error {
          migrated. The guest must support PCI hot-plugging"
     )]
     UnplugTimeout,
-    #[error("the domain's XML changed while its memory was being copied. Run the migration again")]
+    #[error(
+        "the domain's XML changed while its memory was being copied. Do not change the domain \
+         while it migrates"
+    )]
     DomainChanged,
     #[error(transparent)]
     Libvirt(#[from] yagura_libvirt::Error),

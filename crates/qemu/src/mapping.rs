@@ -42,8 +42,8 @@ impl Mapping {
         });
         let base = base.ok_or_else(|| {
             io::Error::other(
-                "the process has not mapped the VM's RAM file. \
-                 Check the VM's memory back end with `yagura doctor VM`",
+                "the process has not mapped the VM's RAM file. Check that the VM has shared RAM \
+                 with `yagura doctor VM`",
             )
         })?;
         Ok(Self { qemu, base, file })
@@ -56,7 +56,9 @@ impl Mapping {
         };
         made.map(|number| number as i32).map_err(|error| match error.raw_os_error() {
             Some(libc::EPERM | libc::EACCES | libc::ENOSYS) => io::Error::other(format!(
-                "cannot create a userfaultfd. The daemon must be able to open {DEVICE}, which needs Linux 6.1 or later and either root or a udev rule that grants access. AppArmor and SELinux must also allow QEMU to use that device"
+                "cannot create a userfaultfd. Check that {DEVICE} exists (Linux 6.1 or later), \
+                 and that AppArmor or SELinux lets QEMU use it (see libvirt.md in the manual). A \
+                 daemon that is not root also needs a udev rule that grants access"
             )),
             _ => error,
         })

@@ -26,8 +26,8 @@ impl Process {
             path.metadata().is_ok_and(|file| file.len() == len && is_mapped(file.ino()))
         };
         paths.into_iter().find(is_ram_file).ok_or(std::io::Error::other(
-            "the process maps no shared file of the size of the VM's RAM. Run the daemon as \
-             root, and check that the VM's memory back end has share=on",
+            "the process maps no shared file of the size of the VM's RAM. Give the VM shared RAM, \
+             as libvirt.md in the manual describes",
         ))
     }
 }
@@ -123,7 +123,8 @@ impl Qmp {
         };
         let not_found = || {
             std::io::Error::other(
-                "cannot find the process that owns the monitor. QEMU must run in the daemon's PID namespace",
+                "cannot find QEMU's process. Run QEMU and the daemon in the same PID namespace, \
+                 not in separate containers",
             )
         };
         Ok(pid.and_then(|pid| Process::with_pid(pid).ok()).filter(is_qemu).ok_or_else(not_found)?)

@@ -28,7 +28,9 @@ fn on_own_thread<T: Send>(work: impl FnOnce() -> io::Result<T> + Send) -> io::Re
 pub(crate) fn seize(thread: Pid) -> io::Result<()> {
     let seized = ptrace::seize(thread, Options::PTRACE_O_TRACESYSGOOD);
     seized.and_then(|()| ptrace::interrupt(thread)).map_err(|errno| {
-        let why = "the daemon must run as root, and no debugger may be attached to QEMU";
+        let why = "detach any debugger from QEMU, and check the kernel's log for an AppArmor or \
+             SELinux denial. The daemon must run as root, with the sysctl \
+             kernel.yama.ptrace_scope below 3";
         io::Error::other(format!("cannot trace QEMU ({}): {why}", errno.desc()))
     })
 }
@@ -44,13 +46,13 @@ pub(crate) fn next_stop(thread: Pid, deadline: Instant) -> io::Result<WaitStatus
             }
             WaitStatus::StillAlive => {
                 return Err(io::Error::other(
-                    "timed out waiting for a QEMU thread to stop under ptrace. Try again",
+                    "timed out waiting for the process to pause. If this recurs, check that QEMU \
+                     is neither stopped nor waiting for its storage or a page store",
                 ));
             }
             WaitStatus::Exited(..) | WaitStatus::Signaled(..) => {
                 return Err(io::Error::other(
-                    "QEMU has exited. See `yagura vm list` for the \
-                     cause",
+                    "QEMU has exited. See `yagura vm list` for the cause, and start the VM again",
                 ));
             }
             stop => return Ok(stop),
@@ -98,7 +100,8 @@ pub fn inject_with<const N: usize>(
             }
             if Instant::now() > deadline {
                 return Err(io::Error::other(
-                    "timed out waiting for QEMU's main loop to run. Try again",
+                    "timed out waiting for the process to respond. If this recurs, check that \
+                     QEMU is neither stopped nor waiting for its storage or a page store",
                 ));
             }
         };

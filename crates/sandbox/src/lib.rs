@@ -48,11 +48,14 @@ const FORWARDED_SIGNALS: [Signal; 7] = [
 #[derive(Debug, thiserror::Error)]
 pub enum Error {
     #[error(
-        "cannot set up the tool's sandbox: cannot {0}: {1}. Use --no-sandbox to run the tool \
-         with your own privileges."
+        "cannot set up the tool's sandbox: cannot {0}: {1}. If you trust the tool and the guest, \
+         use --no-sandbox to run the tool with your own privileges."
     )]
     Setup(String, io::Error),
-    #[error("cannot start {0}: {1}. The tool runs as an ordinary user; see --user.")]
+    #[error(
+        "cannot start {0}: {1}. The tool runs as an ordinary user. Check that it exists and that \
+         all users may run it, or choose its user with --user."
+    )]
     Start(String, io::Error),
     /// The message of one of the errors above, as reported by the sandbox's init process.
     #[error("{0}")]

@@ -20,7 +20,7 @@ pub const PAGE: u64 = 4096;
 pub enum Fault {
     #[error(
         "physical address {0:#x} is not RAM. Try again. If this persists, the guest's kernel may \
-         be damaged"
+         be damaged: check `yagura dmesg VM`, and reboot the guest"
     )]
     NotRam(u64),
     #[error(
@@ -30,17 +30,24 @@ pub enum Fault {
     Unavailable(u64),
     #[error(
         "invalid pointer: nothing is mapped at {0:#x}. Try again. If this persists, the guest's \
-         kernel may be damaged"
+         kernel may be damaged: check `yagura dmesg VM`, and reboot the guest"
     )]
     Unmapped(u64),
     #[error(
         "the kernel structure at {0:#x} contains a cycle. Try again. If this persists, the \
-         guest's kernel may be damaged"
+         guest's kernel may be damaged: check `yagura dmesg VM`, and reboot the guest"
     )]
     Cycle(u64),
-    #[error("the kernel structure at {0:#x} is corrupt, or changes too fast to be read. Try again")]
+    #[error(
+        "the kernel structure at {0:#x} is corrupt, or changes too fast to be read. Try again \
+         when the guest is less busy. If this persists, check `yagura dmesg VM` for a damaged \
+         kernel"
+    )]
     Broken(u64),
-    #[error("the query of guest memory ran out of time. Try again")]
+    #[error(
+        "the query of guest memory ran out of time. Try again. If this recurs, check the host's \
+         load, and `yagura store list` if the VM is split"
+    )]
     Deadline,
 }
 

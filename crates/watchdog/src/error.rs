@@ -20,7 +20,8 @@ pub enum Error {
     #[error("cannot check the guest kernel right now: {0}. Try again once that is over")]
     Busy(&'static str),
     #[error(
-        "cannot read the stored baseline: {0}. Run `yagura watch stop` and then `yagura watch start` to take a new one"
+        "cannot read the stored baseline: {0}. If you trust the guest's kernel as it is now, take \
+         a new one with `yagura watch stop VM` and then `yagura watch start VM`"
     )]
     BadBaseline(String),
     #[error("the monitor {0}")]

@@ -14,11 +14,14 @@ pub enum Error {
     File(#[from] FileError),
     #[error("{}: {}", .0.display(), yagura_wire::os_error::with_remedy(.1))]
     Io(PathBuf, io::Error),
-    #[error("cannot serve: {0}. Check the daemon's log and its resource limits, and restart it")]
+    #[error(
+        "the daemon cannot accept requests: {0}. Check its log and its resource limits, and \
+         restart it"
+    )]
     Serve(io::Error),
     #[error(
-        "another daemon holds the lock {0}. Stop that daemon, or set a different `run_dir` \
-         and `state_dir` in the config"
+        "another daemon holds the lock {0}. Use that daemon, or give this one a different \
+         `run_dir` and `state_dir` in its config"
     )]
     AlreadyRunning(PathBuf),
     #[error(
@@ -36,7 +39,8 @@ pub enum Error {
     )]
     UnknownVm(String),
     #[error(
-        "{0}: a VM of this name exists. Stop it with `yagura vm stop {0}`, or use another name"
+        "{0}: a VM of this name exists. Give one of the two another name. If the existing VM is \
+         no longer needed, `yagura vm stop {0}` on its host shuts it down"
     )]
     Exists(String),
     #[error("{vm}: the VM is {state}")]
@@ -48,8 +52,8 @@ pub enum Error {
     )]
     NoSpace { vm: String, dir: PathBuf, needed: Size, free: Size },
     #[error(
-        "{vm}: cannot use KVM, which the VM requires: {why}. See `yagura doctor`, or set `accel \
-         = \"auto\"` in the VM file"
+        "{vm}: cannot use KVM, which the VM requires: {why}. `yagura doctor` shows how to enable \
+         KVM. To run without it, set `accel = \"auto\"` in the VM file"
     )]
     NoKvm { vm: String, why: String },
     #[error("{0}: {1}")]
@@ -61,13 +65,14 @@ pub enum Error {
     #[error("{0}: {1}")]
     Introspect(String, yagura_introspect::Error),
     #[error(
-        "{cause}. Part of the VM's memory is in page stores, which report: {problems}. See \
-         `yagura store list`"
+        "{cause}. Part of the VM's memory is in page stores, which report: {problems}. stalled.md \
+         in the manual says how to fix each problem"
     )]
     StoreFailure { cause: Box<Error>, problems: String },
     #[error(
         "{0}: its memory is opaque, so the host cannot read it. Only `yagura bpf` and the \
-         scheduler work on this VM, through its proxy. See `memory` in the VM file"
+         scheduler work on this VM, through its proxy. For the other features, set `memory` in \
+         the VM file to a size, and start the VM again"
     )]
     Opaque(String),
     #[error("{0}: cannot measure the guest's CPU use through its proxy: {1}")]
@@ -95,10 +100,7 @@ pub enum Error {
         "{0}: the VM has no link to a proxy. Set [link] in the VM file, and start the VM again"
     )]
     NoLink(String),
-    #[error(
-        "{0}: {1}. Copy the file that `yagura proxy-path` names into the guest, and run it \
-         there as root with --vsock --serial"
-    )]
+    #[error("{0}: {1}. {remedy}", remedy = link_remedy(.1))]
     Link(String, LinkError),
     #[error(
         "cannot read the state file {0}: {1}. If a newer Yagura wrote it, run that release. \
@@ -106,8 +108,8 @@ pub enum Error {
     )]
     Record(PathBuf, String),
     #[error(
-        "the shim uses protocol version {0}, which the daemon does not support. Use the shim \
-         from the daemon's release"
+        "the shim uses protocol version {0}, which the daemon does not support. Restart the \
+         daemon if Yagura was upgraded, and use the shim that `yagura shim-path` names"
     )]
     ShimVersion(u32),
     #[error(
@@ -179,11 +181,17 @@ pub enum Error {
          link and the proxy, or see `yagura doctor {0}`"
     )]
     LinkNotPlugged(String),
-    #[error("{0}: cannot hot-plug the device of the proxy's link: {1}. See `yagura doctor {0}`")]
+    #[error(
+        "{0}: cannot hot-plug the device of the proxy's link: {1}. `yagura doctor {0}` shows how \
+         to add the link"
+    )]
     HotplugLink(String, String),
     #[error("{0}: cannot deliver the proxy through qemu-guest-agent: {1}")]
     Delivery(String, String),
-    #[error("{0}. See [[grant]] in the daemon's config")]
+    #[error(
+        "{0}. Run the command as root, or ask the host's administrator for access (see Access in \
+         the manual's service.md)"
+    )]
     Denied(String),
     #[error(
         "{0}: cannot give the groups with grants access to this socket: {1}. `run_dir` must \
@@ -192,8 +200,25 @@ pub enum Error {
     NoAcl(PathBuf, io::Error),
     #[error("{0}: temporarily unavailable: {1}. Try again later")]
     Inhibited(String, &'static str),
-    #[error("{vm}: cannot {action}: {why}. See `yagura doctor {vm}`")]
+    #[error("{vm}: cannot {action}: {why}. `yagura doctor {vm}` shows the remedy")]
     Unsupported { vm: String, action: &'static str, why: String },
+}
+
+fn link_remedy(error: &LinkError) -> &'static str {
+    match error {
+        LinkError::NoProxy => {
+            "Copy the file that `yagura proxy-path` names into the guest, and run it there as \
+             root with --vsock --serial"
+        }
+        LinkError::Version(oldest, _) if oldest > yagura_wire::VERSIONS.end() => {
+            "Upgrade Yagura on this host, or stop the guest's proxy and replace it with the file \
+             that `yagura proxy-path` names"
+        }
+        LinkError::Version(..) => {
+            "Stop the guest's proxy, and replace it with the file that `yagura proxy-path` names"
+        }
+        LinkError::Failed(_) => "Try again. If this recurs, restart yagura-proxy in the guest",
+    }
 }
 
 fn name_list(names: &[String]) -> String {

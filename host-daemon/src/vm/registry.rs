@@ -295,8 +295,9 @@ impl Registry {
     fn check_not_committed(&self, name: &str) -> Result<(), Error> {
         let Some((file, entry)) = self.journal().committed(name) else { return Ok(()) };
         let remedy = format!(
-            "If that host is gone for good, use `yagura vm resolve`. If this host's \
-             copy has stopped too, remove {}",
+            "If that host is gone for good, resume this host's copy with `yagura vm resolve \
+             {name} --keep`, or drop it with --discard. If this host's copy has stopped too, \
+             remove {}",
             file.display()
         );
         Err(Error::Committed { vm: name.into(), to: entry.to, remedy })

@@ -28,8 +28,11 @@ pub enum Error {
     )]
     NotResumed { vm: String, host: String },
     #[error(
-        "{vm}: cannot migrate: {host} does not know whether its copy of the VM ever ran, so the \
-         copy on this host stays paused. See `yagura vm resolve`"
+        "{vm}: cannot migrate: {host} does not know whether its copy of the VM ever ran, and has \
+         lost it, so the copy on this host stays paused. If you are sure that the lost copy never \
+         wrote to the disks, run `yagura vm resolve {vm} --keep` to resume this one. Otherwise \
+         run `yagura vm resolve {vm} --discard`, and boot the VM afresh (this undefines a libvirt \
+         domain, so save its XML first)"
     )]
     InDoubt { vm: String, host: String },
 }

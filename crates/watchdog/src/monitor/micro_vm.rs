@@ -73,8 +73,7 @@ impl MicroVm {
         let kvm = Kvm::new().context("open /dev/kvm")?;
         if !kvm.check_extension(Cap::ReadonlyMem) {
             return Err(Error::Monitor(
-                "cannot run in a micro-VM: this host's KVM does not support read-only memory"
-                    .into(),
+                "needs read-only memory, which KVM does not support here".into(),
             ));
         }
         let vm = kvm.create_vm().context("create a micro-VM")?;

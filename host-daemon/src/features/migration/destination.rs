@@ -103,7 +103,12 @@ fn obstacle(
         )));
     }
     let why = pages_in_ram_dir.then(|| preflight::ram_dir_obstacle(&config.ram_dir, true));
-    Ok(why.transpose()?.flatten().map(|why| format!("{why}. See `ram_dir` in the daemon's config")))
+    Ok(why.transpose()?.flatten().map(|why| {
+        format!(
+            "{why}. Set `ram_dir` in the destination daemon's config to a directory on a tmpfs \
+             without huge pages"
+        )
+    }))
 }
 
 /// An offer that this host can accept.

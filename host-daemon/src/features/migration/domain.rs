@@ -81,7 +81,8 @@ impl DomainOffer {
         let file = process.shared_file(self.memory.bytes).about(&name)?;
         if let Some(why) = split.map_or(Ok(None), |_| preflight::ram_dir_obstacle(&file, true))? {
             return Err(Error::Refused(format!(
-                "{name}: {why}. See memory_backing_dir in libvirt's qemu.conf"
+                "{name}: {why}. Set memory_backing_dir in the destination's \
+                 /etc/libvirt/qemu.conf to a directory on a tmpfs without huge pages"
             )));
         }
         preflight::check_space(

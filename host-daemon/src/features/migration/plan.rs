@@ -65,7 +65,8 @@ impl Plan {
         let swaps_link = record.spec.link.kind == LinkKind::VhostUser;
         let obstacle =
             (record.migration.is_some().then(|| "the VM's previous migration has not finished \
-                 yet. Bring the other host's daemon back, or see `yagura vm resolve`".into()))
+                 yet. Bring the other host's daemon back. If that host has rebooted or is gone \
+                 for good, see `yagura vm resolve --help`".into()))
                 .or(record
                     .has_duplicate
                     .then(|| "a second copy of the VM has run and shares its stored pages. Run `yagura unsplit` first".into()))

@@ -172,7 +172,8 @@ fn require_stable_split(vm: &Vm) -> Result<(Arc<Pager>, Split), Error> {
     if record.migration.is_some() {
         return Err(refuse(
             "cannot change stores: the VM's previous migration has not finished yet. Bring the \
-             other host's daemon back, or see `yagura vm resolve`",
+             other host's daemon back. If that host has rebooted or is gone for good, see `yagura \
+             vm resolve --help`",
         ));
     }
     vm.pager().zip(record.split.clone()).ok_or_else(|| {

@@ -19,7 +19,8 @@ pub fn unsplit(registry: &Registry, vm: &Vm, progress: &Progress) -> Result<(), 
     if record.migration.is_some() {
         return Err(Error::Refused(format!(
             "{}: cannot unsplit: the VM's previous migration has not finished yet. Bring the \
-             other host's daemon back, or see `yagura vm resolve`",
+             other host's daemon back. If that host has rebooted or is gone for good, see `yagura \
+             vm resolve --help`",
             vm.name()
         )));
     }

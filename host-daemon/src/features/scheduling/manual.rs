@@ -34,7 +34,7 @@ async fn confirm(
         return Err((
             held,
             "the proxy did not confirm the change, and may be too old. Check it with `yagura \
-             doctor`, and try again"
+             doctor VM`, and try again"
                 .into(),
         ));
     };
@@ -98,8 +98,11 @@ impl Scheduler {
                 Some(changed) => break changed.map_err(|why| refused(why.to_string()))?,
                 None => {}
             }
-            let late = (Instant::now() > deadline)
-                .then(|| "timed out reading the guest's processes. Try again".into());
+            let late = (Instant::now() > deadline).then(|| {
+                "timed out reading the guest's processes. Try again. If this recurs, check the VM \
+                 with `yagura doctor VM`"
+                    .into()
+            });
             if let Some(why) = lock(&self.unreadable).get(vm.name()).cloned().or(late) {
                 return Err(refused(why));
             }

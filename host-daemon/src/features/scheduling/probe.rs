@@ -78,7 +78,11 @@ impl Probe {
         };
         timeout(START_TIMEOUT, listing)
             .await
-            .unwrap_or(Err("timed out waiting for the guest's process list. Try again".into()))
+            .unwrap_or(Err(
+                "timed out waiting for the guest's process list. Try again. If this recurs, check \
+                 the VM with `yagura doctor VM`"
+                    .into(),
+            ))
             .map_err(failed)?;
 
         let (sender, batches) = mpsc::channel(BACKLOG);

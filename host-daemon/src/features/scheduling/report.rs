@@ -21,8 +21,8 @@ fn hold_problem(vm: &Vm) -> Option<String> {
     }
     let status = vm.link.as_ref().map(|link| link.status().borrow().clone());
     let why = match status {
-        None => "the VM has no link to a proxy. See `yagura doctor`".into(),
-        Some(Err(error)) => format!("{error}. See `yagura doctor`"),
+        None => format!("the VM has no link to a proxy. See `yagura doctor {}`", vm.name()),
+        Some(Err(error)) => format!("{error}. See `yagura doctor {}`", vm.name()),
         Some(Ok(welcome)) if !welcome.can_hold => {
             "the guest's proxy is too old to hold processes. Replace it with the file that \
              `yagura proxy-path` names"

@@ -176,12 +176,15 @@ pub async fn forget(registry: Arc<Registry>, name: String) -> Result<Vec<String>
     let refuse = |why: &str| Err(Error::Refused(format!("{name}: cannot forget the VM: {why}")));
     let Some(adopted) = &record.adopted else {
         return refuse(
-            "it was not adopted, so no other program would manage it. Use `yagura vm \
-             stop` to remove it",
+            "it was not adopted, so no other program would manage it. `yagura vm stop` shuts it \
+             down and removes it from the list, but keeps its disks",
         );
     };
     if record.migration.is_some() || registry.jobs.is_busy(&name) {
-        return refuse("a migration or another job is in progress. See `yagura job list`");
+        return refuse(
+            "a migration or another job is in progress. Find it with `yagura job list`, and wait \
+             for it to finish",
+        );
     }
     if record.split.is_some() {
         return refuse(
