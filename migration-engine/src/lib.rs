@@ -54,7 +54,10 @@ pub enum Error {
          between the hosts"
     )]
     Corrupted(u64),
-    #[error("lost the connection to the other host: {0}. Check the network and that host's daemon")]
+    #[error(
+        "lost the connection to the other host: {}",
+        .0.with_advice("Check the network and that host's daemon")
+    )]
     Link(#[from] yagura_api::channel::Error),
     /// With the other host's error message.
     #[error("{0}")]

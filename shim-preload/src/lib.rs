@@ -60,6 +60,11 @@ enum Error {
          build."
     )]
     Unloadable(String),
+    #[error(
+        "the program's file cannot be read: {0}. Let all users read the file and enter its \
+         directories, or choose the tool's user with --user."
+    )]
+    Unreadable(std::io::Error),
 }
 
 #[cfg_attr(not(test), used, unsafe(link_section = ".init_array"))]

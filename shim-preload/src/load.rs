@@ -55,7 +55,11 @@ pub fn map_requested() -> Result<Option<Program>, Error> {
         return Ok(None);
     };
     let failed = |error: std::io::Error| Error::Unloadable(error.to_string());
-    let program = map(&File::open(&path).map_err(failed)?).map_err(failed)?;
+    let file = File::open(&path).map_err(|error| match error.kind() {
+        std::io::ErrorKind::PermissionDenied => Error::Unreadable(error),
+        _ => failed(error),
+    })?;
+    let program = map(&file).map_err(failed)?;
     let text = |bytes: Vec<u8>| CString::new(bytes).unwrap_or_default();
     let _ =
         PATH.set(text(std::fs::canonicalize(&path).map_err(failed)?.into_os_string().into_vec()));

@@ -28,7 +28,10 @@ pub type Client = control_client::ControlClient<Channel>;
 
 #[derive(Debug, thiserror::Error)]
 pub enum Error {
-    #[error("no daemon is running at {0}. Start `yagura daemon`, or set YAGURA_LAB to use a lab.")]
+    #[error(
+        "no daemon is running at {0}. Run `systemctl start yagura` (without the package, `yagura \
+         daemon`), or set YAGURA_LAB to use a lab."
+    )]
     NoDaemon(PathBuf),
     #[error(
         "cannot connect to {0}: the socket may only be used by the daemon's owner, and by groups \
@@ -54,6 +57,9 @@ pub enum Error {
 impl From<tonic::Status> for Error {
     fn from(status: tonic::Status) -> Self {
         match status.code() {
+            tonic::Code::Unknown if status.message() == "transport error" => {
+                Self::Lost("it closed the socket without answering".into())
+            }
             tonic::Code::Unknown | tonic::Code::Cancelled => Self::Lost(status.message().into()),
             _ => Self::Refused(status.message().into()),
         }

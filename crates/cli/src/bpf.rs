@@ -100,7 +100,8 @@ impl Args {
         ensure!(
             !is_setuid_to_other_user,
             "cannot run {name}: it is set-user-ID, so Yagura's shim library cannot be preloaded \
-             into it. Run a copy of the program that is not set-user-ID."
+             into it. If it is sudo, put it before `yagura bpf` instead. Otherwise run a copy of \
+             the program that is not set-user-ID."
         );
         let mut command = Command::new(program);
         if is_static(program) == Some(true) {

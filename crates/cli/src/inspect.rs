@@ -41,7 +41,13 @@ fn from_file<T>(
 ) -> Result<T> {
     let deadline = yagura_daemon::query_deadline();
     let answer = yagura_introspect::open_file(file, deadline).and_then(|os| query(&*os, deadline));
-    answer.map_err(|error| anyhow!("{}: {error}", file.display()))
+    answer.map_err(|error| {
+        let path = file.display().to_string();
+        let message = error.to_string().replace("dmesg VM`", &format!("dmesg --ram {path}`"));
+        let is_named = message.starts_with(&format!("{path} belongs"))
+            || message.starts_with(&format!("RAM file {path}"));
+        if is_named { anyhow!("{message}") } else { anyhow!("{path}: {message}") }
+    })
 }
 
 pub async fn ps(args: Ps, run_dir: &Path, format: Format) -> Result<()> {

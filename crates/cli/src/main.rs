@@ -225,6 +225,7 @@ fn check_config(config: Option<PathBuf>) -> Result<()> {
         if let Err(error) = Cli::try_parse_from(["yagura".into()].into_iter().chain(line)) {
             let error = error.to_string();
             let why = error.split("\n\nUsage").next().unwrap_or_default();
+            let why = why.split("\n\nFor more information").next().unwrap_or_default();
             anyhow::bail!(
                 "[[tool]] {name:?}: invalid options: {}\nCorrect `options` in the daemon's \
                  config. `yagura bpf --help` lists them.",

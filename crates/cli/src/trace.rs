@@ -135,6 +135,12 @@ pub fn probe(topic: Topic, format: Format) -> Result<()> {
             yagura_sandbox::exit_with_status(ExitStatus::from_raw(signal[0].into()))
         }
         Err(yagura_probes::Error::Io(error)) => Err(error.into()),
-        Err(error) => Err(anyhow::anyhow!(printable(&error.to_string()))),
+        Err(error) => {
+            let message = match std::env::var(yagura_forward::names::VM) {
+                Ok(vm) => yagura_wire::text::about_vm(&vm, &error),
+                Err(_) => error.to_string(),
+            };
+            Err(anyhow::anyhow!(printable(&message)))
+        }
     }
 }

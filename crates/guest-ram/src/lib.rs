@@ -81,6 +81,14 @@ pub enum Error {
          the daemon is not root, run it as root"
     )]
     Process(io::Error),
-    #[error("RAM file {path}: {source}. Check the file, and the free space on its file system")]
+    #[error("RAM file {path}: {source}. {}", file_remedy(.source))]
     File { path: PathBuf, source: io::Error },
+}
+
+fn file_remedy(error: &io::Error) -> &'static str {
+    match error.kind() {
+        io::ErrorKind::PermissionDenied => "Check the permissions of the file and its directory",
+        io::ErrorKind::NotFound => "Check the path",
+        _ => "Check the file, and the free space on its file system",
+    }
 }

@@ -44,10 +44,15 @@ impl Node {
                 self.stop().await;
                 let log = fs::read_to_string(self.log()).unwrap_or_default();
                 let node = self.0.with_extension("").display().to_string();
-                return Err(Error::NodeFailed {
-                    node,
-                    log: log.lines().last().unwrap_or("").into(),
-                });
+                let last = log.lines().last().unwrap_or("").trim_start_matches("yagura: ");
+                // The lab chooses a node's address, so the node's advice to change it is of no use.
+                let log = match last.split_once(". ") {
+                    Some((cause, _)) if cause.starts_with("cannot listen on") => {
+                        format!("{cause}. `ss -ltnp` shows which program has that port")
+                    }
+                    _ => last.to_owned(),
+                };
+                return Err(Error::NodeFailed { node, log });
             }
             sleep(POLL).await;
         }

@@ -51,7 +51,7 @@ pub enum Error {
     Unknown,
     #[error("{0}")]
     Refused(String),
-    #[error("{0}. The store must be running, and reachable from this host")]
+    #[error("{}", .0.with_advice("The store must be running, and reachable from this host"))]
     Unreachable(#[from] yagura_api::channel::Error),
 }
 

@@ -56,9 +56,9 @@ impl Mapping {
         };
         made.map(|number| number as i32).map_err(|error| match error.raw_os_error() {
             Some(libc::EPERM | libc::EACCES | libc::ENOSYS) => io::Error::other(format!(
-                "cannot create a userfaultfd. Check that {DEVICE} exists (Linux 6.1 or later), \
-                 and that AppArmor or SELinux lets QEMU use it (see libvirt.md in the manual). A \
-                 daemon that is not root also needs a udev rule that grants access"
+                "cannot create a userfaultfd: {error}. Check that {DEVICE} exists (Linux 6.1 or \
+                 later), and that AppArmor or SELinux lets QEMU use it (see libvirt.md in the \
+                 manual). A daemon that is not root also needs a udev rule that grants access"
             )),
             _ => error,
         })
@@ -119,7 +119,8 @@ impl RamMapping for Mapping {
             None => Err(io::Error::other(
                 "the process no longer has its userfaultfd open, so \
                  the VM's remote pages cannot be fetched. If this persists, run `yagura vm stop \
-                 VM --force`, and start the VM from its disks",
+                 VM --force`, which loses the guest's unsaved data, and start the VM from its \
+                 disks",
             )),
         })
     }

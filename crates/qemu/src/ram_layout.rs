@@ -123,7 +123,7 @@ impl Qmp {
         };
         let not_found = || {
             std::io::Error::other(
-                "cannot find QEMU's process. Run QEMU and the daemon in the same PID namespace, \
+                "cannot find its process. Run QEMU and the daemon in the same PID namespace, \
                  not in separate containers",
             )
         };

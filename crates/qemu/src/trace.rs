@@ -31,7 +31,7 @@ pub(crate) fn seize(thread: Pid) -> io::Result<()> {
         let why = "detach any debugger from QEMU, and check the kernel's log for an AppArmor or \
              SELinux denial. The daemon must run as root, with the sysctl \
              kernel.yama.ptrace_scope below 3";
-        io::Error::other(format!("cannot trace QEMU ({}): {why}", errno.desc()))
+        io::Error::other(format!("cannot trace the process ({}): {why}", errno.desc()))
     })
 }
 
@@ -52,7 +52,8 @@ pub(crate) fn next_stop(thread: Pid, deadline: Instant) -> io::Result<WaitStatus
             }
             WaitStatus::Exited(..) | WaitStatus::Signaled(..) => {
                 return Err(io::Error::other(
-                    "QEMU has exited. See `yagura vm list` for the cause, and start the VM again",
+                    "the process has exited. See `yagura vm list` for the cause, and start the VM \
+                     again",
                 ));
             }
             stop => return Ok(stop),

@@ -24,6 +24,17 @@ pub fn printable(text: &str) -> String {
     escaped(&text[..text.floor_char_boundary(MAX_LEN)])
 }
 
+/// An error's message with the name of its VM, once in front and in each command or path that the
+/// message suggests. The crates that word those messages do not know the name, and write `VM`.
+pub fn about_vm(vm: &str, error: impl std::fmt::Display) -> String {
+    let (message, prefix) = (error.to_string(), format!("{vm}: "));
+    let message = message.strip_prefix(&prefix).unwrap_or(&message);
+    let named = [" VM`", " VM --force`", "/VM/", "/VM.log"]
+        .iter()
+        .fold(message.to_owned(), |text, &place| text.replace(place, &place.replace("VM", vm)));
+    format!("{prefix}{named}")
+}
+
 #[cfg(test)]
 mod tests {
     use super::*;

@@ -90,7 +90,10 @@ impl Holds {
             let unheld =
                 wanted.all.iter().map(|process| process.pid).take(tracer::MAX_HELD).collect();
             Welcome {
-                hold_problem: format!("the proxy's tracer process failed: {error}"),
+                hold_problem: format!(
+                    "the proxy's helper that holds processes failed: {error}. If this persists, \
+                     restart yagura-proxy in the guest"
+                ),
                 unheld,
                 ..Welcome::default()
             }

@@ -150,7 +150,9 @@ fn try_pin(vm: &Vm, ask: Pin, resources: &mut SessionResources) -> Result<Pinned
     let access = if ask.writable { Access::Write } else { Access::Read };
     let pin = vm.ram.pin(ask.frames.unwrap_or_default().runs(), access).map_err(|error| {
         tracing::warn!(vm = vm.name(), %error, "refused frames that the guest asked to have mapped into a tool");
-        format!("refused frames that the guest asked to have mapped: {error}")
+        // The shim puts the VM's name in front.
+        let why = error.to_string().replace(" VM`", &format!(" {}`", vm.name()));
+        format!("cannot map guest memory into the tool: {why}")
     })?;
     let (offset, len) = pin.extents().iter().map(|extent| (extent.offset, extent.len)).unzip();
     resources.pins.insert(ask.id, pin);

@@ -7,6 +7,7 @@ use tonic::{Code, Status};
 use yagura_config::{FileError, Size};
 use yagura_guest_link::LinkError;
 use yagura_migration::protocol;
+use yagura_wire::text::about_vm;
 
 #[derive(Debug, thiserror::Error)]
 pub enum Error {
@@ -56,17 +57,18 @@ pub enum Error {
          KVM. To run without it, set `accel = \"auto\"` in the VM file"
     )]
     NoKvm { vm: String, why: String },
-    #[error("{0}: {1}")]
+    #[error("{}", about_vm(.0, .1))]
     Vmm(String, yagura_vmm::Error),
-    #[error("{0}: {1}")]
+    #[error("{}", about_vm(.0, .1))]
     Libvirt(String, yagura_libvirt::Error),
-    #[error("{0}: {1}")]
+    #[error("{}", about_vm(.0, .1))]
     Ram(String, yagura_guest_ram::Error),
-    #[error("{0}: {1}")]
+    #[error("{}", about_vm(.0, .1))]
     Introspect(String, yagura_introspect::Error),
     #[error(
-        "{cause}. Part of the VM's memory is in page stores, which report: {problems}. stalled.md \
-         in the manual says how to fix each problem"
+        "{}. Part of the VM's memory is in page stores, which report: {problems}. stalled.md in \
+         the manual says how to fix each problem",
+        without_store_advice(.cause)
     )]
     StoreFailure { cause: Box<Error>, problems: String },
     #[error(
@@ -75,7 +77,10 @@ pub enum Error {
          the VM file to a size, and start the VM again"
     )]
     Opaque(String),
-    #[error("{0}: cannot measure the guest's CPU use through its proxy: {1}")]
+    #[error(
+        "{}",
+        about_vm(.0, format!("cannot measure the guest's CPU use through its proxy: {}", .1))
+    )]
     Meter(String, String),
     #[error(
         "{0}: the guest does not accept the signals that hold and release its processes. It may \
@@ -126,8 +131,11 @@ pub enum Error {
     )]
     NoPeer { kind: &'static str, name: String, known: Vec<String> },
     #[error(
-        "cannot reach host {0}: {1}. That host's daemon must be running, with `listen` set to an \
-         address that this host can reach"
+        "cannot reach host {0}: {cause}",
+        cause = .1.with_advice(
+            "That host's daemon must be running, with `listen` set to an address that this host \
+             can reach"
+        )
     )]
     Peer(String, yagura_api::channel::Error),
     /// The request is invalid, whatever the state of the VM.
@@ -140,11 +148,11 @@ pub enum Error {
     CannotMigrate(String, String),
     #[error(transparent)]
     Protocol(#[from] protocol::Error),
-    #[error("{0}: {1}")]
+    #[error("{}", about_vm(.0, .1))]
     Migration(String, yagura_migration::Error),
     #[error("{vm}: timed out after {timeout:?} waiting for {awaited}")]
     Timeout { vm: String, timeout: std::time::Duration, awaited: &'static str },
-    #[error("{0}: {1}")]
+    #[error("{}", about_vm(.0, .1))]
     Watch(String, yagura_watchdog::Error),
     #[error(
         "{vm}: the VM was migrated to {to}, and that host's daemon manages it now. Run the \
@@ -152,11 +160,11 @@ pub enum Error {
     )]
     Migrated { vm: String, to: String },
     #[error(
-        "{vm}: the migration to {to} is committed, so the VM may start there once that host \
-         answers. {remedy}"
+        "{vm}: refused, because the migration to {to} is committed: the VM may run there, and two \
+         running copies would corrupt its disks. {remedy}"
     )]
     Committed { vm: String, to: String, remedy: String },
-    #[error("{vm}: {process:?}: {why}")]
+    #[error("{}", hold_failure(.vm, .process, .why))]
     Hold { vm: String, process: String, why: String },
     #[error(
         "{vm}: job {job} is still running for this VM. Wait for it with `yagura job wait {job}`"
@@ -219,6 +227,20 @@ fn link_remedy(error: &LinkError) -> &'static str {
         }
         LinkError::Failed(_) => "Try again. If this recurs, restart yagura-proxy in the guest",
     }
+}
+
+/// Drops the advice to check the stores, for a message that goes on to say what they report.
+fn without_store_advice(cause: &Error) -> String {
+    let message = cause.to_string();
+    match message.split_once(". ") {
+        Some((what, advice)) if advice.contains("`yagura store list`") => what.to_owned(),
+        _ => message.clone(),
+    }
+}
+
+fn hold_failure(vm: &str, process: &str, why: &str) -> String {
+    let prefix = format!("{vm}: ");
+    about_vm(vm, format!("{process:?}: {}", why.strip_prefix(&prefix).unwrap_or(why)))
 }
 
 fn name_list(names: &[String]) -> String {

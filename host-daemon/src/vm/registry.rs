@@ -295,9 +295,9 @@ impl Registry {
     fn check_not_committed(&self, name: &str) -> Result<(), Error> {
         let Some((file, entry)) = self.journal().committed(name) else { return Ok(()) };
         let remedy = format!(
-            "If that host is gone for good, resume this host's copy with `yagura vm resolve \
-             {name} --keep`, or drop it with --discard. If this host's copy has stopped too, \
-             remove {}",
+            "Bring that host's daemon back. Only if that host is permanently off, resume this \
+             host's copy with `yagura vm resolve {name} --keep`, drop it with --discard, or, if it \
+             has stopped too, remove {}",
             file.display()
         );
         Err(Error::Committed { vm: name.into(), to: entry.to, remedy })
@@ -410,11 +410,12 @@ impl Registry {
         let mut changes = self.changes.subscribe();
         let before = self.entry(&name)?;
         if let Some((_, entry)) = self.journal().committed(&name).filter(|_| !grace.is_zero()) {
-            return Err(Error::Committed {
-                vm: name,
-                to: entry.to,
-                remedy: "Use --force to discard only this host's copy".into(),
-            });
+            let remedy = format!(
+                "Bring that host's daemon back, and stop the VM there: --force discards only this \
+                 host's copy. Only if that host is permanently off, run `yagura vm resolve {name}` \
+                 with --keep or --discard"
+            );
+            return Err(Error::Committed { vm: name, to: entry.to, remedy });
         }
         self.jobs.abandon(&name, "the VM was told to stop");
         let forced = match &before {

@@ -137,7 +137,8 @@ fn become_ready(host: &impl Host, id: &str, resume: bool, epoch: u32) -> Result<
     let entry = host.journal().load::<Incoming>(id)?;
     let entry = entry.filter(|entry| entry.phase == DestinationPhase::Receiving);
     let Some((entry, vm)) = entry.zip(host.migrating_vm(id)?) else {
-        return Err(Error::Exchange("the destination".into(), crate::Error::Cancelled));
+        let why = "it has already discarded the incoming VM. See its daemon's log for the cause";
+        return Err(Error::Host(why.into()));
     };
     if resume {
         vm.record_pause()?;

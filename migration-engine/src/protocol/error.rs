@@ -8,7 +8,7 @@ pub enum Error {
     #[error(transparent)]
     Host(Box<dyn std::error::Error + Send + Sync>),
     /// With the name of the VM or of the other host.
-    #[error("{0}: {1}")]
+    #[error("{}", yagura_wire::text::about_vm(.0, .1))]
     Exchange(String, crate::Error),
     #[error("host {host} refused the migration: {why}")]
     Refused { host: String, why: String },

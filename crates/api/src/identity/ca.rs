@@ -60,11 +60,7 @@ pub fn revoke(ca_file: &Path, name: &str, keeps_newest: bool) -> Result<(PathBuf
         };
         let mut issued = serials("issued ", Some(&name))?;
         if issued.is_empty() {
-            return Err(format!(
-                "this CA has issued no certificate for {name}. Give the name that was passed to \
-                 `yagura enrol`"
-            )
-            .into());
+            return Err(Error::NotIssued(ca_file.into(), name.clone()).into());
         }
         issued.truncate(issued.len() - usize::from(keeps_newest));
         append_to_register(
@@ -93,7 +89,10 @@ pub fn revoke(ca_file: &Path, name: &str, keeps_newest: bool) -> Result<(PathBuf
         AtomicFile::new(&file, Durability::Host).write(|file| file.write_all(pem.as_bytes()))?;
         Ok((file, issued.len()))
     };
-    revoke().map_err(|cause| Error::Revoke(ca_file.into(), cause))
+    revoke().map_err(|cause| match cause.downcast::<Error>() {
+        Ok(worded) => *worded,
+        Err(cause) => Error::Revoke(ca_file.into(), cause),
+    })
 }
 
 /// As strong as the key exchange. P-384, the default, would add 100 ms to a migration's handshakes.

@@ -36,7 +36,10 @@ type Cause = Box<dyn std::error::Error + Send + Sync>;
 
 #[derive(Debug, thiserror::Error)]
 pub enum Error {
-    #[error("cannot load the certificate file {0}: {1}. Create one with `yagura enrol`")]
+    #[error(
+        "cannot load the certificate file {0}: {1}. Create one with `yagura enrol`, on the \
+         machine that has the CA's authority.pem if there is a CA already"
+    )]
     Identity(PathBuf, Cause),
     #[error(
         "cannot use the CA file {0}: {1}. Check that file and your permissions, or name another \
@@ -48,6 +51,11 @@ pub enum Error {
          must be the one that `yagura enrol` used, in a directory that you can write to"
     )]
     Revoke(PathBuf, Cause),
+    #[error(
+        "the CA in {0} has issued no certificate for {1}. Give the name that was passed to \
+         `yagura enrol`"
+    )]
+    NotIssued(PathBuf, String),
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]

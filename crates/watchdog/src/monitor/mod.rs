@@ -102,7 +102,11 @@ impl Launcher {
         let probed = self.launch(&ram?, None, &input?, &StateFile::new()?);
         let woken =
             probed.and_then(|mut monitor| monitor.request(MonitorRequest::Wake, START_TIMEOUT));
-        woken.map_err(|error| Error::IsolationUnavailable(self.level.name(), error.to_string()))
+        woken.map_err(|error| {
+            // The path is /dev/kvm, which the operator did not choose.
+            let why = error.to_string().replace(". Check the path", "");
+            Error::IsolationUnavailable(self.level.name(), why)
+        })
     }
 
     pub fn start(&self, ram: &Backing, input: &File, state: &StateFile) -> Result<Monitor> {

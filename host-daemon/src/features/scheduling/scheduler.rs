@@ -152,9 +152,9 @@ impl Scheduler {
     ) -> Result<T, Error> {
         let (answer, answered) = oneshot::channel();
         let _ = self.tasks.send(Box::new(move |state| _ = answer.send(task(state))));
-        answered
-            .await
-            .map_err(|_| Error::Serve(std::io::Error::other("the scheduler's thread has exited")))
+        let why =
+            "the scheduler's thread has exited. Restart the daemon, and report a bug with its log";
+        answered.await.map_err(|_| Error::Refused(why.into()))
     }
 
     /// A bad policy leaves the old one in force.
