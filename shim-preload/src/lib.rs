@@ -41,7 +41,9 @@ enum Error {
     NoAddressSpace,
     #[error("libc's code cannot be rewritten: {0}. Use --hook trap.")]
     Protected(#[from] rustix::io::Errno),
-    #[error("the seccomp filter cannot be installed: {0}. The host must allow seccomp filters.")]
+    #[error(
+        "the seccomp filter cannot be installed: {0}. Run the tool outside the container or sandbox that forbids seccomp."
+    )]
     Backstop(std::io::Error),
     #[error("the host's kernel does not support Syscall User Dispatch. Use --hook preload.")]
     NoDispatch,

@@ -212,7 +212,7 @@ fn run_dir(host: Option<&str>) -> Result<PathBuf> {
         }
         (Some(host), _) => {
             bail!(
-                "--host {host}: unknown host. Give the path of a daemon's run directory, or set $YAGURA_LAB and give a lab host (a or b)."
+                "--host {host}: this option selects only a daemon on this machine. Give its run directory, or with $YAGURA_LAB set, a lab host (a or b). For another machine, run yagura there."
             )
         }
     };

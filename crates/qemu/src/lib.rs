@@ -40,8 +40,8 @@ pub enum Error {
     )]
     NotQemu(String),
     #[error(
-        "QEMU failed to start: {0}\nCorrect the VM file, or check the host with `yagura \
-         doctor`"
+        "QEMU failed to start: {0}\nCorrect the VM file. If QEMU cannot lock a disk, another \
+         VM is using that disk: stop that VM first"
     )]
     Failed(String),
     #[error(

@@ -56,9 +56,9 @@ impl Mapping {
         };
         made.map(|number| number as i32).map_err(|error| match error.raw_os_error() {
             Some(libc::EPERM | libc::EACCES | libc::ENOSYS) => io::Error::other(format!(
-                "cannot create a userfaultfd: {error}. Check that {DEVICE} exists (Linux 6.1 or \
-                 later), and that AppArmor or SELinux lets QEMU use it (see libvirt.md in the \
-                 manual). A daemon that is not root also needs a udev rule that grants access"
+                "cannot create a userfaultfd: {error}. The daemon must run as root, on Linux 6.1 or \
+                 later, which has {DEVICE}. If it does, AppArmor or SELinux denies QEMU that \
+                 device: run `/usr/share/yagura/security-rules add`"
             )),
             _ => error,
         })

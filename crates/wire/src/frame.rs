@@ -20,11 +20,11 @@ pub const MAX_SMALL_FRAME: usize = 1 << 20;
 pub enum FrameError {
     #[error("the connection was closed")]
     Closed,
-    #[error("a frame of {len} bytes exceeds the limit of {limit}")]
+    #[error("received invalid data: a message of {len} bytes exceeds the limit of {limit}")]
     TooLong { len: usize, limit: usize },
-    #[error("malformed frame: {0}")]
+    #[error("received invalid data: {0}")]
     Malformed(#[from] prost::DecodeError),
-    #[error("a frame is malformed or has too many fields")]
+    #[error("received invalid data: a message is malformed or has too many fields")]
     TooManyFields,
     #[error(transparent)]
     Io(io::Error),

@@ -44,4 +44,10 @@ mod tests {
         assert_eq!(printable("櫓\x1b[2J\n\u{202e}"), "櫓\\u{1b}[2J\\n\\u{202e}");
         assert_eq!(printable(&"x".repeat(9000)).len(), 400);
     }
+
+    #[test]
+    fn a_vm_is_named_once_in_front_and_in_suggested_commands() {
+        let message = about_vm("web", "web: the VM is stalled. See `yagura doctor VM`");
+        assert_eq!(message, "web: the VM is stalled. See `yagura doctor web`");
+    }
 }

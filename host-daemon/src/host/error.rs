@@ -66,9 +66,8 @@ pub enum Error {
     #[error("{}", about_vm(.0, .1))]
     Introspect(String, yagura_introspect::Error),
     #[error(
-        "{}. Part of the VM's memory is in page stores, which report: {problems}. stalled.md in \
-         the manual says how to fix each problem",
-        without_store_advice(.cause)
+        "{cause}. Part of the VM's memory is in page stores, which report: {problems}. stalled.md in \
+         the manual says how to fix each problem"
     )]
     StoreFailure { cause: Box<Error>, problems: String },
     #[error(
@@ -225,16 +224,10 @@ fn link_remedy(error: &LinkError) -> &'static str {
         LinkError::Version(..) => {
             "Stop the guest's proxy, and replace it with the file that `yagura proxy-path` names"
         }
-        LinkError::Failed(_) => "Try again. If this recurs, restart yagura-proxy in the guest",
-    }
-}
-
-/// Drops the advice to check the stores, for a message that goes on to say what they report.
-fn without_store_advice(cause: &Error) -> String {
-    let message = cause.to_string();
-    match message.split_once(". ") {
-        Some((what, advice)) if advice.contains("`yagura store list`") => what.to_owned(),
-        _ => message.clone(),
+        LinkError::Failed(_) => {
+            "If this recurs, run `pkill yagura-proxy` in the guest. Start the proxy again, unless \
+             `yagura vm adopt --proxy` installed it, which restarts it"
+        }
     }
 }
 

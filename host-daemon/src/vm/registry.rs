@@ -295,9 +295,9 @@ impl Registry {
     fn check_not_committed(&self, name: &str) -> Result<(), Error> {
         let Some((file, entry)) = self.journal().committed(name) else { return Ok(()) };
         let remedy = format!(
-            "Bring that host's daemon back. Only if that host is permanently off, resume this \
-             host's copy with `yagura vm resolve {name} --keep`, drop it with --discard, or, if it \
-             has stopped too, remove {}",
+            "Bring that host's daemon back. Only if that host is permanently off, or has rebooted \
+             and cannot tell whether its copy ran, decide with `yagura vm resolve {name}`. If this \
+             host's copy has stopped too, instead remove {}",
             file.display()
         );
         Err(Error::Committed { vm: name.into(), to: entry.to, remedy })
@@ -411,9 +411,8 @@ impl Registry {
         let before = self.entry(&name)?;
         if let Some((_, entry)) = self.journal().committed(&name).filter(|_| !grace.is_zero()) {
             let remedy = format!(
-                "Bring that host's daemon back, and stop the VM there: --force discards only this \
-                 host's copy. Only if that host is permanently off, run `yagura vm resolve {name}` \
-                 with --keep or --discard"
+                "Bring that host's daemon back, and stop the VM there. To give up this host's copy \
+                 without waiting, run `yagura vm stop {name} --force` here"
             );
             return Err(Error::Committed { vm: name, to: entry.to, remedy });
         }
