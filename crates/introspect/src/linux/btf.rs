@@ -192,7 +192,8 @@ mod tests {
         );
         assert_eq!(
             Btf::parse(&bytes[..40]).err().unwrap().to_string(),
-            "the guest kernel's BTF is damaged: it is truncated"
+            "the guest kernel's BTF is damaged: it is truncated. Try again, and reboot the guest \
+             if this persists"
         );
     }
 
