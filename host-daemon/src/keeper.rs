@@ -16,11 +16,12 @@ use tokio::task::{JoinSet, spawn_blocking};
 use tokio::time::{Instant, sleep, timeout_at};
 use yagura_migration::protocol::{self, PendingMigration};
 use yagura_vmm::{RunState, VmDir, Vmm};
+use yagura_wire::endpoints::STATE_LOCK;
 
 use crate::features::{migration, scheduling};
 use crate::host::config::VMS;
 use crate::host::error::{About, Error};
-use crate::host::state_lock::{MAX_KEEPER_TIME, STATE_LOCK};
+use crate::host::state_lock::MAX_KEEPER_TIME;
 use crate::host::sync::block_on;
 use crate::vm::migration_journal::MigrationJournal;
 use crate::vm::pause::Pauses;
@@ -56,7 +57,7 @@ pub async fn run_keeper(state_dir: &Path) -> io::Result<()> {
 
 /// Returns whether all VMs are recovered, so that none waits for the daemon any more.
 async fn recover_all(state_dir: &Path) -> io::Result<bool> {
-    let journal = MigrationJournal::open(state_dir).map_err(io::Error::other)?;
+    let journal = MigrationJournal::existing(state_dir);
     // The daemon may have failed before it got to this.
     migration::move_pauses_to_their_journal(&state_dir.join(VMS), &journal)
         .map_err(io::Error::other)?;
@@ -121,4 +122,21 @@ async fn finish_boot(record: &Record, vmm: &dyn Vmm, pauses: &Pauses) -> yagura_
         }
     }
     pauses.resume(Reason::Boot).await.map(|()| true)
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[tokio::test]
+    async fn a_state_folder_that_is_being_deleted_is_not_created_again() {
+        let parent = tempfile::tempdir().unwrap();
+        let state_dir = parent.path().join("state");
+        fs::create_dir_all(state_dir.join(VMS)).unwrap();
+        assert!(recover_all(&state_dir).await.unwrap());
+        fs::remove_dir(state_dir.join(VMS)).and_then(|()| fs::remove_dir(&state_dir)).unwrap();
+
+        recover_all(&state_dir).await.unwrap_err();
+        assert!(!state_dir.exists());
+    }
 }

@@ -9,7 +9,7 @@ use tokio::signal::unix::{SignalKind, signal};
 use tokio_stream::StreamExt;
 use tokio_stream::wrappers::UnixListenerStream;
 use yagura_api::control_server::ControlServer;
-use yagura_wire::endpoints::{CONTROL_SOCKET, TOOL_SOCKET};
+use yagura_wire::endpoints::{CONTROL_SOCKET, STATE_LOCK, TOOL_SOCKET};
 
 use crate::api::daemon::Daemon;
 use crate::api::{metrics, peer_listener, service, sockets, tool_socket};
@@ -17,7 +17,7 @@ use crate::features::tools::standing;
 use crate::host::commands::Commands;
 use crate::host::config::Config;
 use crate::host::error::Error;
-use crate::host::state_lock::{MAX_KEEPER_TIME, STATE_LOCK, lock_file};
+use crate::host::state_lock::{MAX_KEEPER_TIME, lock_file};
 use crate::host::systemd;
 use crate::keeper;
 use crate::vm::{adopt, shutdown};

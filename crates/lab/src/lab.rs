@@ -5,14 +5,15 @@ use std::hash::{BuildHasher, RandomState};
 use std::net::TcpStream;
 use std::os::unix::fs::{DirBuilderExt, MetadataExt};
 use std::path::{Path, PathBuf};
+use std::time::Instant;
 
 use rustix::process::{Pid, PidfdFlags, geteuid};
 use yagura_api::identity::{self, Role};
 use yagura_api::{Client, ListVmsRequest, StopVmRequest};
-use yagura_wire::endpoints::{dir_from_env, lab_run_dir};
+use yagura_wire::endpoints::{STATE_LOCK, dir_from_env, lab_run_dir};
 
 use crate::helper::GuestDir;
-use crate::node::Node;
+use crate::node::{Node, POLL, STOP_TIMEOUT};
 use crate::programs::cache_dir;
 use crate::{Context, Error, refused};
 
@@ -257,6 +258,10 @@ impl Lab {
         }
         self.janitor().stop().await;
 
+        let mut state_locks = Vec::new();
+        for host in HOSTS {
+            state_locks.extend(self.lock_state_dir(host).await?);
+        }
         for dir in self.dirs().chain([ram_dir]).filter(|dir| dir.exists()) {
             fs::remove_dir_all(&dir).at(&dir)?;
         }
@@ -265,6 +270,23 @@ impl Lab {
         }
         let _ = fs::remove_dir(&self.root);
         Ok(())
+    }
+
+    /// Keeps a stopped daemon's keeper, which outlives it, from writing to the host's folder. Returns
+    /// `None` if no daemon has run there.
+    async fn lock_state_dir(&self, host: &str) -> Result<Option<File>, Error> {
+        let path = self.root.join(host).join(STATE_LOCK);
+        if !path.exists() {
+            return Ok(None);
+        }
+        let (file, deadline) = (File::open(&path).at(&path)?, Instant::now() + STOP_TIMEOUT);
+        while file.try_lock().is_err() {
+            if Instant::now() > deadline {
+                return Err(Error::StateLocked(path));
+            }
+            tokio::time::sleep(POLL).await;
+        }
+        Ok(Some(file))
     }
 
     async fn stop_all(&self, host: &str) -> Result<(), Error> {
@@ -289,5 +311,26 @@ impl Lab {
             let _ = rustix::io::retry_on_intr(|| rustix::event::poll(&mut ended, None));
         }
         self.down().await
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[tokio::test]
+    async fn down_deletes_nothing_while_a_keeper_is_at_work() {
+        let root = tempfile::tempdir().unwrap();
+        let (lab, state_dir) = (Lab::at(root.path()).unwrap(), root.path().join("b"));
+        fs::write(root.path().join(MARKER), "0").and_then(|()| fs::create_dir(&state_dir)).unwrap();
+        let keeper = File::create(state_dir.join(STATE_LOCK)).unwrap();
+        keeper.lock().unwrap();
+
+        let mut down = std::pin::pin!(lab.down());
+        assert!(tokio::time::timeout(10 * POLL, &mut down).await.is_err());
+        assert!(state_dir.join(STATE_LOCK).exists());
+        drop(keeper);
+        down.await.unwrap();
+        assert!(!root.path().exists());
     }
 }

@@ -81,6 +81,11 @@ pub enum Error {
          console {0} --log`"
     )]
     ConnectionLost(String),
+    #[error(
+        "cannot delete the lab: a daemon that the lab did not start still holds the lock {0}. Stop \
+         that daemon, and run `yagura lab down` again"
+    )]
+    StateLocked(PathBuf),
     #[error("interrupted")]
     Interrupted,
 }

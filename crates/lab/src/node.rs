@@ -12,7 +12,8 @@ use yagura_qemu::PidFile;
 
 use crate::{Context, Error};
 
-const POLL: Duration = Duration::from_millis(5);
+pub const POLL: Duration = Duration::from_millis(5);
+pub const STOP_TIMEOUT: Duration = Duration::from_secs(15);
 
 /// Identified by its pid file.
 pub struct Node(pub PathBuf);
@@ -66,7 +67,7 @@ impl Node {
             return;
         };
         for signal in [Signal::TERM, Signal::KILL] {
-            let deadline = Instant::now() + Duration::from_secs(15);
+            let deadline = Instant::now() + STOP_TIMEOUT;
             let _ = rustix::process::kill_process(pid, signal);
             while Instant::now() < deadline {
                 if self.pid().is_none() {

@@ -1,4 +1,4 @@
-//! Well-known ports, socket names and folders.
+//! Well-known ports, file names and folders.
 
 use std::env;
 use std::path::{Path, PathBuf};
@@ -16,6 +16,8 @@ pub const LAB_PORT_NAME: &str = "org.yagura.lab";
 pub const CONTROL_SOCKET: &str = "control.sock";
 /// The socket that shims attach to, in a daemon's run folder.
 pub const TOOL_SOCKET: &str = "tool.sock";
+/// In a daemon's state folder. The daemon or keeper that controls the VMs holds this lock.
+pub const STATE_LOCK: &str = "state.lock";
 /// The run folder of the system's daemon.
 pub const SYSTEM_RUN_DIR: &str = "/run/yagura";
 

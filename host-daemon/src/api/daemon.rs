@@ -29,7 +29,7 @@ pub struct Daemon {
 impl Daemon {
     /// Takes over the VMs and the unfinished work of an earlier daemon.
     pub async fn recover(config: Arc<Config>, commands: &Commands) -> Result<Self, Error> {
-        let journal = MigrationJournal::open(&config.state_dir)?;
+        let journal = MigrationJournal::create(&config.state_dir)?;
         migration::move_pauses_to_their_journal(&config.vms_dir(), &journal)?;
         let unfinished = Unfinished::read(&journal);
 

@@ -6,9 +6,7 @@ use std::time::{Duration, Instant};
 
 use crate::host::error::{Context, Error};
 
-/// In the state folder. The process that controls its VMs holds this lock.
-pub const STATE_LOCK: &str = "state.lock";
-/// The longest that a keeper holds that lock.
+/// The longest that a keeper holds the state folder's lock.
 pub const MAX_KEEPER_TIME: Duration = Duration::from_secs(3);
 
 pub async fn lock_file(path: &Path, time_limit: Duration) -> Result<File, Error> {

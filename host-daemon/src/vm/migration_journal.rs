@@ -18,13 +18,19 @@ const FORMAT: u32 = 1;
 pub struct MigrationJournal(PathBuf);
 
 impl MigrationJournal {
-    /// The caller must hold the state folder's lock.
-    pub fn open(state_dir: &Path) -> Result<Self, Error> {
-        let dir = state_dir.join(DIR);
+    /// Creates the journal's folder if it is missing. The caller must hold the state folder's lock.
+    pub fn create(state_dir: &Path) -> Result<Self, Error> {
+        let Self(dir) = Self::existing(state_dir);
         fs::create_dir_all(&dir).at(&dir)?;
         // An id is never used again, so no later write would replace what a killed one has left.
         atomic::remove_temporary_files(&dir);
         Ok(Self(dir))
+    }
+
+    /// Creates nothing, since a stopped daemon's state folder may be being deleted. The caller must
+    /// hold that folder's lock.
+    pub fn existing(state_dir: &Path) -> Self {
+        Self(state_dir.join(DIR))
     }
 
     fn path<E: JournalEntry>(&self, id: &str) -> PathBuf {

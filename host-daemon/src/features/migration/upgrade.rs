@@ -53,7 +53,7 @@ mod tests {
         for (entry, migration) in [("a1.out", r#""out": "a1""#), ("b2.in", r#""in": "b2""#)] {
             let state = tempfile::tempdir().unwrap();
             let (journal, vms) =
-                (MigrationJournal::open(state.path()).unwrap(), state.path().join("vms"));
+                (MigrationJournal::create(state.path()).unwrap(), state.path().join("vms"));
             let (dir, moves) = (VmDir(vms.join("web")), state.path().join("moves"));
             fs::create_dir_all(&dir.0).unwrap();
             fs::copy(fixtures.join("moves-format-1").join(entry), moves.join(entry)).unwrap();
