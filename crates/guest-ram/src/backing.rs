@@ -57,6 +57,13 @@ impl Backing {
         }
     }
 
+    pub(crate) fn end_sweep(&self) {
+        match self {
+            Self::Shared(ram) => ram.end_sweep(),
+            Self::Private(ram) => ram.end_sweep(),
+        }
+    }
+
     pub(crate) fn size(&self) -> u64 {
         match self {
             Self::Shared(ram) => ram.size(),

@@ -57,6 +57,11 @@ impl PrivateRam {
         self.size
     }
 
+    /// Only the boot memory can be mapped in this process.
+    pub(crate) fn end_sweep(&self) {
+        self.boot.iter().for_each(Backing::end_sweep);
+    }
+
     fn boot_at(&self, offset: u64) -> Option<&Backing> {
         self.boot.as_ref().filter(|boot| offset < boot.size())
     }

@@ -133,9 +133,7 @@ impl GuestRam {
 
     /// After a sweep over much of the memory, keeps its pages from counting as this process's.
     pub fn end_sweep(&self) {
-        if let Backing::Shared(file) = &self.backing {
-            file.end_sweep();
-        }
+        self.backing.end_sweep();
     }
 
     /// The length of the file.
@@ -296,6 +294,29 @@ mod tests {
         ram.set_hotplugged(std::process::id(), &[]).unwrap();
         assert!(matches!(ram.read(start, &mut word), Err(Error::NotRam { .. })));
         assert!(Arc::ptr_eq(&ram.with_hotplugged(), &ram));
+    }
+
+    #[test]
+    fn ending_a_sweep_unmaps_the_ram_file_even_with_hotplugged_memory() {
+        let ((_dir, ram), dimm) = (ram(), memmap2::MmapMut::map_anon(PAGE as usize).unwrap());
+        let (ram, start) = (Arc::new(ram), GuestAddress(1 << 32));
+        let dimm = Hotplugged { start, len: PAGE, host_address: dimm.as_ptr() as u64 };
+        ram.set_hotplugged(std::process::id(), &[dimm]).unwrap();
+        let resident_kib = || {
+            let smaps = std::fs::read_to_string("/proc/self/smaps").unwrap();
+            let path = ram.shared().unwrap().path().to_str().unwrap();
+            let sizes = smaps.split(path).skip(1).map(|mapping| {
+                let rss = mapping.split_once("Rss:").unwrap().1;
+                rss.split_whitespace().next().unwrap().parse::<u64>().unwrap()
+            });
+            sizes.sum::<u64>()
+        };
+
+        let whole = ram.with_hotplugged();
+        ram.write(GuestAddress(0), b"boot").and(whole.read(GuestAddress(0), &mut [0; 4])).unwrap();
+        assert!(resident_kib() > 0);
+        whole.end_sweep();
+        assert_eq!(resident_kib(), 0);
     }
 
     #[test]
