@@ -99,7 +99,10 @@ fn describe(watch: &Watch) -> String {
     let how = format!("every {period:?}, isolation {isolation}, on anomaly {on_anomaly}");
     let mut lines = vec![match &*watch.state {
         "off" => format!("{vm}: not watched"),
-        "waiting" => format!("{vm}: waiting ({how}): {}", escaped(watch.detail())),
+        "waiting" => format!(
+            "{vm}: waiting ({how}): {}\nThe watch is on, and keeps trying by itself.",
+            escaped(watch.detail())
+        ),
         _ => format!("{vm}: watching {} ({how})", Size(watch.guarded_bytes)),
     }];
     if *passes > 0 && watch.state != "off" {

@@ -73,7 +73,7 @@ pub enum Error {
     NoAnswer { name: String, console: String },
     #[error(
         "{0}: the guest does not answer; it may be paused, hung or rebooting. See `yagura vm \
-         console {0} --log`"
+         show {0}` and `yagura vm console {0} --log`"
     )]
     AgentUnresponsive(String),
     #[error(

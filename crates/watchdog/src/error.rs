@@ -17,7 +17,7 @@ pub enum Error {
          report a bug"
     )]
     TooLarge(&'static str),
-    #[error("cannot check the guest kernel right now: {0}. Try again once that is over")]
+    #[error("cannot check the guest kernel right now: {0}")]
     Busy(&'static str),
     #[error(
         "cannot read the stored baseline: {0}. If you trust the guest's kernel as it is now, take \

@@ -40,8 +40,9 @@ pub enum Error {
     )]
     UnknownVm(String),
     #[error(
-        "{0}: a VM of this name exists. Give one of the two another name. If the existing VM is \
-         no longer needed, `yagura vm stop {0}` on its host shuts it down"
+        "{0}: a VM of this name exists, and names must be unique on a host. Shut down one of the \
+         two VMs and rename it, with `name` in its VM file, or with `virsh domrename` if it is a \
+         libvirt domain"
     )]
     Exists(String),
     #[error("{vm}: the VM is {state}")]

@@ -30,7 +30,7 @@ pub fn check_replicas(replicas: u32, addresses: &[String]) -> Result<u32, Error>
     match addresses.iter().filter(|address| !address.is_empty()).count() {
         count if (1..=count).contains(&(replicas as usize)) => Ok(replicas),
         count => Err(Error::InvalidRequest(format!(
-            "--replicas must be from 1 to the number of stores, {count}"
+            "--replicas must be from 1 to {count}, which is the number of stores"
         ))),
     }
 }
@@ -287,8 +287,8 @@ fn drain(vm: &Vm, address: &str, replicas: Option<u32>, progress: &Progress) -> 
         (pager.stores().machines(Some(place)), replicas.unwrap_or(split.replicas));
     if replicas.is_some_and(|replicas| !(1..=machines).contains(&(replicas as usize))) {
         return Err(Error::InvalidRequest(format!(
-            "{name}: --replicas must be from 1 to the number of machines that its \
-             other stores are on, {machines}"
+            "{name}: --replicas must be from 1 to {machines}, which is the number of machines that \
+             the VM's other stores are on"
         )));
     }
     if machines == 1 && wanted > 1 {
