@@ -45,7 +45,10 @@ enum Error {
         "the seccomp filter cannot be installed: {0}. Run the tool outside the container or sandbox that forbids seccomp."
     )]
     Backstop(std::io::Error),
-    #[error("the host's kernel does not support Syscall User Dispatch. Use --hook preload.")]
+    #[error(
+        "the host's kernel does not support Syscall User Dispatch. Upgrade it to Linux 5.14 or \
+         later."
+    )]
     NoDispatch,
     #[error(
         "--hook zpoline needs page 0, which this host does not allow the program to map. Set the \

@@ -178,7 +178,8 @@ pub fn run(args: Args, run_dir: &Path) -> Result<ExitCode> {
     backstop::install().map_err(|e| {
         anyhow!(
             "cannot install the seccomp filter that keeps the tool's eBPF calls from the host's \
-             kernel: {e}. The host's kernel must allow seccomp filters."
+             kernel: {e}. Run the tool on Linux 5.14 or later with CONFIG_SECCOMP_FILTER, outside \
+             any container or sandbox that forbids seccomp."
         )
     })?;
     if args.no_sandbox {

@@ -190,8 +190,8 @@ fn in_guest(lab: &Lab, command: &str) -> Result<()> {
     let status = lab.sh(VM, command.as_bytes(), io::stdout(), io::stderr())?;
     ensure!(
         status == 0,
-        "`{command}` failed with status {status} in the demo's guest, {VM}. Run the demo again, \
-         and report a bug with its output if it fails again."
+        "{VM}: the guest failed the check above (status {status}). After the migration, this \
+         means that data in its memory is corrupt. Report a bug with the demo's output."
     );
     Ok(())
 }

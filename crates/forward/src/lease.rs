@@ -24,7 +24,10 @@ use crate::settings::Settings;
 
 #[derive(Debug, thiserror::Error)]
 pub enum LeaseError {
-    #[error("cannot reach the daemon at {0}: {1}. Check that the daemon is running.")]
+    #[error(
+        "cannot reach the daemon at {0}: {1}. Check that the daemon is running, and that you are \
+         in its `group` or have a grant."
+    )]
     Unreachable(PathBuf, io::Error),
     /// The reason, as the daemon gave it.
     #[error("{0}")]
@@ -34,8 +37,8 @@ pub enum LeaseError {
     #[error("the daemon closed the connection. Check that it is running, and restart the tool.")]
     Disconnected,
     #[error(
-        "cannot receive the session's file descriptors from the daemon: {0}. Check `ulimit -n`, \
-         and restart the tool."
+        "cannot receive the session's file descriptors from the daemon: {0}. Raise the limit on \
+         open files with `ulimit -n`, and restart the tool."
     )]
     Descriptors(#[from] rustix::io::Errno),
 }

@@ -55,13 +55,18 @@ pub enum Error {
     Kernel(String),
     #[error("{0:?}: {rule}", rule = yagura_vmm::spec::NAME_RULE)]
     BadName(String),
-    #[error("the lab has no node called {0}. Its hosts are {hosts}, and its stores are {stores}", hosts = HOSTS.join(" and "), stores = STORES.join(" and "))]
+    #[error(
+        "the lab has no node called {0}. `yagura lab up NAME` creates a lab with the hosts \
+         {hosts} and the stores {stores}",
+        hosts = HOSTS.join(" and "),
+        stores = STORES.join(" and ")
+    )]
     NoNode(String),
     #[error("{node} did not start: {log}\nFix that cause, and run the command again")]
     NodeFailed { node: String, log: String },
     #[error(
         "{0}: the lab already has a guest of this name. Use another name, or shut that guest down \
-         with `yagura vm stop {0}`"
+         with `yagura vm stop {0}`, adding `--host b` if it has migrated there"
     )]
     Exists(String),
     #[error("{0}: the lab has no running guest of this name. Boot one with `yagura lab up {0}`")]

@@ -41,8 +41,8 @@ pub enum Error {
     )]
     Missing(&'static str),
     #[error(
-        "the program that measures the guest's CPU use reports {0}. Check the guest with `yagura \
-         doctor VM`"
+        "the program that measures the guest's CPU use reports {0}. Keep the guest below 32,768 \
+         processes and runnable threads. If it has fewer and is trustworthy, report a bug"
     )]
     InvalidData(&'static str),
     #[error(transparent)]
