@@ -76,7 +76,7 @@ pub enum Error {
     NoRoom(String),
     #[error(
         "the migration does not converge: even when throttled, the guest writes faster than its \
-         pages can be sent. Raise --downtime or --bandwidth"
+         pages can be sent. Raise --downtime, or --bandwidth if you set it"
     )]
     NotConverging,
     /// With the daemon's error message.

@@ -30,7 +30,8 @@ pub type Client = control_client::ControlClient<Channel>;
 pub enum Error {
     #[error(
         "no daemon is running at {0}. Run `systemctl start yagura` (without the package, `yagura \
-         daemon`), or set YAGURA_LAB to use a lab."
+         daemon`). To use a lab, set YAGURA_LAB, and if its host has exited, run `yagura lab start \
+         a` (or b)."
     )]
     NoDaemon(PathBuf),
     #[error(

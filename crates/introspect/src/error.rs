@@ -7,8 +7,9 @@ use crate::{Capability, Fault};
 #[derive(Clone, Debug, thiserror::Error)]
 pub enum Error {
     #[error(
-        "no running Linux kernel was found in guest memory. The guest may still be booting, or \
-         may run another operating system. Try again once Linux has booted"
+        "no running Linux kernel was found in guest memory. If the guest is still booting, try \
+         again once it has booted. Otherwise see introspection.md in the manual for the supported \
+         guests"
     )]
     NoKernel,
     #[error(

@@ -22,11 +22,13 @@ pub use xml::{DomainConfig, LINK_XML};
 #[derive(Debug, thiserror::Error)]
 pub enum Error {
     #[error(
-        "{0:?} is not the URI of a local libvirt. Use qemu:///system or qemu:///session, optionally with ?socket=PATH"
+        "{0:?} is not the URI of a local libvirt. Use qemu:///system or qemu:///session, \
+         optionally with ?socket=PATH, where PATH is absolute"
     )]
     BadUri(String),
     #[error(
-        "cannot reach libvirt at {0}: {1}. Start libvirt, or check the `libvirt` key in the daemon's config"
+        "cannot reach libvirt at {0}: {1}. Check that libvirt is running, and that the daemon's \
+         user may use that socket, which the `libvirt` key in the daemon's config selects"
     )]
     Unreachable(PathBuf, io::Error),
     #[error(

@@ -21,18 +21,19 @@ pub enum Error {
     Damaged,
     #[error(
         "the peer's certificate is from a different CA than this host's, or is not a {0} \
-         certificate. Check the address, and issue both certificates with `yagura enrol` on the \
-         machine that has the CA's authority.pem"
+         certificate. Check the address, and issue both certificates with `yagura enrol` (--store \
+         for a page store) on the machine that has the CA's authority.pem"
     )]
     Untrusted(&'static str),
     #[error(
         "the peer rejected this host's certificate. Issue both certificates with `yagura enrol` \
-         on the machine that has the CA's authority.pem"
+         (--store for a page store) on the machine that has the CA's authority.pem"
     )]
     CertificateRejected,
     #[error(
-        "the peer's certificate has been revoked. If the peer is still trusted, issue it a new \
-         one with `yagura enrol` on the machine that has the CA's authority.pem"
+        "the peer's certificate has been revoked. If the peer is still trusted, issue it a new one \
+         with `yagura enrol` (--store for a page store) on the machine that has the CA's \
+         authority.pem"
     )]
     Revoked,
     #[error(

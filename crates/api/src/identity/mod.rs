@@ -37,13 +37,15 @@ type Cause = Box<dyn std::error::Error + Send + Sync>;
 #[derive(Debug, thiserror::Error)]
 pub enum Error {
     #[error(
-        "cannot load the certificate file {0}: {1}. Create one with `yagura enrol`, on the \
-         machine that has the CA's authority.pem if there is a CA already"
+        "cannot load the certificate file {0}: {1}. This user must be able to read it and any \
+         revoked.pem beside it. To create one, run `yagura enrol` (--store for a page store), on \
+         the machine that has the CA's authority.pem if there is a CA already"
     )]
     Identity(PathBuf, Cause),
     #[error(
-        "cannot use the CA file {0}: {1}. Check that file and your permissions, or name another \
-         with --authority"
+        "cannot use the CA file {0}: {1}. The CA file (--authority) must be one that `yagura \
+         enrol` created or can create. Run the command as a user who can read it and write to its \
+         directory, such as root"
     )]
     Authority(PathBuf, Cause),
     #[error(
