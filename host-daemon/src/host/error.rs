@@ -27,7 +27,7 @@ pub enum Error {
     AlreadyRunning(PathBuf),
     #[error(
         "cannot use the directory {0}: it belongs to another user, or other users can replace \
-         files in it. Change its owner or permissions"
+         files in it. Make the daemon's user its owner, and run `chmod o-w` on it"
     )]
     UnsafeDir(PathBuf),
     #[error("the path {0} is too long for a Unix socket. Use a shorter directory or VM name")]
@@ -49,8 +49,8 @@ pub enum Error {
     NotRunning { vm: String, state: String },
     #[error(
         "{vm}: its memory needs {needed}, but {dir} has room for {free}, after the space \
-         reserved for other VMs. Enlarge that file system, set `ram_dir` in the daemon's \
-         config, or give the VM `overcommit = true`"
+         reserved for other VMs. Enlarge that file system. When starting a VM from a VM file, you \
+         can instead set `overcommit = true` in it"
     )]
     NoSpace { vm: String, dir: PathBuf, needed: Size, free: Size },
     #[error(
@@ -74,7 +74,7 @@ pub enum Error {
     #[error(
         "{0}: its memory is opaque, so the host cannot read it. Only `yagura bpf` and the \
          scheduler work on this VM, through its proxy. For the other features, set `memory` in \
-         the VM file to a size, and start the VM again"
+         the VM file to a size, remove `memory_size`, and start the VM again"
     )]
     Opaque(String),
     #[error(
@@ -87,11 +87,14 @@ pub enum Error {
          be paused. Resume it if so, and try again"
     )]
     SignalsIgnored(String),
-    #[error("{0}. To hold processes without a proxy, set `hold = \"memory\"` in the VM file")]
+    #[error(
+        "{0}. To hold processes without a proxy, set `hold = \"memory\"` in the VM file, and \
+         start the VM again"
+    )]
     NoProxyForHold(Box<Error>),
     #[error(
         "{0}: cannot hold more than {1} processes through guest memory, so none is held. Select \
-         fewer processes, or set `hold = \"proxy\"` in the VM file"
+         fewer processes, or set `hold = \"proxy\"` in the VM file and start the VM again"
     )]
     TooManyHeld(String, usize),
     #[error(
@@ -185,13 +188,14 @@ pub enum Error {
     )]
     NoDomain(String, String),
     #[error(
-        "{0}: the VM has no link to a proxy. Run `yagura vm adopt {0} --proxy` to add the \
-         link and the proxy, or see `yagura doctor {0}`"
+        "{0}: the VM has no link to a proxy. For a libvirt domain, `yagura vm adopt {0} --proxy` \
+         adds the link and the proxy. If you adopted the VM with --qmp, repeat that command with \
+         --link"
     )]
     LinkNotPlugged(String),
     #[error(
-        "{0}: cannot hot-plug the device of the proxy's link: {1}. `yagura doctor {0}` shows how \
-         to add the link"
+        "{0}: cannot hot-plug the device of the proxy's link: {1}. On q35, the device needs a \
+         free PCIe root port. If the VM has none, add a pcie-root-port, and start the VM again"
     )]
     HotplugLink(String, String),
     #[error("{0}: cannot deliver the proxy through qemu-guest-agent: {1}")]
@@ -206,7 +210,10 @@ pub enum Error {
          be on a file system with ACLs"
     )]
     NoAcl(PathBuf, io::Error),
-    #[error("{0}: temporarily unavailable: {1}. Try again later")]
+    #[error(
+        "{0}: cannot deliver the proxy yet: {1}. The daemon will deliver it once libvirt reports \
+         the domain as running. If the domain is suspended, run `virsh resume`"
+    )]
     Inhibited(String, &'static str),
     #[error("{vm}: cannot {action}: {why}. `yagura doctor {vm}` shows the remedy")]
     Unsupported { vm: String, action: &'static str, why: String },

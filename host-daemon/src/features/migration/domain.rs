@@ -82,7 +82,8 @@ impl DomainOffer {
         if let Some(why) = split.map_or(Ok(None), |_| preflight::ram_dir_obstacle(&file, true))? {
             return Err(Error::Refused(format!(
                 "{name}: {why}. Set memory_backing_dir in the destination's \
-                 /etc/libvirt/qemu.conf to a directory on a tmpfs without huge pages"
+                 /etc/libvirt/qemu.conf to a directory on a tmpfs without huge pages, and \
+                 restart libvirt there"
             )));
         }
         preflight::check_space(

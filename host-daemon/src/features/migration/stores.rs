@@ -44,7 +44,7 @@ pub fn check_machines(vm: &str, stores: &Stores, replicas: u32) -> Result<(), Er
     let cause = stores.shared_machine().unwrap_or(format!("the stores are on only {machines}"));
     Err(Error::Refused(format!(
         "{vm}: {replicas} replicas of each page need stores on {replicas} \
-         machines, but {cause}. Add a store, or pass --replicas {machines}"
+         machines, but {cause}. Add a store on another machine, or pass --replicas {machines}"
     )))
 }
 
@@ -294,8 +294,8 @@ fn drain(vm: &Vm, address: &str, replicas: Option<u32>, progress: &Progress) -> 
     if machines == 1 && wanted > 1 {
         return Err(Error::Refused(format!(
             "{name}: cannot drain the store: all of the VM's remote pages would be \
-             left on one machine. Add a store with `yagura store add`, or pass \
-             --replicas 1"
+             left on one machine. Add a store on another machine with `yagura store add`, or \
+             pass --replicas 1"
         )));
     }
     if machines < wanted as usize {

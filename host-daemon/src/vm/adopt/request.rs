@@ -183,7 +183,7 @@ pub async fn forget(registry: Arc<Registry>, name: String) -> Result<Vec<String>
     if record.migration.is_some() || registry.jobs.is_busy(&name) {
         return refuse(
             "a migration or another job is in progress. Find it with `yagura job list`, and wait \
-             for it to finish",
+             for it to finish. If no job is running, see `yagura vm resolve --help`",
         );
     }
     if record.split.is_some() {
