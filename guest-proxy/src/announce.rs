@@ -24,7 +24,7 @@ fn make_dir() -> io::Result<()> {
     if !dir.is_dir() || dir.uid() != 0 || dir.mode() & 0o022 != 0 {
         return Err(io::Error::other(format!(
             "{DIR} must be a directory that root owns and that only root can write to. \
-             Correct its owner and permissions"
+             Run `chown root {DIR}` and `chmod 700 {DIR}`"
         )));
     }
     Ok(())

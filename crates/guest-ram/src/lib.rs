@@ -76,9 +76,9 @@ pub enum Error {
     )]
     Split(PathBuf),
     #[error(
-        "cannot read QEMU's memory: {0}. If QEMU is still running, check the kernel's log for an \
-         AppArmor or SELinux denial, and that the sysctl kernel.yama.ptrace_scope is below 3. If \
-         the daemon is not root, run it as root"
+        "cannot read QEMU's memory: {0}. If QEMU is still running, check that the daemon runs as \
+         root, and the kernel's log for an AppArmor or SELinux denial. If the sysctl \
+         kernel.yama.ptrace_scope is 3, lower it in /etc/sysctl.d and reboot the host"
     )]
     Process(io::Error),
     #[error("RAM file {path}: {source}. {}", file_remedy(.source))]

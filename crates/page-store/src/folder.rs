@@ -50,8 +50,8 @@ impl Folder {
         let (owner, mode) = dir_lock.metadata().map(|folder| (folder.uid(), folder.mode()))?;
         if owner != rustix::process::geteuid().as_raw() || mode & 0o002 != 0 {
             return Err(io::Error::other(
-                "the directory belongs to another user, or other users can write to it. Change \
-                 its owner or permissions, or use another --dir",
+                "the directory belongs to another user, or other users can write to it. Give the \
+                 store a --dir that the store's user owns, with mode 0700",
             ));
         }
         dir_lock.try_lock().map_err(|_| {
@@ -92,7 +92,7 @@ impl Folder {
         let is_saved = self.is_saved.read().unwrap_or_else(PoisonError::into_inner);
         if *is_saved {
             Err(Error::Refused(
-                "the store is shutting down. Try again once it has restarted".into(),
+                "the store is shutting down. It accepts pages again once it has restarted".into(),
             ))
         } else {
             Ok(is_saved)

@@ -36,8 +36,8 @@ pub struct Key {
 #[derive(Debug, thiserror::Error)]
 pub enum Error {
     #[error(
-        "the store is full. Give the VM another store, or raise this store's capacity. \
-         See stalled.md in the manual"
+        "the store is full. Give the VM another store, or raise this store's capacity and check \
+         its free space. See stalled.md in the manual"
     )]
     Full,
     /// Lists at least one of the missing pages, but maybe not all.

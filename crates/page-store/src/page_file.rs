@@ -98,7 +98,7 @@ impl PageFile {
             }
             _ => {
                 return Err(io::Error::other(
-                    "not a Yagura page file. Give the store a --dir that has no other files",
+                    "not a Yagura page file. Move it out of the store's --dir",
                 ));
             }
         };

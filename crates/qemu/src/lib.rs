@@ -32,7 +32,10 @@ pub use stream::DeviceStream;
 
 #[derive(Debug, thiserror::Error)]
 pub enum Error {
-    #[error("cannot run {program}: {source}. Install QEMU (Debian: qemu-system-x86)")]
+    #[error(
+        "cannot run {program}: {source}. Install QEMU (Debian: qemu-system-x86), or correct `qemu` \
+         in the daemon's config"
+    )]
     Missing { program: String, source: io::Error },
     #[error(
         "{0} does not report a QEMU version. Set `qemu` in the daemon's config to a QEMU system \
@@ -40,14 +43,11 @@ pub enum Error {
     )]
     NotQemu(String),
     #[error(
-        "QEMU failed to start: {0}\nCorrect the VM file. If QEMU cannot lock a disk, another \
-         VM is using that disk: stop that VM first"
+        "QEMU failed to start: {0}\nCheck the VM file, and that this host has the files that it \
+         names. If QEMU cannot lock a disk, another VM is using that disk: stop that VM first"
     )]
     Failed(String),
-    #[error(
-        "QEMU refused {command}: {reason}. See QEMU's log: /var/lib/yagura/vms/VM/qemu.log, or \
-         /var/log/libvirt/qemu/VM.log for a domain"
-    )]
+    #[error("QEMU refused {command}: {reason}")]
     Refused { command: String, reason: String },
     #[error(
         "QEMU does not answer on its monitor socket. A monitor serves one client at a time, so check that no other program is connected"

@@ -68,7 +68,8 @@ impl DeviceStream {
                 Ok((piece, Saved::Some))
             }
             None if len == 0 => Err(io::Error::other(
-                "the device state ended without its JSON description. Check that the machine option suppress-vmdesc is off",
+                "the device state ended without its JSON description. Check QEMU's log for an \
+                 error, and that the machine option suppress-vmdesc is off",
             )),
             None => {
                 self.recent.drain(

@@ -29,8 +29,8 @@ pub(crate) fn seize(thread: Pid) -> io::Result<()> {
     let seized = ptrace::seize(thread, Options::PTRACE_O_TRACESYSGOOD);
     seized.and_then(|()| ptrace::interrupt(thread)).map_err(|errno| {
         let why = "detach any debugger from QEMU, and check the kernel's log for an AppArmor or \
-             SELinux denial. The daemon must run as root, with the sysctl \
-             kernel.yama.ptrace_scope below 3";
+             SELinux denial. The daemon must run as root. If the sysctl kernel.yama.ptrace_scope \
+             is 3, lower it in /etc/sysctl.d and reboot the host";
         io::Error::other(format!("cannot trace the process ({}): {why}", errno.desc()))
     })
 }

@@ -49,7 +49,7 @@ const FORWARDED_SIGNALS: [Signal; 7] = [
 pub enum Error {
     #[error(
         "cannot set up the tool's sandbox: cannot {0}: {1}. If you trust the tool and the guest, \
-         use --no-sandbox to run the tool with your own privileges."
+         use `yagura bpf --no-sandbox` to run the tool with your own privileges."
     )]
     Setup(String, io::Error),
     #[error(

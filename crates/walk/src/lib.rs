@@ -19,8 +19,9 @@ pub const PAGE: u64 = 4096;
 #[derive(Clone, Copy, Debug, PartialEq, Eq, thiserror::Error)]
 pub enum Fault {
     #[error(
-        "physical address {0:#x} is not RAM. Try again. If this persists, the guest's kernel may \
-         be damaged: check `yagura dmesg VM`, and reboot the guest"
+        "physical address {0:#x} is not RAM. With --ram, it may be hot-plugged memory: give the \
+         VM's name instead. Otherwise try again. If this persists, the guest's kernel may be \
+         damaged: check `yagura dmesg VM`, and reboot the guest"
     )]
     NotRam(u64),
     #[error(
