@@ -159,6 +159,7 @@ fn qemu_with_two_numa_nodes_can_be_adopted_over_qmp() {
         lab.yagura("ps db").start().finish().1.contains("yagura-proxy --vsock")
     });
     assert_contains(doctor_problem(&lab, "db", "bpf-mapped"), "several back ends");
+    assert_contains(doctor_problem(&lab, "db", "bpf"), &format!("adopt db --qmp {socket} --link"));
     assert_contains(
         lab.yagura("migrate db --to b").fails(),
         "cannot migrate: the VM was adopted with --qmp",

@@ -190,8 +190,8 @@ fn in_guest(lab: &Lab, command: &str) -> Result<()> {
     let status = lab.sh(VM, command.as_bytes(), io::stdout(), io::stderr())?;
     ensure!(
         status == 0,
-        "{VM}: the guest failed the check above (status {status}). After the migration, this \
-         means that data in its memory is corrupt. Report a bug with the demo's output."
+        "{VM}: the command above failed in the guest, with status {status}. If it was the check \
+         after the migration, the guest's memory is corrupt. Report a bug with the demo's output."
     );
     Ok(())
 }

@@ -242,6 +242,9 @@ fn progress(job: &Job) -> String {
 fn report_outcome(job: &Job, expected_state: &str, format: Format) -> Result<()> {
     match &job.error {
         Some(error) => bail!("{error}"),
+        None if job.state == "done" && expected_state != "done" => {
+            bail!("job {} had gone too far to be cancelled, and has finished.", job.id)
+        }
         None if job.state != expected_state => {
             bail!(
                 "job {} was {}. To repeat it, run the command that started it again.",

@@ -53,6 +53,6 @@ impl PeerListener {
             .name("peers".into())
             .spawn::<_, ()>(serve)
             .map(drop)
-            .map_err(Error::Serve)
+            .map_err(Error::Thread)
     }
 }

@@ -21,6 +21,11 @@ pub enum Error {
     )]
     Serve(io::Error),
     #[error(
+        "the daemon cannot start a thread: {0}. Check the host's free memory, and `TasksMax` in \
+         the daemon's systemd unit"
+    )]
+    Thread(io::Error),
+    #[error(
         "another daemon holds the lock {0}. Use that daemon, or give this one a different \
          `run_dir` and `state_dir` in its config"
     )]

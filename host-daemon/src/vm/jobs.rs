@@ -81,7 +81,7 @@ impl Jobs {
             });
             drop(end);
         };
-        spawn_thread(&format!("job-{id}"), run).map_err(Error::Serve)?;
+        spawn_thread(&format!("job-{id}"), run).map_err(Error::Thread)?;
         let excess = all.len().saturating_sub(MAX_JOBS);
         all.extract_if(.., |_, entry| entry.report().state != RUNNING).take(excess).for_each(drop);
         Ok(all.entry(id).or_insert(entry).report())

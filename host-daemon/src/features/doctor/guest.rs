@@ -239,7 +239,8 @@ impl VmUnderTest<'_> {
             None => None,
         };
         let is_unlinked = self.record.spec.link.kind == LinkKind::None;
-        let (remedy, cost) = match (inventory, self.record.adopted.is_some()) {
+        let owner = self.record.adopted.as_ref().map(|adopted| &adopted.owner);
+        let (remedy, cost) = match (inventory, owner) {
             (Some(inventory), _) if inventory.has_agent => {
                 (format!("Run `yagura vm adopt {name} --proxy`"), None)
             }
@@ -251,10 +252,17 @@ impl VmUnderTest<'_> {
                 ),
                 Some("The VM must be shut down and started again"),
             ),
-            (_, true) if is_unlinked => {
+            (_, Some(Owner::Qmp(socket))) if is_unlinked => (
+                format!(
+                    "Run `yagura vm adopt {name} --qmp {} --link`. {by_hand}",
+                    socket.display()
+                ),
+                None,
+            ),
+            (_, Some(_)) if is_unlinked => {
                 (format!("Run `yagura vm adopt {name} --link`. {by_hand}"), None)
             }
-            (_, false) if is_unlinked => (
+            (_, None) if is_unlinked => (
                 "Set [link] in the VM file".into(),
                 Some("The VM must be shut down and started again"),
             ),

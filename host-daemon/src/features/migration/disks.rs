@@ -40,7 +40,7 @@ fn run_with_timeout<T: Send + 'static>(
     let ((sender, outcome), start, waiter) = (mpsc::channel(), Instant::now(), Arc::new(()));
     let waiting = Arc::downgrade(&waiter);
     let run = move || sender.send(work(&|| waiting.strong_count() > 0));
-    thread::Builder::new().name("disks".into()).spawn(run).map_err(Error::Serve)?;
+    thread::Builder::new().name("disks".into()).spawn(run).map_err(Error::Thread)?;
     while start.elapsed() < timeout {
         if let Ok(outcome) = outcome.recv_timeout(Duration::from_millis(100)) {
             return outcome;

@@ -141,7 +141,7 @@ impl Scheduler {
         let ((tasks, inbox), (activity, active), theirs) =
             (mpsc::channel(), watch::channel(false), file.clone());
         let thread = std::thread::Builder::new().name("scheduler".into());
-        thread.spawn(move || state.run(&inbox, &activity, &theirs)).map_err(Error::Serve)?;
+        thread.spawn(move || state.run(&inbox, &activity, &theirs)).map_err(Error::Thread)?;
         Ok(Self { tasks, active, file, meter, unreadable: Mutex::default() })
     }
 
