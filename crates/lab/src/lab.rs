@@ -220,7 +220,10 @@ impl Lab {
 
     /// Restarts a dead node.
     pub async fn start(&self, node: &str) -> Result<(), Error> {
-        if !nodes().any(|name| name == node) || !self.exists() {
+        if !self.exists() {
+            return Err(Error::NotCreated(self.root.clone()));
+        }
+        if !nodes().any(|name| name == node) {
             return Err(Error::NoNode(node.into()));
         }
         let _lock = self.lock()?;

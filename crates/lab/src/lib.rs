@@ -55,9 +55,10 @@ pub enum Error {
     Kernel(String),
     #[error("{0:?}: {rule}", rule = yagura_vmm::spec::NAME_RULE)]
     BadName(String),
+    #[error("there is no lab in {0}. Create one with `yagura lab up NAME`")]
+    NotCreated(PathBuf),
     #[error(
-        "the lab has no node called {0}. `yagura lab up NAME` creates a lab with the hosts \
-         {hosts} and the stores {stores}",
+        "the lab has no node called {0}. Its hosts are {hosts}, and its stores are {stores}",
         hosts = HOSTS.join(" and "),
         stores = STORES.join(" and ")
     )]
@@ -72,8 +73,9 @@ pub enum Error {
     #[error("{0}: the lab has no running guest of this name. Boot one with `yagura lab up {0}`")]
     NoGuest(String),
     #[error(
-        "{name}: the guest did not come up. Fix the cause, and run `yagura lab up` again. \
-         The end of its console:\n{console}"
+        "{name}: the guest did not come up. If it could not unpack its initramfs or ran out of \
+         memory, give it more --memory. Otherwise check --kernel, --append and any options for \
+         QEMU. The end of its console:\n{console}"
     )]
     NoAnswer { name: String, console: String },
     #[error(

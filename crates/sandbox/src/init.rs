@@ -14,7 +14,8 @@ use rustix::net::{self, SocketAddrUnix};
 use rustix::thread::{CapabilitySets, capabilities, set_capabilities};
 
 use crate::{
-    BROKER, Error, FORWARDED_SIGNALS, SHIM, Sandbox, SetupContext, Sockets, mounts, network, syslog,
+    BROKER, Error, FORWARDED_SIGNALS, SHIM, Sandbox, SetupContext, Sockets, mounts,
+    namespace_error, network, syslog,
 };
 
 /// Writes to `report` a zero byte when the sandbox is ready, and then a zero byte and the tool's
@@ -78,7 +79,7 @@ fn prepare(sandbox: &Sandbox, ids: (u32, u32), sockets: &Sockets) -> Result<(), 
             .context("keep the capabilities needed to create a user namespace")?;
         prctl::set_dumpable(true)
             .and(unshare(CloneFlags::CLONE_NEWUSER))
-            .context("create a user namespace")?;
+            .map_err(|error| namespace_error("a user namespace", error))?;
         map_to_root((user.uid.as_raw(), user.gid.as_raw()))?;
     }
     write(SHIM, sandbox.shim)?;
@@ -93,7 +94,7 @@ fn prepare(sandbox: &Sandbox, ids: (u32, u32), sockets: &Sockets) -> Result<(), 
     }
 
     unshare(CloneFlags::from_bits_retain(libc::CLONE_NEWTIME))
-        .context("create a time namespace")?;
+        .map_err(|error| namespace_error("a time namespace", error))?;
     let inherited =
         fs::read_to_string("/proc/self/timens_offsets").context("read the clock offsets")?;
     for (line, shift) in inherited.lines().zip(sandbox.clock_shifts) {

@@ -53,6 +53,12 @@ pub enum Error {
     )]
     Setup(String, io::Error),
     #[error(
+        "cannot set up the tool's sandbox: cannot create {0}: one of the host's limits on \
+         namespaces is 0 or used up, such as the sysctl user.max_user_namespaces. `sysctl user` \
+         lists them. Raise that limit."
+    )]
+    NamespaceLimit(&'static str),
+    #[error(
         "cannot start {0}: {1}. The tool runs as an ordinary user. Check that it exists and that \
          all users may run it, or choose its user with --user."
     )]
@@ -69,6 +75,14 @@ trait SetupContext<T> {
 impl<T, E: Into<io::Error>> SetupContext<T> for Result<T, E> {
     fn context(self, what: impl Into<String>) -> Result<T, Error> {
         self.map_err(|error| Error::Setup(what.into(), error.into()))
+    }
+}
+
+/// The kernel reports its limit on namespaces as "No space left on device".
+fn namespace_error(what: &'static str, error: impl Into<io::Error>) -> Error {
+    match error.into() {
+        error if error.kind() == io::ErrorKind::StorageFull => Error::NamespaceLimit(what),
+        error => Error::Setup(format!("create {what}"), error),
     }
 }
 
@@ -127,7 +141,7 @@ impl Sandbox<'_> {
         let ids = (rustix::process::geteuid().as_raw(), rustix::process::getegid().as_raw());
         // SAFETY: like fork(), in a process with one thread.
         let init = match unsafe { libc::syscall(libc::SYS_clone, flags, 0, 0, 0, 0) } {
-            -1 => return Err(io::Error::last_os_error()).context("create namespaces"),
+            -1 => return Err(namespace_error("namespaces", io::Error::last_os_error())),
             0 => {
                 drop(report);
                 init::run(self, ids, &sockets, command, mask, reporter)

@@ -230,7 +230,9 @@ impl Config {
     pub(crate) fn store_address(&self, store: &str) -> Result<String, Error> {
         if store.contains('@') && !store.contains("://") {
             return Err(Error::InvalidRequest(
-                "the address of a store with a password must start with redis://".into(),
+                "the address of a store with a password must start with redis://, rediss://, \
+                 valkey:// or valkeys://"
+                    .into(),
             ));
         }
         if store.contains("://") {

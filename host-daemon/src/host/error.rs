@@ -183,8 +183,8 @@ pub enum Error {
     #[error("cannot cancel job {0}: {1}")]
     NotCancellable(u64, String),
     #[error(
-        "{0}: timed out waiting for a tool to unmap the VM's memory. End the VM's tools, and \
-         any other process that maps its RAM file, and try again"
+        "{0}: timed out waiting for a tool to unmap the VM's memory. End the VM's eBPF tools \
+         and any processes that they started, and try again"
     )]
     StillMapped(String),
     #[error(
