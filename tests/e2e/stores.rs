@@ -105,7 +105,7 @@ fn two_replicas_survive_any_failure_of_one_store() {
     let vm = boot_paging_guest(&lab);
     assert_contains(
         vm.migrate_command("b", "--keep 64M --replicas 3").fails(),
-        "number of stores, 2",
+        "from 1 to 2, which is the number of stores",
     );
     assert_contains(vm.migrate_command("b", "--keep 64M --store s1").fails(), "pass --replicas 1");
     assert_eq!(vm.migrate("--keep 64M")["warnings"], serde_json::json!([]));
