@@ -8,7 +8,7 @@ use std::time::Instant;
 
 use serde_json::Value;
 use yagura_guest_ram::GuestAddress;
-use yagura_introspect::{GuestOs, PageClass, PageUser};
+use yagura_introspect::{Activity, GuestOs, PageClass, PageUser};
 use yagura_testkit::{Guest, Lab, Run, TIMEOUT, eventually};
 
 use crate::{CLIENT, assert_contains, new_lab};
@@ -21,6 +21,33 @@ fn matches_the_guest_on_linux_6_1_with_4_level_paging_pti_and_the_pc_pci_hole() 
 #[test]
 fn matches_the_guest_on_linux_6_12_without_kaslr_and_with_the_q35_pci_hole() {
     check("--kernel 6.12 --machine q35 --memory 3GiB --append nokaslr");
+}
+
+#[test]
+fn fresh_reading_sees_the_new_name_of_a_process_that_had_been_idle() {
+    let lab = new_lab();
+    let vm = boot_without_proxy(&lab, "");
+    let pid = vm.sh("mkfifo /tmp/go; (read line </tmp/go; exec sleep 999) & echo $!").ok();
+    let wait_for =
+        |stat| vm.sh(&format!("until grep -q '{stat}' /proc/{}/stat; do :; done", pid.trim())).ok();
+    wait_for(") S");
+
+    // The meter's clock stands still, so its sweep never reaches the process.
+    let (mut meter, now) = (open(&vm).meter().unwrap(), Instant::now());
+    let mut new_names = || {
+        let mut names = Vec::new();
+        let mut collect = |activity| {
+            if let Activity::Seen(identity) = activity {
+                names.push(identity.name);
+            }
+        };
+        meter.read(now, new_deadline(), true, &mut collect).unwrap();
+        names
+    };
+    assert!(!new_names().contains(&b"sleep".into()));
+    vm.sh("echo >/tmp/go").ok();
+    wait_for("(sleep) S");
+    assert!(new_names().contains(&b"sleep".into()));
 }
 
 /// A guest with no proxy, and no link to one.

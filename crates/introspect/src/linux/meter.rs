@@ -230,8 +230,12 @@ impl LinuxMeter {
 
         let start_boottime_ns = tasks.kernel.u64(task.address, tasks.offsets.start_boottime)?;
         let known = self.processes.get(&task.pid);
+        // A process must run to change its identity, but the sweep may not have seen that yet.
+        let may_have_changed = |known: &TrackedProcess| {
+            known.has_run || own_ns > known.counted_ns || task.name() != known.identity.name
+        };
         let identity =
-            known.is_none_or(|known| known.has_run).then(|| identify(tasks, task)).transpose()?;
+            known.is_none_or(may_have_changed).then(|| identify(tasks, task)).transpose()?;
         if !tasks.is_current(task)? {
             return Err(Fault::Broken(task.address));
         }
