@@ -399,15 +399,16 @@ impl Checker {
     }
 }
 
-/// Where each vCPU spends most of its time: the median of several samples, since any one may fall in an
-/// interrupt handler.
+/// Where each vCPU spends most of its time: the median of several samples, since any one may fall in
+/// an interrupt handler. They span 285 ms, because a busy host can leave a vCPU's thread waiting in
+/// one handler for tens of milliseconds, and are unevenly spaced so as not to follow the timer tick.
 fn typical_instruction_pointers(mut sample: impl FnMut() -> Result<Vec<u64>>) -> Result<Vec<u64>> {
     let mut cpus = Vec::<Vec<u64>>::new();
-    for _ in 0..9 {
+    for delay_ms in (5..35).step_by(2) {
         let instructions = sample()?;
         cpus.resize(cpus.len().max(instructions.len()), Vec::new());
         cpus.iter_mut().zip(instructions).for_each(|(seen, at)| seen.push(at));
-        sleep(Duration::from_millis(3));
+        sleep(Duration::from_millis(delay_ms));
     }
     let median = |mut seen: Vec<u64>| {
         seen.sort_unstable();
@@ -422,8 +423,15 @@ mod tests {
 
     #[test]
     fn samples_in_interrupt_handlers_do_not_hide_where_a_cpu_loops() {
-        let mut samples = [900, 50, 50, 7, 50, 900, 50, 50, 7].into_iter();
+        let mut samples = [900, 50, 50, 7, 50, 900, 50, 50, 7].into_iter().cycle();
         let typical = typical_instruction_pointers(|| Ok(vec![1, samples.next().unwrap()]));
         assert_eq!(typical.unwrap(), [1, 50]);
+    }
+
+    #[test]
+    fn a_vcpu_that_waits_for_the_host_in_a_handler_does_not_hide_where_it_loops() {
+        let resumes = std::time::Instant::now() + Duration::from_millis(60);
+        let sample = || Ok(vec![if std::time::Instant::now() < resumes { 7 } else { 50 }]);
+        assert_eq!(typical_instruction_pointers(sample).unwrap(), [50]);
     }
 }
