@@ -32,7 +32,7 @@ fn fresh_reading_sees_the_new_name_of_a_process_that_had_been_idle() {
         |stat| vm.sh(&format!("until grep -q '{stat}' /proc/{}/stat; do :; done", pid.trim())).ok();
     wait_for(") S");
 
-    // The meter's clock stands still, so its sweep never reaches the process.
+    // Every reading gets the same timestamp, so the meter's periodic sweep reads no counters.
     let (mut meter, now) = (open(&vm).meter().unwrap(), Instant::now());
     let mut new_names = || {
         let mut names = Vec::new();
