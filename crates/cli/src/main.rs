@@ -16,6 +16,7 @@ mod manual;
 mod migrate;
 mod output;
 mod sched;
+mod setup;
 mod store;
 mod store_server;
 mod tool;
@@ -103,6 +104,8 @@ enum Command {
     /// on its host
     #[command(subcommand)]
     Store(store::Command),
+    /// Prepare this host for migration: its certificates, its page store and its list of other hosts
+    Setup(setup::Args),
     /// Issue the certificate with which a host or page store authenticates to the others
     Enrol(enrol::Args),
     /// Revoke the certificates of a host or page store
@@ -188,6 +191,7 @@ fn run(Cli { host, json, command }: Cli) -> Result<ExitCode> {
         }
         Command::Watch(command) => block_on(watch::run(command, &run_dir()?, format))?,
         Command::Store(command) => store::run(command, &run_dir()?, format)?,
+        Command::Setup(args) => setup::run(args, format)?,
         Command::Enrol(args) => enrol::run(args, format)?,
         Command::Revoke(args) => enrol::revoke(args, format)?,
         Command::ShimPath => print_path(embedded::shim_path()?)?,

@@ -60,6 +60,10 @@ pub struct Migrate {
     /// Number of parallel connections for sending pages [default: the number of cores, from 2 to 8]
     #[arg(long, value_name = "N", value_parser = clap::value_parser!(u32).range(1..))]
     streams: Option<u32>,
+    /// After the migration, delete this host's images of the writable disks that were copied
+    /// [default: keep them under a new name]
+    #[arg(long)]
+    delete_old_disks: bool,
     /// Print the job's ID and return without waiting for the job to finish
     #[arg(long)]
     detach: bool,
@@ -96,7 +100,7 @@ pub enum Command {
     },
 }
 
-fn parse_keep(text: &str) -> Result<Keep, String> {
+pub fn parse_keep(text: &str) -> Result<Keep, String> {
     match text.trim().strip_suffix('%') {
         Some(number) => number
             .trim()
@@ -107,7 +111,7 @@ fn parse_keep(text: &str) -> Result<Keep, String> {
     }
 }
 
-fn parse_rate(text: &str) -> Result<Size, String> {
+pub fn parse_rate(text: &str) -> Result<Size, String> {
     text.trim().trim_end_matches("/s").parse()
 }
 
@@ -139,6 +143,7 @@ pub async fn migrate(args: Migrate, run_dir: &Path, format: Format) -> Result<()
         streams: args.streams.unwrap_or(0),
         sync_tracking: args.sync_tracking,
         random_eviction: args.random_eviction,
+        delete_old_disks: args.delete_old_disks,
     };
     let mut client = yagura_api::connect(run_dir).await?;
     let job = client.migrate(request).await.map_err(Error::from)?.into_inner();
@@ -227,7 +232,7 @@ pub async fn follow(mut client: Client, id: u64) -> Result<Job> {
     ended
 }
 
-fn progress(job: &Job) -> String {
+pub fn progress(job: &Job) -> String {
     let parts = [
         (job.bytes_sent > 0).then(|| format!("{} at {}/s", Size(job.bytes_sent), Size(job.rate))),
         (job.rounds > 0).then(|| format!("dirty {}/s", Size(job.dirty_rate))),
@@ -272,6 +277,9 @@ pub fn summary(job: &Job) -> String {
                 "{vm} is no longer split: fetched {} from page stores in {seconds:.2} s",
                 Size(job.bytes_sent)
             );
+        }
+        (_, "keep") => {
+            return format!("{vm} now keeps up to {} on this host", Size(job.main_bytes));
         }
         (_, "add-store") => return format!("{vm} now uses page store {to}"),
         (_, "drain") => {

@@ -5,7 +5,7 @@ use std::time::Duration;
 use yagura_api::channel;
 use yagura_api::peer::reply::Reply;
 use yagura_api::peer::request::Request;
-use yagura_api::peer::{self, Compare, DeviceState, Digests, Load, Offer, Verdict};
+use yagura_api::peer::{self, Capacity, Compare, DeviceState, Digests, Load, Offer, Verdict};
 
 use super::error::{Error, Result};
 use super::host::{Host, MigratingVm};
@@ -24,6 +24,8 @@ pub trait Destination: Host {
 
     /// Refuses a VM that cannot run on this host. It changes nothing.
     fn check_offer(&self, offer: &Offer, link: &Self::Link) -> Result<Self::Reception>;
+
+    fn capacity(&self) -> Result<Capacity>;
 
     /// Serves a connection that carries pages. Returns it if no such migration is in progress.
     fn receive_pages(&self, id: &str, link: Self::Link) -> Option<Self::Link>;
@@ -71,6 +73,9 @@ pub fn serve_peer<D: Destination>(host: &D, mut link: D::Link) -> Result<()> {
             let Some(unused) = host.receive_pages(&id, link) else { return Ok(()) };
             link = unused;
             Err(violation("no migration with that id is in progress"))
+        }
+        Ok(Request::Capacity(_)) => {
+            host.capacity().and_then(|capacity| reply(&mut link, Reply::Capacity(capacity)))
         }
         Ok(_) => Err(violation("unexpected first request on a connection")),
         // `doctor` only tests whether its connection is accepted.

@@ -9,7 +9,7 @@ use std::time::Duration;
 
 use yagura_api::channel::Channel;
 use yagura_api::peer::reply::Reply;
-use yagura_api::peer::{DeviceState, Digests, Disk, Load, Offer};
+use yagura_api::peer::{Capacity, DeviceState, Digests, Disk, Load, Offer};
 use yagura_libvirt::IncomingMigration;
 use yagura_migration::pager::Split;
 use yagura_migration::protocol::{self, Destination, Reception, Result};
@@ -17,9 +17,9 @@ use yagura_migration::{PageKeys, Receiver, Secret, Sink};
 use yagura_vmm::Accel;
 use yagura_vmm::spec::{AccelChoice, VmSpec, is_valid_name};
 
-use super::disks;
 use super::domain::DomainOffer;
 use super::host::Migrations;
+use super::{capacity, disks};
 use crate::host::config::Config;
 use crate::host::error::{About, Context, Error};
 use crate::host::preflight;
@@ -71,6 +71,10 @@ impl Destination for Migrations {
         offer.watch.iter().try_for_each(|watch| self.watch.check(config, &spec.name, watch))?;
         let (host, offer, peer) = (self.clone(), offer.clone(), link.peer().ok());
         Ok(Checked { host, offer, peer, secret, spec, split, domain, copies, started: None })
+    }
+
+    fn capacity(&self) -> Result<Capacity> {
+        Ok(capacity::of_this_host(&self.registry)?)
     }
 
     fn receive_pages(&self, id: &str, channel: Channel) -> Option<Channel> {

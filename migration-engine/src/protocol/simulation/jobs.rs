@@ -4,7 +4,7 @@ use std::rc::Rc;
 use std::time::Duration;
 
 use yagura_api::peer::reply::Reply;
-use yagura_api::peer::{DeviceState, Digests, Disk, Load, Offer};
+use yagura_api::peer::{Capacity, DeviceState, Digests, Disk, Load, Offer};
 
 use super::daemon::Daemon;
 use super::network::{Socket, connect};
@@ -237,6 +237,10 @@ impl Destination for Daemon {
 
     fn check_offer(&self, offer: &Offer, _: &Socket) -> Result<Receiver> {
         self.call("check the offer", |_| Ok(Receiver(offer.clone())))
+    }
+
+    fn capacity(&self) -> Result<Capacity> {
+        unreachable!("no scenario asks for it")
     }
 
     fn receive_pages(&self, _: &str, link: Socket) -> Option<Socket> {
