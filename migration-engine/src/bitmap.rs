@@ -40,6 +40,15 @@ impl Bitmap {
         *self.word(page) |= 1 << (page % 64);
     }
 
+    /// Returns whether the page was in the set.
+    pub fn remove(&mut self, page: u64) -> bool {
+        let was_in = self.has(page);
+        if was_in {
+            *self.word(page) &= !(1 << (page % 64));
+        }
+        was_in
+    }
+
     pub fn add_run(&mut self, mut run: Range<u64>) {
         while !run.is_empty() {
             let len = (64 - run.start % 64).min(run.end - run.start);

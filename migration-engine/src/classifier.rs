@@ -82,7 +82,8 @@ impl PageClassifier {
         }
         // A page that changed since it was read may have belonged to another process then.
         let mut now = vec![0; contents.len()];
-        if !self.ram.shared().is_ok_and(|file| crate::load(file, pages, &mut now).is_ok()) {
+        let read_at = |offset, part: &mut [u8]| self.ram.backing().load(offset, part);
+        if crate::load_with(read_at, pages, &mut now).is_err() {
             return sealed;
         }
         let pairs = contents.chunks_exact(PAGE).zip(now.chunks_exact(PAGE));

@@ -79,6 +79,8 @@ pub enum Error {
          pages can be sent. Raise --downtime, or --bandwidth if you set it"
     )]
     NotConverging,
+    #[error(transparent)]
+    Vmm(#[from] yagura_vmm::Error),
     /// With the daemon's error message.
     #[error("{0}")]
     Machine(String),
@@ -151,8 +153,16 @@ fn runs(pages: &[u64]) -> impl Iterator<Item = (usize, std::ops::Range<u64>)> {
 
 /// Reads sorted pages from the file, end to end.
 fn load(file: &yagura_guest_ram::SharedRam, pages: &[u64], buffer: &mut [u8]) -> Result<()> {
+    load_with(|offset, part| file.load(offset, part), pages, buffer)
+}
+
+fn load_with(
+    read_at: impl Fn(u64, &mut [u8]) -> Result<(), yagura_guest_ram::Error>,
+    pages: &[u64],
+    buffer: &mut [u8],
+) -> Result<()> {
     for (at, run) in runs(pages) {
-        file.load(run.start * PAGE as u64, &mut buffer[at * PAGE..][..run.count() * PAGE])?;
+        read_at(run.start * PAGE as u64, &mut buffer[at * PAGE..][..run.count() * PAGE])?;
     }
     Ok(())
 }

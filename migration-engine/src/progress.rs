@@ -29,9 +29,9 @@ impl CancelState {
     }
 }
 
-/// Works out the rate and the time left, after the job has been sending for `time`.
+/// Works out the rate and the time left, after the job has been sending memory for `time`.
 pub(crate) fn update_rate(job: &mut Job, time: Duration) {
-    job.rate = (job.bytes_sent as f64 / time.as_secs_f64()) as u64;
+    job.rate = ((job.bytes_sent - job.disk_bytes) as f64 / time.as_secs_f64()) as u64;
     job.eta_ms = job.bytes_left.saturating_mul(1000).checked_div(job.rate);
 }
 
@@ -50,6 +50,25 @@ impl Progress {
 
     pub fn update(&self, change: impl FnOnce(&mut Job)) {
         change(&mut lock(&self.job));
+    }
+
+    /// Counts bytes of disk images, which the job has been sending for `time`. Without that, they are
+    /// the guest's writes, which a mirror passes on while the memory is sent.
+    pub fn add_disk_bytes(&self, bytes: u64, time: Option<Duration>) {
+        self.update(|job| {
+            (job.bytes_sent, job.disk_bytes) = (job.bytes_sent + bytes, job.disk_bytes + bytes);
+            if let Some(time) = time {
+                job.bytes_left = job.bytes_left.saturating_sub(bytes);
+                job.rate = (job.disk_bytes as f64 / time.as_secs_f64()) as u64;
+                job.eta_ms = job.bytes_left.saturating_mul(1000).checked_div(job.rate);
+            }
+        });
+    }
+
+    /// How many bytes of memory the job has sent.
+    pub(crate) fn memory_bytes(&self) -> u64 {
+        let job = lock(&self.job);
+        job.bytes_sent - job.disk_bytes
     }
 
     pub fn phase(&self, phase: impl Into<String>) {

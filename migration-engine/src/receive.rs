@@ -7,15 +7,20 @@ use yagura_api::channel::Channel;
 use yagura_api::peer::{Pages, Reply, Request, reply, request};
 use yagura_guest_ram::SharedRam;
 use yagura_page_store::MAX_PAGES;
+use yagura_vmm::IncomingStream;
 
 use crate::pager::Pager;
 use crate::{Error, PAGE, PageKeys, Result, lock, runs};
 
 /// Where pages go.
-pub struct Sink {
-    pub file: Arc<SharedRam>,
-    /// Set if the VM is split on this host.
-    pub pager: Option<Arc<Pager>>,
+pub enum Sink {
+    File {
+        file: Arc<SharedRam>,
+        /// Set if the VM is split on this host.
+        pager: Option<Arc<Pager>>,
+    },
+    /// For RAM that only the hypervisor can fill.
+    Stream(Arc<dyn IncomingStream>),
 }
 
 pub struct Receiver {
@@ -37,6 +42,11 @@ impl Receiver {
     /// For how long no stream has had a message.
     pub fn idle_time(&self) -> Duration {
         lock(&self.last_message).elapsed()
+    }
+
+    /// Notes that something else has arrived, such as a part of a disk.
+    pub fn note_activity(&self) {
+        *lock(&self.last_message) = Instant::now();
     }
 
     /// When this returns, no stream changes the VM's memory any more.
@@ -62,7 +72,7 @@ impl Receiver {
         let mut outcome = channel.set_read_timeout(None).map_err(Error::from);
         while outcome.is_ok() {
             outcome = next(&mut channel);
-            *lock(&self.last_message) = Instant::now();
+            self.note_activity();
         }
         if let Err(error) = outcome {
             let _ = answer(&mut channel, reply::Reply::Refused(error.to_string()));
@@ -71,16 +81,24 @@ impl Receiver {
 
     fn install(&self, pages: Pages, contents: &mut [u8]) -> Result<()> {
         let sink = self.sink.read().unwrap_or_else(PoisonError::into_inner);
-        let Sink { file, pager } =
-            sink.as_ref().ok_or(Error::Link(yagura_api::channel::Error::Closed))?;
+        let sink = sink.as_ref().ok_or(Error::Link(yagura_api::channel::Error::Closed))?;
         let carried: Vec<u64> = pages.carried.iter().map(|meta| meta.number).collect();
+        if let Some(&index) = self.keys.decrypt(&pages.carried, contents).first() {
+            return Err(Error::Corrupted(carried[index]));
+        }
+        if !pages.stored.is_empty() && !matches!(sink, Sink::File { pager: Some(_), .. }) {
+            return Err(Error::Protocol("received stored pages for a VM that is not split"));
+        }
+        let (file, pager) = match sink {
+            Sink::File { file, pager } => (file, pager),
+            Sink::Stream(stream) => {
+                return Ok(stream.write_pages(&carried, contents, &pages.zero)?);
+            }
+        };
         let mut all =
             carried.iter().chain(&pages.zero).chain(pages.stored.iter().map(|meta| &meta.number));
         if all.any(|&page| page >= file.size() / PAGE as u64) {
             return Err(Error::Protocol("received a page outside the VM's memory"));
-        }
-        if let Some(&index) = self.keys.decrypt(&pages.carried, contents).first() {
-            return Err(Error::Corrupted(carried[index]));
         }
         for (at, run) in runs(&carried) {
             let _guard = lock(&self.writing);
@@ -88,9 +106,6 @@ impl Receiver {
         }
         match pager {
             Some(pager) => pager.record_incoming(&pages, self.epoch),
-            None if !pages.stored.is_empty() => {
-                Err(Error::Protocol("received stored pages for a VM that is not split"))
-            }
             None if pages.zero.is_empty() => Ok(()),
             None => Ok(file.punch(runs(&pages.zero).map(|(_, run)| run))?),
         }

@@ -16,7 +16,7 @@ use crate::output::{Format, table};
 
 #[derive(clap::Args)]
 pub struct Migrate {
-    /// Name of the VM to migrate
+    /// Name of the VM, or of a running libvirt domain, to migrate
     vm: String,
     /// Destination host: a name from `hosts` in the daemon's config, or ADDRESS:PORT
     #[arg(long, value_name = "HOST")]
@@ -42,7 +42,8 @@ pub struct Migrate {
     /// code, and processes named in the guest with `yagura-proxy announce`]
     #[arg(long, value_name = "FILE.toml")]
     policy: Option<PathBuf>,
-    /// Run all pre-migration checks and report where the RAM would go, without migrating
+    /// Run all pre-migration checks and report where the RAM would go, which disks would be copied
+    /// and what would change in the domain, without migrating
     #[arg(long)]
     dry_run: bool,
     /// Bandwidth limit in bytes per second, such as 100MiB. Does not apply during the switchover
@@ -64,6 +65,10 @@ pub struct Migrate {
     /// [default: keep them under a new name]
     #[arg(long)]
     delete_old_disks: bool,
+    /// Copy this block device, which is one of the VM's disks and is not shared, over the device with
+    /// the same path on the destination. What is on that device is lost. Can be repeated
+    #[arg(long, value_name = "PATH")]
+    overwrite_disk: Vec<String>,
     /// Print the job's ID and return without waiting for the job to finish
     #[arg(long)]
     detach: bool,
@@ -144,6 +149,7 @@ pub async fn migrate(args: Migrate, run_dir: &Path, format: Format) -> Result<()
         sync_tracking: args.sync_tracking,
         random_eviction: args.random_eviction,
         delete_old_disks: args.delete_old_disks,
+        overwrite_disks: args.overwrite_disk,
     };
     let mut client = yagura_api::connect(run_dir).await?;
     let job = client.migrate(request).await.map_err(Error::from)?.into_inner();
@@ -307,8 +313,12 @@ pub fn summary(job: &Job) -> String {
             ],
         ),
     };
-    format!(
-        "{headline}\n{}",
-        table(rows.into_iter().filter_map(|(key, value)| Some([key.into(), value?])))
-    )
+    let size = (!job.copied_disks.is_empty()).then(|| Size(job.disk_bytes).to_string());
+    let rows = rows.into_iter().chain([("disks", size)]);
+    let rows = rows.filter_map(|(key, value)| Some([key.into(), value?]));
+    let lists =
+        [("copied", &job.copied_disks), ("old image", &job.old_disks), ("change", &job.changes)];
+    let lists =
+        lists.into_iter().flat_map(|(key, all)| all.iter().map(move |it| [key.into(), it.clone()]));
+    format!("{headline}\n{}", table(rows.chain(lists)))
 }

@@ -1,13 +1,15 @@
 //! What can be done with either kind of guest memory.
 
 use std::fs::File;
+use std::ops::Range;
 use std::sync::Arc;
 
 use crate::file::file_error;
 use crate::pins::Pins;
 use crate::{Access, Error, Extent, Pin, PrivateRam, SharedRam};
 
-/// The memory behind a [`crate::GuestRam`]. Its public methods are what a watch's monitor needs.
+/// The memory behind a [`crate::GuestRam`]. Its public methods are what a watch's monitor and a
+/// migration need.
 #[derive(Clone)]
 pub enum Backing {
     Shared(Arc<SharedRam>),
@@ -47,6 +49,28 @@ impl Backing {
             Self::Shared(_) => Ok(()),
             Self::Private(ram) => ram.refresh(),
         }
+    }
+
+    /// Reads what is on this host. Unlike other reads, it fetches no page and maps none.
+    pub fn load(&self, offset: u64, buffer: &mut [u8]) -> Result<(), Error> {
+        match self {
+            Self::Shared(ram) => ram.load(offset, buffer),
+            Self::Private(ram) => ram.read(offset, buffer, false),
+        }
+    }
+
+    /// Visits the runs of pages that take up memory on this host.
+    pub fn touched(&self, visit: impl FnMut(Range<u64>)) -> Result<(), Error> {
+        match self {
+            Self::Shared(ram) => ram.filled(visit),
+            Self::Private(ram) => ram.touched(visit),
+        }
+    }
+
+    /// The pages that the host may have written since the last call. Tracking QEMU's writes sees none
+    /// of these.
+    pub fn take_host_writes(&self) -> Vec<u64> {
+        self.pins().take_writes()
     }
 
     /// Fills a hole of that file with what belongs there.

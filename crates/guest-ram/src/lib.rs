@@ -18,6 +18,7 @@ mod pins;
 mod private;
 mod process;
 mod ram;
+mod read_cache;
 mod read_only;
 mod shared;
 mod uffd;
@@ -36,6 +37,7 @@ pub use process::Piece;
 pub use ram::{
     GuestRam, Hotplugged, allocated_bytes, create_file, free_bytes, has_open_grant, split_marker,
 };
+pub use read_cache::with_read_cache;
 pub use read_only::{HoleFaultHandler, ReadOnlyMapping};
 pub use shared::{EvictionGuard, Pager, Presence, SharedRam};
 pub use uffd::{Fault, Mode, Uffd, UffdError};
@@ -58,7 +60,7 @@ pub enum Error {
     )]
     BadLayout,
     #[error(
-        "the VM's RAM is not shared, so it cannot be migrated, paged or mapped. `yagura doctor \
+        "the VM's RAM is not shared, so it cannot be paged or mapped. `yagura doctor \
          VM` shows how to give it shared RAM"
     )]
     NotShared,

@@ -13,10 +13,10 @@ use rustix::fs::{MemfdFlags, memfd_create};
 
 use crate::file::{self, file_error};
 use crate::pins::Pins;
-use crate::process::{Piece, ProcessMemory};
+use crate::process::{PRESENT_OR_SWAPPED, Piece, ProcessMemory, SOFT_DIRTY};
 use crate::{Access, Backing, Error, Extent, PAGE, Pin};
 
-/// Memory in another process. It can be read and written, but not migrated, paged or granted to a tool.
+/// Memory in another process. It can be read and written, but not paged or granted to a tool.
 pub struct PrivateRam {
     memory: ProcessMemory,
     size: u64,
@@ -51,6 +51,26 @@ impl PrivateRam {
         mirror.set_len(size).map_err(file_error(&mirror_path))?;
         let (pins, mirror_limit) = Default::default();
         Ok(Arc::new(Self { memory, size, boot, pins, mirror, mirror_path, mirror_limit }))
+    }
+
+    /// Says where the pieces are, for a VM that was opened while it was being migrated to this host.
+    pub fn set_addresses(&self, pieces: &[Piece]) {
+        self.memory.set_addresses(pieces);
+    }
+
+    /// Starts the period that [`Self::written`] covers.
+    pub fn forget_writes(&self) -> Result<(), Error> {
+        self.memory.clear_soft_dirty().map_err(Error::Process)
+    }
+
+    /// Visits the runs of pages that were written. This is only a hint: a transparent huge page
+    /// counts as a whole, and the kernel reports no write to hugetlbfs.
+    pub fn written(&self, visit: impl FnMut(Range<u64>)) -> Result<(), Error> {
+        self.memory.pages_with(SOFT_DIRTY, visit).map_err(Error::Process)
+    }
+
+    pub(crate) fn touched(&self, visit: impl FnMut(Range<u64>)) -> Result<(), Error> {
+        self.memory.pages_with(PRESENT_OR_SWAPPED, visit).map_err(Error::Process)
     }
 
     pub(crate) fn size(&self) -> u64 {

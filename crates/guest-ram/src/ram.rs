@@ -261,12 +261,12 @@ mod tests {
         ram.write(GuestAddress(PAGE - 1), b"ab").unwrap();
         let _read_only = ram.pin([(9, 1)], Access::Read).unwrap();
         let writable = ram.pin([(70, 1)], Access::Write).unwrap();
-        assert_eq!(ram.shared().unwrap().take_host_writes(), [0, 1, 70]);
+        assert_eq!(ram.backing().take_host_writes(), [0, 1, 70]);
         assert_eq!(ram.shared().unwrap().pinned(), [page(9), page(70)]);
         drop(writable);
         assert_eq!(ram.shared().unwrap().pinned(), [page(9)]);
-        assert_eq!(ram.shared().unwrap().take_host_writes(), [70]);
-        assert!(ram.shared().unwrap().take_host_writes().is_empty());
+        assert_eq!(ram.backing().take_host_writes(), [70]);
+        assert!(ram.backing().take_host_writes().is_empty());
     }
 
     #[test]

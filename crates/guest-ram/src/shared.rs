@@ -184,12 +184,6 @@ impl SharedRam {
         self.pins.extents()
     }
 
-    /// The pages that the host may have written since the last call. Tracking QEMU's writes sees none
-    /// of these.
-    pub fn take_host_writes(&self) -> Vec<u64> {
-        self.pins.take_writes()
-    }
-
     pub(crate) fn pin(&self, extents: Arc<[Extent]>, access: Access) -> Result<Pin, Error> {
         let pager = self.suspend_eviction().pager()?;
         let limit = pager.as_ref().map_or(Pins::limit_for(self.size), |pager| pager.pin_limit());

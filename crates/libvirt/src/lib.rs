@@ -5,6 +5,7 @@
 #![forbid(unsafe_code)]
 
 mod domain;
+mod memory_xml;
 mod migrate;
 mod rpc;
 mod uri;
@@ -15,6 +16,7 @@ use std::io;
 use std::path::PathBuf;
 
 pub use domain::{Domain, DomainRef, Hypervisor, MonitorNotice, State};
+pub use memory_xml::MemoryXml;
 pub use migrate::{IncomingMigration, MigrationParams};
 pub use uri::Uri;
 pub use xml::{DomainConfig, LINK_XML};

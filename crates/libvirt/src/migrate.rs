@@ -64,11 +64,6 @@ impl Domain {
         answer.bytes().and(answer.text())
     }
 
-    /// The user that must own a socket for libvirt to reach it.
-    pub async fn daemon_uid(&self) -> Result<u32> {
-        Ok(self.hypervisor.connection().await?.uid)
-    }
-
     /// Has QEMU write its stream to a socket, and leaves the domain paused. Takes and returns a cookie.
     /// `time` is how long our reading of the stream may take.
     pub async fn perform(&self, socket: &Path, cookie: &[u8], time: Duration) -> Result<Vec<u8>> {
@@ -144,8 +139,9 @@ impl IncomingMigration {
     }
 
     /// Returns once QEMU has loaded the stream, which may take `time`. `cookie` is from [`Domain::perform`].
-    pub async fn finish(self, stream: &[u8], cookie: &[u8], time: Duration) -> Result<()> {
-        let sent = self.connection.send_stream(self.serial, PREPARE_TUNNEL, stream).await;
+    /// The caller writes that stream straight into QEMU's pipe, since the tunnel would be slow.
+    pub async fn finish(self, cookie: &[u8], time: Duration) -> Result<()> {
+        let sent = self.connection.end_stream(self.serial, PREPARE_TUNNEL).await;
         let arguments = Encoder::default().parameters(&[("destination_name", &self.listed.name)]);
         let arguments = arguments.bytes(cookie).word(FLAGS | TUNNELLED).word(sent.is_err().into());
         // Finish's error takes precedence, since it includes QEMU's message.

@@ -24,7 +24,7 @@ pub struct DomainConfig {
     pub never_reboots: bool,
 }
 
-fn child<'a>(of: Node<'a, 'a>, name: &str) -> Option<Node<'a, 'a>> {
+pub(crate) fn child<'a>(of: Node<'a, 'a>, name: &str) -> Option<Node<'a, 'a>> {
     of.children().find(|node| node.has_tag_name(name))
 }
 

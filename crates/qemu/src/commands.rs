@@ -60,6 +60,7 @@ macro_rules! objects {
 commands! {
     "qmp_capabilities" QmpCapabilities {};
     "getfd" Getfd<'a> { fdname: &'a str };
+    "closefd" Closefd<'a> { fdname: &'a str };
     "human-monitor-command" HumanMonitorCommand<'a> { command_line: &'a str } -> String;
     "query-version" QueryVersion {} -> VersionInfo;
     "query-kvm" QueryKvm {} -> KvmInfo;
@@ -82,6 +83,16 @@ commands! {
     "query-block" QueryBlock {} -> Vec<BlockInfo>;
     "query-named-block-nodes" QueryNamedBlockNodes { flat: bool } -> Vec<BlockNode>;
     "blockdev-add" BlockdevAdd<'a> { driver: &'a str, node_name: &'a str, read_only: bool };
+    "blockdev-add" NbdAdd<'a> {
+        driver: &'a str, node_name: &'a str, server: NbdServer<'a>, discard: &'a str,
+    };
+    "blockdev-mirror" BlockdevMirror<'a> {
+        job_id: &'a str, device: &'a str, target: &'a str, sync: &'a str, copy_mode: &'a str,
+        speed: u64, auto_dismiss: bool,
+    };
+    "query-block-jobs" QueryBlockJobs {} -> Vec<BlockJob>;
+    "block-job-cancel" BlockJobCancel<'a> { device: &'a str, force: bool };
+    "job-dismiss" JobDismiss<'a> { id: &'a str };
     "blockdev-del" BlockdevDel<'a> { node_name: &'a str };
 
     "chardev-add" ChardevAdd<'a> { id: &'a str, backend: ChardevBackend<'a> };
@@ -125,6 +136,13 @@ pub enum SocketAddress<'a> {
 }
 
 #[derive(Serialize)]
+#[serde(tag = "type", rename_all = "kebab-case")]
+pub enum NbdServer<'a> {
+    /// The name that [`Getfd`] has given to a descriptor.
+    Fd { str: &'a str },
+}
+
+#[derive(Serialize)]
 #[serde(tag = "driver", rename_all = "kebab-case")]
 pub enum Driver<'a> {
     VirtioSerialPci { max_ports: u32 },
@@ -142,6 +160,8 @@ pub struct Capability<'a> {
 pub enum Parameter<'a> {
     TlsCreds(&'a str),
     MaxBandwidth(u64),
+    /// In milliseconds.
+    DowntimeLimit(u64),
 }
 
 objects! {
@@ -163,7 +183,14 @@ objects! {
 
     BlockInfo { qdev: String, inserted: BlockNode }
     BlockNode { node_name: String, drv: String, file: String, ro: bool, image: Option<Image> }
-    Image { filename: String, format: String, backing_image: Option<Box<Image>> }
+    Image {
+        filename: String, format: String, backing_image: Option<Box<Image>>, virtual_size: u64,
+        cluster_size: Option<u64>, encrypted: bool, snapshots: Vec<IgnoredAny>,
+        format_specific: FormatSpecific,
+    }
+    FormatSpecific { data: Qcow2Info }
+    Qcow2Info { data_file: Option<String>, bitmaps: Vec<IgnoredAny> }
+    BlockJob { device: String, status: String, offset: u64, ready: bool, error: Option<String> }
 
     MigrationInfo { status: String, error_desc: Option<String>, blocked_reasons: Vec<String> }
     CapabilityStatus { capability: String, state: bool }

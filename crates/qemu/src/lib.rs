@@ -4,13 +4,17 @@
 pub mod accel;
 pub mod args;
 pub mod commands;
+mod disk_files;
 mod fd_passing;
 mod freeze;
+pub mod header;
+mod incoming;
 mod inventory;
 mod libvirt_migration;
 mod link;
 mod mapping;
 mod migrate;
+mod mirror;
 pub mod mtree;
 mod pid_file;
 mod pinning;
@@ -18,13 +22,14 @@ mod process;
 mod qmp;
 mod qtest;
 mod ram_layout;
+pub mod ram_stream;
 pub mod stream;
 mod trace;
 mod vmm;
 
 use std::io;
 
-pub use inventory::image_files;
+pub use disk_files::image_files;
 pub use pid_file::PidFile;
 pub use process::{Process, Program};
 pub use qmp::Qmp;
@@ -66,12 +71,17 @@ pub enum Error {
     )]
     Migration(String),
     #[error(
+        "QEMU cannot copy a disk: {0}. Check the free space and the storage on the destination, and \
+         the log of its daemon"
+    )]
+    Mirror(String),
+    #[error(
         "timed out waiting for the guest to release its vhost-user vsock device, which cannot be \
          migrated. The guest must support PCI hot-plugging"
     )]
     UnplugTimeout,
     #[error(
-        "the domain's XML changed while its memory was being copied. Do not change the domain \
+        "the domain's XML changed while it was being copied. Do not change the domain \
          while it migrates"
     )]
     DomainChanged,

@@ -1,4 +1,4 @@
-//! Has libvirt migrate a domain's devices, but not its shared RAM, into a socket of ours.
+//! Has libvirt migrate a domain, with or without its RAM, into a socket of ours.
 
 use std::os::fd::AsFd;
 use std::os::unix::fs::lchown;
@@ -10,10 +10,13 @@ use std::{fs, io};
 use rustix::net::{SocketAddrUnix, getpeername, sockopt};
 use tokio::net::UnixListener;
 use tokio::task::block_in_place;
+use tokio::time::timeout;
 use yagura_libvirt::Domain;
-use yagura_vmm::PerformTask;
+use yagura_vmm::{LibvirtMigration, PerformTask};
 
+use crate::header::{Header, OUR_SECTION, require, section_tail};
 use crate::qmp::MONITOR_TIMEOUT;
+use crate::ram_stream::{RamParser, RamStream};
 use crate::stream::IN_FLIGHT;
 use crate::trace::inject_with;
 use crate::{DeviceStream, Error, Process, Qmp};
@@ -27,7 +30,7 @@ impl Drop for RemoveOnDrop {
 }
 
 /// Creates a socket with QEMU's SELinux label, as libvirt does for the other end.
-fn with_qemu_selinux_label<T>(
+pub(crate) fn with_qemu_selinux_label<T>(
     qemu: &Process,
     make: impl FnOnce() -> io::Result<T>,
 ) -> io::Result<T> {
@@ -53,7 +56,7 @@ async fn listen(
     let named = |error: io::Error| io::Error::other(format!("{}: {error}", path.display()));
     let listener = with_qemu_selinux_label(qemu, || UnixListener::bind(&path)).map_err(named)?;
     let file = RemoveOnDrop(path.clone());
-    lchown(&path, Some(domain.daemon_uid().await?), None).map_err(named)?;
+    lchown(&path, Some(domain.hypervisor.daemon_uid().await?), None).map_err(named)?;
     Ok((listener, file))
 }
 
@@ -78,16 +81,60 @@ pub async fn try_migration_socket(domain: &Domain, qemu: &Process) -> Result<(),
     Ok(block_in_place(attempt).map_err(denied)?)
 }
 
+/// Sets [`IN_FLIGHT`] on QEMU's end of the connection to our socket.
+fn limit_send_buffer(qemu: &Process, path: &Path) -> io::Result<()> {
+    let ours = SocketAddrUnix::new(path)?.into();
+    let is_our_peer = |fd: &_| getpeername(fd).is_ok_and(|peer| peer.as_ref() == Some(&ours));
+    let mut sockets =
+        qemu.descriptors("socket:")?.into_iter().filter_map(|number| qemu.take_fd(number).ok());
+    let socket = sockets.find(is_our_peer);
+    Ok(socket.map_or(Ok(()), |fd| sockopt::set_socket_send_buffer_size(fd, IN_FLIGHT))?)
+}
+
 impl Qmp {
-    /// Has libvirt stop the VM and save its devices. `xml` is what the destination was offered, and `cookie`
-    /// is its reply. Also returns the stream's header. The rest of the stream must be read within `time`.
-    pub async fn start_libvirt_migration(
+    /// Has libvirt stop the VM and save its devices. Also returns the stream's header. The rest of the
+    /// stream must be read within `time`.
+    pub(crate) async fn start_libvirt_migration(
         &self,
         qemu: &Process,
-        xml: &str,
-        cookie: Vec<u8>,
+        migration: LibvirtMigration<'_>,
         time: Duration,
     ) -> Result<(DeviceStream, Vec<u8>, PerformTask), Error> {
+        let LibvirtMigration { xml, cookie, blocks, is_stream_open } = migration;
+        let (stream, header, task) = self.perform(qemu, (xml, cookie), Some(time)).await?;
+        Ok((stream, header.rewrite(header.section, blocks, !is_stream_open), task))
+    }
+
+    pub(crate) async fn start_libvirt_migration_with_ram(
+        &self,
+        qemu: &Process,
+        migration: LibvirtMigration<'_>,
+    ) -> Result<(RamStream, Vec<u8>, PerformTask), Error> {
+        let LibvirtMigration { xml, cookie, blocks, is_stream_open } = migration;
+        let (stream, header, task) = self.perform(qemu, (xml, cookie), None).await?;
+        // Free pages are read faster than others can be sent, so QEMU overestimates the rate in its
+        // first pass. libvirt restores the limit when its job ends.
+        let limited = self.set_downtime_limit(Duration::ZERO).await;
+        match limited.and_then(|()| Ok(RamParser::new(&header.blocks, blocks)?)) {
+            Ok(parser) => {
+                let start = header.rewrite(OUR_SECTION, blocks, !is_stream_open);
+                Ok((RamStream { parser, stream }, [start, section_tail()].concat(), task))
+            }
+            Err(error) => {
+                drop(stream);
+                let _ = timeout(MONITOR_TIMEOUT, task).await;
+                Err(error)
+            }
+        }
+    }
+
+    /// With a time limit for `devices_only`, QEMU leaves out its shared RAM.
+    async fn perform(
+        &self,
+        qemu: &Process,
+        (xml, cookie): (&str, Vec<u8>),
+        devices_only: Option<Duration>,
+    ) -> Result<(DeviceStream, Header, PerformTask), Error> {
         let domain =
             self.domain().ok_or(Error::Migration("the VM is not a libvirt domain".into()))?;
         // The balloon size and the guest's clock may change during pre-copy.
@@ -105,7 +152,10 @@ impl Qmp {
 
         // There is no chance to query which capabilities libvirt turns on, so acknowledge if QEMU has this one.
         let has_switchover_ack = self.capability("switchover-ack").await?.is_some();
-        self.ignore_shared().await?;
+        if devices_only.is_some() {
+            self.ignore_shared().await?;
+        }
+        let time = devices_only.unwrap_or(Duration::MAX);
         let (task_domain, task_path) = (domain.clone(), path.clone());
         let mut perform_task =
             tokio::spawn(async move { task_domain.perform(&task_path, &cookie, time).await });
@@ -120,18 +170,11 @@ impl Qmp {
         let opened = block_in_place(|| {
             let socket = socket?;
             socket.set_nonblocking(false).and(socket.set_read_timeout(Some(MONITOR_TIMEOUT)))?;
-            let mut opened = DeviceStream::with_plain_header(socket)?;
-            let ours = SocketAddrUnix::new(&path)?.into();
-            let is_our_peer =
-                |fd: &_| getpeername(fd).is_ok_and(|peer| peer.as_ref() == Some(&ours));
-            let mut sockets = qemu
-                .descriptors("socket:")?
-                .into_iter()
-                .filter_map(|number| qemu.take_fd(number).ok());
-            sockets
-                .find(is_our_peer)
-                .map(|fd| sockopt::set_socket_send_buffer_size(fd, IN_FLIGHT))
-                .transpose()?;
+            let mut opened = DeviceStream::with_header(socket)?;
+            require(opened.1.ignores_shared == devices_only.is_some())?;
+            if devices_only.is_some() {
+                limit_send_buffer(qemu, &path)?;
+            }
             if has_switchover_ack {
                 opened.0.acknowledge_switchover()?;
             }

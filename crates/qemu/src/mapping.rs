@@ -9,7 +9,7 @@ use std::sync::Arc;
 
 use yagura_vmm::RamMapping;
 
-use crate::trace::inject;
+use crate::trace::{inject, inject_with};
 use crate::{Error, Process};
 
 const DEVICE: &str = "/dev/userfaultfd";
@@ -140,6 +140,26 @@ impl RamMapping for Mapping {
         naming_qemu(|| {
             let mut numbers = self.qemu.descriptors_of(&self.file)?.into_iter();
             numbers.try_for_each(|number| self.set_readable(number, allow))
+        })
+    }
+
+    /// libvirt puts the file in its `memory_backing_dir`, which by default is on a disk.
+    fn replace_with_memfd(&self) -> yagura_vmm::Result<()> {
+        let (_tracer, pid, len) = (self.qemu.lock_tracer(), self.qemu.pid(), self.file.len());
+        naming_qemu(|| {
+            let (name, flags) = (u64::from_le_bytes(*b"yagura\0\0"), libc::MFD_CLOEXEC.into());
+            let (memfd, _) = inject_with(pid, libc::SYS_memfd_create, |at| ([at, flags], [name]))?;
+            inject(pid, libc::SYS_ftruncate, [memfd, len])?;
+            let access = (libc::PROT_READ | libc::PROT_WRITE) as u64;
+            let flags = (libc::MAP_SHARED | libc::MAP_FIXED) as u64;
+            inject(pid, libc::SYS_mmap, [self.base, len, access, flags, memfd, 0])?;
+            for advice in [libc::MADV_DONTFORK, libc::MADV_DONTDUMP] {
+                inject(pid, libc::SYS_madvise, [self.base, len, advice as u64])?;
+            }
+            for number in self.qemu.descriptors_of(&self.file)? {
+                inject(pid, libc::SYS_dup3, [memfd, number as u64, libc::O_CLOEXEC as u64])?;
+            }
+            self.qemu.close(memfd)
         })
     }
 

@@ -71,7 +71,7 @@ impl Qmp {
         self.call(commands::MigrateSetCapabilities { capabilities }).await.map(drop)
     }
 
-    async fn set_parameter(&self, parameter: Parameter<'_>) -> Result<(), Error> {
+    pub(crate) async fn set_parameter(&self, parameter: Parameter<'_>) -> Result<(), Error> {
         self.call(commands::MigrateSetParameters { parameter }).await.map(drop)
     }
 
@@ -97,6 +97,12 @@ impl Qmp {
         self.set_parameter(Parameter::MaxBandwidth(1 << 40)).await?;
         let socket = self.open_stream(|uri| commands::Migrate { uri }, &CAPABILITIES).await?;
         Ok(DeviceStream::new(socket))
+    }
+
+    pub(crate) async fn set_downtime_limit(&self, limit: Duration) -> Result<(), Error> {
+        // With zero, QEMU would stop the guest after one pass, however many pages were dirty.
+        let millis = (limit.as_millis() as u64).clamp(1, 2_000_000);
+        self.set_parameter(Parameter::DowntimeLimit(millis)).await
     }
 
     /// Waits until the VM has stopped and its disks are idle. Returns when it last stopped.
@@ -176,8 +182,7 @@ impl Qmp {
         while self.status().await? == "finish-migrate" && Instant::now() < deadline {
             sleep(POLL).await;
         }
-
-        Ok(())
+        self.remove_mirrors().await
     }
 
     /// The id of each vCPU's thread.

@@ -151,7 +151,10 @@ impl Qmp {
                 // libvirt tracks the run state itself, and its disk locks depend on that.
                 let reply = match command {
                     commands::Cont::NAME => domain.resume().await.map(|()| Value::Null),
-                    _ => domain.monitor(&request).await,
+                    _ => {
+                        let fd = fds.first().map(BorrowedFd::try_clone_to_owned).transpose()?;
+                        domain.monitor(&request, fd).await
+                    }
                 };
                 reply.map_err(|error| match error {
                     yagura_libvirt::Error::Refused { message, .. } => refused(&message),

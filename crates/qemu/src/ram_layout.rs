@@ -72,22 +72,27 @@ impl Qmp {
             let path = format!("/objects/{}", backend.id);
             devices.iter().all(|device| device.memdev != path)
         });
-        backends.sort_by(|a, b| a.id.cmp(&b.id));
-        let mut memory =
-            Memory { bytes: 0, regions: Vec::new(), unshared: None, pieces: Vec::new() };
-        let mut is_shared = true;
-        for backend in backends {
-            let (id, size) = (backend.id.as_str(), backend.size);
-            let regions =
-                [id, &format!("/objects/{id}")].map(|id| mtree::regions(&tree, id)).concat();
-            let Some(Region { start, extent }) = regions.last() else { continue };
-            let address = self.host_address(*start).await?.wrapping_sub(extent.offset);
-            memory.pieces.push([address, memory.bytes, size]);
-            let offset = memory.bytes;
+        let named = |backend: commands::Memdev| {
+            let names = [backend.id.clone(), format!("/objects/{}", backend.id)];
+            let found = names.map(|name| (mtree::regions(&tree, &name), name));
+            let (regions, name) = found.into_iter().find(|(regions, _)| !regions.is_empty())?;
+            Some((regions, name, backend))
+        };
+        let mut backends: Vec<_> = backends.into_iter().filter_map(named).collect();
+        // In this order, one back end of their total size has the same layout.
+        backends.sort_by_key(|(regions, ..)| regions[0].start);
+        let (regions, pieces, blocks) = Default::default();
+        let (mut memory, mut is_shared) =
+            (Memory { bytes: 0, regions, unshared: None, pieces, blocks }, true);
+        for (regions, name, backend) in backends {
+            let (Region { start, extent }, offset) = (regions[regions.len() - 1], memory.bytes);
+            let address = self.host_address(start).await?.wrapping_sub(extent.offset);
+            memory.pieces.push([address, offset, backend.size]);
+            memory.blocks.push((name, backend.size));
             memory.regions.extend(
                 regions.iter().map(|one| [one.start.0, offset + one.extent.offset, one.extent.len]),
             );
-            (memory.bytes, is_shared) = (offset + size, is_shared && backend.share);
+            (memory.bytes, is_shared) = (offset + backend.size, is_shared && backend.share);
         }
         memory.regions.sort_unstable();
         let file = qemu.shared_file(memory.bytes).ok().filter(|_| is_shared);

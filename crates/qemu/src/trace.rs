@@ -77,17 +77,16 @@ fn next_syscall(thread: Pid, mut stop: WaitStatus, deadline: Instant) -> io::Res
 ///
 /// The call takes the place of the main loop's next `ppoll`, which is then made again. No code is
 /// changed and no other code runs, so if we die in between, QEMU sees one spurious wake-up.
-pub fn inject(qemu: u32, number: i64, args: [u64; 3]) -> io::Result<u64> {
-    let [a, b, c] = args;
-    inject_with(qemu, number, |_| ([a, b, c, 0], [])).map(|(result, [])| result)
+pub fn inject<const A: usize>(qemu: u32, number: i64, args: [u64; A]) -> io::Result<u64> {
+    inject_with(qemu, number, |_| (args, [])).map(|(result, [])| result)
 }
 
 /// Like [`inject`], for a call that needs some words of memory, which are borrowed from the stack. `prepare` gets
 /// their address, and returns the arguments and the words. Also returns the words as the call has left them.
-pub fn inject_with<const N: usize>(
+pub fn inject_with<const A: usize, const N: usize>(
     qemu: u32,
     number: i64,
-    prepare: impl FnOnce(u64) -> ([u64; 4], [u64; N]) + Send,
+    prepare: impl FnOnce(u64) -> ([u64; A], [u64; N]) + Send,
 ) -> io::Result<(u64, [u64; N])> {
     on_own_thread(|| {
         let (main, deadline) = (Pid::from_raw(qemu as i32), Instant::now() + INJECT_TIMEOUT);
@@ -108,13 +107,14 @@ pub fn inject_with<const N: usize>(
         };
         let start = (poll.rsp - RED_ZONE - 8 * N as u64) & !15;
         let place = |index: usize| (start + 8 * index as u64) as ptrace::AddressType;
-        let ([rdi, rsi, rdx, r10], mut words) = prepare(start);
+        let (args, mut words) = prepare(start);
+        let [rdi, rsi, rdx, r10, r8, r9] = std::array::from_fn(|at| *args.get(at).unwrap_or(&0));
         for (index, &word) in words.iter().enumerate() {
             ptrace::write(main, place(index), word as i64)?;
         }
         ptrace::setregs(
             main,
-            libc::user_regs_struct { orig_rax: number as u64, rdi, rsi, rdx, r10, ..poll },
+            libc::user_regs_struct { orig_rax: number as u64, rdi, rsi, rdx, r10, r8, r9, ..poll },
         )?;
         next_syscall(main, stop, deadline)?;
         let result = ptrace::getregs(main)?.rax;

@@ -13,11 +13,13 @@ use yagura_guest_ram::{GuestAddress, Hotplugged, Region};
 use yagura_libvirt::Domain;
 use yagura_vmm::spec::VmSpec;
 use yagura_vmm::{
-    Cause, DeviceInventory, DeviceMigration, DeviceStream, Endpoint, Events, Memory, PerformTask,
-    Pinning, RamMapping, Registers, Result, RunState, VmDir, Vmm, VmmProcess,
+    Cause, DeviceInventory, DeviceMigration, DeviceStream, DiskMirror, Endpoint, Events,
+    LibvirtMigration, Memory, MirrorProgress, PerformTask, Pinning, RamBlock, RamMapping,
+    RamStream, Registers, Result, RunState, TopImage, VmDir, Vmm, VmmProcess,
 };
 
 use crate::freeze::Freeze;
+use crate::incoming::IncomingStream;
 use crate::libvirt_migration::try_migration_socket;
 use crate::mapping::Mapping;
 use crate::qtest::QtestClient;
@@ -81,6 +83,13 @@ impl VmmProcess for Process {
 
     fn ram_mapping(self: Arc<Self>, ram_file: &Path) -> Result<Box<dyn RamMapping>> {
         Ok(Box::new(Mapping::find(self, ram_file)?))
+    }
+
+    fn incoming_stream(
+        &self,
+        ram: Option<(&str, &[RamBlock])>,
+    ) -> Result<Arc<dyn yagura_vmm::IncomingStream>> {
+        Ok(Arc::new(IncomingStream::open(self, ram)?))
     }
 
     fn pinning(&self) -> Result<Pinning> {
@@ -248,13 +257,25 @@ impl DeviceMigration for Qemu {
 
     async fn start_libvirt_migration(
         &self,
-        xml: &str,
-        cookie: Vec<u8>,
+        migration: LibvirtMigration<'_>,
         timeout: Duration,
     ) -> Result<(Box<dyn DeviceStream>, Vec<u8>, PerformTask)> {
         let (stream, header, perform_task) =
-            self.qmp.start_libvirt_migration(&self.process, xml, cookie, timeout).await?;
+            self.qmp.start_libvirt_migration(&self.process, migration, timeout).await?;
         Ok((Box::new(stream), header, perform_task))
+    }
+
+    async fn start_libvirt_migration_with_ram(
+        &self,
+        migration: LibvirtMigration<'_>,
+    ) -> Result<(Box<dyn RamStream>, Vec<u8>, PerformTask)> {
+        let (stream, header, perform_task) =
+            self.qmp.start_libvirt_migration_with_ram(&self.process, migration).await?;
+        Ok((Box::new(stream), header, perform_task))
+    }
+
+    async fn set_downtime_limit(&self, limit: Duration) -> Result<()> {
+        Ok(self.qmp.set_downtime_limit(limit).await?)
     }
 
     async fn try_migration_socket(&self) -> Result<()> {
@@ -293,5 +314,24 @@ impl DeviceMigration for Qemu {
 
     async fn end_migration(&self) -> Result<()> {
         Ok(self.qmp.end_migration().await?)
+    }
+}
+
+#[async_trait]
+impl DiskMirror for Qemu {
+    async fn mirror_socket(&self, number: u32) -> Result<UnixStream> {
+        Ok(self.qmp.mirror_socket(&self.process, number).await?)
+    }
+
+    async fn start_mirror(&self, number: u32, image: &TopImage, rate: Option<u64>) -> Result<()> {
+        Ok(self.qmp.start_mirror(number, image, rate).await?)
+    }
+
+    async fn mirror_progress(&self, count: usize) -> Result<MirrorProgress> {
+        Ok(self.qmp.mirror_progress(count).await?)
+    }
+
+    async fn finish_mirrors(&self, numbers: &[u32], timeout: Duration) -> Result<()> {
+        Ok(self.qmp.finish_mirrors(numbers, timeout).await?)
     }
 }

@@ -8,7 +8,7 @@ use std::process::{Child, Command};
 use tempfile::TempDir;
 use yagura_qemu::commands::*;
 use yagura_qemu::{Error, Qmp};
-use yagura_vmm::{Event, Events, VmDir};
+use yagura_vmm::{DiskFile, DiskRole, Event, Events, VmDir};
 
 const MIB: u64 = 1 << 20;
 /// QEMU's standard input is the monitor's listening socket, so there is no need to wait for it to appear.
@@ -86,7 +86,7 @@ async fn queries_return_what_qemu_was_started_with() -> Result<(), Error> {
     assert_eq!((&*image.format, &*image.backing_image.unwrap().filename), ("copy-on-read", "base"));
     let inventory = qmp.device_inventory(&[]).await?;
     assert_eq!(inventory.machine_type, format!("pc-i440fx-{major}.{minor}"));
-    assert_eq!(inventory.disks, [("base".into(), false)]);
+    assert!(matches!(&inventory.disks[..], [DiskFile { role: DiskRole::Writable(_), .. }]));
     Ok(())
 }
 

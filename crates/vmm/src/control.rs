@@ -8,13 +8,14 @@ use async_trait::async_trait;
 use yagura_guest_ram::{GuestAddress, Hotplugged, Region};
 use yagura_libvirt::Domain;
 
+use crate::disks::DiskMirror;
 use crate::error::Result;
 use crate::migration::DeviceMigration;
 use crate::ram_layout::Memory;
 use crate::state::{Registers, RunState};
 
 #[async_trait]
-pub trait Vmm: DeviceMigration {
+pub trait Vmm: DeviceMigration + DiskMirror {
     /// The libvirt domain, if libvirt owns the hypervisor.
     fn domain(&self) -> Option<&Arc<Domain>>;
 

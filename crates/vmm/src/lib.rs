@@ -7,17 +7,23 @@
 
 mod control;
 mod dir;
+mod disks;
 mod error;
 mod migration;
 mod process;
 mod ram_layout;
 pub mod spec;
 mod state;
+mod stream;
 
 pub use control::Vmm;
 pub use dir::{VmDir, tail, trim};
+pub use disks::{DiskFile, DiskMirror, DiskRole, MirrorProgress, TopImage};
 pub use error::{Cause, Error, Result};
-pub use migration::{DeviceInventory, DeviceMigration, DeviceStream, PerformTask, Saved};
+pub use migration::{
+    DeviceInventory, DeviceMigration, DeviceStream, LibvirtMigration, PerformTask, Saved,
+};
 pub use process::{Endpoint, Freeze, Pinning, RamMapping, VmmProcess};
-pub use ram_layout::{Memory, UnsharedReason};
+pub use ram_layout::{Memory, RamBlock, UnsharedReason};
 pub use state::{Accel, Event, Events, Registers, RunState};
+pub use stream::{IncomingStream, RamChunk, RamStream};

@@ -1,14 +1,17 @@
-//! The hypervisor's share of a migration: its devices, and none of the guest's shared RAM.
+//! The hypervisor's share of a migration: its devices, and the guest's RAM only where it
+//! cannot leave that out.
 
 use std::os::unix::net::UnixStream;
-use std::path::PathBuf;
 use std::time::{Duration, Instant, SystemTime};
 
 use crate::spec::VmSpec;
 use async_trait::async_trait;
 use tokio::task::JoinHandle;
 
+use crate::disks::DiskFile;
 use crate::error::{Cause, Error, Result};
+use crate::ram_layout::RamBlock;
+use crate::stream::RamStream;
 
 #[async_trait]
 pub trait DeviceMigration: Send + Sync {
@@ -27,15 +30,24 @@ pub trait DeviceMigration: Send + Sync {
     /// It may not return before the [`DeviceStream`] has been read to its end.
     async fn save_devices(&self) -> Result<()>;
 
-    /// Has libvirt stop a domain and save its devices. `xml` is what the destination was offered,
-    /// and `cookie` is its reply. Also returns the stream's header. The rest of the stream must be
-    /// read within `timeout`.
+    /// Has libvirt stop a domain and save its devices, without its shared RAM. Also returns the
+    /// stream's header. The rest of the stream must be read within `timeout`.
     async fn start_libvirt_migration(
         &self,
-        xml: &str,
-        cookie: Vec<u8>,
+        migration: LibvirtMigration<'_>,
         timeout: Duration,
     ) -> Result<(Box<dyn DeviceStream>, Vec<u8>, PerformTask)>;
+
+    /// Has libvirt migrate a domain with its RAM. Also returns the stream's header. Dropping the
+    /// stream before its end makes the migration fail.
+    async fn start_libvirt_migration_with_ram(
+        &self,
+        migration: LibvirtMigration<'_>,
+    ) -> Result<(Box<dyn RamStream>, Vec<u8>, PerformTask)>;
+
+    /// Sets how long the pages that are dirty when the guest stops may take. It applies to the
+    /// migration that is under way.
+    async fn set_downtime_limit(&self, limit: Duration) -> Result<()>;
 
     /// Finds out whether the host's security module lets a domain write to the migration socket.
     async fn try_migration_socket(&self) -> Result<()>;
@@ -66,6 +78,17 @@ pub trait DeviceMigration: Send + Sync {
 
     /// Undoes the migration's settings, which would make a later save omit guest memory.
     async fn end_migration(&self) -> Result<()>;
+}
+
+pub struct LibvirtMigration<'a> {
+    /// The domain's XML at the time of the offer.
+    pub xml: &'a str,
+    /// The destination's answer to the offer.
+    pub cookie: Vec<u8>,
+    /// The guest's RAM, which the header leaves out, since the destination may divide it otherwise.
+    pub blocks: &'a [RamBlock],
+    /// Whether the destination has begun its stream itself, to load pages through it.
+    pub is_stream_open: bool,
 }
 
 /// libvirt's Perform call, which must always be awaited. It returns the cookie for the destination.
@@ -100,13 +123,16 @@ pub struct DeviceInventory {
     pub machine_type: String,
     /// The hypervisor's.
     pub version: (u32, u32),
-    /// The files and devices behind its disks, each with whether it is read-only. Firmware and NVRAM are
-    /// not among them, since the hypervisor migrates their contents.
-    pub disks: Vec<(PathBuf, bool)>,
+    /// The files and devices behind its disks and NVRAM.
+    pub disks: Vec<DiskFile>,
+    /// Whether all of its RAM is one shared file, which the hypervisor can leave out of its stream.
+    pub can_leave_out_ram: bool,
     /// Whether the guest can have holes punched in its memory.
     pub balloon: bool,
-    /// Why the VM cannot be migrated.
+    /// Why the VM cannot be migrated in any way.
     pub migration_blocker: Option<String>,
-    /// Why the VM cannot be split.
-    pub split_blocker: Option<String>,
+    /// Why only the hypervisor can track the writes to its memory. Such a VM cannot be split either.
+    pub tracking_blocker: Option<String>,
+    /// The setting that keeps all of its memory resident, if it has one.
+    pub residency_setting: Option<&'static str>,
 }

@@ -13,7 +13,9 @@ use yagura_libvirt::Domain;
 use crate::control::Vmm;
 use crate::dir::VmDir;
 use crate::error::Result;
+use crate::ram_layout::RamBlock;
 use crate::state::{Events, Registers};
+use crate::stream::IncomingStream;
 
 /// Where a hypervisor's control interface is.
 pub enum Endpoint {
@@ -56,6 +58,10 @@ pub trait VmmProcess: Send + Sync {
     fn shared_file(&self, len: u64) -> Result<PathBuf>;
 
     fn ram_mapping(self: Arc<Self>, ram_file: &Path) -> Result<Box<dyn RamMapping>>;
+
+    /// The stream of a domain that waits for a tunnelled migration. With a machine type and the guest's
+    /// RAM, the stream is begun here, and can then take pages.
+    fn incoming_stream(&self, ram: Option<(&str, &[RamBlock])>) -> Result<Arc<dyn IncomingStream>>;
 
     /// How the process may pin guest memory now. Unlike an event, this is never late.
     fn pinning(&self) -> Result<Pinning>;
@@ -101,6 +107,10 @@ pub trait RamMapping: Send + Sync {
     /// Sets whether the hypervisor can let another process map the RAM file, as it does for
     /// virtiofs. That process would fill the holes of a split VM with zeros.
     fn allow_sharing(&self, allow: bool) -> Result<()>;
+
+    /// Puts a memfd in the place of the RAM file, which must still be empty. The hypervisor goes on
+    /// taking it for the file that it has opened.
+    fn replace_with_memfd(&self) -> Result<()>;
 
     /// The pages stay in the file, and [`Self::pagemap`] then shows which ones the guest uses.
     fn drop_page_table_entries(&self) -> Result<()>;

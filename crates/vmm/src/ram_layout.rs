@@ -31,7 +31,12 @@ pub struct Memory {
     pub unshared: Option<UnsharedReason>,
     /// For memory that is not shared, each back end's address in the hypervisor, offset and length.
     pub pieces: Vec<[u64; 3]>,
+    /// Each back end's name in the migration stream, and its length. Release 0.1.0 did not store them.
+    #[serde(default)]
+    pub blocks: Vec<RamBlock>,
 }
+
+pub type RamBlock = (String, u64);
 
 impl Memory {
     pub fn regions(&self) -> Vec<Region> {

@@ -31,16 +31,11 @@ pub fn check_socket_path(socket: &Path) -> Result<(), Error> {
 
 /// The real folder of a RAM file, or of a symlink to one, for use in messages.
 pub fn folder_of(place: &Path) -> String {
-    let real = place.canonicalize().unwrap_or(place.into());
+    let real = match place.canonicalize() {
+        Err(_) if place.exists() => return "the memfd that holds the VM's RAM".into(),
+        real => real.unwrap_or(place.into()),
+    };
     real.parent().filter(|_| !real.is_dir()).unwrap_or(&real).display().to_string()
-}
-
-/// Why a QEMU of this version would migrate the RAM file's contents itself.
-pub fn memfd_obstacle(file: &Path, qemu: (u32, u32)) -> Option<String> {
-    let leads_nowhere = file.exists() && file.canonicalize().is_err();
-    (leads_nowhere && qemu >= (8, 1)).then(|| {
-        "the VM's RAM is a memfd, which QEMU 8.1 and later cannot leave out of a migration".into()
-    })
 }
 
 /// Why userfaultfd cannot track, or with `paging` cannot page, a RAM file, or one in a folder.

@@ -17,7 +17,7 @@ use std::time::Duration;
 
 use tokio::time::Instant;
 use yagura_guest_link::Link;
-use yagura_guest_ram::{GuestRam, Hotplugged};
+use yagura_guest_ram::{Backing, GuestRam, Hotplugged};
 use yagura_migration::pager::Pager;
 use yagura_migration::protocol::PendingMigration;
 use yagura_vmm::{RamMapping, RunState, VmDir, Vmm, VmmProcess};
@@ -26,7 +26,7 @@ use super::hardware::Hardware;
 use crate::host::config::Config;
 use crate::host::error::{About, Error};
 use crate::host::preflight;
-use crate::host::sync::lock;
+use crate::host::sync::{block_on, lock};
 use crate::vm::inhibitor::Inhibitor;
 use crate::vm::pause::Pauses;
 use crate::vm::record::Record;
@@ -194,6 +194,17 @@ impl Machine {
     pub fn ram_mapping(&self) -> Result<Box<dyn RamMapping>, Error> {
         let file = self.ram.shared().about(self.name())?;
         self.process.clone().ram_mapping(file.path()).about(self.name())
+    }
+
+    /// Finds the private RAM of a domain that was migrated to this host, for which QEMU's monitor was
+    /// out of reach until now. It blocks.
+    pub fn locate_private_ram(&self) -> Result<(), Error> {
+        let Backing::Private(ram) = self.ram.backing() else { return Ok(()) };
+        let found = block_on(self.vmm.ram_layout()).about(self.name())?;
+        ram.set_addresses(&found.pieces());
+        self.change_record(|record| {
+            record.adopted.iter_mut().for_each(|it| it.memory.pieces.clone_from(&found.pieces))
+        })
     }
 
     /// Once this has succeeded, `ram` has all the memory that the guest had when it was called.

@@ -28,6 +28,7 @@ pub mod introspector;
 pub mod jobs;
 pub mod machine;
 pub mod migration_journal;
+pub mod migration_method;
 pub mod page_deleter;
 pub mod paging;
 pub mod pause;

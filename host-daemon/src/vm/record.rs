@@ -7,7 +7,7 @@ use serde::{Deserialize, Serialize};
 use yagura_config::atomic::Durability;
 use yagura_guest_link::Transport;
 use yagura_guest_ram::{Backing, PrivateRam, SharedRam};
-use yagura_libvirt::{Domain, DomainRef, Uri};
+use yagura_libvirt::{Domain, DomainRef, MemoryXml, Uri};
 use yagura_migration::pager::Split;
 use yagura_migration::protocol::PendingMigration;
 use yagura_vmm::spec::{LinkKind, VmSpec};
@@ -67,6 +67,15 @@ pub struct Adopted {
     pub definition: Option<String>,
     #[serde(default)]
     pub autostart: bool,
+    /// Set if a split has changed how the domain's RAM is backed. A whole migration restores this.
+    #[serde(default)]
+    pub before_split: Option<MemoryBacking>,
+}
+
+#[derive(Clone, Debug, Deserialize, Serialize)]
+pub struct MemoryBacking {
+    pub xml: MemoryXml,
+    pub layout: Memory,
 }
 
 impl Owner {

@@ -1,11 +1,15 @@
 //! The destination's side of the conversation with the source.
 
+use std::path::PathBuf;
 use std::time::Duration;
 
 use yagura_api::channel;
 use yagura_api::peer::reply::Reply;
 use yagura_api::peer::request::Request;
-use yagura_api::peer::{self, Capacity, Compare, DeviceState, Digests, Load, Offer, Verdict};
+use yagura_api::peer::{
+    self, Capacity, Compare, DeviceState, Digests, ImageData, JoinDisk, Load, Missing, Offer,
+    Verdict,
+};
 
 use super::error::{Error, Result};
 use super::host::{Host, MigratingVm};
@@ -29,10 +33,14 @@ pub trait Destination: Host {
 
     /// Serves a connection that carries pages. Returns it if no such migration is in progress.
     fn receive_pages(&self, id: &str, link: Self::Link) -> Option<Self::Link>;
+
+    /// Likewise for a connection that carries a disk. It sends the answer itself.
+    fn receive_disk(&self, join: &JoinDisk, link: Self::Link) -> Option<Self::Link>;
 }
 
-/// Receives one VM's memory and devices. The methods are called in this order. Once it is dropped,
-/// no connection changes the VM's memory any more.
+/// Receives one VM's disks, memory and devices. The methods are called in this order. Once it is
+/// dropped, no connection changes the VM's memory or disks any more. If that is before
+/// [`Self::load`], its files are discarded, since an abort may have overtaken their creation.
 pub trait Reception {
     /// The indexes of the offer's read-only disks of which this host has its own copies.
     fn disks_to_compare(&self) -> Vec<u32>;
@@ -43,18 +51,23 @@ pub trait Reception {
     /// The error for a disk, by its index in the offer, whose digests differ.
     fn disk_mismatch(&self, disk: u32) -> Error;
 
-    /// Starts a hypervisor that waits for the VM, with a record that names the migration. Returns
-    /// the answer to the offer.
+    /// The indexes of the offer's disks that must be copied, and the files for [`Incoming::files`].
+    fn missing_disks(&self) -> (Vec<u32>, Vec<PathBuf>);
+
+    fn add_image_data(&mut self, data: ImageData) -> Result<()>;
+
+    /// Creates the missing disks, and starts a hypervisor that waits for the VM, with a record that
+    /// names the migration. Returns the answer to the offer.
     fn start(&mut self) -> Result<Reply>;
 
-    /// For how long no page has arrived.
+    /// For how long no page, and no part of a disk, has arrived.
     fn idle_time(&self) -> Duration;
 
     fn add_baseline(&mut self, piece: &[u8]) -> Result<()>;
 
     fn add_device_state(&mut self, piece: DeviceState) -> Result<()>;
 
-    /// Stops accepting pages, and loads the devices. The guest stays paused.
+    /// Stops accepting pages, syncs the disks, and loads the devices. The guest stays paused.
     fn load(self, load: Load) -> Result<()>;
 }
 
@@ -74,6 +87,11 @@ pub fn serve_peer<D: Destination>(host: &D, mut link: D::Link) -> Result<()> {
             link = unused;
             Err(violation("no migration with that id is in progress"))
         }
+        Ok(Request::JoinDisk(join)) => {
+            let Some(unused) = host.receive_disk(&join, link) else { return Ok(()) };
+            link = unused;
+            Err(violation("no migration with that id is waiting for that disk"))
+        }
         Ok(Request::Capacity(_)) => {
             host.capacity().and_then(|capacity| reply(&mut link, Reply::Capacity(capacity)))
         }
@@ -89,13 +107,19 @@ pub fn serve_peer<D: Destination>(host: &D, mut link: D::Link) -> Result<()> {
 fn receive_vm<D: Destination>(host: &D, offer: &Offer, link: &mut D::Link) -> Result<Verdict> {
     let mut reception = host.check_offer(offer, link)?;
     compare_disks(&reception, link)?;
+    let (missing, files) = reception.missing_disks();
     let entry = Incoming {
         phase: DestinationPhase::Receiving,
         resume: false,
         epoch: 0,
         boot: host.boot_id(),
+        files,
     };
     host.journal().save(&offer.id, &entry)?;
+    if !missing.is_empty() {
+        reply(link, Reply::Missing(Missing { disks: missing }))?;
+        receive_images(&mut reception, link)?;
+    }
     reply(link, reception.start()?)?;
 
     let timeout = IDLE_TIMEOUT.saturating_add(Duration::from_millis(offer.observe_ms));
@@ -137,6 +161,16 @@ fn compare_disks(reception: &impl Reception, link: &mut impl Link) -> Result<()>
     }
 }
 
+fn receive_images(reception: &mut impl Reception, link: &mut impl Link) -> Result<()> {
+    loop {
+        match request_within(link, IDLE_TIMEOUT, "the read-only images", || Duration::MAX)? {
+            Request::ImageData(data) => reception.add_image_data(data)?,
+            Request::Flush(_) => return Ok(()),
+            _ => return Err(violation("expected the read-only images")),
+        }
+    }
+}
+
 /// Fails if an abort has arrived on another connection meanwhile, or the VM has been stopped.
 fn become_ready(host: &impl Host, id: &str, resume: bool, epoch: u32) -> Result<()> {
     let entry = host.journal().load::<Incoming>(id)?;
@@ -160,7 +194,7 @@ fn handle_verdict(host: &impl Host, verdict: &Verdict, link: &mut impl Link) -> 
     answered?;
     let awaited = "confirmation that the migration is finished";
     if let Request::Done(_) = request_within(link, IDLE_TIMEOUT, awaited, || Duration::MAX)? {
-        host.journal().remove::<Incoming>(id);
+        host.exclusively(id, || host.journal().remove::<Incoming>(id));
     }
     reply(link, Reply::Ok(true))
 }

@@ -152,6 +152,11 @@ impl<H: Host> Finalizer<'_, H> {
         if has_left {
             self.host.destroy_vm(&self.id)?;
         }
+        // In any other case, an operator may have gone on with this host's disks.
+        if state == DestinationState::Running && self.entry.phase != SourcePhase::Aborted {
+            self.host.retire_disks(&self.entry.old_disks)?;
+        }
+        self.entry.old_disks.clear();
         // If the phase is still `Stopped` or `Committed`, the VM has ended, and its pages were kept
         // because the outcome was in doubt.
         let had_is_free = if has_left { !self.entry.hands_over } else { self.entry.is_in_doubt() };
@@ -160,11 +165,9 @@ impl<H: Host> Finalizer<'_, H> {
         sent.into_iter().chain(had).for_each(|deletes| delete_pages(self.host.stores(), deletes));
 
         // Once the destination has forgotten the migration, only this host's journal records how it
-        // ended.
+        // ended. It is written even if it is readable already, since a failed write may not be synced.
         let end = if has_left { SourcePhase::Gone } else { SourcePhase::Aborted };
-        if self.entry.phase != end {
-            self.enter(end)?;
-        }
+        self.enter(end)?;
         if !has_left {
             self.host.clear_migration_if_stopped(&self.id)?;
         }

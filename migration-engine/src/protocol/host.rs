@@ -1,9 +1,11 @@
 //! What the protocol needs of the host that it runs on. Every method may block.
 
+use std::path::PathBuf;
+
 use super::background::Background;
 use super::deletion::PageStores;
 use super::error::{Error, Result};
-use super::journal::Journal;
+use super::journal::{Journal, OldDisk};
 use super::link::Link;
 use crate::pager::Split;
 
@@ -35,6 +37,16 @@ pub trait Host: Background {
     /// Gives an incoming VM its persistent definition, even if it has stopped by now, since the
     /// source removes its own.
     fn define_vm(&self, id: &str) -> Result<()>;
+
+    /// Deletes those of an entry's files that this migration has created, and no other VM has come to
+    /// use. It may be repeated.
+    fn discard_files(&self, id: &str, files: &[PathBuf]) -> Result<()>;
+
+    /// Leaves an entry's files to the VM, after which [`Self::discard_files`] has no effect.
+    fn keep_files(&self, id: &str, files: &[PathBuf]) -> Result<()>;
+
+    /// Renames or deletes images, so that no VM starts from them. It may be repeated.
+    fn retire_disks(&self, disks: &[OldDisk]) -> Result<()>;
 
     /// Clears the migration from the record of a VM that has stopped during it.
     fn clear_migration_if_stopped(&self, id: &str) -> Result<()>;

@@ -1,6 +1,8 @@
 //! The entries of the migration journal, which outlive both the daemon and the VM that they are
 //! about.
 
+use std::path::PathBuf;
+
 use serde::de::DeserializeOwned;
 use serde::{Deserialize, Serialize};
 use yagura_config::atomic::Durability;
@@ -57,6 +59,18 @@ pub struct Outgoing {
     pub had: Option<PendingDeletes>,
     /// Whether the destination takes over the pages in `had`.
     pub hands_over: bool,
+    /// The images that are out of date once the VM has run on the destination's copies of them.
+    #[serde(default)]
+    pub old_disks: Vec<OldDisk>,
+}
+
+#[derive(Clone, Debug, Default, Deserialize, Serialize)]
+pub struct OldDisk {
+    pub path: PathBuf,
+    /// Tells the file from a later one at the same path, as after the VM has come back.
+    pub stamp: String,
+    /// Its new name. Without one, it is deleted.
+    pub kept_as: Option<PathBuf>,
 }
 
 #[derive(Clone, Debug, Deserialize, Serialize)]
@@ -69,6 +83,9 @@ pub struct Incoming {
     /// The host's boot id. After a reboot, this entry may be older than the last one that was
     /// written.
     pub boot: String,
+    /// The files that this host creates for the VM, each after the directories that it creates for it.
+    #[serde(default)]
+    pub files: Vec<PathBuf>,
 }
 
 #[derive(Clone, Debug, Deserialize, Serialize)]
@@ -117,6 +134,7 @@ impl Outgoing {
             sent,
             had: before.map(PendingDeletes::all),
             hands_over: kept.is_some(),
+            old_disks: Vec::new(),
         }
     }
 
@@ -149,8 +167,10 @@ impl JournalEntry for Outgoing {
 impl JournalEntry for Incoming {
     const KIND: &str = "in";
 
+    /// Disks outlive a reboot, after which only this entry can tell whether they are current.
     fn durability(&self) -> Durability {
         match self.phase {
+            _ if !self.files.is_empty() => Durability::Host,
             DestinationPhase::Ready | DestinationPhase::Running => Durability::Process,
             DestinationPhase::Receiving | DestinationPhase::Dropped => Durability::Host,
         }

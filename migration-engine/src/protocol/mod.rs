@@ -2,10 +2,11 @@
 //!
 //! ```text
 //! source                                  destination
-//!   Offer                 ------------->    checks the VM; journals Receiving; starts the hypervisor
+//!   Offer                 ------------->    checks the VM; journals Receiving
+//!   missing base images   ------------->    creates the missing disks; starts the hypervisor
 //!                         <-------------    accepted
 //!   journals Copying
-//!   pre-copy              ------------->
+//!   disks, pre-copy       ------------->
 //!   journals Stopped; pauses the VM
 //!   last pages, devices,
 //!   Load                  ------------->    loads the devices; journals Ready
@@ -44,7 +45,9 @@ pub use deletion::{PageStores, delete_pages_after, release_pages_of_stopped_vm};
 pub use destination::{Destination, Reception, serve_peer};
 pub use error::{Error, Result};
 pub use host::{Host, MigratingVm, ResumeError};
-pub use journal::{Incoming, Journal, JournalEntry, Outgoing, PendingDeletes, PendingMigration};
+pub use journal::{
+    Incoming, Journal, JournalEntry, OldDisk, Outgoing, PendingDeletes, PendingMigration,
+};
 pub use link::{Link, receive_reply, send_request};
 pub use recovery::{Unfinished, recover, resolve, roll_back_without_daemon};
-pub use source::{CHECKING, OutgoingMigration, START_TIMEOUT, Transfer, migrate};
+pub use source::{CHECKING, Copies, OutgoingMigration, START_TIMEOUT, Transfer, migrate};

@@ -4,13 +4,13 @@ use std::time::Duration;
 
 use yagura_api::peer::reply::Reply;
 use yagura_api::peer::request::Request;
-use yagura_api::peer::{Compare, DeviceState, Digests, Load, Offer};
+use yagura_api::peer::{Compare, DeviceState, Digests, ImageData, Load, Missing, Offer};
 
 use super::background::retry;
 use super::error::{Error, Result};
 use super::finalizer::Finalizer;
 use super::host::{Host, MigratingVm};
-use super::journal::Outgoing;
+use super::journal::{OldDisk, Outgoing};
 use super::link::{Link, receive_reply, send_request};
 use super::phase::SourcePhase;
 use crate::Progress;
@@ -20,6 +20,7 @@ use crate::Progress;
 pub const START_TIMEOUT: Duration = Duration::from_secs(240);
 /// The destination may first have to find out whether its KVM works.
 const OFFER_TIMEOUT: Duration = START_TIMEOUT.saturating_add(Duration::from_secs(60));
+const AWAITED_START: &str = "the destination to check the VM and start its QEMU";
 /// The job's phase while nothing has changed yet.
 pub const CHECKING: &str = "checking";
 
@@ -36,7 +37,14 @@ pub struct OutgoingMigration<'a> {
     pub progress: &'a Progress,
 }
 
-/// Sends one VM's memory and devices. The methods are called in this order.
+/// What follows from the disks that the destination lacks.
+pub struct Copies {
+    pub old_disks: Vec<OldDisk>,
+    /// Whether the destination needs a base image or an ISO before it can start its hypervisor.
+    pub has_read_only_images: bool,
+}
+
+/// Sends one VM's disks, memory and devices. The methods are called in this order.
 pub trait Transfer {
     /// Does what can be done while the destination starts its hypervisor.
     fn prepare(&mut self) -> Result<()>;
@@ -45,18 +53,25 @@ pub trait Transfer {
     /// may take to compute its own.
     fn digests(&mut self, disks: &[u32]) -> Result<(Digests, Duration)>;
 
+    /// Is told which of the offer's disks the destination lacks, if any.
+    fn plan_copies(&mut self, disks: &[u32]) -> Result<Copies>;
+
+    /// Sends those of them that the guest does not write to.
+    fn send_images(&mut self, send: &mut dyn FnMut(ImageData) -> Result<()>) -> Result<()>;
+
     /// Ends a dry run, by reporting what would be sent.
     fn estimate(&mut self) -> Result<()>;
 
     /// Sends the watch's baseline in pieces, if the VM has one.
     fn send_baseline(&mut self, send: &mut dyn FnMut(Vec<u8>) -> Result<()>) -> Result<()>;
 
-    /// Copies memory until the rest fits in the downtime. It must call `before_pause` before it
-    /// pauses the guest.
+    /// Mirrors the missing writable disks, and copies memory until the rest fits in the downtime. It
+    /// must call `before_pause` before it pauses the guest.
     fn pre_copy(&mut self, before_pause: &mut dyn FnMut() -> Result<()>) -> Result<()>;
 
-    /// Pauses the guest, and sends its last pages and its devices. `accepted` is the destination's
-    /// answer to the offer. The protocol fills in the result's `resume`.
+    /// Pauses the guest, and sends its last pages and its devices, and completes the mirrors.
+    /// Where the hypervisor decides when to pause, all of the memory is sent here. `accepted` is the
+    /// destination's answer to the offer. The protocol fills in the result's `resume`.
     fn switch_over(
         &mut self,
         accepted: Reply,
@@ -115,7 +130,17 @@ impl<H: Host> Source<'_, H> {
         let OutgoingMigration { offer, progress, .. } = migration;
         migration.send(link, Request::Offer(offer.clone().into()))?;
         transfer.prepare()?;
-        let accepted = migration.await_acceptance(link, transfer)?;
+        let mut accepted = migration.await_acceptance(link, transfer)?;
+        if let Reply::Missing(Missing { disks }) = accepted {
+            let Copies { old_disks, has_read_only_images } = transfer.plan_copies(&disks)?;
+            if migration.dry_run && has_read_only_images {
+                return transfer.estimate();
+            }
+            self.finalizer.entry.old_disks = old_disks;
+            transfer.send_images(&mut |data| migration.send(link, Request::ImageData(data)))?;
+            migration.send(link, Request::Flush(true))?;
+            accepted = migration.reply_within(link, OFFER_TIMEOUT, AWAITED_START)?;
+        }
         if migration.dry_run {
             return transfer.estimate();
         }
@@ -207,8 +232,7 @@ impl OutgoingMigration<'_> {
         link: &mut impl Link,
         transfer: &mut impl Transfer,
     ) -> Result<Reply> {
-        const AWAITED: &str = "the destination to check the VM and start its QEMU";
-        let disks = match self.reply_within(link, OFFER_TIMEOUT, AWAITED)? {
+        let disks = match self.reply_within(link, OFFER_TIMEOUT, AWAITED_START)? {
             Reply::Compare(Compare { disks }) => disks,
             accepted => return Ok(accepted),
         };
@@ -216,6 +240,6 @@ impl OutgoingMigration<'_> {
         let (digests, digest_timeout) = transfer.digests(&disks)?;
         self.progress.phase(CHECKING);
         self.send(link, Request::Digests(digests))?;
-        self.reply_within(link, OFFER_TIMEOUT + digest_timeout, AWAITED)
+        self.reply_within(link, OFFER_TIMEOUT + digest_timeout, AWAITED_START)
     }
 }

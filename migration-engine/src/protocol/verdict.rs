@@ -1,9 +1,11 @@
 //! Applies the outcome of an incoming migration on the destination: runs its copy, or discards it.
 
+use yagura_config::atomic::Durability;
+
 use super::background::retry;
 use super::error::Result;
 use super::host::{Host, MigratingVm, ResumeError};
-use super::journal::{Incoming, Journal};
+use super::journal::{Incoming, Journal, JournalEntry};
 use super::phase::{DestinationPhase, DestinationState};
 
 /// After an error, a lost connection or a crash: takes, in the background, every step that does not
@@ -28,7 +30,9 @@ pub(super) fn advance(
     host.exclusively(id, || {
         // After a reboot, an undecided entry may hide a later one that was never synced.
         let is_reliable = |entry: &Incoming| {
-            entry.boot == host.boot_id() || entry.phase.state() != DestinationState::Unknown
+            !entry.files.is_empty()
+                || entry.boot == host.boot_id()
+                || entry.phase.state() != DestinationState::Unknown
         };
         match host.journal().load::<Incoming>(id)?.filter(is_reliable) {
             Some(entry) => enter_phase(host, id, &entry, step(entry.phase), answer),
@@ -59,7 +63,10 @@ fn enter_phase(
     // The source cannot have committed before the destination was ready, so it may never ask. A
     // `Dropped` entry would then stay for good after a crash.
     let is_awaited = entry.phase != DestinationPhase::Receiving;
-    if phase != entry.phase && is_awaited {
+    // A write that has failed may be readable and yet not be synced. A reboot must not undo a phase
+    // that the source has been told of, or under which the disks have been written.
+    let must_sync = Incoming { phase, ..entry.clone() }.durability() == Durability::Host;
+    if (phase != entry.phase || must_sync) && is_awaited {
         vm.as_ref().map_or_else(|| save(phase), |vm| vm.unless_stopped(|| save(phase)))?;
     }
 
@@ -78,6 +85,7 @@ fn enter_phase(
 
     if phase == DestinationPhase::Dropped {
         host.destroy_vm(id)?;
+        host.discard_files(id, &entry.files)?;
         if !is_awaited {
             host.journal().remove::<Incoming>(id);
         }
@@ -87,6 +95,7 @@ fn enter_phase(
         return Ok(());
     }
     host.define_vm(id)?;
+    host.keep_files(id, &entry.files)?;
     match vm {
         Some(vm) => vm.finish_incoming(entry.epoch, was_resumed),
         None => host.clear_migration_if_stopped(id),

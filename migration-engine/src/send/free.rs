@@ -3,7 +3,7 @@
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
-use yagura_guest_ram::{GuestAddress, GuestRam};
+use yagura_guest_ram::{GuestAddress, GuestRam, with_read_cache};
 use yagura_introspect::{GuestOs, PageClass, PageRun, PageUsage};
 
 use crate::bitmap::Bitmap;
@@ -20,7 +20,7 @@ pub struct PageScanner {
 }
 
 impl PageScanner {
-    fn empty(&self) -> Bitmap {
+    pub fn empty(&self) -> Bitmap {
         Bitmap::new(self.ram.size() / PAGE)
     }
 
@@ -43,7 +43,7 @@ impl PageScanner {
         let mut essential = self.empty();
         if let Some(usage) = self.usage() {
             let mut reached = self.sweeper();
-            let _ = usage.classify(self.deadline(), &mut |run| {
+            let mut visit = |run: PageRun| {
                 reached(run.start);
                 if matches!(
                     run.class,
@@ -51,7 +51,8 @@ impl PageScanner {
                 ) {
                     self.add(&mut essential, run);
                 }
-            });
+            };
+            let _ = with_read_cache(|| usage.classify(self.deadline(), &mut visit));
         }
         essential
     }
@@ -60,13 +61,13 @@ impl PageScanner {
     /// mapped, at 1.6% of their size, so that the last scan, with the guest paused, takes no
     /// faults.
     pub fn free(&self, pages: &Bitmap) -> Bitmap {
-        self.find_free(pages, |_| {})
+        with_read_cache(|| self.find_free(pages, |_| {}))
     }
 
     /// Like [`Self::free`], for so many pages that keeping their records mapped would bloat the
     /// daemon.
     pub fn sweep_free(&self, pages: &Bitmap) -> Bitmap {
-        let free = self.find_free(pages, self.sweeper());
+        let free = with_read_cache(|| self.find_free(pages, self.sweeper()));
         self.ram.end_sweep();
         free
     }

@@ -5,14 +5,15 @@ use std::time::{Duration, Instant};
 
 use yagura_api::channel::Channel;
 use yagura_api::peer::{Pages, Protection, request};
-use yagura_guest_ram::SharedRam;
+use yagura_guest_ram::Backing;
+use yagura_vmm::RamChunk;
 
 use super::pace::bytes;
 use crate::bitmap::Bitmap;
 use crate::pager::{PageLocation, Pager};
 use crate::protocol::{receive_reply, send_request};
 use crate::{
-    PAGE, PageClassifier, PageEncryptor, Progress, Result, Stores, is_zero, load, lock, retain,
+    PAGE, PageClassifier, PageEncryptor, Progress, Result, Stores, is_zero, load_with, lock, retain,
 };
 
 /// How many pages a stream handles at a time: few enough to stay in the CPU's cache.
@@ -36,10 +37,35 @@ pub struct Batch {
     pub limit: u64,
 }
 
+/// Where the contents of pages are read.
+#[derive(Clone, Copy)]
+pub enum Contents<'a> {
+    Memory(&'a Backing),
+    Pager(&'a Pager),
+    Chunk(&'a RamChunk),
+}
+
+impl Contents<'_> {
+    /// Only a pager says where it has found the pages. It fetches remote ones if it `must_fetch`.
+    fn read(self, pages: &[u64], buffer: &mut [u8], must_fetch: bool) -> Result<Vec<PageLocation>> {
+        match self {
+            Self::Pager(pager) => return pager.read(pages, buffer, must_fetch),
+            Self::Memory(ram) => load_with(|offset, part| ram.load(offset, part), pages, buffer)?,
+            Self::Chunk(chunk) => {
+                for (page, contents) in pages.iter().zip(buffer.chunks_exact_mut(PAGE)) {
+                    let index = chunk.pages.binary_search_by_key(page, |&(page, _)| page);
+                    let (_, at) = chunk.pages[index.expect("the page is from this chunk")];
+                    contents.copy_from_slice(&chunk.bytes[at..at + PAGE]);
+                }
+            }
+        }
+        Ok(Vec::new())
+    }
+}
+
 /// What the streams share in one round.
 pub struct Round<'a> {
-    pub file: &'a SharedRam,
-    pub pager: Option<&'a Pager>,
+    pub contents: Contents<'a>,
     /// Without stores, the destination gets all of the VM's memory.
     pub stores: Option<&'a Stores>,
     pub classifier: &'a PageClassifier,
@@ -80,10 +106,7 @@ impl Stream {
 
     pub fn send(&mut self, round: &Round, Batch { mut pages, hot, limit }: Batch) -> Result<()> {
         let (mut message, mut copies) = (Pages { hot, ..Pages::default() }, Vec::new());
-        let found = match round.pager {
-            Some(pager) => pager.read(&pages, &mut self.buffer, round.stores.is_none())?,
-            None => load(round.file, &pages, &mut self.buffer).map(|()| Vec::new())?,
-        };
+        let found = round.contents.read(&pages, &mut self.buffer, round.stores.is_none())?;
         let (all, mut found) = (pages.len() as u64, found.into_iter());
         retain(&mut pages, &mut self.buffer, |page, data| {
             match found.next().unwrap_or(PageLocation::Contents(None)) {

@@ -14,7 +14,9 @@ use std::os::unix::net::UnixStream;
 use yagura_introspect::linux::Btf;
 use yagura_probes::{Decoder, Event};
 use yagura_qemu::DeviceStream;
-use yagura_vmm::Saved;
+use yagura_qemu::header::Header;
+use yagura_qemu::ram_stream::RamParser;
+use yagura_vmm::{RamChunk, Saved};
 
 pub use peer::peer;
 pub use proxy::{serial, session};
@@ -73,7 +75,7 @@ pub fn records(bytes: &[u8]) {
     assert_eq!(decode(usize::MAX), decode(61));
 }
 
-/// Parses the input as QEMU's device state and as its memory map. A guest can influence both.
+/// Parses the input as QEMU's stream and as its memory map. A guest can influence both.
 pub fn devices(bytes: &[u8]) {
     let view = format!("FlatView #0\n AS \"memory\", root\n{}", String::from_utf8_lossy(bytes));
     let regions = yagura_qemu::mtree::regions(&view, "r");
@@ -83,11 +85,14 @@ pub fn devices(bytes: &[u8]) {
 
     let start = b"QEVM\0\0\0\x03\x07\0\0\0\x02pc\x05\x1aconfiguration/capabilities\0\0\0\x01\0\0\0\x01\x0fx-ignore-shared";
     for stream in [bytes, &[start, bytes].concat()] {
-        assert!(
-            yagura_qemu::stream::plain_header(stream)
-                .ok()
-                .is_none_or(|(head, _)| head.len() < stream.len())
-        );
+        let rewritten = Header::read(stream).map(|header| header.rewrite(0, &[], true));
+        assert!(rewritten.ok().is_none_or(|head| head.len() <= stream.len()));
+    }
+
+    let blocks = [("r".to_owned(), 1 << 20), ("rom".to_owned(), 1 << 20)];
+    let mut chunk = RamChunk { bytes: bytes.into(), ..RamChunk::default() };
+    if RamParser::new(&blocks, &blocks[..1]).unwrap().parse(&mut chunk, 0, bytes.len()).is_ok() {
+        assert!(chunk.pages.iter().all(|&(page, at)| page < 256 && at + 4096 <= bytes.len()));
     }
 
     let (mut qemu, host_end) = UnixStream::pair().unwrap();

@@ -12,6 +12,7 @@
 
 mod error;
 mod listener;
+mod tunnel;
 
 use std::io::{self, BufReader, IoSlice, Read, Write};
 use std::net::{Shutdown, SocketAddr, TcpStream, ToSocketAddrs};

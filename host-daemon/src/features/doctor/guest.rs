@@ -17,11 +17,11 @@ use super::verdict::{Problem, Verdict, check};
 use crate::host::commands::SelfCommand;
 use crate::host::config::Config;
 use crate::host::error::{About, Error};
-use crate::host::preflight;
 use crate::vm::adopt;
 use crate::vm::heartbeat::NO_ANSWER;
 use crate::vm::instance::Vm;
 use crate::vm::introspector::{self, KernelHint};
+use crate::vm::migration_method::Method;
 use crate::vm::qemu::examine;
 use crate::vm::record::{Owner, Record};
 use crate::vm::registry::Registry;
@@ -211,23 +211,27 @@ impl VmUnderTest<'_> {
         [Verdict::tried(has_mapped.clone().err()), mapping(no_mapping.or(has_mapped.err()))]
     }
 
-    /// The verdicts on write tracking and the migration socket, which a security module may deny to
-    /// QEMU.
-    async fn try_migration(&self, ram_file: &Path, obstacle: Option<Problem>) -> [Verdict; 2] {
-        // During a switchover, no system call can be injected into QEMU. And if the daemon died
-        // during the trial, the next one could not tell a split VM's own userfaultfd from the new
-        // one.
-        if obstacle.is_some() || self.record.migration.is_some() || self.record.split.is_some() {
-            return [(); 2].map(|()| Verdict::untried(obstacle.clone()));
+    /// During a switchover, no system call can be injected into QEMU. And if the daemon died during a
+    /// trial, the next one could not tell a split VM's own userfaultfd from the new one.
+    fn can_try_migration(&self) -> bool {
+        self.record.migration.is_none() && self.record.split.is_none()
+    }
+
+    /// A security module may deny QEMU its userfaultfd.
+    fn try_tracking(&self, ram_file: &Path, obstacle: Option<Problem>) -> Verdict {
+        match obstacle.is_none() && self.can_try_migration() {
+            true => block_in_place(|| trials::write_tracking(self.process, ram_file)),
+            false => Verdict::untried(obstacle),
         }
-        let socket = match self.vmm.domain() {
-            Some(_) => {
-                let failure = self.vmm.try_migration_socket().await.err();
-                Verdict::tried(failure.map(|error| Problem::new(error, trials::SECURITY_RULES)))
-            }
-            None => Verdict::Untried,
-        };
-        [block_in_place(|| trials::write_tracking(self.process, ram_file)), socket]
+    }
+
+    /// A security module may deny a domain's QEMU the migration socket.
+    async fn try_migration_socket(&self, obstacle: Option<Problem>) -> Verdict {
+        if self.vmm.domain().is_none() || obstacle.is_some() || !self.can_try_migration() {
+            return Verdict::untried(obstacle.filter(|_| self.vmm.domain().is_some()));
+        }
+        let failure = self.vmm.try_migration_socket().await.err();
+        Verdict::tried(failure.map(|error| Problem::new(error, trials::SECURITY_RULES)))
     }
 
     async fn no_proxy(&self) -> Result<Option<Problem>, Error> {
@@ -339,27 +343,31 @@ impl VmUnderTest<'_> {
         let to_grow =
             record.split.as_ref().map_or(record.spec.memory_bytes(), |split| split.keep_bytes);
         let to_grow = to_grow.saturating_sub(yagura_guest_ram::allocated_bytes(&file));
-        let memfd = preflight::memfd_obstacle(&file, inventory.version).map(|why| {
-            Problem::new(why, format!("Add {SHARED_XML} to the domain with `virsh edit`"))
-                .with_cost("The VM must be shut down and started again")
-        });
         let blocked_by = |why| {
             Problem::new(why, "Remove that device or option from the VM")
                 .with_cost("The VM may have to be shut down and started again")
         };
         let has_dimm =
             record.adopted.is_some() && !vmm.hotplugged_memory().await.about(name)?.is_empty();
-        let untrackable = (unshared.clone())
-            .or_else(|| ram_dir_problem(&file, 0, false, setting))
-            .or(host.ptrace.clone().or(host.tracking.clone()));
-        let [tracking, socket] = self.try_migration(&file, untrackable).await;
-        let no_migration = (opaque.clone().or(qmp_only).or(unshared.clone()))
-            .or(has_dimm.then(|| blocked_by(UnsharedReason::SeveralBackEnds.to_string())))
-            .or_else(|| ram_dir_problem(&file, to_grow, false, setting))
-            .or(memfd)
-            .or(inventory.migration_blocker.map(blocked_by))
-            .or(tracking.problem().or(socket.problem()).or(host.certificate.clone()));
-        let no_split = no_migration.clone().or(inventory.split_blocker.map(blocked_by));
+        let method = Method::of(record, &file, &inventory, has_dimm)?;
+        // QEMU tracks the writes itself if the pages come from its stream.
+        let (tracking, no_file) = match method.is_streamed {
+            true => (None, None),
+            false => {
+                let untrackable = ram_dir_problem(&file, 0, false, setting)
+                    .or(host.ptrace.clone().or(host.tracking.clone()));
+                (
+                    Some(self.try_tracking(&file, untrackable)),
+                    ram_dir_problem(&file, to_grow, false, setting),
+                )
+            }
+        };
+        let socket = self.try_migration_socket(host.ptrace.clone()).await;
+        let no_migration = (opaque.clone().or(qmp_only).or(no_file))
+            .or(method.migration_obstacle.map(blocked_by))
+            .or(tracking.as_ref().and_then(Verdict::problem))
+            .or(socket.problem().or(host.certificate.clone()));
+        let no_split = no_migration.clone().or(method.split_obstacle.map(blocked_by));
         let [bpf, mapped] = self.try_tool(no_bpf, opaque.clone().or(unshared.clone())).await;
         let is_watched = self.managed.is_some_and(|(daemon, vm)| (daemon.is_watched)(vm));
         let watch = if is_watched { Verdict::tried } else { Verdict::untried };
@@ -375,7 +383,7 @@ impl VmUnderTest<'_> {
             ("sched", Verdict::untried(no_holds.or(no_introspection.filter(|_| opaque.is_none())))),
             ("migrate", Verdict::untried(no_migration)),
             ("split", Verdict::untried(no_split)),
-            (WRITE_TRACKING, tracking),
+            (WRITE_TRACKING, tracking.unwrap_or(Verdict::Untried)),
         ];
         let all = adoption.into_iter().chain(all).chain(socket);
         Ok(all.map(|(feature, verdict)| check(name, feature, verdict)).collect())

@@ -1,22 +1,25 @@
-//! Receives a VM's memory and devices, for the protocol's destination side.
+//! Receives a VM's disks, memory and devices, for the protocol's destination side.
 
+use std::collections::BTreeMap;
 use std::fs::File;
 use std::io::Write;
 use std::net::SocketAddr;
 use std::os::unix::net::UnixStream;
+use std::path::PathBuf;
 use std::sync::Arc;
 use std::time::Duration;
 
 use yagura_api::channel::Channel;
 use yagura_api::peer::reply::Reply;
-use yagura_api::peer::{Capacity, DeviceState, Digests, Disk, Load, Offer};
-use yagura_libvirt::IncomingMigration;
+use yagura_api::peer::{Capacity, DeviceState, Digests, Disk, ImageData, JoinDisk, Load, Offer};
+use yagura_libvirt::{Hypervisor, IncomingMigration};
 use yagura_migration::pager::Split;
 use yagura_migration::protocol::{self, Destination, Reception, Result};
 use yagura_migration::{PageKeys, Receiver, Secret, Sink};
-use yagura_vmm::Accel;
 use yagura_vmm::spec::{AccelChoice, VmSpec, is_valid_name};
+use yagura_vmm::{Accel, IncomingStream};
 
+use super::disks::{DiskServers, Finding, IncomingDisks};
 use super::domain::DomainOffer;
 use super::host::Migrations;
 use super::{capacity, disks};
@@ -64,13 +67,29 @@ impl Destination for Migrations {
         let refuse = |why| Error::Refused(format!("{}: {why}", spec.name));
         let pages_in_ram_dir = split.is_some() && domain.is_none();
         obstacle(config, offer, &spec, pages_in_ram_dir)?.map_or(Ok(()), |why| Err(refuse(why)))?;
-        let mut copies = Vec::new();
+        // Before any image is copied for nothing.
+        self.registry.check_name(&spec.name)?;
+        let (mut copies, mut missing) = (Vec::new(), BTreeMap::new());
         for (index, disk) in (0..).zip(&offer.disks) {
-            copies.extend(disks::check(disk).map_err(refuse)?.then_some(index));
+            if disk.read_only_inode.is_some() {
+                disks::claim(disk.path.as_ref())?;
+            }
+            match disks::check(disk).map_err(refuse)? {
+                Finding::Usable => {}
+                Finding::OtherFile => copies.push(index),
+                Finding::Missing => _ = missing.insert(index, disk.clone()),
+            }
         }
+        let owner = match domain.is_some() && !missing.is_empty() {
+            true => {
+                block_on(Hypervisor::new(config.libvirt.clone()).daemon_uid()).about(&spec.name)?
+            }
+            false => rustix::process::geteuid().as_raw(),
+        };
+        let disks = IncomingDisks::new(&spec.name, &offer.id, missing, owner)?;
         offer.watch.iter().try_for_each(|watch| self.watch.check(config, &spec.name, watch))?;
         let (host, offer, peer) = (self.clone(), offer.clone(), link.peer().ok());
-        Ok(Checked { host, offer, peer, secret, spec, split, domain, copies, started: None })
+        Ok(Checked { host, offer, peer, secret, spec, split, domain, copies, started: None, disks })
     }
 
     fn capacity(&self) -> Result<Capacity> {
@@ -78,9 +97,14 @@ impl Destination for Migrations {
     }
 
     fn receive_pages(&self, id: &str, channel: Channel) -> Option<Channel> {
-        let Some(receiver) = lock(&self.receivers).get(id).cloned() else { return Some(channel) };
-        receiver.serve(channel);
+        let Some(receivers) = lock(&self.receivers).get(id).cloned() else { return Some(channel) };
+        receivers.pages.serve(channel);
         None
+    }
+
+    fn receive_disk(&self, JoinDisk { id, disk }: &JoinDisk, channel: Channel) -> Option<Channel> {
+        let Some(receivers) = lock(&self.receivers).get(id).cloned() else { return Some(channel) };
+        receivers.disks.serve(*disk, channel, &|| receivers.pages.note_activity())
     }
 }
 
@@ -127,6 +151,7 @@ pub struct Checked {
     /// The indexes of the disks that must be compared by digest.
     copies: Vec<u32>,
     started: Option<Started>,
+    disks: IncomingDisks,
 }
 
 /// A hypervisor that waits for the VM.
@@ -140,10 +165,17 @@ struct Started {
 /// Where the hypervisor's stream is written.
 enum StreamTarget {
     Direct(UnixStream),
-    Libvirt(IncomingMigration),
+    Libvirt(IncomingMigration, Arc<dyn IncomingStream>),
 }
 
-/// While this lives, the source can open connections that carry pages.
+/// What serves a migration's further connections.
+#[derive(Clone)]
+pub struct Receivers {
+    pages: Arc<Receiver>,
+    disks: Arc<DiskServers>,
+}
+
+/// While this lives, the source can open connections that carry pages or disks.
 struct PageStreams {
     host: Migrations,
     id: String,
@@ -198,7 +230,16 @@ impl Reception for Checked {
         Error::Refused(format!("{}: {why}", self.spec.name)).into()
     }
 
+    fn missing_disks(&self) -> (Vec<u32>, Vec<PathBuf>) {
+        self.disks.missing()
+    }
+
+    fn add_image_data(&mut self, data: ImageData) -> Result<()> {
+        Ok(self.disks.add(data)?)
+    }
+
     fn start(&mut self) -> Result<Reply> {
+        self.disks.publish()?;
         let (vm, incoming) = self.start_hypervisor()?;
         let (Self { host, offer, secret, .. }, name) = (&*self, vm.name());
         offer.watch.iter().try_for_each(|watch| host.watch.import(&vm, watch))?;
@@ -209,7 +250,12 @@ impl Reception for Checked {
         let pager = self.split.clone().map(split).transpose()?;
         let (accepted, target) = match incoming {
             Some(incoming) => {
-                (Reply::Cookie(incoming.cookie.clone()), StreamTarget::Libvirt(incoming))
+                let record = vm.record();
+                let memory =
+                    record.adopted.iter().map(|it| &it.memory).find(|it| it.unshared.is_some());
+                let ram = memory.map(|memory| (&*offer.machine_type, &memory.blocks[..]));
+                let stream = vm.process.incoming_stream(ram).about(name)?;
+                (Reply::Cookie(incoming.cookie.clone()), StreamTarget::Libvirt(incoming, stream))
             }
             None => {
                 // A paused VM must activate its disks now, since nothing would activate them later.
@@ -217,10 +263,14 @@ impl Reception for Checked {
                 (Reply::Ok(true), StreamTarget::Direct(stream))
             }
         };
-        let sink = Sink { file: vm.ram.shared().about(name)?.clone(), pager };
+        let sink = match (vm.ram.shared(), &target) {
+            (Err(_), StreamTarget::Libvirt(_, stream)) => Sink::Stream(stream.clone()),
+            (file, _) => Sink::File { file: file.about(name)?.clone(), pager },
+        };
         let receiver =
             Arc::new(Receiver::new(PageKeys::new(secret, &offer.space), offer.epoch, sink));
-        lock(&host.receivers).insert(offer.id.clone(), receiver.clone());
+        let receivers = Receivers { pages: receiver.clone(), disks: self.disks.servers.clone() };
+        lock(&host.receivers).insert(offer.id.clone(), receivers);
         let pages = PageStreams { host: host.clone(), id: offer.id.clone(), receiver };
         self.started = Some(Started { vm, target, buffered: Vec::new(), pages });
         Ok(accepted)
@@ -243,15 +293,19 @@ impl Reception for Checked {
             StreamTarget::Direct(stream) if !held && buffered.is_empty() => {
                 stream.write_all(&data).map_err(|error| failed_load(vm, error))?
             }
+            StreamTarget::Libvirt(_, stream) if !held && buffered.is_empty() => {
+                stream.write_state(&data).about(vm.name())?
+            }
             _ if buffered.len() < MAX_BUFFERED_BYTES => buffered.extend(data),
             _ => return Err(violation("the state of the devices is too large").into()),
         }
         Ok(())
     }
 
-    fn load(self, Load { cookie, kernel_hint, verification, holds, .. }: Load) -> Result<()> {
+    fn load(mut self, Load { cookie, kernel_hint, verification, holds, .. }: Load) -> Result<()> {
         let Started { vm, target, buffered, pages } = self.started.expect(NOT_STARTED);
         drop(pages);
+        self.disks.finish()?;
         vm.pager().zip(verification).inspect(|(pager, known)| pager.set_verification(known));
         holds.iter().try_for_each(|holds| self.host.holds.import(&vm, holds))?;
         kernel_hint.into_iter().for_each(|offset| KernelHint { offset }.save(&vm.dir));
@@ -260,9 +314,13 @@ impl Reception for Checked {
                 stream.write_all(&buffered).map_err(|error| failed_load(&vm, error))?;
                 block_on(vm.vmm.wait_until_migrated()).map_err(|error| failed_load(&vm, error))?
             }
-            StreamTarget::Libvirt(incoming) => {
-                let timeout = vm.config.switchover_timeout.get().0;
-                block_on(incoming.finish(&buffered, &cookie, timeout)).about(vm.name())?
+            StreamTarget::Libvirt(incoming, stream) => {
+                let (written, timeout) =
+                    (stream.write_state(&buffered), vm.config.switchover_timeout.get().0);
+                drop(stream);
+                // libvirt's error takes precedence, since it includes QEMU's message.
+                block_on(incoming.finish(&cookie, timeout)).about(vm.name())?;
+                written.about(vm.name())?
             }
         }
         Ok(())

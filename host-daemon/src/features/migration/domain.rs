@@ -6,11 +6,11 @@ use std::sync::Arc;
 use serde::{Deserialize, Serialize};
 use tokio::task::block_in_place;
 use yagura_api::peer::Offer;
-use yagura_libvirt::{Domain, IncomingMigration, MigrationParams, State};
+use yagura_libvirt::{Domain, IncomingMigration, MemoryXml, MigrationParams, State};
 use yagura_migration::pager::Split;
 use yagura_migration::protocol::{PendingMigration, START_TIMEOUT};
 use yagura_vmm::spec::VmSpec;
-use yagura_vmm::{Accel, Memory, UnsharedReason};
+use yagura_vmm::{Accel, Memory, RamBlock, VmmProcess};
 
 use super::ownership::OwnershipGuard;
 use crate::host::config::Config;
@@ -18,7 +18,7 @@ use crate::host::error::{About, Context, Error};
 use crate::host::preflight;
 use crate::vm::instance::Vm;
 use crate::vm::qemu::examine;
-use crate::vm::record::{AdoptOptions, Owner, Record};
+use crate::vm::record::{AdoptOptions, MemoryBacking, Owner, Record};
 use crate::vm::registry::Registry;
 
 /// The part of the offer that describes a libvirt domain.
@@ -26,40 +26,73 @@ use crate::vm::registry::Registry;
 pub struct DomainOffer {
     #[serde(rename = "passport")]
     pub params: MigrationParams,
-    /// The destination's QEMU cannot be queried before it has loaded the VM, and will have the same
-    /// layout.
+    /// The layout on the destination, whose QEMU cannot be queried before it has loaded the VM.
     memory: Memory,
     #[serde(rename = "wishes")]
     options: AdoptOptions,
+    #[serde(default)]
+    before_split: Option<MemoryBacking>,
+}
+
+/// What the source needs to know of a domain besides its offer.
+pub struct OutgoingDomain {
+    /// As it runs on this host.
+    pub xml: String,
+    pub blocks: Vec<RamBlock>,
+    pub has_dimms: bool,
+    /// Whether the destination's RAM can only be filled through QEMU's stream.
+    pub is_loaded_by_stream: bool,
+    /// How the domain will differ on the destination.
+    pub changes: Vec<String>,
 }
 
 impl DomainOffer {
     /// `None` for a VM that Yagura started.
-    pub async fn of(vm: &Vm) -> Result<Option<Self>, Error> {
+    pub async fn of(vm: &Vm, splits: bool) -> Result<Option<(Self, OutgoingDomain)>, Error> {
         let (name, Some(adopted)) = (vm.name(), vm.record().adopted.clone()) else {
             return Ok(None);
         };
         let unsupported =
-            |why: String| Error::Unsupported { vm: name.into(), action: "migrate", why };
+            |why: &str| Error::Unsupported { vm: name.into(), action: "migrate", why: why.into() };
         let domain = vm.vmm.domain().ok_or_else(|| {
             unsupported(
                 "the VM was adopted with --qmp. Only libvirt domains and VMs from `yagura \
-                 vm start` can be migrated"
-                    .into(),
+                 vm start` can be migrated",
             )
         })?;
-        // Memory may have been added since the domain was adopted.
-        if let Some(why) = vm.vmm.ram_layout().await.about(name)?.unshared {
-            return Err(unsupported(why.to_string()));
+        let here = vm.vmm.ram_layout().await.about(name)?;
+        // Release 0.1.0 put more than ten NUMA nodes in another order.
+        if here.pieces != adopted.memory.pieces {
+            return Err(unsupported(
+                "its memory is not laid out as it was when it was adopted. Run `yagura vm forget`, \
+                 and adopt it again",
+            ));
         }
-        if !vm.vmm.hotplugged_memory().await.about(name)?.is_empty() {
-            return Err(unsupported(UnsharedReason::SeveralBackEnds.to_string()));
+        let mut params = domain.begin().await.about(name)?;
+        let (xml, blocks) = (params.xml.clone(), here.blocks.clone());
+        let layout = Memory { blocks: here.blocks, ..adopted.memory };
+        let (mut before_split, mut changes) = (adopted.before_split, Vec::new());
+        let mut memory = layout.clone();
+        if splits {
+            let paged;
+            (paged, changes) = MemoryXml::for_paging(&xml, layout.bytes).about(name)?;
+            if !changes.is_empty() {
+                params.xml = paged.apply(&xml).about(name)?;
+                memory = Memory { unshared: None, pieces: Vec::new(), ..memory };
+                before_split
+                    .get_or_insert(MemoryBacking { xml: MemoryXml::of(&xml).about(name)?, layout });
+            }
+        } else if let Some(before) = before_split.take() {
+            (params.xml, memory) = (before.xml.apply(&xml).about(name)?, before.layout);
+            changes.push("its RAM is backed as it was before it was split".into());
         }
-        Ok(Some(Self {
-            params: domain.begin().await.about(name)?,
-            memory: adopted.memory,
-            options: adopted.options,
-        }))
+        memory.pieces.iter_mut().for_each(|[address, ..]| *address = 0);
+        let has_dimms = !vm.vmm.hotplugged_memory().await.about(name)?.is_empty();
+        let is_loaded_by_stream = memory.unshared.is_some();
+        Ok(Some((
+            Self { params, memory, options: adopted.options, before_split },
+            OutgoingDomain { xml, blocks, has_dimms, is_loaded_by_stream, changes },
+        )))
     }
 
     /// Has libvirt start a QEMU that waits for the domain. That QEMU exits if the returned handle
@@ -78,20 +111,9 @@ impl DomainOffer {
             .about(&name)?;
         let domain = Domain::new(config.libvirt.clone(), incoming.listed.clone());
         let process = examine::domain_process(&name, &domain)?;
-        let file = process.shared_file(self.memory.bytes).about(&name)?;
-        if let Some(why) = split.map_or(Ok(None), |_| preflight::ram_dir_obstacle(&file, true))? {
-            return Err(Error::Refused(format!(
-                "{name}: {why}. Set memory_backing_dir in the destination's \
-                 /etc/libvirt/qemu.conf to a directory on a tmpfs without huge pages, and \
-                 restart libvirt there"
-            )));
+        if self.memory.unshared.is_none() {
+            block_in_place(|| prepare_ram_file(&process, &spec, split))?;
         }
-        preflight::check_space(
-            &file,
-            &spec,
-            split.map_or(self.memory.bytes, |split| split.keep_bytes),
-            0,
-        )?;
 
         let accel = if offer.accel == Accel::Kvm.name() { Accel::Kvm } else { Accel::Tcg };
         let owner = Owner::Libvirt { uri: config.libvirt.clone(), domain: incoming.listed.clone() };
@@ -102,10 +124,32 @@ impl DomainOffer {
             Record { migration: Some(PendingMigration::In(offer.id.clone())), ..record };
         if let Some(adopted) = &mut record.adopted {
             (adopted.options, adopted.definition) = (self.options, self.params.definition);
-            adopted.autostart = self.params.autostart;
+            (adopted.autostart, adopted.before_split) = (self.params.autostart, self.before_split);
         }
         Ok((registry.add_adopted(record, process).await?, incoming))
     }
+}
+
+/// Makes sure that the shared RAM of a QEMU that waits for a domain has room, and for a split can be
+/// paged.
+fn prepare_ram_file(
+    process: &Arc<dyn VmmProcess>,
+    spec: &VmSpec,
+    split: Option<&Split>,
+) -> Result<(), Error> {
+    let (name, bytes) = (&spec.name, spec.memory_bytes());
+    let mut file = process.shared_file(bytes).about(name)?;
+    if split.is_some() && preflight::ram_dir_obstacle(&file, true)?.is_some() {
+        process.clone().ram_mapping(&file).and_then(|it| it.replace_with_memfd()).about(name)?;
+        file = process.shared_file(bytes).about(name)?;
+        if let Some(why) = preflight::ram_dir_obstacle(&file, true)? {
+            return Err(Error::Refused(format!(
+                "{name}: {why}. On the destination, write `never` to \
+                 /sys/kernel/mm/transparent_hugepage/shmem_enabled"
+            )));
+        }
+    }
+    preflight::check_space(&file, spec, split.map_or(bytes, |split| split.keep_bytes), 0)
 }
 
 /// Once the domain runs on this host for good, restores its persistent definition and autostart
@@ -141,7 +185,13 @@ pub async fn stop_copy(
     };
     // QEMU's monitor is unreachable only during an incoming migration, when no file needs the
     // guard.
-    let files = examine::image_files(name, domain).await.unwrap_or_default();
+    let files = examine::image_files(name, domain).await.unwrap_or_else(|error| {
+        if !is_incoming {
+            tracing::warn!(%error, "cannot list the disks of a domain that has migrated. Check that \
+                 those on shared storage still belong to QEMU's user");
+        }
+        Vec::new()
+    });
     let _guard = block_in_place(|| OwnershipGuard::new(files));
     match state {
         // libvirt still knows that the domain is an incoming migration.

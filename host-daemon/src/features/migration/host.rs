@@ -1,18 +1,21 @@
 //! This host as the migration protocol sees it.
 
 use std::collections::HashMap;
+use std::path::PathBuf;
 use std::sync::{Arc, Mutex, Weak};
 use std::time::Duration;
 use std::{fs, thread};
 
 use yagura_api::channel::Channel;
 use yagura_api::identity::Role;
-use yagura_migration::Receiver;
 use yagura_migration::pager::Split;
-use yagura_migration::protocol::{self, Background, Host, PageStores, PendingMigration, Result};
+use yagura_migration::protocol::{
+    self, Background, Host, OldDisk, PageStores, PendingMigration, Result,
+};
 
-use super::domain;
+use super::destination::Receivers;
 use super::migrating_vm::LocalVm;
+use super::{disks, domain};
 use crate::host::error::{About, Error};
 use crate::host::sync::{block_on, lock, spawn_thread};
 use crate::vm::entry::Entry;
@@ -25,8 +28,8 @@ pub struct Migrations {
     pub(super) registry: Arc<Registry>,
     pub(super) watch: Arc<dyn CarriedState>,
     pub(super) holds: Arc<dyn CarriedState>,
-    /// Where the pages of each incoming migration go, by its id.
-    pub(super) receivers: Arc<Mutex<HashMap<String, Arc<Receiver>>>>,
+    /// Where the pages and disks of each incoming migration go, by its id.
+    pub(super) receivers: Arc<Mutex<HashMap<String, Receivers>>>,
     locks: Arc<Mutex<HashMap<String, Weak<Mutex<()>>>>>,
 }
 
@@ -138,6 +141,18 @@ impl Host for Migrations {
     fn define_vm(&self, id: &str) -> Result<()> {
         let Some(entry) = self.registry.entry_of_migration(id) else { return Ok(()) };
         Ok(block_on(domain::define(&self.registry.config, &entry.record()))?)
+    }
+
+    fn discard_files(&self, id: &str, files: &[PathBuf]) -> Result<()> {
+        Ok(disks::discard(id, files)?)
+    }
+
+    fn keep_files(&self, id: &str, files: &[PathBuf]) -> Result<()> {
+        Ok(disks::keep(id, files)?)
+    }
+
+    fn retire_disks(&self, disks: &[OldDisk]) -> Result<()> {
+        Ok(disks::retire(disks)?)
     }
 
     fn clear_migration_if_stopped(&self, id: &str) -> Result<()> {

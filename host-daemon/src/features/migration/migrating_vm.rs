@@ -77,6 +77,7 @@ impl MigratingVm for LocalVm {
             let _ = block_on(vm.vmm.announce_on_network());
         }
         block_on(vm.vmm.end_migration()).about(vm.name())?;
+        vm.locate_private_ram()?;
         vm.paging.start_evicting(epoch)?;
         Ok(vm.change_record(Record::clear_migration)?)
     }

@@ -14,6 +14,7 @@ mod ownership;
 mod plan;
 mod source;
 pub mod stores;
+mod streamed;
 mod switchover;
 mod unsplit;
 mod upgrade;

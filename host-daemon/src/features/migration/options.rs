@@ -1,6 +1,6 @@
 //! A request to migrate, checked and with its defaults filled in.
 
-use std::path::Path;
+use std::path::{Path, PathBuf};
 use std::time::Duration;
 
 use yagura_api::MigrateRequest;
@@ -36,6 +36,8 @@ pub struct MigrateOptions {
     pub streams: usize,
     pub sync_tracking: bool,
     pub random_eviction: bool,
+    pub delete_old_disks: bool,
+    pub overwrite_disks: Vec<PathBuf>,
 }
 
 impl MigrateOptions {
@@ -132,6 +134,8 @@ impl MigrateOptions {
             },
             sync_tracking: request.sync_tracking,
             random_eviction: request.random_eviction,
+            delete_old_disks: request.delete_old_disks,
+            overwrite_disks: request.overwrite_disks.into_iter().map(Into::into).collect(),
         })
     }
 }

@@ -9,11 +9,11 @@ use yagura_migration::pager::{Budget, Split};
 use yagura_migration::policy::{ProcessSelector, Protect};
 use yagura_migration::protocol::Outgoing;
 use yagura_migration::{Progress, Secret, Stores, random_name, send};
-use yagura_vmm::Accel;
 use yagura_vmm::spec::{Link, LinkKind};
+use yagura_vmm::{Accel, DiskFile};
 
 use super::disks;
-use super::domain::DomainOffer;
+use super::domain::{DomainOffer, OutgoingDomain};
 use super::migrating_vm::is_running;
 use super::options::MigrateOptions;
 use super::stores::{check_machines, warn_if_single_replica};
@@ -22,6 +22,7 @@ use crate::host::sync::block_on;
 use crate::host::{preflight, stores};
 use crate::vm::feature::{CarriedState, to_offered};
 use crate::vm::instance::Vm;
+use crate::vm::migration_method::Method;
 
 /// Extra space for replicas that are about to be deleted.
 const SLACK_PAGES: u64 = 4096;
@@ -33,9 +34,11 @@ pub struct Plan {
     /// Whether the link's device must first be replaced by one that can be migrated.
     pub swaps_link: bool,
     pub split: Option<Storage>,
-
-    /// The XML of a libvirt domain, as sent in the offer.
-    pub xml: Option<String>,
+    pub domain: Option<OutgoingDomain>,
+    /// Whether the pages come from the hypervisor's own stream, and not from the RAM file.
+    pub is_streamed: bool,
+    /// In the order of the offer's disks.
+    pub disks: Vec<DiskFile>,
 }
 
 pub struct Storage {
@@ -59,9 +62,12 @@ impl Plan {
     ) -> Result<(Self, Offer, Outgoing), Error> {
         let (name, record) = (vm.name(), vm.record());
         let cannot_migrate = |why: String| Error::CannotMigrate(name.into(), why);
-        let domain_offer = block_on(DomainOffer::of(vm))?;
+        let (paused, splits) = (!is_running(vm)?, options.keep_bytes.is_some());
+        let (domain_offer, domain) = block_on(DomainOffer::of(vm, splits))?.unzip();
         let inventory = block_on(vm.vmm.inventory(&record.spec)).about(name)?;
-        let paused = !is_running(vm)?;
+        let has_dimms = domain.as_ref().is_some_and(|domain| domain.has_dimms);
+        let Method { is_streamed, migration_obstacle, split_obstacle } =
+            Method::of(&record, &record.ram_file, &inventory, has_dimms)?;
         let swaps_link = record.spec.link.kind == LinkKind::VhostUser;
         let obstacle =
             (record.migration.is_some().then(|| "the VM's previous migration has not finished \
@@ -70,13 +76,9 @@ impl Plan {
                 .or(record
                     .has_duplicate
                     .then(|| "a second copy of the VM has run and shares its stored pages. Run `yagura unsplit` first".into()))
-                .or(inventory.migration_blocker.map(|why| format!("{why}. See `yagura doctor {name}`")))
-                .or(inventory.split_blocker.filter(|_| options.keep_bytes.is_some())
+                .or(migration_obstacle.map(|why| format!("{why}. See `yagura doctor {name}`")))
+                .or(split_obstacle.filter(|_| splits)
                     .map(|why| format!("{why}. Migrate without --keep, or see `yagura doctor {name}`")))
-                .or(preflight::ram_dir_obstacle(&record.ram_file, false)?
-                    .map(|why| format!("{why}. See `yagura doctor {name}`")))
-                .or(preflight::memfd_obstacle(&record.ram_file, inventory.version)
-                    .map(|why| format!("{why}. See `yagura doctor {name}`")))
                 .or((swaps_link && paused).then(|| {
                     "the vhost-user vsock device cannot be unplugged while the VM is paused. \
                      Resume the VM first".into()
@@ -134,7 +136,7 @@ impl Plan {
             qemu_major: inventory.version.0,
             qemu_minor: inventory.version.1,
             cpu_flags: if follows_host { preflight::cpu_flags() } else { Vec::new() },
-            disks: disks::describe_all(name, inventory.disks)?,
+            disks: disks::describe_all(name, &inventory.disks, &options.overwrite_disks)?,
             secret: secret.0.into(),
             epoch,
             space,
@@ -147,12 +149,12 @@ impl Plan {
         let entry =
             Outgoing::new(name, &options.to, (record.split.as_ref(), split.as_ref()), epoch);
         let split = split.map(|split| Storage::new(vm, &split)).transpose()?;
-        let xml = domain_offer.map(|domain_offer| domain_offer.params.xml);
-        Ok((
-            Self { secret, protect, balloon: inventory.balloon, swaps_link, split, xml },
-            offer,
-            entry,
-        ))
+        domain
+            .iter()
+            .for_each(|domain| progress.update(|job| job.changes = domain.changes.clone()));
+        let (balloon, disks) = (inventory.balloon, inventory.disks);
+        let plan = Self { secret, protect, balloon, swaps_link, split, domain, is_streamed, disks };
+        Ok((plan, offer, entry))
     }
 }
 

@@ -1,4 +1,4 @@
-//! Sends a VM's memory, for the protocol's source side.
+//! Sends a VM's disks and memory, for the protocol's source side.
 
 use std::fs::File;
 use std::io::Read;
@@ -9,20 +9,24 @@ use yagura_api::channel::Channel;
 use yagura_api::identity::Role;
 use yagura_api::peer::reply::Reply;
 use yagura_api::peer::request::Request;
-use yagura_api::peer::{DeviceState, Digests, Disk, Load, Offer, Verification};
-use yagura_guest_ram::{PAGE, Uffd};
+use yagura_api::peer::{
+    DeviceState, Digests, Disk, ImageData, JoinDisk, Load, Offer, Verification,
+};
+use yagura_guest_ram::{Backing, PAGE, Uffd};
 use yagura_introspect::GuestOs;
 use yagura_migration::protocol::{
-    self, CHECKING, OutgoingMigration, Result, Transfer, send_request,
+    self, CHECKING, Copies, OutgoingMigration, Result, Transfer, receive_reply, send_request,
 };
-use yagura_migration::send::{self, Sender};
+use yagura_migration::send::{Machine, Route, Sender, StreamSender, Tracking};
 use yagura_migration::{Drain, MAX_STORES, PageKeys, Progress, ReadTracker, Tracker};
+use yagura_vmm::LibvirtMigration;
 
-use super::disks;
+use super::disks::{self, OutgoingDisks};
 use super::host::Migrations;
 use super::migrating_vm::LocalVm;
 use super::options::MigrateOptions;
 use super::plan::{self, Plan, Storage};
+use super::streamed::StreamedDomain;
 use super::switchover::Switchover;
 use crate::host::error::{About, Context, Error};
 use crate::host::sync::block_on;
@@ -32,7 +36,7 @@ use crate::vm::pause_journal::Reason;
 use crate::vm::{drain, introspector};
 
 /// Resources that are slow to free, and are therefore dropped after the job has ended.
-pub type DeferredDrop = (Arc<Vm>, Option<Sender>);
+pub type DeferredDrop = (Arc<Vm>, Option<Memory>);
 
 /// It blocks.
 pub fn migrate(
@@ -62,12 +66,13 @@ pub fn migrate(
         progress,
         started,
         plan,
+        disks: None,
         prepared: None,
         copied: None,
     };
     let control = source.connect()?;
     protocol::migrate(host, &LocalVm(vm.clone()), control, &migration, &mut source)?;
-    Ok((vm.clone(), source.copied.map(|copied| copied.sender)))
+    Ok((vm.clone(), source.copied.map(|copied| copied.memory)))
 }
 
 struct Source<'a> {
@@ -78,6 +83,7 @@ struct Source<'a> {
     progress: &'a Arc<Progress>,
     started: Instant,
     plan: Plan,
+    disks: Option<OutgoingDisks>,
     prepared: Option<Prepared>,
     copied: Option<Copied>,
 }
@@ -86,12 +92,20 @@ struct Source<'a> {
 struct Prepared {
     os: Option<Arc<dyn GuestOs>>,
     drain: Box<dyn Drain>,
-    trackers: Option<(Tracker, Option<ReadTracker>)>,
+    tracker: Option<Tracker>,
+    reads: Option<ReadTracker>,
+}
+
+pub enum Memory {
+    /// It has been copied, but for the last dirty pages.
+    Tracked(Sender),
+    /// It is still to be copied. With how often the VM had been reset.
+    Streamed(StreamSender, u64),
 }
 
 /// What pre-copy leaves for the switchover.
 struct Copied {
-    sender: Sender,
+    memory: Memory,
     kernel_hint: Option<u64>,
     /// How many pages each store must reserve.
     shares: Vec<u64>,
@@ -118,6 +132,13 @@ impl Source<'_> {
         send_request(&mut stream, join, &[]).map(|()| stream).map_err(|error| self.error(error))
     }
 
+    fn open_disk_stream(&self, disk: u32) -> Result<Channel> {
+        let (mut stream, id) = (self.connect()?, self.offer.id.clone());
+        let joined = send_request(&mut stream, Request::JoinDisk(JoinDisk { id, disk }), &[]);
+        let answered = joined.and_then(|()| receive_reply(&mut stream));
+        answered.map(|_| stream).map_err(|error| self.error(error))
+    }
+
     fn track_writes(&self) -> Result<Tracker, Error> {
         let (vm, name) = (self.vm, self.vm.name());
         if let Some(pager) = vm.pager() {
@@ -132,28 +153,49 @@ impl Source<'_> {
         Tracker::new(file.clone(), uffd, pagemap, self.options.sync_tracking).about(name)
     }
 
-    /// Starts tracking which pages the guest reads. This keeps QEMU's main loop busy for a while.
-    fn track_reads(&self) -> Result<Option<ReadTracker>, Error> {
+    /// For a split, starts tracking which pages the guest uses. This keeps QEMU's main loop busy for a
+    /// while. Private RAM shows only writes, and keeps track of those itself.
+    fn track_use(&self) -> Result<Option<ReadTracker>, Error> {
+        if self.options.keep_bytes.is_none() || self.options.dry_run {
+            return Ok(None);
+        }
+        if let Backing::Private(ram) = self.vm.ram.backing() {
+            return ram.forget_writes().map(|()| None).about(self.vm.name());
+        }
         let mapping = self.vm.ram_mapping()?;
-        let pagemap = mapping.pagemap().ok().filter(|_| self.options.keep_bytes.is_some());
-        Ok(pagemap.map(|pagemap| {
+        Ok(mapping.pagemap().ok().map(|pagemap| {
             let base = mapping.base();
             ReadTracker::start(pagemap, base, move || mapping.drop_page_table_entries().is_ok())
         }))
     }
 
-    /// Reserves room in the stores, starts tracking if that has not begun, and opens the streams.
-    fn new_sender(&mut self, Prepared { os, drain, trackers }: Prepared) -> Result<Sender> {
+    /// Reserves room in the stores, and mirrors the disks that the destination lacks.
+    fn copy_disks(&mut self) -> Result<()> {
+        self.plan.split.iter().try_for_each(Storage::reserve).about(self.vm.name())?;
+        let Some(mut disks) = self.disks.take() else { return Ok(()) };
+        disks.mirror(self.vm, |disk| self.open_disk_stream(disk))?;
+        self.disks = Some(disks);
+        Ok(())
+    }
+
+    /// Starts tracking if that has not begun, and opens the streams.
+    fn new_sender(
+        &mut self,
+        Prepared { os, drain, tracker, mut reads }: Prepared,
+    ) -> Result<Memory> {
         let Self { vm, options, offer, progress, .. } = *self;
         let name = vm.name();
-        self.plan.split.iter().try_for_each(Storage::reserve).about(name)?;
         if self.plan.swaps_link {
             progress.phase("moving the proxy's link from vsock to virtio-serial");
             vm.swap_link()?;
         }
-        let (tracker, mut reads) = match trackers {
-            Some(trackers) => trackers,
-            None => (self.track_writes()?, self.track_reads()?),
+        let tracker = match tracker {
+            None if !self.plan.is_streamed => {
+                let tracker = self.track_writes()?;
+                reads = self.track_use()?;
+                Some(tracker)
+            }
+            tracker => tracker,
         };
         if options.keep_bytes.is_some() && !options.observe.is_zero() {
             progress.phase("watching which pages the guest uses");
@@ -162,14 +204,9 @@ impl Source<'_> {
         }
         let classifier = vm.paging.new_classifier(self.plan.protect.clone());
         classifier.set_guest(os.clone().and_then(|os| os.page_owners().ok()), vm.announced());
-        Ok(Sender::new(send::Parts {
+        let mut route = Route {
             ram: vm.ram.clone(),
-            file: vm.ram.shared().about(name)?.clone(),
             os,
-            tracker,
-            reads,
-            drain,
-            balloon: self.plan.balloon,
             classifier,
             encryptor: PageKeys::new(&self.plan.secret, &offer.space).encryptor(offer.epoch),
             split: self.plan.split.take().map(|split| (split.stores, split.budget)),
@@ -178,7 +215,16 @@ impl Source<'_> {
                 .collect::<Result<_>>()?,
             bandwidth: options.bandwidth,
             progress: progress.clone(),
-        }))
+        };
+        if let Some(tracker) = tracker {
+            let tracking = Tracking { tracker, reads, drain, balloon: self.plan.balloon };
+            return Ok(Memory::Tracked(Sender::new(route, tracking)));
+        }
+        // The hypervisor may stop the guest at any time from here on, and does not see the host's writes.
+        let (machine, resets) = (PreCopied(vm), vm.resets());
+        machine.quiesce().about(name)?;
+        route.os.take_if(|os| !machine.runs(&**os));
+        Ok(Memory::Streamed(StreamSender::new(route, reads).about(name)?, resets))
     }
 }
 
@@ -187,7 +233,7 @@ impl Transfer for Source<'_> {
         let vm = self.vm.clone();
         let os = tokio::spawn(async move { vm.introspector.os().await });
         // A vhost-user back end's writes cannot be tracked, so such a link must be swapped first.
-        let can_track = !self.plan.swaps_link && !self.options.dry_run;
+        let can_track = !self.plan.swaps_link && !self.options.dry_run && !self.plan.is_streamed;
         let tracker = can_track.then(|| self.track_writes()).transpose()?;
         let os = block_on(os).map_err(Error::from)?.inspect_err(|error| {
             self.progress.warn(format!(
@@ -196,8 +242,8 @@ impl Transfer for Source<'_> {
             ));
         });
         let drain = drain::for_vm(&self.vm.machine)?;
-        let trackers = tracker.map(|tracker| self.track_reads().map(|reads| (tracker, reads)));
-        self.prepared = Some(Prepared { os: os.ok(), drain, trackers: trackers.transpose()? });
+        let reads = if self.plan.swaps_link { None } else { self.track_use()? };
+        self.prepared = Some(Prepared { os: os.ok(), drain, tracker, reads });
         Ok(())
     }
 
@@ -208,13 +254,32 @@ impl Transfer for Source<'_> {
         Ok((Digests { sha256 }, disks::digest_timeout(&wanted)))
     }
 
+    fn plan_copies(&mut self, missing: &[u32]) -> Result<Copies> {
+        let (all, progress) =
+            ((&self.plan.disks[..], &self.offer.disks[..]), self.progress.clone());
+        let disks = OutgoingDisks::new(missing, all, self.options.bandwidth, progress);
+        let copies = disks.plan(&self.offer.id, self.options.delete_old_disks)?;
+        let memory = self.vm.process.resident_bytes().min(self.vm.ram.size());
+        self.progress.update(|job| job.bytes_left = disks.bytes() + memory);
+        self.disks = Some(disks);
+        Ok(copies)
+    }
+
+    fn send_images(&mut self, send: &mut dyn FnMut(ImageData) -> Result<()>) -> Result<()> {
+        self.disks.iter().try_for_each(|disks| disks.send_images(self.vm.name(), send))
+    }
+
     fn estimate(&mut self) -> Result<()> {
-        self.track_writes().map(drop)?;
+        if !self.plan.is_streamed {
+            self.track_writes()?;
+        }
+        let disk_bytes = self.disks.as_ref().map_or(0, OutgoingDisks::bytes);
         let (used, free) = plan::estimate(self.vm)?;
         let budget = self.plan.split.as_ref().map(|it| it.budget.eviction_threshold() * PAGE);
         let main = budget.map_or(used, |budget| used.min(budget));
         self.progress.update(|job| {
-            (job.main_bytes, job.store_bytes, job.free_bytes) = (main, used - main, free)
+            (job.main_bytes, job.store_bytes, job.free_bytes) = (main, used - main, free);
+            (job.disk_bytes, job.bytes_sent, job.bytes_left) = (disk_bytes, 0, 0);
         });
         Ok(())
     }
@@ -236,7 +301,8 @@ impl Transfer for Source<'_> {
         let kernel_hint = prepared.os.as_ref().map(|os| os.hint());
         let shares = self.plan.split.as_ref().map(|it| it.shares.clone()).unwrap_or_default();
         let new_instances = self.plan.split.as_ref().map(Storage::new_instances);
-        let mut sender = self.new_sender(prepared)?;
+        self.copy_disks()?;
+        let mut memory = self.new_sender(prepared)?;
         let mut pause = || {
             // A `virsh suspend` could not be told apart from a pause by the daemon, so a domain
             // keeps running until libvirt stops it.
@@ -246,11 +312,13 @@ impl Transfer for Source<'_> {
             before_pause().map_err(machine_error)?;
             block_on(vm.pauses.pause_until_resumed()).map_err(machine_error)
         };
-        let copied = sender.copy(&PreCopied(vm), self.options.downtime, &mut pause);
-        copied.map_err(|error| self.error(error))?;
+        if let Memory::Tracked(sender) = &mut memory {
+            let copied = sender.copy(&PreCopied(vm), self.options.downtime, &mut pause);
+            copied.map_err(|error| self.error(error))?;
+        }
         let (earlier_stop, stopped_at) = (vm.vmm.last_stop(), None);
         self.copied =
-            Some(Copied { sender, kernel_hint, shares, new_instances, earlier_stop, stopped_at });
+            Some(Copied { memory, kernel_hint, shares, new_instances, earlier_stop, stopped_at });
         Ok(())
     }
 
@@ -260,13 +328,33 @@ impl Transfer for Source<'_> {
         send: &mut dyn FnMut(DeviceState) -> Result<()>,
     ) -> Result<Load> {
         let (vm, copied) = (self.vm, self.copied.as_mut().expect("`pre_copy` comes first"));
-        let mut switchover = Switchover { vm, destination: &self.options.host, send };
-        let (stopped_at, cookie) = match &self.plan.xml {
-            None => (switchover.of_own_vm(&mut copied.sender)?, Vec::new()),
-            Some(xml) => {
-                switchover.of_domain(&mut copied.sender, xml, accepted, copied.earlier_stop)?
+        let destination = &self.options.host;
+        let domain = self.plan.domain.as_ref().map(|domain| match accepted {
+            Reply::Cookie(cookie) => Ok(LibvirtMigration {
+                xml: &domain.xml,
+                cookie,
+                blocks: &domain.blocks,
+                is_stream_open: domain.is_loaded_by_stream,
+            }),
+            _ => Err(yagura_migration::Error::Protocol(
+                "the destination accepted a domain without a libvirt cookie",
+            )),
+        });
+        let (stopped_at, cookie) = match (&mut copied.memory, domain.transpose().about(vm.name())?)
+        {
+            (Memory::Tracked(sender), None) => {
+                (Switchover { vm, destination, send }.of_own_vm(sender)?, Vec::new())
+            }
+            (Memory::Tracked(sender), Some(domain)) => Switchover { vm, destination, send }
+                .of_domain(sender, domain, copied.earlier_stop)?,
+            (Memory::Streamed(sender, resets), domain) => {
+                let streamed = StreamedDomain::new(vm, send, self.options.downtime, *resets);
+                let domain = domain.expect("only a domain is streamed");
+                let cookie = streamed.send((sender, &PreCopied(vm)), domain, destination)?;
+                (vm.vmm.last_stop(), cookie)
             }
         };
+        self.disks.iter_mut().try_for_each(|disks| disks.finish(vm))?;
         copied.stopped_at = stopped_at.filter(|_| vm.pauses.journal.contains(Reason::Migration));
 
         let pager = vm.pager().filter(|_| self.options.keep_bytes.is_some());
@@ -288,16 +376,18 @@ impl Transfer for Source<'_> {
     }
 
     fn on_running(&mut self) {
-        let Some(Copied { sender, shares, stopped_at, .. }) = &self.copied else { return };
+        let Some(Copied { memory, shares, stopped_at, .. }) = &self.copied else { return };
         self.progress.update(|job| {
             job.total_ms = millis(self.started.elapsed());
             job.downtime_ms = stopped_at.and_then(|at| at.elapsed().ok()).map_or(0.0, millis);
         });
-        sender.clean_up_stores(shares);
+        if let Memory::Tracked(sender) = memory {
+            sender.clean_up_stores(shares);
+        }
     }
 
     fn abort(&mut self) {
-        (self.prepared, self.copied, self.plan.split) = (None, None, None);
+        (self.prepared, self.copied, self.plan.split, self.disks) = (None, None, None, None);
     }
 }
 
@@ -308,7 +398,7 @@ fn machine_error(error: impl ToString) -> yagura_migration::Error {
 /// A VM as pre-copy sees it.
 struct PreCopied<'a>(&'a Vm);
 
-impl send::Machine for PreCopied<'_> {
+impl Machine for PreCopied<'_> {
     fn pause_vcpus(&self, time: Duration) -> yagura_migration::Result<()> {
         let mut threads = self.0.hardware.vcpus().to_vec();
         threads.dedup();

@@ -9,10 +9,9 @@ use std::time::{Duration, Instant, SystemTime};
 use tokio::runtime::Handle;
 use tokio::sync::Notify;
 use yagura_api::peer::DeviceState;
-use yagura_api::peer::reply::Reply;
 use yagura_migration::protocol::{self, Result};
 use yagura_migration::send::{Sender, Unconfirmed};
-use yagura_vmm::{DeviceStream, Saved};
+use yagura_vmm::{DeviceStream, LibvirtMigration, Saved};
 
 use crate::host::error::{About, Error};
 use crate::host::sync::block_on;
@@ -95,22 +94,15 @@ impl Switchover<'_> {
         block_on(vmm.wait_until_migrated()).about(name).map(|()| stopped_at)
     }
 
-    /// For a libvirt domain. `accepted` is the destination's answer to the offer, and `earlier_stop`
-    /// the guest's last stop before it was found running. Returns when the guest stopped, and the
-    /// cookie for the destination's libvirt.
+    /// For a libvirt domain. `earlier_stop` is the guest's last stop before it was found running.
+    /// Returns when the guest stopped, and the cookie for the destination's libvirt.
     pub fn of_domain(
         &mut self,
         sender: &mut Sender,
-        xml: &str,
-        accepted: Reply,
+        migration: LibvirtMigration,
         earlier_stop: Option<SystemTime>,
     ) -> Result<(Option<SystemTime>, Vec<u8>), Error> {
-        let Reply::Cookie(cookie) = accepted else {
-            return Err(self.error(yagura_migration::Error::Protocol(
-                "the destination accepted a domain without a libvirt cookie",
-            )));
-        };
-        let (cookie, vm) = (self.through_libvirt(sender, xml, cookie), self.vm);
+        let (cookie, vm) = (self.through_libvirt(sender, migration), self.vm);
         // If another program has suspended the domain meanwhile, the pause is that program's.
         if vm.pauses.journal.contains(Reason::Migration)
             && block_on(vm.vmm.stop_before_migration()) > earlier_stop
@@ -125,12 +117,11 @@ impl Switchover<'_> {
     fn through_libvirt(
         &mut self,
         sender: &mut Sender,
-        xml: &str,
-        cookie: Vec<u8>,
+        migration: LibvirtMigration,
     ) -> Result<Vec<u8>, Error> {
         let (vm, timeout) = (self.vm, self.timeout());
         // The stream is relayed in two steps.
-        let started = vm.vmm.start_libvirt_migration(xml, cookie, timeout.saturating_mul(2));
+        let started = vm.vmm.start_libvirt_migration(migration, timeout.saturating_mul(2));
         let (mut devices, header, perform_task) = block_on(started).about(vm.name())?;
         let relayed = (|| {
             (self.send)(DeviceState { data: header, held: true })?;
@@ -144,11 +135,16 @@ impl Switchover<'_> {
             devices.discard(timeout);
         }
         drop(devices);
-        match (relayed, block_on(perform_task)?.about(vm.name())) {
-            (Ok(()), cookie) => cookie,
-            (Err(timeout @ Error::Vmm(_, yagura_vmm::Error::Timeout(_))), _) => Err(timeout),
-            // If the stream has failed, libvirt knows why.
-            (Err(Error::Vmm(..)), Err(error)) | (Err(error), _) => Err(error),
-        }
+        combine(relayed, block_on(perform_task)?.about(vm.name())).map(|((), cookie)| cookie)
+    }
+}
+
+/// Of the errors in reading a domain's stream and in libvirt's Perform call, returns the cause.
+pub fn combine<T, U>(read: Result<T, Error>, performed: Result<U, Error>) -> Result<(T, U), Error> {
+    match (read, performed) {
+        (Ok(read), performed) => Ok((read, performed?)),
+        (Err(timeout @ Error::Vmm(_, yagura_vmm::Error::Timeout(_))), _) => Err(timeout),
+        // If the stream has failed, libvirt knows why.
+        (Err(Error::Vmm(..)), Err(error)) | (Err(error), _) => Err(error),
     }
 }

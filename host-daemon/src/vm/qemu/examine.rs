@@ -107,6 +107,7 @@ pub fn record(
         options: AdoptOptions::default(),
         definition: None,
         autostart: false,
+        before_split: None,
     };
     let ram_file = config.ram_file(&spec.name);
     Ok(Record { adopted: Some(adopted), ..Record::new(spec, accel, None, ram_file) })

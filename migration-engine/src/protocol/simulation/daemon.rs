@@ -1,5 +1,6 @@
 //! A daemon and its keeper: how they start, and what they do to a VM and to the stores.
 
+use std::path::PathBuf;
 use std::time::Duration;
 
 use super::network::{Socket, connect};
@@ -172,6 +173,29 @@ impl Host for Daemon {
         Ok(())
     }
 
+    fn discard_files(&self, _: &str, files: &[PathBuf]) -> Result<()> {
+        for _ in files {
+            self.call("discard the disk", |host| host.disk.take_if(|disk| disk.is_provisional));
+        }
+        Ok(())
+    }
+
+    fn keep_files(&self, _: &str, files: &[PathBuf]) -> Result<()> {
+        for _ in files {
+            self.call("keep the disk", |host| {
+                host.disk.as_mut().map(|it| it.is_provisional = false)
+            });
+        }
+        Ok(())
+    }
+
+    fn retire_disks(&self, disks: &[OldDisk]) -> Result<()> {
+        for _ in disks {
+            self.call("retire the disk", |host| host.has_old_disk |= host.disk.take().is_some());
+        }
+        Ok(())
+    }
+
     fn clear_migration_if_stopped(&self, id: &str) -> Result<()> {
         self.call("clear the migration if stopped", |host| {
             host.record_of(id).filter(|it| it.is_down).map(|it| it.migration = None)
@@ -251,7 +275,9 @@ impl MigratingVm for Daemon {
     }
 
     fn cancel_outgoing(&self) -> Result<()> {
-        self.call("cancel QEMU's migration", |host| host.qemu().map(|it| it.is_migrating = false))
+        self.call("cancel QEMU's migration", |host| {
+            host.qemu().map(|it| (it.is_migrating, it.mirror) = (false, None))
+        })
     }
 
     fn restore_after_abort(&self, awaited: bool) -> Result<()> {

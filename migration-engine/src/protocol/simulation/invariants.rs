@@ -33,7 +33,30 @@ pub fn check_step(w: &World) -> Checked {
             check_pages(w, host)?;
         }
     }
+    if history.has_local_disk && !history.operator_was_wrong {
+        let is_current = |host: usize| {
+            w.hosts[host].disk.is_some_and(|disk| disk.contents == history.latest_on_disk)
+        };
+        ensure(is_current(SOURCE) || is_current(DESTINATION), "no host has the current disk")?;
+        let is_stale = |host: usize| runs[host] && !is_current(host);
+        ensure(!is_stale(SOURCE) && !is_stale(DESTINATION), "a copy runs on an outdated disk")?;
+    }
     Ok(())
+}
+
+/// Only the host that owns the VM has an image at the disk's path, even if the VM has stopped.
+fn check_disks(w: &World) -> Checked {
+    let [source, destination] = &w.hosts;
+    match destination.disk {
+        _ if !w.history.has_local_disk || w.history.operator_was_wrong => Ok(()),
+        None => {
+            ensure(source.disk.is_some(), "the source's disk was retired although the VM stayed")
+        }
+        Some(disk) => {
+            ensure(w.destination_owns_vm() && !disk.is_provisional, "a copy of the disk is left")?;
+            ensure(source.disk.is_none() && source.has_old_disk, "the old disk can still be used")
+        }
+    }
 }
 
 fn may_yet_run(w: &World, host: usize) -> bool {
@@ -76,6 +99,7 @@ pub fn check_end(w: &World) -> Checked<&'static str> {
             "a fault destroyed the VM"
         }
     };
+    check_disks(w)?;
     let has_leaked = w.spaces.iter().any(|space| is_leaked(w, space));
     ensure(!has_leaked || may_keep_pages(w), "pages have leaked")?;
     Ok(outcome)
@@ -85,7 +109,10 @@ fn check_survivor(w: &World, host: usize) -> Checked {
     let machine = &w.hosts[host];
     let (qemu, record) = machine.qemu.as_ref().zip(machine.record.as_ref()).ok_or("no record")?;
     ensure(qemu.is_running != w.history.paused_by_user, "the VM is left paused")?;
-    ensure(!qemu.is_migrating && !record.has_recorded_pause, "the VM is left migrating")?;
+    ensure(
+        !qemu.is_migrating && qemu.mirror.is_none() && !record.has_recorded_pause,
+        "the VM is left migrating",
+    )?;
     ensure(qemu.is_evicting == record.split.is_some(), "eviction is left suspended")?;
     ensure(machine.is_defined, "the VM is left without a definition")?;
     check_pages(w, host)

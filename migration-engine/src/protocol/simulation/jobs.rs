@@ -1,16 +1,18 @@
 //! The job that a scenario runs, and both ends of the transfer of a VM.
 
+use std::path::PathBuf;
 use std::rc::Rc;
 use std::time::Duration;
 
 use yagura_api::peer::reply::Reply;
-use yagura_api::peer::{Capacity, DeviceState, Digests, Disk, Load, Offer};
+use yagura_api::peer::{Capacity, DeviceState, Digests, Disk, ImageData, JoinDisk, Load, Offer};
 
 use super::daemon::Daemon;
 use super::network::{Socket, connect};
 use super::scheduler::{call, spawn};
 use super::world::{
-    COLD_PAGE, DESTINATION, Event, PAGES, Page, Qemu, Record, SOURCE, World, require, world,
+    COLD_PAGE, DESTINATION, Event, LocalDisk, PAGES, Page, Qemu, Record, SOURCE, World, require,
+    world,
 };
 use crate::Progress;
 use crate::pager::Split;
@@ -31,6 +33,9 @@ pub enum Scenario {
     PausedByUser,
     DryRun,
     ComparedDisks,
+    CopiedDisk,
+    /// The hypervisor sends the memory itself, so all of it is sent in the switchover.
+    CopiedDiskAndPrivateRam,
     Unsplit,
 }
 
@@ -51,8 +56,10 @@ impl Scenario {
     fn splits(self) -> (Option<Split>, Option<Split>) {
         let before = Some(split("old", &["s1", "s2"]));
         match self {
-            Self::WholeToWhole | Self::ComparedDisks => (None, None),
-            Self::WholeToSplit => (None, Some(split("new", &["s1", "s2"]))),
+            Self::WholeToWhole | Self::ComparedDisks | Self::CopiedDisk => (None, None),
+            Self::WholeToSplit | Self::CopiedDiskAndPrivateRam => {
+                (None, Some(split("new", &["s1", "s2"])))
+            }
             Self::SplitToWhole | Self::Unsplit => (before, None),
             Self::SplitToSplit | Self::PausedByUser | Self::DryRun => {
                 (before, Some(split("old", &["s1", "s2", "s3"])))
@@ -64,6 +71,8 @@ impl Scenario {
     pub fn start(self, w: &mut World) {
         let (split, _) = self.splits();
         w.history.paused_by_user = self == Self::PausedByUser;
+        w.history.has_local_disk = matches!(self, Self::CopiedDisk | Self::CopiedDiskAndPrivateRam);
+        w.hosts[SOURCE].disk = w.history.has_local_disk.then(LocalDisk::default);
         split.iter().for_each(|split| w.reserve(split, 0).unwrap());
         w.hosts[SOURCE].record = Some(Record { split, ..Record::default() });
         w.hosts[SOURCE].is_defined = true;
@@ -120,7 +129,7 @@ impl Scenario {
             load_timeout: TIMEOUT,
             progress,
         };
-        let mut sender = Sender { after, inherited, epoch, progress };
+        let mut sender = Sender { scenario: self, after, inherited, epoch, progress };
         migrate(&daemon, &daemon, connect()?, &migration, &mut sender)
     }
 }
@@ -143,6 +152,7 @@ fn unsplit() -> Result<()> {
 }
 
 struct Sender<'a> {
+    scenario: Scenario,
     after: Option<Split>,
     /// How many of the stores in `after` the VM already uses.
     inherited: usize,
@@ -183,6 +193,15 @@ impl Transfer for Sender<'_> {
         digests(SOURCE)
     }
 
+    fn plan_copies(&mut self, _: &[u32]) -> Result<Copies> {
+        let copies = Copies { old_disks: vec![OldDisk::default()], has_read_only_images: true };
+        call(SOURCE, "plan the copies", |_| Ok(copies))
+    }
+
+    fn send_images(&mut self, send: &mut dyn FnMut(ImageData) -> Result<()>) -> Result<()> {
+        send(ImageData::default())
+    }
+
     fn estimate(&mut self) -> Result<()> {
         Daemon(SOURCE).call("estimate", |host| host.qemu().map(drop))
     }
@@ -196,6 +215,12 @@ impl Transfer for Sender<'_> {
         call(SOURCE, "reserve", |w| {
             self.after.iter().try_for_each(|split| w.reserve(split, self.inherited))
         })?;
+        if world(|w| w.history.has_local_disk) {
+            call(SOURCE, "mirror the disk", World::mirror_disk);
+        }
+        if self.scenario == Scenario::CopiedDiskAndPrivateRam {
+            return Ok(());
+        }
         self.send_pages()?;
         // The pager may take a new epoch at any time, which only the `Load` tells the destination.
         world(|w| w.start_evicting(SOURCE, 0));
@@ -212,12 +237,21 @@ impl Transfer for Sender<'_> {
         _: Reply,
         send: &mut dyn FnMut(DeviceState) -> Result<()>,
     ) -> Result<Load> {
+        if self.scenario == Scenario::CopiedDiskAndPrivateRam {
+            Daemon(SOURCE).call("start QEMU's migration", |host| {
+                host.qemu().map(|qemu| qemu.is_migrating = true)
+            })?;
+            self.send_pages()?;
+        }
         let epoch = Daemon(SOURCE).call("pause and save the devices", |host| -> Result<_> {
             let qemu = host.qemu()?;
             (qemu.is_running, qemu.is_migrating) = (false, true);
             Ok(qemu.last_epoch)
         })?;
         self.send_pages()?;
+        Daemon(SOURCE).call("finish the mirror", |host| {
+            require(host.qemu()?.mirror != Some(false), "the mirror has failed")
+        })?;
         send(DeviceState::default()).map(|()| Load { epoch, ..Load::default() })
     }
 
@@ -230,13 +264,14 @@ impl Transfer for Sender<'_> {
     }
 }
 
-pub struct Receiver(Offer);
+/// With whether it has loaded the devices.
+pub struct Receiver(Offer, bool);
 
 impl Destination for Daemon {
     type Reception = Receiver;
 
     fn check_offer(&self, offer: &Offer, _: &Socket) -> Result<Receiver> {
-        self.call("check the offer", |_| Ok(Receiver(offer.clone())))
+        self.call("check the offer", |_| Ok(Receiver(offer.clone(), false)))
     }
 
     fn capacity(&self) -> Result<Capacity> {
@@ -244,6 +279,10 @@ impl Destination for Daemon {
     }
 
     fn receive_pages(&self, _: &str, link: Socket) -> Option<Socket> {
+        Some(link)
+    }
+
+    fn receive_disk(&self, _: &JoinDisk, link: Socket) -> Option<Socket> {
         Some(link)
     }
 }
@@ -259,6 +298,16 @@ impl Reception for Receiver {
 
     fn disk_mismatch(&self, _: u32) -> Error {
         unreachable!("both hosts have the same image")
+    }
+
+    fn missing_disks(&self) -> (Vec<u32>, Vec<PathBuf>) {
+        world(|w| w.history.has_local_disk.then(|| (0, PathBuf::new())).into_iter().unzip())
+    }
+
+    fn add_image_data(&mut self, _: ImageData) -> Result<()> {
+        let disk = LocalDisk { contents: u32::MAX, is_provisional: true };
+        Daemon(DESTINATION).call("create the disk", |host| host.disk = Some(disk));
+        Ok(())
     }
 
     fn start(&mut self) -> Result<Reply> {
@@ -286,13 +335,19 @@ impl Reception for Receiver {
         Daemon(DESTINATION).call("add device state", |host| host.qemu().map(drop))
     }
 
-    fn load(self, _: Load) -> Result<()> {
+    fn load(mut self, _: Load) -> Result<()> {
+        self.1 = true;
         Daemon(DESTINATION).call("load", |host| host.qemu().map(|it| it.has_devices = true))
     }
 }
 
 impl Drop for Receiver {
     fn drop(&mut self) {
-        world(|w| w.hosts[DESTINATION].is_receiving = false);
+        world(|w| {
+            let host = &mut w.hosts[DESTINATION];
+            host.is_receiving = false;
+            // A daemon that is killed runs no destructors.
+            host.disk.take_if(|_| !self.1 && host.is_listening);
+        });
     }
 }

@@ -23,7 +23,7 @@ use self::jobs::Scenario;
 use self::world::{DESTINATION, Event, SOURCE, World, world};
 use super::phase::{DestinationPhase, SourcePhase};
 
-const SCENARIOS: [Scenario; 8] = [
+const SCENARIOS: [Scenario; 10] = [
     Scenario::WholeToWhole,
     Scenario::WholeToSplit,
     Scenario::SplitToSplit,
@@ -31,10 +31,12 @@ const SCENARIOS: [Scenario; 8] = [
     Scenario::PausedByUser,
     Scenario::DryRun,
     Scenario::ComparedDisks,
+    Scenario::CopiedDisk,
+    Scenario::CopiedDiskAndPrivateRam,
     Scenario::Unsplit,
 ];
 /// How many runs with several faults there are, unless `YAGURA_SIMULATION_SEEDS` says otherwise.
-const SEEDS: u64 = 16_000;
+const SEEDS: u64 = 20_000;
 /// Longer than the longest outage, followed by the longest timeout.
 const SETTLING_TIME: Duration = Duration::from_secs(1200);
 

@@ -56,8 +56,11 @@ pub struct World {
 #[derive(Default)]
 pub struct History {
     pub paused_by_user: bool,
+    pub has_local_disk: bool,
     /// What each host's copy must find in each page.
     pub latest: [[u32; PAGES]; 2],
+    /// What the guest has last written to its disk.
+    pub latest_on_disk: u32,
     pub last_version: u32,
     /// The epochs that the pagers have taken.
     pub epochs: Vec<(String, u32)>,
@@ -90,6 +93,17 @@ pub struct Machine {
     pub record: Option<Record>,
     pub qemu: Option<Qemu>,
     pub is_defined: bool,
+    /// Without shared storage, the host's image at the disk's path.
+    pub disk: Option<LocalDisk>,
+    /// Whether it has kept that image under another name.
+    pub has_old_disk: bool,
+}
+
+#[derive(Clone, Copy, Default)]
+pub struct LocalDisk {
+    pub contents: u32,
+    /// Whether it still counts as the migration's, and not the VM's.
+    pub is_provisional: bool,
 }
 
 #[derive(Clone, Default)]
@@ -108,6 +122,8 @@ pub struct Qemu {
     pub has_devices: bool,
     pub is_migrating: bool,
     pub is_evicting: bool,
+    /// If it mirrors its disk, whether no write has failed to reach the destination.
+    pub mirror: Option<bool>,
     /// The epoch under which the pager evicts.
     pub epoch: u32,
     pub last_epoch: u32,
@@ -235,7 +251,28 @@ impl World {
             if evicts && self.rng.u8(..8) == 0 {
                 self.evict(host, page);
             }
+            if self.hosts[host].is_running() && self.hosts[host].disk.is_some() {
+                self.write_disk(host);
+            }
         }
+    }
+
+    fn write_disk(&mut self, host: usize) {
+        self.history.latest_on_disk += 1;
+        self.hosts[host].disk.iter_mut().for_each(|it| it.contents = self.history.latest_on_disk);
+        if self.hosts[host].qemu.as_ref().is_some_and(|qemu| qemu.mirror == Some(true)) {
+            self.mirror_disk();
+        }
+    }
+
+    /// Brings the destination's disk up to date, or else lets the source's mirror fail.
+    pub fn mirror_disk(&mut self) {
+        let [source, destination] = &mut self.hosts;
+        let is_connected =
+            self.cut_until <= self.now && source.is_listening && destination.is_receiving;
+        let disks = source.disk.zip(destination.disk.as_mut()).filter(|_| is_connected);
+        let is_copied = disks.map(|(from, to)| to.contents = from.contents).is_some();
+        source.qemu.iter_mut().for_each(|qemu| qemu.mirror = Some(is_copied));
     }
 
     /// Stores a new version and deletes the old one. Re-replication does so to remote pages too.

@@ -1,0 +1,65 @@
+//! The files behind a VM's disks, and copying a disk while the guest writes to it.
+
+use std::os::unix::net::UnixStream;
+use std::path::PathBuf;
+use std::time::Duration;
+
+use async_trait::async_trait;
+
+use crate::error::Result;
+
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub struct DiskFile {
+    pub path: PathBuf,
+    pub role: DiskRole,
+}
+
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub enum DiskRole {
+    /// A base image or an ISO.
+    ReadOnly,
+    /// UEFI variables, whose contents the hypervisor migrates with the devices.
+    Nvram,
+    /// The image that a disk writes to. The error says why it cannot be mirrored.
+    Writable(std::result::Result<TopImage, String>),
+}
+
+#[derive(Clone, Debug, Default, PartialEq, Eq)]
+pub struct TopImage {
+    /// The hypervisor's name for the disk.
+    pub node: String,
+    /// `raw` or `qcow2`.
+    pub format: String,
+    pub virtual_size: u64,
+    pub cluster_size: Option<u64>,
+    /// The path and format of its backing file.
+    pub backing: Option<(PathBuf, String)>,
+    /// Whether it has internal snapshots or persistent bitmaps, which a mirror leaves out.
+    pub has_snapshots: bool,
+}
+
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub struct MirrorProgress {
+    /// Grows for as long as any mirror makes progress.
+    pub position: u64,
+    /// Whether all mirrors have caught up.
+    pub is_ready: bool,
+}
+
+/// A mirror copies an image without its backing files, and passes each of the guest's writes on
+/// before that write completes. If it fails, the guest goes on as before.
+/// [`crate::DeviceMigration::roll_back`] removes all mirrors.
+#[async_trait]
+pub trait DiskMirror: Send + Sync {
+    /// Returns the socket on which the hypervisor will speak NBD for this mirror.
+    async fn mirror_socket(&self, number: u32) -> Result<UnixStream>;
+
+    /// An NBD server must be answering on the mirror's socket. `rate` is in bytes a second.
+    async fn start_mirror(&self, number: u32, image: &TopImage, rate: Option<u64>) -> Result<()>;
+
+    /// Fails if any of the mirrors has failed, or there are not `count` of them.
+    async fn mirror_progress(&self, count: usize) -> Result<MirrorProgress>;
+
+    /// With the guest stopped: returns once all of its writes have been flushed to the mirrors' targets.
+    async fn finish_mirrors(&self, numbers: &[u32], timeout: Duration) -> Result<()>;
+}

@@ -1,0 +1,159 @@
+//! Which files a migration may delete or rename. Every function here blocks, and may be repeated.
+//!
+//! The destination creates each file under a hidden name, and links it to its real one when it is
+//! usable. For as long as both names lead to the same file, that file is the migration's to delete. So
+//! nothing else at that path is ever deleted, whatever crashed in between.
+
+use std::fs::{self, File, Metadata, Permissions};
+use std::io;
+use std::os::unix::fs::{MetadataExt, PermissionsExt};
+use std::path::{Path, PathBuf};
+use std::sync::Mutex;
+
+use yagura_migration::protocol::OldDisk;
+
+use super::compare::is_locked;
+use crate::host::error::{Context, Error};
+use crate::host::sync::lock;
+
+/// Keeps an image from being claimed while it is deleted.
+static NAMES: Mutex<()> = Mutex::new(());
+
+fn hidden_prefix(path: &Path) -> String {
+    format!(".{}.yagura-", path.file_name().unwrap_or_default().display())
+}
+
+pub(super) fn hidden_name(path: &Path, id: &str) -> PathBuf {
+    path.with_file_name(hidden_prefix(path) + id)
+}
+
+fn is_same_file(one: &Path, other: &Path) -> bool {
+    let inode = |path: &Path| path.symlink_metadata().map(|it| (it.dev(), it.ino())).ok();
+    inode(one).is_some_and(|one| Some(one) == inode(other))
+}
+
+/// Makes the names in a file's directory durable.
+pub(super) fn sync_dir_of(path: &Path) -> Result<(), Error> {
+    let dir = path.parent().unwrap_or(path);
+    File::open(dir).and_then(|dir| dir.sync_all()).at(dir)
+}
+
+fn remove(path: &Path) -> Result<(), Error> {
+    match fs::remove_file(path) {
+        Err(error) if error.kind() == io::ErrorKind::NotFound => Ok(()),
+        removed => removed.at(path).and_then(|()| sync_dir_of(path)),
+    }
+}
+
+pub fn discard(id: &str, files: &[PathBuf]) -> Result<(), Error> {
+    let _guard = lock(&NAMES);
+    for path in files.iter().rev() {
+        let hidden = hidden_name(path, id);
+        if is_same_file(path, &hidden) {
+            remove(path)?;
+        }
+        remove(&hidden)?;
+        // This removes only a directory, and only an empty one.
+        let _ = fs::remove_dir(path);
+    }
+    Ok(())
+}
+
+pub fn keep(id: &str, files: &[PathBuf]) -> Result<(), Error> {
+    files.iter().try_for_each(|path| remove(&hidden_name(path, id)))
+}
+
+/// Keeps a read-only image even if the migration that has copied it fails, since another VM is about to
+/// use it.
+pub fn claim(path: &Path) -> Result<(), Error> {
+    let (_guard, prefix) = (lock(&NAMES), hidden_prefix(path));
+    let Some(dir) = path.parent().filter(|_| path.metadata().is_ok_and(|it| it.nlink() > 1)) else {
+        return Ok(());
+    };
+    for entry in fs::read_dir(dir).at(dir)?.flatten() {
+        if entry.file_name().to_string_lossy().starts_with(&prefix)
+            && is_same_file(path, &entry.path())
+        {
+            remove(&entry.path())?;
+        }
+    }
+    Ok(())
+}
+
+/// For [`OldDisk::stamp`]. The number of an inode alone is soon used again.
+pub(super) fn stamp(file: &Metadata) -> String {
+    let created = file.created().ok().and_then(|at| at.duration_since(std::time::UNIX_EPOCH).ok());
+    format!("{} {}", file.ino(), created.unwrap_or_default().as_nanos())
+}
+
+pub fn retire(disks: &[OldDisk]) -> Result<(), Error> {
+    for OldDisk { path, stamp: expected, kept_as } in disks {
+        let file = match File::open(path) {
+            Err(error) if error.kind() == io::ErrorKind::NotFound => continue,
+            file => file.at(path)?,
+        };
+        if stamp(&file.metadata().at(path)?) != *expected {
+            continue;
+        }
+        if is_locked(&file) {
+            tracing::warn!(disk = %path.display(), "the old image of a migrated VM is left in \
+                 place, because another VM has it open. The two VMs no longer share that disk");
+            continue;
+        }
+        let Some(kept_as) = kept_as else {
+            // The path may be a symlink, which takes up no space.
+            let real = path.canonicalize().at(path)?;
+            remove(path).and_then(|()| remove(&real))?;
+            continue;
+        };
+        // Not every file system has permissions, and the new name is what matters.
+        let _ = file.set_permissions(Permissions::from_mode(0o400));
+        fs::rename(path, kept_as).at(path).and_then(|()| sync_dir_of(path))?;
+    }
+    Ok(())
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    fn names(dir: &Path) -> Vec<String> {
+        let entries = fs::read_dir(dir).unwrap().flatten();
+        let mut names: Vec<_> = entries.map(|it| it.file_name().into_string().unwrap()).collect();
+        names.sort();
+        names
+    }
+
+    #[test]
+    fn only_files_that_the_migration_has_created_and_nobody_has_claimed_are_discarded() {
+        let dir = tempfile::tempdir().unwrap();
+        let files = ["new", "new/disk", "base", "foreign", "kept"].map(|it| dir.path().join(it));
+        fs::create_dir(&files[0]).and(fs::write(&files[3], "")).unwrap();
+        for path in &files[1..] {
+            fs::write(hidden_name(path, "a1"), "").unwrap();
+            let _ = fs::hard_link(hidden_name(path, "a1"), path);
+        }
+        claim(&files[2]).and(keep("a1", &files[4..])).unwrap();
+        discard("a1", &files).and(discard("a1", &files)).unwrap();
+        assert_eq!(names(dir.path()), ["base", "foreign", "kept"]);
+    }
+
+    #[test]
+    fn a_later_file_at_the_path_of_a_retired_disk_is_left_alone() {
+        let dir = tempfile::tempdir().unwrap();
+        let old = |name: &str, kept_as: Option<&str>| {
+            let path = dir.path().join(name);
+            fs::write(&path, "").unwrap();
+            let stamp = stamp(&path.metadata().unwrap());
+            OldDisk { path, stamp, kept_as: kept_as.map(|name| dir.path().join(name)) }
+        };
+        let disks = [old("a", Some("a.old")), old("b", None)];
+        retire(&disks).unwrap();
+        assert_eq!(names(dir.path()), ["a.old"]);
+        // A file's time of creation is only as fine as the kernel's tick.
+        std::thread::sleep(std::time::Duration::from_millis(20));
+        let _ = (old("a", None), old("b", None));
+        retire(&disks).unwrap();
+        assert_eq!(names(dir.path()), ["a", "a.old", "b"]);
+    }
+}

@@ -1,0 +1,12 @@
+//! A VM's disks in a migration. Each has the same path on both hosts, where it is either shared, or a
+//! verified copy of a read-only image, or missing on the destination and therefore copied.
+
+mod compare;
+mod files;
+mod receive;
+mod send;
+
+pub use compare::{Finding, check, describe_all, digest_timeout, digests, mismatch_message};
+pub use files::{claim, discard, keep, retire};
+pub use receive::{DiskServers, IncomingDisks};
+pub use send::OutgoingDisks;
