@@ -76,9 +76,9 @@ fn unmodified_domain_can_be_adopted_introspected_given_a_proxy_and_forgotten() {
         vm.bpf(Mode::Mapped, "bpftool btf list").fails(),
         "yagura vm adopt web-1 --proxy",
     );
-    assert_contains(vm.migrate_command("b", "").fails(), "its RAM is not shared");
+    assert_eq!(doctor_problem(&lab, "web-1", "split"), "");
     for part in ["<access mode='shared'/>", "memory_backing_dir", "KSM"] {
-        assert_contains(doctor_problem(&lab, "web-1", "migrate"), part);
+        assert_contains(doctor_problem(&lab, "web-1", "repair"), part);
     }
     assert_contains(lab.yagura("watch start web-1 --on-anomaly repair").fails(), "not shared");
     assert_contains(lab.yagura("vm console web-1 --log").fails(), "virsh console");

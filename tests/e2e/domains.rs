@@ -41,6 +41,7 @@ fn start_busy_domain_with_append(
     let mut image = Image::new(lab, &with_test_tools(""));
     image.append = append;
     let hosts = [Libvirt::for_host(lab, "a", ""), Libvirt::for_host(lab, "b", config_of_b)];
+    hosts[0].keep_ram_files_on_tmpfs();
     direct_io_disk(lab);
     let disk = |name: &str| {
         let path = image.path(name);
@@ -107,7 +108,7 @@ fn domain_migrates_split_to_another_libvirt_and_back_whole() {
     vm.bpf(Mode::Mapped, &client("maps")).ok();
     assert_contains(vm.yagura("vm forget web").fails(), "it is split");
     lab.kill("b");
-    lab.yagura("lab start b").ok();
+    b.start_host(&lab);
     wait_for_page_ins(&vm, 2000);
 
     assert_eq!(vm.migrate("")["store_bytes"], 0);
@@ -149,7 +150,7 @@ fn domain_stays_on_the_source_when_migration_fails_at_any_stage() {
     barrier.wait();
     relay.reconnect(|_| true);
     verify_workload(&a.domain("web"));
-    lab.yagura("lab start a").ok();
+    a.start_host(&lab);
     assert_still_on_source(&lab, &a, &b);
     save_and_restore(&lab, "a", &a, &image);
     vm.migrate("--keep 80M");
@@ -179,7 +180,7 @@ fn virsh_suspend_save_and_migrate_work_with_holds_and_tools_active() {
         eventually("nothing is mapped", || vm.show()["proxy"]["pinned_bytes"] == 0);
         assert_contains(lab.yagura("hold web job").fails(), "the VM is paused");
         lab.kill("a");
-        lab.yagura("lab start a").ok();
+        a.start_host(&lab);
         assert_contains(lab.yagura("ps web").ok(), "qemu-ga");
         assert_eq!(
             (domain.state(), &vm.show()["state"]),

@@ -11,7 +11,11 @@ use crate::{assert_contains, new_lab, with_test_tools};
 /// A stage of a migration, named after the frame that is about to pass through the relay.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Stage {
+    /// A part of a read-only image that the destination lacks.
+    Image,
     Accepted,
+    /// A part of a disk that is mirrored.
+    Disk,
     Pages,
     Devices,
     Ready,
@@ -23,19 +27,30 @@ pub enum Stage {
 /// true.
 pub fn hook_at_stage(
     stage: Stage,
+    action: impl FnMut() -> bool + Send + 'static,
+) -> impl FnMut(Frame) -> bool + Send {
+    hook_at_stage_after(0, stage, action)
+}
+
+/// Like [`hook_at_stage`], where the destination asks so many times for digests or missing disks.
+pub fn hook_at_stage_after(
+    questions: i32,
+    stage: Stage,
     mut action: impl FnMut() -> bool + Send + 'static,
 ) -> impl FnMut(Frame) -> bool + Send {
     // The handshake and the hello come first.
-    let (mut responses, mut done) = (-2, false);
+    let (mut responses, mut done) = (-2 - questions, false);
     move |frame| {
         responses += i32::from(frame.connection == 0 && frame.is_response);
         let now = match (frame.connection, frame.is_response, responses) {
+            (0, false, 0) if frame.tls.len() > 64 << 10 => Stage::Image,
             (0, true, 1) => Stage::Accepted,
             (0, false, 1) => Stage::Devices,
             (0, true, 2) => Stage::Ready,
             (0, false, 2) => Stage::Decision,
             (0, true, 3) => Stage::DestinationState,
-            _ if !frame.bulk.is_empty() => Stage::Pages,
+            _ if frame.tls.is_empty() && frame.bulk.len() > 16 << 10 => Stage::Disk,
+            _ if !frame.tls.is_empty() && !frame.bulk.is_empty() => Stage::Pages,
             _ => return true,
         };
         now != stage || std::mem::replace(&mut done, true) || action()

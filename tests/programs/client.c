@@ -26,6 +26,7 @@ static const struct {
 	{ "kexec", kexec },
 	{ "churn", churn },
 	{ "audit", audit },
+	{ "scribble", scribble },
 	{ "plant", plant },
 	{ "spend", spend },
 	{ "keep", keep },

@@ -45,6 +45,7 @@ int hold(char **args), knock(char **args);
 int lookups(char **args), dozing(char **args), mapping(char **args), cpu_time(char **args);
 int subject(char **args), procs(char **args), storm(char **args), exec_loop(char **args);
 int crowd(char **args), kexec(char **args);
+int scribble(char **args);
 int churn(char **args), audit(char **args), plant(char **args), spend(char **args);
 int keep(char **args), spin(char **args), turns(char **args);
 int inherited(char **args), family(char **args), unseen(char **args), sentry(char **args), poke(char **args), kinds(char **args);

@@ -111,6 +111,39 @@ int churn(char **args)
 	return 0;
 }
 
+// scribble FILE MIB PAUSE_US: adds a worker to `churn` that writes runs of pages at random within so
+// much of a file or disk, past the guest's cache. It checks all that it has written for `audit`.
+int scribble(char **args)
+{
+	size_t runs = atol(args[1]) * MIB / PAGE / READ_PAGES, bytes = READ_PAGES * PAGE;
+	uint64_t (*run)[WORDS] = map(bytes), *seeds = map(runs * 8), rng = getpid(), answered;
+	int disk = open(args[0], O_RDWR | O_CREAT | O_DIRECT, 0600);
+
+	CHECK(disk >= 0);
+	open_shared_state(0);
+	answered = shared->asked;
+	shared->workers++;
+	if (fork())
+		return 0;
+	for (;; usleep(atoi(args[2]))) {
+		size_t at = ((rng = next_random(rng)) >> 24) % runs;
+
+		seeds[at] = rng | 1;
+		for (size_t i = 0; i < READ_PAGES; i++)
+			fill(run[i], seeds[at] + i);
+		shared->bad += pwrite(disk, run, bytes, at * bytes) != bytes;
+		if (shared->asked == answered)
+			continue;
+		answered = shared->asked;
+		for (at = 0; at < runs; at++) {
+			shared->bad += seeds[at] && pread(disk, run, bytes, at * bytes) != bytes;
+			for (size_t i = 0; seeds[at] && i < READ_PAGES; i++)
+				check(run[i], seeds[at] + i);
+		}
+		shared->answered++;
+	}
+}
+
 // Makes every worker check all of its memory. Prints the bad pages, the iterations and the reads so
 // far.
 int audit(char **args)

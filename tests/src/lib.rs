@@ -11,6 +11,7 @@ mod monitor;
 mod process;
 mod redis;
 mod relay;
+mod storage;
 
 use std::thread::sleep;
 use std::time::{Duration, Instant};
@@ -25,6 +26,7 @@ pub use monitor::Monitor;
 pub use process::{Run, Running};
 pub use redis::Redis;
 pub use relay::{Frame, Relay};
+pub use storage::LocalStorage;
 
 /// Far longer than anything should take, on a slow and busy machine.
 pub const TIMEOUT: Duration = Duration::from_secs(240);

@@ -3,13 +3,12 @@
 use std::fs::{self, File, Permissions};
 use std::io::Write;
 use std::os::unix::fs::{PermissionsExt, chown};
-use std::os::unix::process::CommandExt;
 use std::path::{Path, PathBuf};
 use std::process::{Child, Command, Stdio};
 
 use tempfile::TempDir;
 
-use crate::{Domain, Lab, Run, Virsh, eventually};
+use crate::{Domain, Lab, LocalStorage, Run, Virsh, eventually};
 
 const NOBODY: u32 = 65534;
 
@@ -18,7 +17,7 @@ const AGENT: &str = "rm -f /sbin/yagura-proxy
 port=$(grep -l guest_agent /sys/class/virtio-ports/*/name | cut -d/ -f5)
 exec qemu-ga -p /dev/$port";
 
-fn dir_owned_by_nobody(within: &Path) -> TempDir {
+pub(crate) fn dir_owned_by_nobody(within: &Path) -> TempDir {
     let dir = tempfile::Builder::new().prefix("yagura-").tempdir_in(within).unwrap();
     chown(&dir, Some(NOBODY), Some(NOBODY)).expect("these tests run as root");
     dir
@@ -105,12 +104,16 @@ impl Drop for Image {
 pub struct Libvirt {
     daemon: Child,
     home: TempDir,
-    _ram: TempDir,
+    /// The host whose daemon uses it.
+    host: String,
+    pub storage: LocalStorage,
 }
 
 fn as_nobody(program: &str, home: &Path) -> Command {
-    let mut command = Command::new(program);
-    command.env_clear().env("PATH", "/usr/sbin:/usr/bin").uid(NOBODY).gid(NOBODY).current_dir("/");
+    let mut command = Command::new("/usr/bin/setpriv");
+    command.args([format!("--reuid={NOBODY}"), format!("--regid={NOBODY}")]);
+    command.args(["--clear-groups", program]);
+    command.env_clear().env("PATH", "/usr/sbin:/usr/bin").current_dir("/");
     command.envs(
         ["HOME", "XDG_CONFIG_HOME", "XDG_CACHE_HOME", "XDG_RUNTIME_DIR"].map(|key| (key, home)),
     );
@@ -118,9 +121,10 @@ fn as_nobody(program: &str, home: &Path) -> Command {
     command
 }
 
-fn spawn_daemon(home: &Path) -> Child {
+fn spawn_daemon(home: &Path, storage: &LocalStorage) -> Child {
     let log = File::options().append(true).create(true).open(home.join("log")).unwrap();
-    let daemon = as_nobody("/usr/sbin/libvirtd", home)
+    let daemon = storage
+        .enter(&as_nobody("/usr/sbin/libvirtd", home))
         .stdin(Stdio::null())
         .stdout(Stdio::null())
         .stderr(log)
@@ -136,27 +140,36 @@ impl Libvirt {
     /// Starts a libvirt daemon, and restarts a lab's host to use it, with the extra lines in
     /// `config`.
     pub fn for_host(lab: &Lab, host: &str, config: &str) -> Self {
-        let (home, ram) =
-            (dir_owned_by_nobody(&std::env::temp_dir()), dir_owned_by_nobody("/dev/shm".as_ref()));
+        let (home, storage) = (dir_owned_by_nobody(&std::env::temp_dir()), LocalStorage::new());
         let (dir, uuid) = (
             home.path().join("libvirt"),
             fs::read_to_string("/proc/sys/kernel/random/uuid").unwrap(),
         );
         fs::create_dir(&dir).and(chown(&dir, Some(NOBODY), Some(NOBODY))).unwrap();
         fs::write(dir.join("libvirtd.conf"), format!("host_uuid = \"{}\"\n", uuid.trim())).unwrap();
-        let qemu = format!(
-            "stdio_handler = \"file\"\nmax_core = 0\nmemory_backing_dir = {:?}\n",
-            ram.path()
-        );
-        fs::write(dir.join("qemu.conf"), qemu).unwrap();
-        let libvirt = Self { daemon: spawn_daemon(home.path()), home, _ram: ram };
+        fs::write(dir.join("qemu.conf"), "stdio_handler = \"file\"\nmax_core = 0\n").unwrap();
+        let daemon = spawn_daemon(home.path(), &storage);
+        let libvirt = Self { daemon, home, host: host.into(), storage };
 
         let mut file =
             File::options().append(true).open(lab.dir().join(host).join("daemon.toml")).unwrap();
         writeln!(file, "libvirt = \"{}\"\n{config}", libvirt.uri()).unwrap();
         lab.kill(host);
-        lab.yagura(&format!("lab start {host}")).ok();
+        libvirt.start_host(lab);
         libvirt
+    }
+
+    /// Starts its host's daemon, with the same local storage.
+    pub fn start_host(&self, lab: &Lab) {
+        self.storage.enter(&lab.yagura(&format!("lab start {}", self.host))).ok();
+    }
+
+    /// Has its shared RAM files made on a tmpfs, where the daemon can track their writes itself.
+    pub fn keep_ram_files_on_tmpfs(&self) {
+        let dir = self.home.path().join("libvirt/qemu/ram");
+        fs::create_dir_all(&dir).unwrap();
+        let mut mount = Command::new("mount");
+        self.storage.enter(mount.args(["-t", "tmpfs", "-o", "mode=1777", "ram"]).arg(dir)).ok();
     }
 
     pub fn uri(&self) -> String {
@@ -174,7 +187,7 @@ impl Libvirt {
     pub fn while_stopped(&mut self, meanwhile: impl FnOnce()) {
         self.daemon.kill().and_then(|()| self.daemon.wait()).unwrap();
         meanwhile();
-        self.daemon = spawn_daemon(self.home.path());
+        self.daemon = spawn_daemon(self.home.path(), &self.storage);
     }
 
     /// Defines and starts a domain, and waits for its agent.

@@ -107,7 +107,7 @@ fn dimm_hotplug_causes_no_watch_reboot_and_status_reflects_a_panic() {
     add_standing_tool(&host);
     assert_tool_sees(&host, &web, 0);
     host.yagura("hold web sleep").ok();
-    assert_contains(doctor(&host, "web")("migrate"), "DIMM");
+    assert_contains(doctor(&host, "web")("split"), "DIMM");
     assert_eq!(boot(), first_boot);
 
     step("a panic");

@@ -1,7 +1,7 @@
 //! Turns a channel into an encrypted pipe between two local sockets, for a disk's NBD traffic.
 //!
 //! ```text
-//! frame = u32 length (little-endian), the bytes encrypted with AES-256-GCM, tag
+//! frame = u32 zero, u32 length of the rest (little-endian), the bytes encrypted with AES-256-GCM, tag
 //! ```
 //!
 //! Each direction has its own key, exported from the TLS session, and counts its frames for the nonce.
@@ -15,7 +15,7 @@ use std::thread;
 use ring::aead::{AES_256_GCM, Aad, LessSafeKey, MAX_TAG_LEN, Nonce, UnboundKey};
 use rustls::Connection;
 
-use super::{Channel, Error};
+use super::{Channel, Error, HEADER};
 
 /// Little enough to stay in the CPU's cache.
 const MAX_FRAME_BYTES: usize = 256 << 10;
@@ -32,14 +32,14 @@ fn seal_all(
     mut to: impl Write,
     on_bytes: &dyn Fn(u64),
 ) -> Result<(), Error> {
-    let mut buffer = vec![0; 4 + MAX_FRAME_BYTES + MAX_TAG_LEN];
+    let mut buffer = vec![0; HEADER + MAX_FRAME_BYTES + MAX_TAG_LEN];
     for frame in 0.. {
-        let len @ 1.. = from.read(&mut buffer[4..4 + MAX_FRAME_BYTES])? else { break };
-        buffer[..4].copy_from_slice(&(len as u32).to_le_bytes());
-        let tag =
-            key.seal_in_place_separate_tag(nonce(frame), Aad::empty(), &mut buffer[4..4 + len]);
-        buffer[4 + len..][..MAX_TAG_LEN].copy_from_slice(tag.expect("a frame is short").as_ref());
-        to.write_all(&buffer[..4 + len + MAX_TAG_LEN])?;
+        let (header, body) = buffer.split_at_mut(HEADER);
+        let len @ 1.. = from.read(&mut body[..MAX_FRAME_BYTES])? else { break };
+        header[4..].copy_from_slice(&((len + MAX_TAG_LEN) as u32).to_le_bytes());
+        let tag = key.seal_in_place_separate_tag(nonce(frame), Aad::empty(), &mut body[..len]);
+        body[len..][..MAX_TAG_LEN].copy_from_slice(tag.expect("a frame is short").as_ref());
+        to.write_all(&buffer[..HEADER + len + MAX_TAG_LEN])?;
         on_bytes(len as u64);
     }
     Ok(())
@@ -51,10 +51,10 @@ fn open_all(
     mut to: impl Write,
     on_bytes: &dyn Fn(u64),
 ) -> Result<(), Error> {
-    let (mut buffer, mut len) = (vec![0; MAX_FRAME_BYTES + MAX_TAG_LEN], [0; 4]);
+    let (mut buffer, mut header) = (vec![0; MAX_FRAME_BYTES + MAX_TAG_LEN], [0; HEADER]);
     for frame in 0.. {
-        from.read_exact(&mut len)?;
-        let sealed = buffer.get_mut(..u32::from_le_bytes(len) as usize + MAX_TAG_LEN);
+        from.read_exact(&mut header)?;
+        let sealed = buffer.get_mut(..(u64::from_le_bytes(header) >> 32) as usize);
         let sealed = sealed.ok_or(Error::Malformed)?;
         from.read_exact(sealed)?;
         let plain = key.open_in_place(nonce(frame), Aad::empty(), sealed);
@@ -126,7 +126,7 @@ mod tests {
         assert_eq!(open(&wire), ("firstlater".into(), false));
         assert_eq!(open(&[first, first].concat()), ("first".into(), true));
         assert_eq!(open(second), (String::new(), true));
-        wire[6] ^= 1;
+        wire[HEADER] ^= 1;
         assert_eq!(open(&wire), (String::new(), true));
     }
 }
