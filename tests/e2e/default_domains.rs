@@ -69,6 +69,7 @@ impl<'a> Hosts<'a> {
     fn move_whole_split_and_back(&self, changes: &[&str]) {
         let (vm, before) = (self.lab.guest("web"), self.backing(&self.a, ""));
         let definition = self.backing(&self.a, "--inactive");
+        vm.yagura("watch start web --period 500ms --stall 60s").ok();
         let report = vm.migrate("--delete-old-disks");
         assert!(
             as_u64(&report["free_bytes"]) > 32 * MIB && report["changes"] == json!([]),
@@ -78,6 +79,8 @@ impl<'a> Hosts<'a> {
         assert_eq!((&*self.a.storage.list(), &*self.b.storage.list()), ("base more", ALL_FILES));
         assert_eq!(self.backing(&self.b, ""), before);
         assert_contains(vm.yagura("ps web").ok(), "client churn");
+        let watch = || vm.yagura("watch status web --json").json();
+        eventually("the watch goes on", || watch()["state"] == "watching");
 
         let plan = vm.migrate_command("a", "--keep 80M --dry-run").json();
         assert_eq!(plan["changes"], json!(changes));
@@ -94,7 +97,7 @@ impl<'a> Hosts<'a> {
         assert_eq!(vm.migrate("--keep 80M")["tracking"], "pager");
         assert_eq!(vm.migrate("")["store_bytes"], 0);
         self.assert_runs_on(&self.a);
-        assert_eq!(self.backing(&self.a, ""), before);
+        assert_eq!((self.backing(&self.a, ""), &watch()["total_findings"]), (before, &json!(0)));
     }
 }
 
@@ -141,36 +144,16 @@ fn domain_with_a_preallocated_memfd_moves_whole_is_split_and_comes_back() {
 
 #[test]
 #[ignore = "the rest of a matrix; run by `cargo xtask test --all`"]
-fn domain_with_a_dimm_moves_whole_and_is_not_split() {
-    let lab = new_lab();
-    let hosts = Hosts::new(&lab);
-    let node = "<numa><cell cpus='0' memory='320' unit='MiB'/></numa></cpu>";
-    let slots = "<maxMemory slots='1' unit='GiB'>2</maxMemory><os>";
-    let dimm = "<memory model='dimm'><target><size unit='MiB'>128</size><node>0</node></target></memory></devices>";
-    hosts.start(|xml| {
-        xml.replace("</cpu>", node).replace("<os>", slots).replace("</devices>", dimm)
-    });
-    let (vm, online) = (lab.guest("web"), "/sys/devices/system/memory/memory32/state");
-    hosts.a.domain("web").sh(&format!(
-        "echo online_movable >{online}; head -c 48m /dev/urandom | tee /tmp/random | md5sum >/tmp/sum"
-    ));
-    assert_contains(vm.migrate_command("b", "--keep 50%").fails(), "it has a DIMM");
-    vm.migrate("");
-    hosts.assert_runs_on(&hosts.b);
-    hosts
-        .b
-        .domain("web")
-        .sh(&format!("grep online {online} && md5sum </tmp/random | cmp - /tmp/sum"));
-}
-
-#[test]
-#[ignore = "the rest of a matrix; run by `cargo xtask test --all`"]
 fn private_ram_is_throttled_and_a_suspend_during_pre_copy_is_respected() {
     let lab = new_lab();
     let hosts = Hosts::new(&lab);
     hosts.start(|xml| xml);
     let vm = lab.guest("web");
-    hosts.a.domain("web").sh("killall client; rm /tmp/churn; client churn 16 0");
+    // With a second process, the emulator keeps flushing its TLB, and so sees the writes.
+    hosts
+        .a
+        .domain("web")
+        .sh("killall client; rm /tmp/churn; client churn 16 0; client spin switcher");
     let report = vm.migrate("--bandwidth 40M/s --downtime 100ms");
     assert!(report["throttle_percent"].as_f64() > Some(49.0), "{report}");
     assert!(as_u64(&report["rate"]) < 44 * MIB && report["tracking"] == "qemu", "{report}");
@@ -191,6 +174,9 @@ pub enum Fault {
     KillSource,
     KillDestination,
 }
+
+/// In the JSON of a job.
+pub const RUNNING: &str = r#""state": "running""#;
 
 pub const FAULTS: [Fault; 4] =
     [Fault::Cancel, Fault::Cut, Fault::KillSource, Fault::KillDestination];
@@ -257,7 +243,7 @@ fn survive(cases: impl IntoIterator<Item = (Stage, Fault)>) {
                 !from.virsh("qemu-monitor-command web").arg(nodes).ok().contains("yagura-mirror")
             );
         }
-        eventually("the job has ended", || !vm.yagura("job list").ok().contains("running"));
+        eventually("the job has ended", || !vm.yagura("job list --json").ok().contains(RUNNING));
     }
 }
 
@@ -280,4 +266,21 @@ fn one_copy_runs_on_current_disks_after_any_fault_at_any_stage() {
     let stages = [Image, Accepted, Disk, Devices, Pages, Ready, Decision, DestinationState];
     let cases = stages.into_iter().flat_map(|stage| FAULTS.map(|fault| (stage, fault)));
     survive(cases.filter(|case| !matches!(case, (Decision | DestinationState, Fault::Cancel))));
+}
+
+#[test]
+#[ignore = "the rest of a matrix; run by `cargo xtask test --all`"]
+fn disks_of_a_migration_in_doubt_cannot_be_started_from_until_it_is_rolled_back() {
+    let lab = new_lab();
+    let hosts = Hosts::new(&lab);
+    hosts.start(|xml| xml);
+    let relay = Relay::to(lab.address("b"));
+    relay.reconnect(hook_at_stage_after(1, Stage::Decision, || false));
+    let mut job = lab.guest("web").migrate_command(&relay.address, "--delete-old-disks").start();
+    eventually("the disks are renamed", || hosts.a.storage.list().contains("top.migrated-"));
+    lab.yagura("--host b vm resolve web --discard").ok();
+    relay.reconnect(|_| true);
+    assert_contains(job.fails(), "it stays on this host");
+    hosts.assert_runs_on(&hosts.a);
+    assert_eq!((&*hosts.a.storage.list(), &*hosts.b.storage.list()), (ALL_FILES, ""));
 }

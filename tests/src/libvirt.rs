@@ -29,14 +29,21 @@ pub struct Image {
     dir: TempDir,
     /// More for the kernel's command line.
     pub append: &'static str,
+    /// QEMU's path.
+    pub emulator: String,
 }
 
 impl Image {
     /// `options` are for `lab up`.
     pub fn new(lab: &Lab, options: &str) -> Self {
+        let qemu = Command::new("sh").args(["-c", "command -v qemu-system-x86_64"]).ok();
         // Only unpack the agent, since installing it would start it on this machine.
         let (image, packages) = (
-            Self { dir: dir_owned_by_nobody(&std::env::temp_dir()), append: "" },
+            Self {
+                dir: dir_owned_by_nobody(&std::env::temp_dir()),
+                append: "",
+                emulator: qemu.trim().into(),
+            },
             lab.scratch().join("agent"),
         );
         fs::create_dir(&packages).unwrap();
@@ -72,7 +79,6 @@ impl Image {
 
     /// Domain XML with what virt-install would give it. `more` goes at the top level.
     pub fn xml(&self, name: &str, more: &str, devices: &str) -> String {
-        let qemu = Command::new("sh").args(["-c", "command -v qemu-system-x86_64"]).ok();
         format!(
             "<domain type='qemu'><name>{name}</name><memory unit='MiB'>320</memory>{more}
               <os><type arch='x86_64' machine='q35'>hvm</type><kernel>{}</kernel><initrd>{}</initrd>
@@ -86,7 +92,7 @@ impl Image {
             self.path("kernel"),
             self.path("initrd"),
             self.append,
-            qemu.trim(),
+            self.emulator,
             self.path("console"),
         )
     }
@@ -170,6 +176,12 @@ impl Libvirt {
         fs::create_dir_all(&dir).unwrap();
         let mut mount = Command::new("mount");
         self.storage.enter(mount.args(["-t", "tmpfs", "-o", "mode=1777", "ram"]).arg(dir)).ok();
+    }
+
+    /// Adds a line to qemu.conf, and restarts the libvirt daemon.
+    pub fn configure_qemu(&mut self, line: &str) {
+        let file = File::options().append(true).open(self.home.path().join("libvirt/qemu.conf"));
+        self.while_stopped(|| writeln!(file.unwrap(), "{line}").unwrap());
     }
 
     pub fn uri(&self) -> String {

@@ -2,7 +2,7 @@
 
 use std::path::Path;
 
-use yagura_vmm::DeviceInventory;
+use yagura_vmm::{Accel, DeviceInventory};
 
 use crate::host::error::Error;
 use crate::host::preflight;
@@ -13,6 +13,9 @@ pub struct Method {
     /// the RAM file itself, which is faster, and is the only way for a VM that is split or that Yagura
     /// has started.
     pub is_streamed: bool,
+    /// Whether that stream can lack writes. Before 9.0, QEMU's emulator goes on writing through the
+    /// entries in its TLB after it has cleared their pages' dirty bits.
+    pub misses_writes: bool,
     pub migration_obstacle: Option<String>,
     /// What else would keep it from being split.
     pub split_obstacle: Option<String>,
@@ -41,11 +44,16 @@ impl Method {
             true => format!("{why}. Run `yagura unsplit` first"),
             false => why,
         });
+        let misses_writes = is_streamed && record.accel == Accel::Tcg && inventory.version < (9, 0);
+        let unchecked = (misses_writes && has_dimms).then(|| {
+            "it has a DIMM, and QEMU's emulator before 9.0 can lose writes to that in a migration".into()
+        });
         // A split removes that setting from a domain.
         let resident = inventory.residency_setting.filter(|_| !is_domain);
         Ok(Self {
             is_streamed,
-            migration_obstacle: inventory.migration_blocker.clone().or(untrackable),
+            misses_writes,
+            migration_obstacle: inventory.migration_blocker.clone().or(untrackable).or(unchecked),
             split_obstacle: unpageable
                 .or(resident.map(|setting| format!("{setting} keeps all of its memory resident"))),
         })

@@ -8,7 +8,7 @@ use yagura_api::peer::request::Request;
 use super::background::retry;
 use super::deletion::delete_pages;
 use super::error::{Error, Result};
-use super::host::{Host, MigratingVm};
+use super::host::{DiskPlace, Host, MigratingVm};
 use super::journal::{Journal, Outgoing};
 use super::link::{receive_reply, send_request};
 use super::phase::{DestinationState, SourcePhase};
@@ -36,6 +36,7 @@ impl<H: Host> Finalizer<'_, H> {
         if self.entry.phase.interrupted() != SourcePhase::Aborted {
             return Ok(());
         }
+        self.host.move_disks(&self.entry.old_disks, DiskPlace::Original)?;
         // The VM's record may never have been marked as migrating, or the VM may have stopped.
         let Some(vm) = self.host.migrating_vm(&self.id)? else { return Ok(()) };
         vm.cancel_outgoing()?;
@@ -48,6 +49,8 @@ impl<H: Host> Finalizer<'_, H> {
 
     /// Withdraws a commit, once it is known that the destination's copy will never run.
     pub fn withdraw_commit(&mut self) -> Result<()> {
+        // First, since the keeper resumes a VM in that phase.
+        self.host.move_disks(&self.entry.old_disks, DiskPlace::Original)?;
         self.enter(SourcePhase::Stopped).and_then(|()| self.roll_back())
     }
 
@@ -110,7 +113,13 @@ impl<H: Host> Finalizer<'_, H> {
             // A destination that never reached the point of waiting for a verdict discards its copy
             // by itself.
             Err(_) if !self.entry.awaited => (DestinationState::Dropped, None),
-            Err(error) => return rolled_back.and(Err(error)),
+            Err(error) => {
+                // The destination may be running, so a reboot must not start the VM here.
+                if self.entry.phase == SourcePhase::Committed {
+                    self.host.move_disks(&self.entry.old_disks, DiskPlace::Renamed)?;
+                }
+                return rolled_back.and(Err(error));
+            }
         };
         rolled_back.or_else(|_| self.roll_back())?;
 
@@ -154,7 +163,7 @@ impl<H: Host> Finalizer<'_, H> {
         }
         // In any other case, an operator may have gone on with this host's disks.
         if state == DestinationState::Running && self.entry.phase != SourcePhase::Aborted {
-            self.host.retire_disks(&self.entry.old_disks)?;
+            self.host.move_disks(&self.entry.old_disks, DiskPlace::Retired)?;
         }
         self.entry.old_disks.clear();
         // If the phase is still `Stopped` or `Committed`, the VM has ended, and its pages were kept

@@ -45,8 +45,8 @@ pub trait Host: Background {
     /// Leaves an entry's files to the VM, after which [`Self::discard_files`] has no effect.
     fn keep_files(&self, id: &str, files: &[PathBuf]) -> Result<()>;
 
-    /// Renames or deletes images, so that no VM starts from them. It may be repeated.
-    fn retire_disks(&self, disks: &[OldDisk]) -> Result<()>;
+    /// Renames or deletes the images that were copied. It may be repeated.
+    fn move_disks(&self, disks: &[OldDisk], to: DiskPlace) -> Result<()>;
 
     /// Clears the migration from the record of a VM that has stopped during it.
     fn clear_migration_if_stopped(&self, id: &str) -> Result<()>;
@@ -98,6 +98,16 @@ pub trait MigratingVm {
     /// Makes an incoming VM this host's own, and clears the migration from its record. The source
     /// has used no epoch above `epoch`.
     fn finish_incoming(&self, epoch: u32, was_resumed: bool) -> Result<()>;
+}
+
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub enum DiskPlace {
+    /// Where the VM starts from them.
+    Original,
+    /// Under their other names, from which they may yet be moved back.
+    Renamed,
+    /// Renamed for good, or deleted.
+    Retired,
 }
 
 pub enum ResumeError {

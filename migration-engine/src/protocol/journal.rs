@@ -69,8 +69,9 @@ pub struct OldDisk {
     pub path: PathBuf,
     /// Tells the file from a later one at the same path, as after the VM has come back.
     pub stamp: String,
-    /// Its new name. Without one, it is deleted.
-    pub kept_as: Option<PathBuf>,
+    pub renamed_path: PathBuf,
+    /// Whether it is deleted, and not just renamed, once the VM is known to run on the destination.
+    pub is_unwanted: bool,
 }
 
 #[derive(Clone, Debug, Deserialize, Serialize)]

@@ -44,7 +44,7 @@ pub use background::Background;
 pub use deletion::{PageStores, delete_pages_after, release_pages_of_stopped_vm};
 pub use destination::{Destination, Reception, serve_peer};
 pub use error::{Error, Result};
-pub use host::{Host, MigratingVm, ResumeError};
+pub use host::{DiskPlace, Host, MigratingVm, ResumeError};
 pub use journal::{
     Incoming, Journal, JournalEntry, OldDisk, Outgoing, PendingDeletes, PendingMigration,
 };

@@ -5,6 +5,7 @@
 //! free, which must still be free when the VM has stopped. Pages go to the main host in the order of
 //! their rank until it is full, and the rest to stores.
 
+mod checksums;
 mod free;
 mod pace;
 mod router;

@@ -13,6 +13,7 @@ use std::time::{Duration, Instant};
 use yagura_guest_ram::Backing;
 use yagura_vmm::{RamChunk, RamStream};
 
+use super::checksums::Checksums;
 use super::pace::{Next, Pace, bytes};
 use super::router::{Route, Router, Shipment, batches, room_for_cold};
 use super::stream::Contents;
@@ -31,8 +32,8 @@ pub trait StreamSource {
     /// Passes on a piece of [`RamChunk::device_memory`].
     fn send_device_memory(&mut self, piece: Vec<u8>) -> Result<()>;
 
-    /// The hypervisor has read every page once.
-    fn end_first_pass(&mut self);
+    /// Sets the time in which the hypervisor must expect to send the rest before it stops the guest.
+    fn set_downtime_limit(&mut self, limit: Duration);
 
     /// Whether the guest has been reset, which voids its kernel's records of free pages.
     fn was_reset(&self) -> bool;
@@ -50,12 +51,22 @@ pub struct StreamSender {
     passes: u32,
     last_pass: (u64, Duration),
     pace: Pace,
+    downtime: Duration,
+    /// The hypervisor's downtime limit after the first pass.
+    limit: Duration,
+    checksums: Option<Checksums>,
 }
 
 impl StreamSender {
     /// Decides where pages go, since they come in the order of their addresses and not of their rank.
     /// It must be called before the hypervisor reads them, which `reads` would take for their use.
-    pub fn new(route: Route, reads: Option<ReadTracker>) -> Result<Self> {
+    /// If its dirty log `misses_writes`, all pages are checked once the guest has stopped.
+    pub fn new(
+        route: Route,
+        reads: Option<ReadTracker>,
+        downtime: Duration,
+        misses_writes: bool,
+    ) -> Result<Self> {
         let router = Router::new(route, "qemu");
         let (Route { ram, progress, .. }, scanner) = (&router.route, &router.scanner);
         let [skipped, mut hot, mut excess] = [(); 3].map(|()| scanner.empty());
@@ -80,9 +91,19 @@ impl StreamSender {
         }
         progress.update(|job| job.bytes_left = bytes(left));
         ram.backing().take_host_writes();
-        // The hypervisor decides when the rest fits, so to this pace it never does.
-        let (pace, last_pass) = (Pace::new(Duration::ZERO), (0, Duration::ZERO));
-        Ok(Self { router, skipped, hot, excess, passes: 0, last_pass, pace })
+        Ok(Self {
+            router,
+            skipped,
+            hot,
+            excess,
+            passes: 0,
+            last_pass: (0, Duration::ZERO),
+            pace: Pace::new(downtime),
+            downtime,
+            // The other half is for the pages that are on their way, and for the devices.
+            limit: downtime / 2,
+            checksums: misses_writes.then(Checksums::default),
+        })
     }
 
     /// Returns once the guest has stopped, and all of its pages are in place. `timeout` applies to each
@@ -91,7 +112,7 @@ impl StreamSender {
         &mut self,
         machine: &dyn Machine,
         (stream, source): (&mut dyn RamStream, &mut dyn StreamSource),
-        (downtime, timeout): (Duration, Duration),
+        timeout: Duration,
     ) -> Result<()> {
         thread::scope(|scope| {
             let ((requests, to_fill), (filled, chunks)) = (mpsc::channel(), mpsc::channel());
@@ -112,11 +133,16 @@ impl StreamSender {
                 let _ = requests.send((spent, bytes));
                 Ok(chunks.recv().map_err(|_| Error::Cancelled)??)
             };
-            with_throttle(machine, |throttle| self.passes(&mut next, source, downtime, throttle))
+            with_throttle(machine, |throttle| self.passes(&mut next, source, throttle))
         })?;
         let unconfirmed = self.skipped.clone().without(&self.router.scanner.free(&self.skipped));
         let mut rest = if source.was_reset() { self.skipped.clone() } else { unconfirmed };
-        rest.extend(self.router.route.ram.backing().take_host_writes());
+        let ram = &self.router.route.ram;
+        rest.extend(ram.backing().take_host_writes());
+        if let Some(checksums) = &self.checksums {
+            let sent = touched(ram, None)?.without(&self.skipped);
+            rest = rest.or(&checksums.changed(ram.backing(), &sent)?);
+        }
         self.send_from_memory(&rest, true)?;
         self.router.report(&self.skipped);
         Ok(())
@@ -127,7 +153,6 @@ impl StreamSender {
         &mut self,
         next: &mut dyn FnMut(RamChunk, usize) -> Result<RamChunk>,
         source: &mut dyn StreamSource,
-        downtime: Duration,
         throttle: &dyn Fn(f64) -> bool,
     ) -> Result<()> {
         let progress = self.router.route.progress.clone();
@@ -148,6 +173,7 @@ impl StreamSender {
                 device_bytes += piece.len() as u64;
                 source.send_device_memory(piece)?;
             }
+            self.checksums.iter_mut().for_each(|checksums| checksums.record(&chunk));
             self.send_chunk(&chunk)?;
             if chunk.is_last {
                 return Ok(());
@@ -155,27 +181,36 @@ impl StreamSender {
             let sent = progress.memory_bytes() + device_bytes;
             let rate = sent as f64 / self.router.started.elapsed().as_secs_f64();
             let rate = self.router.route.bandwidth.map_or(rate, |limit| rate.min(limit as f64));
-            size = (rate * (downtime / CHUNKS_IN_DOWNTIME).as_secs_f64()) as usize;
+            size = (rate * (self.downtime / CHUNKS_IN_DOWNTIME).as_secs_f64()) as usize;
             size = size.clamp(MIN_CHUNK_BYTES, MAX_CHUNK_BYTES);
             if chunk.ends_pass {
                 self.router.flush()?;
             }
             if chunk.ends_pass && !chunk.is_stopped {
-                if self.passes == 0 {
-                    source.end_first_pass();
-                }
-                self.end_pass(((sent - before) / bytes(1), began.elapsed()), throttle)?;
+                self.end_pass(((sent - before) / bytes(1), began.elapsed()), source, throttle)?;
                 (began, before) = (Instant::now(), sent);
             }
         }
     }
 
     /// The pages that were dirtied during a pass are known only once the next one has ended.
-    fn end_pass(&mut self, pass: (u64, Duration), throttle: &dyn Fn(f64) -> bool) -> Result<()> {
+    fn end_pass(
+        &mut self,
+        pass: (u64, Duration),
+        source: &mut dyn StreamSource,
+        throttle: &dyn Fn(f64) -> bool,
+    ) -> Result<()> {
         let ((sent, time), (dirty, _)) = (std::mem::replace(&mut self.last_pass, pass), pass);
         self.passes += 1;
-        let is_futile = self.passes > 1 && self.pace.next(sent, time, dirty) == Next::GiveUp;
-        if is_futile || self.pace.share < 1.0 && !throttle(self.pace.share) {
+        let next = (self.passes > 1).then(|| self.pace.next(sent, time, dirty));
+        // Short passes are all latency, which the hypervisor takes for a low rate.
+        if next == Some(Next::SwitchOver) {
+            self.limit = self.limit.saturating_mul(2);
+        }
+        if matches!(next, None | Some(Next::SwitchOver)) {
+            source.set_downtime_limit(self.limit);
+        }
+        if next == Some(Next::GiveUp) || self.pace.share < 1.0 && !throttle(self.pace.share) {
             return Err(Error::NotConverging);
         }
         self.router.report(&self.skipped);
@@ -251,12 +286,18 @@ impl StreamSender {
     /// Sends pages that the stream has passed, and returns once all pages are in place.
     fn send_from_memory(&mut self, pages: &Bitmap, is_stopped: bool) -> Result<()> {
         self.router.flush()?;
-        let ([known, _], ram) = (self.withdraw(pages.pages()), self.router.route.ram.clone());
+        let ([known, had_room], ram) =
+            (self.withdraw(pages.pages()), self.router.route.ram.clone());
         let (contents, count) = (Contents::Memory(ram.backing()), pages.count());
-        let room = room_for_cold(self.router.room().unwrap_or(u64::MAX));
+        let (room, others) =
+            (self.router.room().unwrap_or(u64::MAX), pages.clone().without(&had_room));
         self.router.send(
             Shipment { contents, known: &known, count, is_stopped, flushes: true },
-            batches(pages.pages(), false, room),
+            batches(had_room.pages(), true, room).chain(batches(
+                others.pages(),
+                false,
+                room_for_cold(room),
+            )),
         )
     }
 }

@@ -65,6 +65,7 @@ fn assert_runs_on(host: &Host, other: &Host) {
 fn fail_at_each_stage(release: Release) {
     let [a, b] = kvm_lab().two_hosts(release);
     make_disks(&[&a, &b]);
+    [&a, &b].into_iter().for_each(keep_ram_files_on_tmpfs);
     let db = a.virt_install(
         "db",
         SHARED_DISK,
@@ -129,6 +130,7 @@ fn fail_at_each_stage(release: Release) {
 fn guest_with_a_nested_vm_can_be_introspected_watched_split_and_shut_down() {
     let [a, b] = kvm_lab().two_hosts(Release::Debian13);
     make_disks(&[&a, &b]);
+    keep_ram_files_on_tmpfs(&a);
     let db = a.virt_install("db", SHARED_DISK, &format!("{SMALL} {SHARED_RAM} {CLIENT_CD}"));
     install_client(&db);
     prepare_pressure(&db);

@@ -2,6 +2,7 @@
 //!
 //! `cargo xtask test` runs only `operator_workflow`, and `cargo xtask test --kvm` runs them all.
 
+mod default_domains;
 mod guests;
 mod hotplug;
 mod how_tos;
@@ -23,6 +24,8 @@ const LONG_TIMEOUT: Duration = Duration::from_secs(900);
 const SMALL: &str = "--memory 512 --vcpus 1";
 const SHARED_RAM: &str = "--memorybacking source.type=file,access.mode=shared";
 const SHARED_MEMFD: &str = "--memorybacking source.type=memfd,access.mode=shared";
+const UEFI: &str = "--boot loader=/usr/share/OVMF/OVMF_CODE_4M.fd,loader.readonly=yes,\
+loader.type=pflash,nvram.template=/usr/share/OVMF/OVMF_VARS_4M.fd";
 /// For [`Host::virt_install`].
 const LOCAL_DISK: (Option<&str>, &str) = (None, "");
 const SHARED_DISK: (Option<&str>, &str) = (Some("/srv/shared"), "");
@@ -68,6 +71,13 @@ fn make_disks(hosts: &[&Host]) {
     hosts.iter().for_each(|host| host.upload(&archive, "cat >/srv/client.iso"));
     write_pattern_disk(&pattern);
     hosts[0].upload(&pattern, "cat >/srv/shared/pattern");
+}
+
+/// There, the daemon tracks the writes to a domain's shared RAM itself.
+fn keep_ram_files_on_tmpfs(host: &Host) {
+    let line = r#"memory_backing_dir = "/dev/shm""#;
+    host.sh(&format!("echo '{line}' >>/etc/libvirt/qemu.conf; systemctl try-restart libvirtd"))
+        .ok();
 }
 
 fn install_client(domain: &Domain) {

@@ -25,6 +25,7 @@ fn adopt_watch_migrate_page_and_reboot_the_host() {
         scope.spawn(|| adopt_and_watch_default_domain(&b));
         start_busy_domain(&a);
     });
+    migrate_default_domain(&b, &a);
     split_and_migrate_back(&a, &b);
     check_clean_pages_are_not_uploaded_again(&a, &b);
     reboot_host_of_split_domain(&b);
@@ -54,16 +55,26 @@ fn adopt_and_watch_default_domain(host: &Host) {
     step("adding a vCPU");
     hotplug::add_vcpu(host, &web);
     hotplug::assert_no_findings(host);
-    host.virsh("destroy web").ok();
-    step("done with the default domain");
+}
+
+/// It has private RAM, a DIMM, a second vCPU and a local disk.
+fn migrate_default_domain(from: &Host, to: &Host) {
+    step("migrating the default domain");
+    let sum = "dd if=/root/random iflag=direct status=none | md5sum";
+    let before = from.domain("web").sh(&format!("head -c 1M /dev/urandom >/root/random; {sum}"));
+    let report = migrate(from, "web", to, "--downtime 2s");
+    assert_eq!(report["copied_disks"][0], "/var/lib/libvirt/images/web.qcow2");
+    assert_eq!(to.domain("web").sh(sum), before);
+    assert_contains(to.yagura("ps web").ok(), "/usr/sbin/qemu-ga");
+    to.virsh("destroy web").ok();
 }
 
 pub fn start_busy_domain(host: &Host) {
+    keep_ram_files_on_tmpfs(host);
     let options = format!(
         "{SMALL} {SHARED_RAM} {CLIENT_CD} --autostart --vsock cid.auto=yes \
          --disk /srv/shared/pattern,format=raw,cache=none,bus=virtio \
-         --boot loader=/usr/share/OVMF/OVMF_CODE_4M.fd,loader.readonly=yes,loader.type=pflash,\
-nvram.template=/usr/share/OVMF/OVMF_VARS_4M.fd"
+         {UEFI} --tpm none"
     );
     let db = host.virt_install("db", (SHARED_DISK.0, ",cache=none"), &options);
     step("the UEFI domain has booted");

@@ -30,9 +30,10 @@ use crate::{build, setup};
 
 type Benchmark = fn(&Args, &mut Results);
 
-const BENCHMARKS: [(&str, Benchmark); 12] = [
+const BENCHMARKS: [(&str, Benchmark); 13] = [
     ("bpf", bpf::run),
     ("migrate", migrate::against_qemu::usual),
+    ("domain", migrate::domain::run),
     ("large", migrate::against_qemu::large),
     ("link", migrate::against_qemu::slow_link),
     ("protect", migrate::protect::run),
@@ -59,7 +60,7 @@ pub struct Args {
     /// Guest kernel: 6.1, 6.12 or a .deb file
     #[arg(long, default_value = "6.1")]
     kernel: String,
-    /// Guest RAM in MiB for the migrate, large, link, protect, paging and ram benchmarks [default:
+    /// Guest RAM in MiB for the migrate, domain, large, link, protect, paging and ram benchmarks [default:
     /// depends on the benchmark]
     #[arg(long, value_name = "MIB", value_parser = clap::value_parser!(u64).range(640..))]
     memory: Option<u64>,

@@ -19,9 +19,9 @@ use yagura_migration::{PageKeys, Receiver, Secret, Sink};
 use yagura_vmm::spec::{AccelChoice, VmSpec, is_valid_name};
 use yagura_vmm::{Accel, IncomingStream};
 
-use super::disks::{DiskServers, Finding, IncomingDisks};
+use super::disks::{Finding, IncomingDisks};
 use super::domain::DomainOffer;
-use super::host::Migrations;
+use super::host::{Migrations, Receivers};
 use super::{capacity, disks};
 use crate::host::config::Config;
 use crate::host::error::{About, Context, Error};
@@ -166,13 +166,6 @@ struct Started {
 enum StreamTarget {
     Direct(UnixStream),
     Libvirt(IncomingMigration, Arc<dyn IncomingStream>),
-}
-
-/// What serves a migration's further connections.
-#[derive(Clone)]
-pub struct Receivers {
-    pages: Arc<Receiver>,
-    disks: Arc<DiskServers>,
 }
 
 /// While this lives, the source can open connections that carry pages or disks.

@@ -8,12 +8,13 @@ use std::{fs, thread};
 
 use yagura_api::channel::Channel;
 use yagura_api::identity::Role;
+use yagura_migration::Receiver;
 use yagura_migration::pager::Split;
 use yagura_migration::protocol::{
-    self, Background, Host, OldDisk, PageStores, PendingMigration, Result,
+    self, Background, DiskPlace, Host, OldDisk, PageStores, PendingMigration, Result,
 };
 
-use super::destination::Receivers;
+use super::disks::DiskServers;
 use super::migrating_vm::LocalVm;
 use super::{disks, domain};
 use crate::host::error::{About, Error};
@@ -31,6 +32,13 @@ pub struct Migrations {
     /// Where the pages and disks of each incoming migration go, by its id.
     pub(super) receivers: Arc<Mutex<HashMap<String, Receivers>>>,
     locks: Arc<Mutex<HashMap<String, Weak<Mutex<()>>>>>,
+}
+
+/// What serves a migration's further connections.
+#[derive(Clone)]
+pub struct Receivers {
+    pub pages: Arc<Receiver>,
+    pub disks: Arc<DiskServers>,
 }
 
 impl Migrations {
@@ -151,8 +159,8 @@ impl Host for Migrations {
         Ok(disks::keep(id, files)?)
     }
 
-    fn retire_disks(&self, disks: &[OldDisk]) -> Result<()> {
-        Ok(disks::retire(disks)?)
+    fn move_disks(&self, disks: &[OldDisk], to: DiskPlace) -> Result<()> {
+        Ok(disks.iter().try_for_each(|disk| disks::move_old(disk, to))?)
     }
 
     fn clear_migration_if_stopped(&self, id: &str) -> Result<()> {

@@ -37,6 +37,7 @@ pub struct Plan {
     pub domain: Option<OutgoingDomain>,
     /// Whether the pages come from the hypervisor's own stream, and not from the RAM file.
     pub is_streamed: bool,
+    pub misses_writes: bool,
     /// In the order of the offer's disks.
     pub disks: Vec<DiskFile>,
 }
@@ -66,7 +67,7 @@ impl Plan {
         let (domain_offer, domain) = block_on(DomainOffer::of(vm, splits))?.unzip();
         let inventory = block_on(vm.vmm.inventory(&record.spec)).about(name)?;
         let has_dimms = domain.as_ref().is_some_and(|domain| domain.has_dimms);
-        let Method { is_streamed, migration_obstacle, split_obstacle } =
+        let Method { is_streamed, misses_writes, migration_obstacle, split_obstacle } =
             Method::of(&record, &record.ram_file, &inventory, has_dimms)?;
         let swaps_link = record.spec.link.kind == LinkKind::VhostUser;
         let obstacle =
@@ -153,7 +154,17 @@ impl Plan {
             .iter()
             .for_each(|domain| progress.update(|job| job.changes = domain.changes.clone()));
         let (balloon, disks) = (inventory.balloon, inventory.disks);
-        let plan = Self { secret, protect, balloon, swaps_link, split, domain, is_streamed, disks };
+        let plan = Self {
+            secret,
+            protect,
+            balloon,
+            swaps_link,
+            split,
+            domain,
+            is_streamed,
+            misses_writes,
+            disks,
+        };
         Ok((plan, offer, entry))
     }
 }

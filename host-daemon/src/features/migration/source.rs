@@ -224,7 +224,11 @@ impl Source<'_> {
         let (machine, resets) = (PreCopied(vm), vm.resets());
         machine.quiesce().about(name)?;
         route.os.take_if(|os| !machine.runs(&**os));
-        Ok(Memory::Streamed(StreamSender::new(route, reads).about(name)?, resets))
+        Ok(Memory::Streamed(
+            StreamSender::new(route, reads, options.downtime, self.plan.misses_writes)
+                .about(name)?,
+            resets,
+        ))
     }
 }
 
@@ -348,7 +352,7 @@ impl Transfer for Source<'_> {
             (Memory::Tracked(sender), Some(domain)) => Switchover { vm, destination, send }
                 .of_domain(sender, domain, copied.earlier_stop)?,
             (Memory::Streamed(sender, resets), domain) => {
-                let streamed = StreamedDomain::new(vm, send, self.options.downtime, *resets);
+                let streamed = StreamedDomain::new(vm, send, *resets);
                 let domain = domain.expect("only a domain is streamed");
                 let cookie = streamed.send((sender, &PreCopied(vm)), domain, destination)?;
                 (vm.vmm.last_stop(), cookie)

@@ -24,7 +24,6 @@ const JOB_END_TIMEOUT: Duration = Duration::from_secs(90);
 pub struct StreamedDomain<'a> {
     vm: &'a Arc<Vm>,
     send: &'a mut dyn FnMut(DeviceState) -> Result<()>,
-    downtime: Duration,
     /// How often the VM had been reset when its kernel was last seen running.
     resets: u64,
     limit_task: Option<JoinHandle<()>>,
@@ -39,12 +38,15 @@ impl StreamSource for StreamedDomain<'_> {
         })
     }
 
-    fn end_first_pass(&mut self) {
-        // The other half is for the pages that are on their way, and for the devices.
-        let (vmm, limit) = (self.vm.vmm.clone(), self.downtime / 2);
-        // If this fails, pre-copy only takes longer.
-        self.limit_task =
-            Some(tokio::spawn(async move { _ = vmm.set_downtime_limit(limit).await }));
+    fn set_downtime_limit(&mut self, limit: Duration) {
+        let (vmm, earlier) = (self.vm.vmm.clone(), self.limit_task.take());
+        self.limit_task = Some(tokio::spawn(async move {
+            if let Some(earlier) = earlier {
+                let _ = earlier.await;
+            }
+            // If this fails, pre-copy only takes longer.
+            let _ = vmm.set_downtime_limit(limit).await;
+        }));
     }
 
     fn was_reset(&self) -> bool {
@@ -56,10 +58,9 @@ impl<'a> StreamedDomain<'a> {
     pub fn new(
         vm: &'a Arc<Vm>,
         send: &'a mut dyn FnMut(DeviceState) -> Result<()>,
-        downtime: Duration,
         resets: u64,
     ) -> Self {
-        Self { vm, send, downtime, resets, limit_task: None }
+        Self { vm, send, resets, limit_task: None }
     }
 
     /// Returns the cookie for the destination's libvirt.
@@ -74,13 +75,10 @@ impl<'a> StreamedDomain<'a> {
         let (mut stream, header, perform_task) = started.about(name)?;
         let relayed = (|| {
             (self.send)(DeviceState { data: header, held: false })?;
-            let times = (self.downtime, time);
-            sender.copy(machine, (&mut *stream, &mut self), times).map_err(
-                |error| match error {
-                    yagura_migration::Error::Vmm(error) => Error::Vmm(name.into(), error),
-                    error => protocol::Error::sending(name, destination, error).into(),
-                },
-            )?;
+            sender.copy(machine, (&mut *stream, &mut self), time).map_err(|error| match error {
+                yagura_migration::Error::Vmm(error) => Error::Vmm(name.into(), error),
+                error => protocol::Error::sending(name, destination, error).into(),
+            })?;
             let (state, was_running) = stream.device_state(time).about(name)?;
             for piece in state.chunks(PIECE_BYTES) {
                 (self.send)(DeviceState { data: piece.into(), held: true })?;

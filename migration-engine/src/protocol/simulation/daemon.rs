@@ -189,9 +189,12 @@ impl Host for Daemon {
         Ok(())
     }
 
-    fn retire_disks(&self, disks: &[OldDisk]) -> Result<()> {
+    fn move_disks(&self, disks: &[OldDisk], to: DiskPlace) -> Result<()> {
         for _ in disks {
-            self.call("retire the disk", |host| host.has_old_disk |= host.disk.take().is_some());
+            self.call("rename the disk", |host| {
+                let disk = host.disk.take().or(host.old_disk.take());
+                *if to == DiskPlace::Original { &mut host.disk } else { &mut host.old_disk } = disk;
+            });
         }
         Ok(())
     }

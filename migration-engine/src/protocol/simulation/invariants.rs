@@ -2,7 +2,7 @@
 
 use super::disk::File;
 use super::jobs::SENDING_EPOCH;
-use super::world::{DESTINATION, Machine, PAGES, SOURCE, Space, World};
+use super::world::{DESTINATION, LocalDisk, Machine, PAGES, SOURCE, Space, World};
 use crate::protocol::Incoming;
 use crate::protocol::phase::SourcePhase;
 
@@ -34,11 +34,12 @@ pub fn check_step(w: &World) -> Checked {
         }
     }
     if history.has_local_disk && !history.operator_was_wrong {
-        let is_current = |host: usize| {
-            w.hosts[host].disk.is_some_and(|disk| disk.contents == history.latest_on_disk)
+        let is_current = |disk: Option<LocalDisk>| {
+            disk.is_some_and(|disk| disk.contents == history.latest_on_disk)
         };
-        ensure(is_current(SOURCE) || is_current(DESTINATION), "no host has the current disk")?;
-        let is_stale = |host: usize| runs[host] && !is_current(host);
+        let mut all = w.hosts.iter().flat_map(|host| [host.disk, host.old_disk]);
+        ensure(all.any(is_current), "no host has the current disk")?;
+        let is_stale = |host: usize| runs[host] && !is_current(w.hosts[host].disk);
         ensure(!is_stale(SOURCE) && !is_stale(DESTINATION), "a copy runs on an outdated disk")?;
     }
     Ok(())
@@ -54,7 +55,10 @@ fn check_disks(w: &World) -> Checked {
         }
         Some(disk) => {
             ensure(w.destination_owns_vm() && !disk.is_provisional, "a copy of the disk is left")?;
-            ensure(source.disk.is_none() && source.has_old_disk, "the old disk can still be used")
+            ensure(
+                source.disk.is_none() && source.old_disk.is_some(),
+                "the old disk can still be used",
+            )
         }
     }
 }

@@ -95,8 +95,8 @@ pub struct Machine {
     pub is_defined: bool,
     /// Without shared storage, the host's image at the disk's path.
     pub disk: Option<LocalDisk>,
-    /// Whether it has kept that image under another name.
-    pub has_old_disk: bool,
+    /// That image, under its other name.
+    pub old_disk: Option<LocalDisk>,
 }
 
 #[derive(Clone, Copy, Default)]

@@ -1,6 +1,7 @@
 //! Split migration, and the paging after it.
 
 pub mod against_qemu;
+pub mod domain;
 pub mod paging;
 pub mod protect;
 mod stock;
@@ -58,14 +59,8 @@ impl<'a> MigrationGuest<'a> {
         last_number(&self.vm.sh("cat /tmp/sweep").ok())
     }
 
-    /// On a virtualized host, memory that has been free for a while costs several times as much to
-    /// touch. So before every run, ours or QEMU's, this touches more memory than the run needs.
     fn warm_up(&self) {
-        let room = bytes_in("/proc/meminfo", "MemAvailable:") * 0.85;
-        let (file, wanted) =
-            (tempfile::tempfile_in("/dev/shm").unwrap(), (self.memory << 20) / 2 * 3);
-        // Ignore failure: a tmpfs that is too small just stays cold.
-        let _ = rustix::fs::fallocate(&file, FallocateFlags::empty(), 0, wanted.min(room as u64));
+        warm_up(self.memory);
     }
 
     /// Returns, in seconds, the total time, the downtime, and the time until the guest ran again.
@@ -83,4 +78,14 @@ impl<'a> MigrationGuest<'a> {
 /// The `--keep` option that sends half of the used memory to stores.
 fn half_of(used: u64) -> String {
     format!("--keep {}M", (used + 102) / 2)
+}
+
+/// On a virtualized host, memory that has been free for a while costs several times as much to
+/// touch. So before every run, ours or QEMU's, this touches more memory than the run needs,
+/// which is `memory` MiB.
+fn warm_up(memory: u64) {
+    let room = bytes_in("/proc/meminfo", "MemAvailable:") * 0.85;
+    let (file, wanted) = (tempfile::tempfile_in("/dev/shm").unwrap(), (memory << 20) / 2 * 3);
+    // Ignore failure: a tmpfs that is too small just stays cold.
+    let _ = rustix::fs::fallocate(&file, FallocateFlags::empty(), 0, wanted.min(room as u64));
 }

@@ -104,18 +104,26 @@ fn is_device(path: &Path) -> bool {
     path.metadata().is_ok_and(|metadata| metadata.file_type().is_block_device())
 }
 
+/// The names of block devices that only one host can reach, and that have no id.
+const LOCAL_DEVICES: [&str; 6] = ["bcache", "loop", "pmem", "ram", "zd", "zram"];
+
 /// What tells a block device from all others, and is the same on every host that reaches it.
 fn device_id(metadata: &Metadata) -> Option<String> {
     let (major, minor) = (rustix::fs::major(metadata.rdev()), rustix::fs::minor(metadata.rdev()));
-    let dir = PathBuf::from(format!("/sys/dev/block/{major}:{minor}"));
-    let read = |name: &str| {
-        let text = fs::read_to_string(dir.join(name)).ok()?;
+    let dir = Path::new(&format!("/sys/dev/block/{major}:{minor}")).canonicalize().ok()?;
+    let read = |path: PathBuf| {
+        let text = fs::read_to_string(path).ok()?;
         Some(text.trim().to_owned()).filter(|text| !text.is_empty())
     };
-    let partition = read("partition");
-    let whole = if partition.is_some() { "../" } else { "" };
-    let id =
-        ["dm/uuid", "wwid", "device/wwid"].iter().find_map(|it| read(&format!("{whole}{it}")))?;
+    let partition = read(dir.join("partition"));
+    let whole = if partition.is_some() { dir.parent()? } else { &dir };
+    let name = whole.file_name()?.to_str()?;
+    let id = match LOCAL_DEVICES.iter().any(|kind| name.starts_with(kind)) {
+        true => read("/proc/sys/kernel/random/boot_id".into())? + name,
+        false => ["dm/uuid", "md/uuid", "wwid", "device/wwid", "serial"]
+            .iter()
+            .find_map(|file| read(whole.join(file)))?,
+    };
     Some(id + &partition.unwrap_or_default())
 }
 

@@ -10,7 +10,7 @@ use std::os::unix::fs::{MetadataExt, PermissionsExt};
 use std::path::{Path, PathBuf};
 use std::sync::Mutex;
 
-use yagura_migration::protocol::OldDisk;
+use yagura_migration::protocol::{DiskPlace, OldDisk};
 
 use super::compare::is_locked;
 use crate::host::error::{Context, Error};
@@ -86,31 +86,43 @@ pub(super) fn stamp(file: &Metadata) -> String {
     format!("{} {}", file.ino(), created.unwrap_or_default().as_nanos())
 }
 
-pub fn retire(disks: &[OldDisk]) -> Result<(), Error> {
-    for OldDisk { path, stamp: expected, kept_as } in disks {
-        let file = match File::open(path) {
-            Err(error) if error.kind() == io::ErrorKind::NotFound => continue,
-            file => file.at(path)?,
-        };
-        if stamp(&file.metadata().at(path)?) != *expected {
-            continue;
-        }
-        if is_locked(&file) {
-            tracing::warn!(disk = %path.display(), "the old image of a migrated VM is left in \
-                 place, because another VM has it open. The two VMs no longer share that disk");
-            continue;
-        }
-        let Some(kept_as) = kept_as else {
-            // The path may be a symlink, which takes up no space.
-            let real = path.canonicalize().at(path)?;
-            remove(path).and_then(|()| remove(&real))?;
-            continue;
-        };
+/// Opens the file at this path, if it is the old disk.
+fn open_old(disk: &OldDisk, path: &Path) -> Result<Option<File>, Error> {
+    let file = match File::open(path) {
+        Err(error) if error.kind() == io::ErrorKind::NotFound => return Ok(None),
+        file => file.at(path)?,
+    };
+    Ok((stamp(&file.metadata().at(path)?) == disk.stamp).then_some(file))
+}
+
+pub fn move_old(disk: &OldDisk, mut to: DiskPlace) -> Result<(), Error> {
+    let (from, file) = match (open_old(disk, &disk.renamed_path)?, &disk.path) {
+        (Some(file), _) => (&disk.renamed_path, file),
+        (None, path) => match open_old(disk, path)? {
+            Some(file) => (path, file),
+            None => return Ok(()),
+        },
+    };
+    if to == DiskPlace::Retired && is_locked(&file) {
+        tracing::warn!(disk = %disk.path.display(), "the old image of a migrated VM is left in \
+             place, because another VM has it open. The two VMs no longer share that disk");
+        to = DiskPlace::Original;
+    }
+    if to == DiskPlace::Retired && disk.is_unwanted {
+        // The path may be a symlink, which takes up no space.
+        let real = from.canonicalize().at(from)?;
+        return remove(from).and_then(|()| remove(&real));
+    }
+    if to == DiskPlace::Retired {
         // Not every file system has permissions, and the new name is what matters.
         let _ = file.set_permissions(Permissions::from_mode(0o400));
-        fs::rename(path, kept_as).at(path).and_then(|()| sync_dir_of(path))?;
     }
-    Ok(())
+    let path = if to == DiskPlace::Original { &disk.path } else { &disk.renamed_path };
+    match path.symlink_metadata() {
+        _ if path == from => Ok(()),
+        Ok(_) => Err(Error::Io(path.clone(), io::ErrorKind::AlreadyExists.into())),
+        Err(_) => fs::rename(from, path).at(path).and_then(|()| sync_dir_of(path)),
+    }
 }
 
 #[cfg(test)]
@@ -141,19 +153,24 @@ mod tests {
     #[test]
     fn a_later_file_at_the_path_of_a_retired_disk_is_left_alone() {
         let dir = tempfile::tempdir().unwrap();
-        let old = |name: &str, kept_as: Option<&str>| {
+        let old = |name: &str| {
             let path = dir.path().join(name);
             fs::write(&path, "").unwrap();
-            let stamp = stamp(&path.metadata().unwrap());
-            OldDisk { path, stamp, kept_as: kept_as.map(|name| dir.path().join(name)) }
+            let (stamp, renamed_path) =
+                (stamp(&path.metadata().unwrap()), path.with_extension("old"));
+            OldDisk { path, stamp, renamed_path, is_unwanted: name == "b" }
         };
-        let disks = [old("a", Some("a.old")), old("b", None)];
-        retire(&disks).unwrap();
-        assert_eq!(names(dir.path()), ["a.old"]);
+        let disks = [old("a"), old("b")];
+        let after_moving = |to| {
+            disks.iter().for_each(|disk| move_old(disk, to).unwrap());
+            names(dir.path())
+        };
+        assert_eq!(after_moving(DiskPlace::Renamed), ["a.old", "b.old"]);
+        assert_eq!(after_moving(DiskPlace::Original), ["a", "b"]);
+        assert_eq!(after_moving(DiskPlace::Retired), ["a.old"]);
         // A file's time of creation is only as fine as the kernel's tick.
         std::thread::sleep(std::time::Duration::from_millis(20));
-        let _ = (old("a", None), old("b", None));
-        retire(&disks).unwrap();
-        assert_eq!(names(dir.path()), ["a", "a.old", "b"]);
+        let _ = (old("a"), old("b"));
+        assert_eq!(after_moving(DiskPlace::Retired), ["a", "a.old", "b"]);
     }
 }

@@ -88,9 +88,9 @@ impl OutgoingDisks {
         for (_, DiskFile { path, role }, _) in &self.missing {
             let DiskRole::Writable(Ok(image)) = role else { continue };
             let metadata = path.metadata().at(path)?;
-            let kept_as = path.with_added_extension(format!("migrated-{}", &id[..8]));
+            let renamed_path = path.with_added_extension(format!("migrated-{}", &id[..8]));
             // Snapshots that are not copied exist nowhere else.
-            let kept_as = Some(kept_as).filter(|_| !deletes || image.has_snapshots);
+            let is_unwanted = deletes && !image.has_snapshots;
             if image.has_snapshots {
                 self.progress.warn(format!(
                     "the internal snapshots and bitmaps of {} are not copied, so its old image is \
@@ -99,7 +99,12 @@ impl OutgoingDisks {
                 ));
             }
             if metadata.is_file() {
-                old_disks.push(OldDisk { path: path.clone(), stamp: stamp(&metadata), kept_as });
+                old_disks.push(OldDisk {
+                    path: path.clone(),
+                    stamp: stamp(&metadata),
+                    renamed_path,
+                    is_unwanted,
+                });
             } else {
                 self.progress.warn(format!(
                     "this host's {} is out of date after the migration, and stays in place",
@@ -111,8 +116,11 @@ impl OutgoingDisks {
         let disks = self.missing.iter().filter(|(_, file, _)| file.role != DiskRole::Nvram);
         self.progress.update(|job| {
             job.copied_disks = disks.map(|(_, file, _)| name(&file.path)).collect();
-            job.old_disks =
-                old_disks.iter().filter_map(|it| it.kept_as.as_ref()).map(name).collect();
+            job.old_disks = old_disks
+                .iter()
+                .filter(|it| !it.is_unwanted)
+                .map(|it| name(&it.renamed_path))
+                .collect();
         });
         let has_read_only_images =
             self.missing.iter().any(|(_, it, _)| it.role == DiskRole::ReadOnly);

@@ -1,0 +1,188 @@
+//! A libvirt domain with private RAM, and one with a local disk, against `virsh migrate` over TLS.
+
+use std::fs;
+use std::process::Command;
+
+use yagura_testkit::{Image, Lab, Libvirt, Run, Virsh, build_client, eventually, unpack_qemu};
+
+use super::{GUEST_OVERHEAD_MIB, warm_up};
+use crate::bench::Args;
+use crate::bench::measurements::{Measurements, timed};
+use crate::bench::papers::Experiment;
+use crate::bench::results::Target::{self, RatioAtMost};
+use crate::bench::results::{MIB, MILLIS, Results, Sample, median};
+
+/// The options of `virsh migrate` that may make QEMU faster.
+const CHANNELS: [&str; 3] =
+    ["", "--parallel --parallel-connections 2", "--parallel --parallel-connections 4"];
+const DISK: &str = "<disk type='file'><driver type='qcow2'/><source file='/var/opt/disk'/><target dev='vda'/></disk>";
+
+const MAKE_CERTIFICATES: &str = "set -e; cd \"$0\"
+    key='-newkey ec -pkeyopt ec_paramgen_curve:P-256 -nodes'
+    openssl req -x509 $key -subj /CN=ca -keyout ca-key.pem -out ca-cert.pem
+    for end in server client; do
+        openssl req -x509 $key -subj /CN=localhost -CA ca-cert.pem -CAkey ca-key.pem \\
+            -addext basicConstraints=CA:FALSE -keyout $end-key.pem -out $end-cert.pem
+    done
+    chmod a+r *.pem";
+
+struct Bench<'a> {
+    lab: &'a Lab,
+    /// With their names. The domain runs on the first.
+    hosts: [(&'static str, Libvirt); 2],
+    measured: Measurements,
+}
+
+fn loopback_bytes() -> f64 {
+    fs::read_to_string("/sys/class/net/lo/statistics/tx_bytes").unwrap().trim().parse().unwrap()
+}
+
+impl Bench<'_> {
+    fn source(&self) -> &Libvirt {
+        &self.hosts[0].1
+    }
+
+    /// Runs a command that migrates the domain, and returns its output.
+    fn measure(&mut self, name: &str, mut command: Command) -> String {
+        let before = loopback_bytes();
+        let (output, seconds) = timed(|| command.ok());
+        self.measured.push(name, seconds);
+        self.measured.push(format!("{name} bytes"), loopback_bytes() - before);
+        self.hosts.swap(0, 1);
+        output
+    }
+
+    fn ours(&mut self, name: &str, options: &str) {
+        let [(from, _), (to, _)] = self.hosts;
+        let mut adopt = self.lab.yagura(&format!("--host {from} vm adopt bench"));
+        eventually("the domain is adopted", || adopt.start().finish().0.success());
+        let line = format!("--host {from} migrate bench --json --to {to} {options}");
+        let report = self.measure(name, self.lab.yagura(&line));
+        let report: serde_json::Value = serde_json::from_str(&report).unwrap();
+        self.measured
+            .push(format!("{name} downtime"), report["downtime_ms"].as_f64().unwrap() / 1e3);
+    }
+
+    fn stock(&mut self, name: &str, options: &str) {
+        // Yagura's default.
+        self.source().virsh("migrate-setmaxdowntime bench 50").ok();
+        let line = format!(
+            "migrate bench {} --live --unsafe --persistent --undefinesource --tls \
+             --migrateuri tcp://127.0.0.1 --listen-address 127.0.0.1 --tls-destination localhost {options}",
+            self.hosts[1].1.uri()
+        );
+        self.measure(name, self.source().virsh(&line));
+        let statistics = self.source().virsh("domjobinfo bench --completed --rawstats").ok();
+        for (key, part) in [("time_elapsed_net:", "alone"), ("downtime:", "downtime")] {
+            let millis = statistics.lines().find_map(|line| line.strip_prefix(key)).unwrap();
+            self.measured
+                .push(format!("{name} {part}"), millis.trim().parse::<f64>().unwrap() / 1e3);
+        }
+    }
+
+    /// Pairs one of our measurements with the best of QEMU's.
+    fn against(&self, ours: &str, stock: impl Iterator<Item = String>) -> Vec<Sample> {
+        let all = stock.map(|name| &self.measured[&name]);
+        Sample::pairs(
+            &self.measured[ours],
+            all.min_by(|a, b| median(a).total_cmp(&median(b))).unwrap(),
+        )
+    }
+}
+
+pub fn run(args: &Args, results: &mut Results) {
+    let lab = args.lab();
+    let client = build_client(lab.scratch()).program;
+    let mut image = Image::new(&lab, &format!("--kernel {} --with {client}", args.kernel));
+    // Under emulation, QEMU 7.2's own migration loses writes, and so could crash the guest.
+    let qemu = unpack_qemu("bookworm-backports", image.path("qemu").as_ref());
+    image.emulator = qemu.join("qemu-system-x86_64").display().to_string();
+    Command::new("sh").args(["-c", MAKE_CERTIFICATES, &image.path("")]).ok();
+    let hosts = ["a", "b"].map(|host| {
+        let mut libvirt = Libvirt::for_host(&lab, host, "");
+        libvirt.configure_qemu(&format!("migrate_tls_x509_cert_dir = {:?}", image.path("")));
+        (host, libvirt)
+    });
+    let mut bench = Bench { lab: &lab, hosts, measured: Measurements::default() };
+    results.accel = "tcg".into();
+    results.begin(Experiment::DefaultDomain);
+    private_ram(args, &mut bench, &image, results);
+    bench.source().virsh("destroy bench").ok();
+    bench.source().virsh("undefine bench").ok();
+    local_disk(args, &mut bench, &image, results);
+}
+
+fn private_ram(args: &Args, bench: &mut Bench, image: &Image, results: &mut Results) {
+    let memory = args.memory(2048, 640);
+    let used = memory * 1066 / 2048;
+    let freed = memory - used - GUEST_OVERHEAD_MIB.max(memory * GUEST_OVERHEAD_MIB / 2048);
+    let xml = image.xml("bench", "", "").replace(">320<", &format!(">{memory}<"));
+    bench.source().start("bench", &xml);
+    bench.source().domain("bench").sh(&format!("client keep {used}"));
+    // Our migration leaves the free pages behind.
+    let refill = |bench: &Bench| {
+        bench.source().domain("bench").sh(&format!("client spend {freed}"));
+        warm_up(memory);
+    };
+    let rounds = args.pick(5, 1);
+    // The first round warms up both sides.
+    for round in 0..=rounds {
+        eprintln!("measuring: round {round} of {rounds}");
+        if round == 1 {
+            bench.measured = Measurements::default();
+        }
+        for options in CHANNELS {
+            refill(bench);
+            bench.stock(&format!("QEMU {options}"), options);
+        }
+        refill(bench);
+        bench.ours("whole", "");
+        refill(bench);
+        bench.ours("split", "--keep 50% --replicas 1");
+        bench.ours("back", "");
+    }
+    for (name, unit, ours, part, target) in [
+        ("private RAM, whole", MILLIS, "whole", "", RatioAtMost(1.0)),
+        ("private RAM, whole, QEMU alone", MILLIS, "whole", " alone", RatioAtMost(1.0)),
+        ("private RAM, split", MILLIS, "split", "", RatioAtMost(1.0)),
+        ("private RAM, split, QEMU alone", MILLIS, "split", " alone", RatioAtMost(1.0)),
+        ("private RAM, bytes", MIB, "whole bytes", " bytes", RatioAtMost(0.6)),
+        ("private RAM, downtime", MILLIS, "whole downtime", " downtime", Target::None),
+    ] {
+        let stock = CHANNELS.iter().map(|options| format!("QEMU {options}{part}"));
+        results.add(name, unit, &bench.against(ours, stock)).target(target);
+    }
+}
+
+fn local_disk(args: &Args, bench: &mut Bench, image: &Image, results: &mut Results) {
+    let (data, rounds) = (args.pick(2048, 256), args.pick(5, 1));
+    let fill = format!(
+        "head -c {data}M /dev/urandom >raw; truncate -s 8G raw; qemu-img convert -O qcow2 raw disk; rm raw"
+    );
+    bench.source().storage.sh(&fill).ok();
+    bench.source().start("bench", &image.xml("bench", "", DISK));
+    let prepare = |bench: &Bench, script: &str| {
+        bench.hosts[1].1.storage.sh(&format!("rm -f disk*; {script}; sync")).ok();
+        bench.source().storage.sh("cat disk >/dev/null").ok();
+        warm_up(data);
+    };
+    for round in 1..=rounds {
+        eprintln!("measuring: round {round} of {rounds}");
+        // The sides take turns at going first, and so at each direction.
+        for is_ours in [round % 2 == 0, round % 2 == 1] {
+            if is_ours {
+                prepare(bench, "true");
+                bench.ours("disk", "");
+            } else {
+                prepare(bench, "qemu-img create -f qcow2 disk 8G");
+                bench.stock("mirror", "--copy-storage-all");
+            }
+        }
+    }
+    let samples = bench.measured.pairs("disk", "mirror");
+    results
+        .add(format!("a disk with {data} MiB of data"), MILLIS, &samples)
+        .target(RatioAtMost(1.1));
+    let samples = bench.measured.pairs("disk downtime", "mirror downtime");
+    results.add("its downtime", MILLIS, &samples);
+}
