@@ -52,8 +52,14 @@ pub struct Clock {
 impl Clock {
     pub fn new(pages: u64, budget: u64, random: bool) -> Self {
         let chunks = vec![Chunk::default(); pages.div_ceil(CHUNK) as usize];
-        let (soon, random) = ((budget / CHUNK / 2) as u32, random.then(fastrand::Rng::new));
-        Self { chunks, hand: 0, chosen: 0, soon, random }
+        let random = random.then(fastrand::Rng::new);
+        let mut clock = Self { chunks, hand: 0, chosen: 0, soon: 0, random };
+        clock.set_budget(budget);
+        clock
+    }
+
+    pub fn set_budget(&mut self, pages: u64) {
+        self.soon = (pages / CHUNK / 2) as u32;
     }
 
     pub fn add(&mut self, page: u64) {

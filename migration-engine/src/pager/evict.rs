@@ -45,7 +45,7 @@ impl Shared {
     fn next_victims(&self) -> Option<(Arc<Evictor>, Vec<u64>, Vec<u64>)> {
         let is_idle = |state: &mut State| {
             !state.stopping
-                && (state.eviction_suspended || state.occupied <= self.budget.eviction_threshold())
+                && (state.eviction_suspended || state.occupied <= state.budget.eviction_threshold())
         };
         let mut state =
             self.pressure.wait_while(self.state(), is_idle).unwrap_or_else(PoisonError::into_inner);
@@ -65,8 +65,8 @@ impl Shared {
                 .is_some_and(|run| page < run.end)
         };
 
-        let (State { clock, busy, .. }, mut victims) = (&mut *state, Vec::new());
-        clock.choose(&self.heat, self.budget.batch, |page| {
+        let (State { clock, busy, budget, .. }, mut victims) = (&mut *state, Vec::new());
+        clock.choose(&self.heat, budget.batch, |page| {
             let is_free = !busy.contains_key(&page) && !is_pinned(page);
             if is_free {
                 busy.insert(page, Busy::Evicting);

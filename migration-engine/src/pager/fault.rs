@@ -170,7 +170,7 @@ impl Shared {
                 continue;
             }
             let is_draining = state.draining.is_some();
-            let limit = if is_draining { self.budget.max_pages } else { self.budget.full() };
+            let limit = if is_draining { state.budget.max_pages } else { state.budget.full() };
             let has_room = state.may_exceed_budget() || state.occupied < limit;
             if has_room || self.table.status(page).is_resident() {
                 return Ok(state);
@@ -201,7 +201,7 @@ impl Shared {
         let room = if state.may_exceed_budget() {
             u64::MAX
         } else {
-            self.budget.full().saturating_sub(state.occupied)
+            state.budget.full().saturating_sub(state.occupied)
         };
         // During a stall, do not read ahead: a bad page among the others must not block this one.
         let window = if state.stalls.is_empty() { state.ahead.window(page).max(wanted) } else { 1 };
@@ -266,7 +266,7 @@ impl Shared {
         state.occupied -= left.end - left.start;
         run.for_each(|page| _ = state.busy.remove(&page));
         let (pressed, waiting) =
-            (state.occupied > self.budget.eviction_threshold(), !state.evicting);
+            (state.occupied > state.budget.eviction_threshold(), !state.evicting);
         drop(state);
         self.settled.notify_all();
         if pressed && waiting {

@@ -20,6 +20,7 @@ mod fault;
 mod handover;
 mod latency;
 mod replicate;
+mod resize;
 #[cfg(test)]
 mod system_tests;
 mod verify;
@@ -96,6 +97,11 @@ impl Budget {
     fn full(&self) -> u64 {
         self.max_pages.saturating_sub(self.batch)
     }
+
+    /// How many bytes tools may pin.
+    fn pin_limit(&self) -> u64 {
+        self.max_pages / 2 * PAGE as u64
+    }
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -116,6 +122,9 @@ struct Evictor {
 }
 
 struct State {
+    budget: Budget,
+    /// The budget that [`Pager::lower_keep`] is working towards.
+    target: Option<Budget>,
     busy: FxHashMap<u64, Busy>,
     clock: Clock,
     ahead: ReadAhead,
@@ -154,7 +163,6 @@ struct Shared {
     table: Table,
     keys: PageKeys,
     stores: Stores,
-    budget: Budget,
     heat: Heat,
     queue: fault::Queue,
     state: Mutex<State>,
@@ -254,6 +262,8 @@ impl Pager {
         let Parts { file, uffd, table, stores, threads } = parts;
         let (pages, budget) = (table.pages(), Budget::new(split.keep_bytes));
         let state = State {
+            budget,
+            target: None,
             busy: FxHashMap::default(),
             clock: Clock::new(pages, budget.max_pages, split.random_eviction),
             ahead: ReadAhead::default(),
@@ -289,7 +299,6 @@ impl Pager {
             uffd,
             table,
             stores,
-            budget,
         });
         prepare(&shared)?;
         shared.file.set_pager(Some(Arc::downgrade(&shared) as Weak<_>));
@@ -442,6 +451,7 @@ impl yagura_guest_ram::Pager for Shared {
     }
 
     fn pin_limit(&self) -> u64 {
-        self.budget.max_pages / 2 * PAGE as u64
+        let state = self.state();
+        state.target.unwrap_or(state.budget).pin_limit()
     }
 }

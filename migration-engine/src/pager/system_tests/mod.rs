@@ -1,6 +1,7 @@
 //! A real pager over this process's own mapping. It takes the right to use userfaultfd.
 
 mod replicas;
+mod resize;
 
 use std::os::fd::AsFd;
 use std::sync::atomic::{AtomicBool, AtomicU64, Ordering::Relaxed};

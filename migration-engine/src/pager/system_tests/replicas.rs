@@ -108,7 +108,7 @@ impl Guest {
         (0..PAGES).for_each(|page| self.word(page).store(value + page, Relaxed));
         eventually("all is at rest", || {
             let state = pager.shared.state();
-            !state.evicting && state.occupied <= pager.shared.budget.eviction_threshold()
+            !state.evicting && state.occupied <= state.budget.eviction_threshold()
         });
         is_replicated(pager);
     }
