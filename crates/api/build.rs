@@ -21,11 +21,15 @@ fn main() -> Result<(), Box<dyn std::error::Error>> {
         "Check",
         "Coverage",
         "Gap",
+        "Evacuation",
+        "Destination",
+        "EvacuatedVm",
     ];
     let builder = reported.into_iter().fold(tonic_prost_build::configure(), |builder, name| {
         builder.type_attribute(format!(".yagura.v1.{name}"), "#[derive(serde::Serialize)]")
     });
     let builder = builder.field_attribute(".yagura.v1.Proxy.tool_user_id", "#[serde(skip)]");
+    let builder = builder.field_attribute(".yagura.v1.EvacuatedVm.request", "#[serde(skip)]");
     let builder = builder.boxed(".yagura.peer.Request.request.offer");
     builder.compile_fds(protox::compile(["control.proto", "peer.proto"], ["proto"])?)?;
     Ok(())

@@ -9,7 +9,9 @@ mod demo;
 mod doctor;
 mod embedded;
 mod enrol;
+mod evacuate;
 mod inspect;
+mod keep;
 mod lab;
 mod log;
 mod manual;
@@ -84,6 +86,11 @@ enum Command {
     /// Live-migrate a VM to another host, optionally splitting its RAM between that host and page
     /// stores
     Migrate(Box<migrate::Migrate>),
+    /// Migrate every running VM and libvirt domain off this host, and split those that fit on no
+    /// destination
+    Evacuate(evacuate::Args),
+    /// Change how much of a split VM's RAM stays on this host, while the VM runs
+    Keep(keep::Args),
     /// Fetch all of a split VM's memory from its page stores back into the host's RAM
     Unsplit(migrate::Unsplit),
     /// List, wait for and cancel the daemon's background jobs, such as migrations
@@ -180,6 +187,8 @@ fn run(Cli { host, json, command }: Cli) -> Result<ExitCode> {
         Command::Mem(target) => block_on(inspect::mem(target, &run_dir()?, format))?,
         Command::Dmesg(target) => block_on(inspect::dmesg(target, &run_dir()?, format))?,
         Command::Migrate(args) => block_on(migrate::migrate(*args, &run_dir()?, format))?,
+        Command::Evacuate(args) => block_on(evacuate::run(args, &run_dir()?, format))?,
+        Command::Keep(args) => block_on(keep::run(args, &run_dir()?, format))?,
         Command::Unsplit(args) => block_on(migrate::unsplit(args, &run_dir()?, format))?,
         Command::Job(command) => block_on(migrate::job(command, &run_dir()?, format))?,
         Command::Sched(command) => block_on(sched::run(command, &run_dir()?, format))?,

@@ -5,6 +5,7 @@
 #![forbid(unsafe_code)]
 
 mod domain;
+mod listing;
 mod memory_xml;
 mod migrate;
 mod rpc;
@@ -16,6 +17,7 @@ use std::io;
 use std::path::PathBuf;
 
 pub use domain::{Domain, DomainRef, Hypervisor, MonitorNotice, State};
+pub use listing::DomainMemory;
 pub use memory_xml::MemoryXml;
 pub use migrate::{IncomingMigration, MigrationParams};
 pub use uri::Uri;

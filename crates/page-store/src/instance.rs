@@ -29,7 +29,7 @@ fn our_boot_id() -> Option<String> {
 }
 
 impl Machine {
-    pub(crate) fn local() -> Self {
+    pub fn local() -> Self {
         Self { boot_id: our_boot_id(), addresses: Vec::new() }
     }
 

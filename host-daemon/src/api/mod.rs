@@ -5,6 +5,7 @@ mod access;
 mod console;
 pub mod daemon;
 pub mod metrics;
+mod migrate;
 pub mod peer_listener;
 pub mod service;
 pub mod sockets;

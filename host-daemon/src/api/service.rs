@@ -4,22 +4,21 @@ use std::path::Path;
 use std::sync::Arc;
 use std::time::Duration;
 
-use tokio::task::{block_in_place, spawn_blocking};
+use tokio::task::spawn_blocking;
 use tokio_stream::wrappers::ReceiverStream;
 use tonic::{Request, Response, Status, Streaming};
 use yagura_api::control_server::Control;
 use yagura_api::*;
 use yagura_vmm::spec::VmSpec;
 
-use super::console;
+use super::{console, migrate};
 use crate::api::access::Caller;
 use crate::api::daemon::Daemon;
 use crate::features::doctor::{self, RunningDaemon};
-use crate::features::migration::{self, stores};
+use crate::features::migration::{self, evacuation, keep, stores};
 use crate::features::scheduling::Applied;
 use crate::features::tools::clocks;
 use crate::features::{inspect, watch};
-use crate::host::config::Config;
 use crate::host::error::Error;
 use crate::host::grants::Level;
 use crate::host::users::Role;
@@ -297,33 +296,36 @@ impl Control for Service {
     }
 
     async fn migrate(&self, request: Request<MigrateRequest>) -> Reply<Job> {
-        let ((caller, request), registry) = (caller_and_message(request)?, self.0.registry.clone());
-        let (config, what) = (&registry.config, describe_migration(&request, &registry.config));
-        let is_unrestricted = config.hosts.get().contains_key(&request.to)
-            && request.stores.iter().all(|store| config.stores.get().contains_key(store))
-            && matches!(&*request.protect, "" | "all");
-        if !is_unrestricted {
-            caller.restrict_to_operator(
-                &request.name,
-                &what,
-                "with a host or store that is not in the config, or without --protect all",
-            )?;
-        }
-        let vm = self.vm_to_change(&caller, &request.name, &what)?;
-        // It reads the programs that a policy names.
-        let options = block_in_place(|| {
-            migration::MigrateOptions::new(request, &registry.config, &vm.record())
-        })?;
-        if let Some(split) = &vm.record().split {
-            let mut new = options.stores.iter().skip(split.stores.len());
-            new.try_for_each(|address| stores::check_no_pending_delete(&registry, split, address))?;
-        }
-        let kind = if options.dry_run { "dry-run" } else { "migrate" }.into();
-        let job =
-            Job { kind, vm: vm.name().into(), to: Some(options.host.clone()), ..Job::default() };
-        let host = self.0.migrations.clone();
-        let migrate = move |progress: &_| migration::migrate(&host, vm, &options, progress);
-        Ok(registry.jobs.start(job, migrate)?.into())
+        let (caller, request) = caller_and_message(request)?;
+        Ok(detached(migrate::start(self.0.clone(), caller, request)).await?.into())
+    }
+
+    async fn plan_evacuation(&self, request: Request<PlanEvacuationRequest>) -> Reply<Evacuation> {
+        let (caller, request) = caller_and_message(request)?;
+        let dry_run = if request.dry_run { " --dry-run" } else { "" };
+        caller.authorize_operator(
+            None,
+            &format!("evacuate --to {}{dry_run}", request.to.join(" ")),
+        )?;
+        Ok(evacuation::plan(&self.0.registry, request).await?.into())
+    }
+
+    async fn list_running_vms(
+        &self,
+        request: Request<ListRunningVmsRequest>,
+    ) -> Reply<ListRunningVmsResponse> {
+        caller_and_message(request)?.0.require_operator("evacuate")?;
+        Ok(evacuation::remaining(&self.0.registry).await.into())
+    }
+
+    async fn set_keep(&self, request: Request<SetKeepRequest>) -> Reply<Job> {
+        let (caller, SetKeepRequest { name, keep }) = caller_and_message(request)?;
+        let keep = keep.ok_or_else(|| Status::invalid_argument("the request has no new limit"))?;
+        let what = match keep {
+            set_keep_request::Keep::KeepBytes(bytes) => format!("keep {bytes}"),
+            set_keep_request::Keep::KeepPercent(percent) => format!("keep {percent}%"),
+        };
+        Ok(keep::start(&self.0.registry, self.vm_to_change(&caller, &name, &what)?, keep)?.into())
     }
 
     async fn unsplit(&self, request: Request<UnsplitRequest>) -> Reply<Job> {
@@ -412,17 +414,4 @@ impl Control for Service {
         Ok(ReceiverStream::new(console::serve(self.0.registry.clone(), caller, input).await?)
             .into())
     }
-}
-
-/// Describes where a migration sends memory, and with what protection, for the audit log.
-fn describe_migration(request: &MigrateRequest, config: &Config) -> String {
-    let mut words = vec![format!("migrate --to {}", request.to)];
-    words.extend(request.keep.map(|keep| match keep {
-        migrate_request::Keep::KeepBytes(bytes) => format!("--keep {bytes}"),
-        migrate_request::Keep::KeepPercent(percent) => format!("--keep {percent}%"),
-    }));
-    words.extend(request.stores.iter().map(|it| format!("--store {}", config.store_name(it))));
-    words.extend((!request.protect.is_empty()).then(|| format!("--protect {}", request.protect)));
-    words.extend(request.dry_run.then(|| "--dry-run".into()));
-    words.join(" ")
 }

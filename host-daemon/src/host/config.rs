@@ -11,7 +11,7 @@ use nix::unistd::{Group, User};
 use rustix::process::geteuid;
 use serde::Deserialize;
 use yagura_api::identity::{self, Identity};
-use yagura_config::TimeSpan;
+use yagura_config::{Size, TimeSpan};
 use yagura_libvirt::Uri;
 use yagura_wire::endpoints::SYSTEM_RUN_DIR;
 
@@ -70,6 +70,8 @@ pub struct Config {
     pub(crate) release_timeout: Reloadable<TimeSpan>,
     /// How long each step of a switchover may take before the migration is rolled back.
     pub(crate) switchover_timeout: Reloadable<TimeSpan>,
+    /// The most memory that an evacuation or `yagura keep` may give to this host's VMs in total.
+    pub(crate) max_vm_memory: Reloadable<Option<Size>>,
     /// The address to listen on for incoming migrations. Without it, none is accepted.
     pub(crate) listen: Option<String>,
     /// The host's certificate file, from `yagura enrol`.
@@ -120,6 +122,7 @@ impl Default for Config {
             proxy_timeout: TimeSpan(Duration::from_secs(5)).into(),
             release_timeout: TimeSpan(Duration::from_secs(10)).into(),
             switchover_timeout: TimeSpan(Duration::from_secs(60)).into(),
+            max_vm_memory: Reloadable::default(),
             listen: None,
             identity: identity::SYSTEM_HOST.into(),
             pages_in_tls: Reloadable::default(),
@@ -179,6 +182,7 @@ impl Config {
         self.proxy_timeout.update_from(&new.proxy_timeout);
         self.release_timeout.update_from(&new.release_timeout);
         self.switchover_timeout.update_from(&new.switchover_timeout);
+        self.max_vm_memory.update_from(&new.max_vm_memory);
         self.pages_in_tls.update_from(&new.pages_in_tls);
         self.hosts.update_from(&new.hosts);
         self.stores.update_from(&new.stores);

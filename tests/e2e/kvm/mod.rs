@@ -3,6 +3,7 @@
 //! `cargo xtask test` runs only `operator_workflow`, and `cargo xtask test --kvm` runs them all.
 
 mod default_domains;
+mod evacuation;
 mod guests;
 mod hotplug;
 mod how_tos;

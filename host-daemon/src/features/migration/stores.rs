@@ -167,18 +167,19 @@ impl Feature for DrainedStores {
     }
 }
 
-fn require_stable_split(vm: &Vm) -> Result<(Arc<Pager>, Split), Error> {
-    let (record, refuse) = (vm.record(), |why| Error::Refused(format!("{}: {why}", vm.name())));
+/// `action` completes "cannot ..." in the error.
+pub fn require_stable_split(vm: &Vm, action: &str) -> Result<(Arc<Pager>, Split), Error> {
+    let refuse = |why| Error::Refused(format!("{}: cannot {action}: {why}", vm.name()));
+    let record = vm.record();
     if record.migration.is_some() {
         return Err(refuse(
-            "cannot change stores: the VM's previous migration has not finished yet. Bring the \
-             other host's daemon back. If that host has rebooted or is gone for good, see `yagura \
-             vm resolve --help`",
+            "the VM's previous migration has not finished yet. Bring the other host's daemon \
+             back. If that host has rebooted or is gone for good, see `yagura vm resolve --help`",
         ));
     }
-    vm.pager().zip(record.split.clone()).ok_or_else(|| {
-        refuse("cannot change stores: the VM is not split. Split it with `yagura migrate --keep`")
-    })
+    vm.pager()
+        .zip(record.split.clone())
+        .ok_or_else(|| refuse("the VM is not split. Split it with `yagura migrate --keep`"))
 }
 
 /// Adds a store to a split VM. If the VM already uses the store, only the number of replicas
@@ -193,7 +194,7 @@ pub fn add(
     // If this fails, the store is refused below.
     let _ = delete_drained(vm, address);
     let _guard = lock(&vm.subscriber::<StoreChanges>().0);
-    let (pager, mut split) = require_stable_split(vm)?;
+    let (pager, mut split) = require_stable_split(vm, "change stores")?;
     let is_new = !split.stores.iter().any(|store| store == address);
     let place = split.stores.iter().position(String::is_empty).unwrap_or(split.stores.len());
     if is_new {
@@ -274,7 +275,7 @@ pub fn drain_all(
 }
 
 fn drain(vm: &Vm, address: &str, replicas: Option<u32>, progress: &Progress) -> Result<(), Error> {
-    let (pager, split) = require_stable_split(vm)?;
+    let (pager, split) = require_stable_split(vm, "change stores")?;
     let Some(place) = split.stores.iter().position(|store| store == address) else { return Ok(()) };
     let (others, name) = (vm.record().stores().count() - 1, vm.name());
     if others == 0 {

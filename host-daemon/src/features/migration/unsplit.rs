@@ -4,8 +4,8 @@ use yagura_guest_ram::split_marker;
 use yagura_migration::protocol::{self, PendingDeletes};
 use yagura_migration::{Progress, Table};
 
+use super::capacity;
 use crate::host::error::{About, Error};
-use crate::host::preflight;
 use crate::vm::instance::Vm;
 use crate::vm::registry::Registry;
 
@@ -25,8 +25,10 @@ pub fn unsplit(registry: &Registry, vm: &Vm, progress: &Progress) -> Result<(), 
         )));
     }
     let more = record.spec.memory_bytes().saturating_sub(split.keep_bytes);
-    let reserved = if record.adopted.is_some() { 0 } else { registry.reserved() };
-    preflight::check_space(&record.ram_file, &record.spec, more, reserved)?;
+    match capacity::has_size_limit(&record.ram_file)? {
+        true => capacity::check_space(registry, &record, more)?,
+        false => capacity::check_memory(registry, &record, more)?,
+    }
     progress.phase("fetching");
     pager.unsplit(progress).about(vm.name())?;
     vm.paging.remove_pager();

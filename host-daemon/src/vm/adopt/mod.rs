@@ -5,7 +5,8 @@
 //! memory is read instead. Their resets cannot be deferred, since libvirt would take that for a
 //! power-off. Their consoles are left alone.
 
+pub mod domains;
 pub mod follow;
 mod request;
 
-pub use request::{find, forget, handle_request, name_of};
+pub use request::{adopt, find, forget, handle_request, name_of, undo};

@@ -108,11 +108,7 @@ pub async fn handle_request(
 }
 
 /// A VM that is already adopted is returned unchanged.
-pub(super) async fn adopt(
-    registry: &Arc<Registry>,
-    name: &str,
-    owner: Owner,
-) -> Result<Arc<Vm>, Error> {
+pub async fn adopt(registry: &Arc<Registry>, name: &str, owner: Owner) -> Result<Arc<Vm>, Error> {
     let _guard = registry.adopting.lock().await;
     if let Some(vm) = registry.adopted(&owner) {
         return registry.live(vm.name());
@@ -174,12 +170,12 @@ pub(super) async fn set_up_link_and_proxy(vm: &Arc<Vm>, more: AdoptOptions) -> R
 pub async fn forget(registry: Arc<Registry>, name: String) -> Result<Vec<String>, Error> {
     let (_guard, record) = (registry.adopting.lock().await, registry.record(&name)?);
     let refuse = |why: &str| Err(Error::Refused(format!("{name}: cannot forget the VM: {why}")));
-    let Some(adopted) = &record.adopted else {
+    if record.adopted.is_none() {
         return refuse(
             "it was not adopted, so no other program would manage it. `yagura vm stop` shuts it \
              down and removes it from the list, but keeps its disks",
         );
-    };
+    }
     if record.migration.is_some() || registry.jobs.is_busy(&name) {
         return refuse(
             "a migration or another job is in progress. Find it with `yagura job list`, and wait \
@@ -191,17 +187,23 @@ pub async fn forget(registry: Arc<Registry>, name: String) -> Result<Vec<String>
             "it is split, and would stall without the daemon. Run `yagura unsplit` first",
         );
     }
-    let mut warnings = Vec::new();
-    if let Ok(vm) = registry.live(&name) {
+    undo(&registry, &name).await
+}
+
+/// Like [`forget`], for a caller that knows that the VM is adopted, not split and not migrating.
+pub async fn undo(registry: &Registry, name: &str) -> Result<Vec<String>, Error> {
+    let (record, mut warnings) = (registry.record(name)?, Vec::new());
+    if let Ok(vm) = registry.live(name) {
         vm.announce(Intent::Forget).await?;
         vm.sessions.close("the VM is no longer adopted");
         vm.set_inhibited(Cause::Forgotten, true).await;
         vm.sessions.clean_up().await;
         warnings.extend(deliver::agent::stop_proxy(&vm).await.err().map(|error| error.to_string()));
-        if adopted.options.link && record.spec.link.kind == LinkKind::Serial {
+        let has_plugged = record.adopted.as_ref().is_some_and(|adopted| adopted.options.link);
+        if has_plugged && record.spec.link.kind == LinkKind::Serial {
             let unplugged = match vm.vmm.domain() {
-                Some(domain) => domain.unplug_link().await.about(&name),
-                None => vm.vmm.remove_link().await.about(&name),
+                Some(domain) => domain.unplug_link().await.about(name),
+                None => vm.vmm.remove_link().await.about(name),
             };
             warnings.extend(unplugged.err().map(|error| {
                 format!(
@@ -212,5 +214,5 @@ pub async fn forget(registry: Arc<Registry>, name: String) -> Result<Vec<String>
         }
         vm.vmm.end_drain().await;
     }
-    registry.release(&name).await.map(|()| warnings)
+    registry.release(name).await.map(|()| warnings)
 }
