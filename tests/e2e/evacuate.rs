@@ -60,23 +60,27 @@ fn old_host(lab: &Lab) -> String {
     address
 }
 
-/// `yagura` on host a, as a user who is no operator but has a full grant for every VM.
+/// A user and a group that a test gives a grant.
+const GRANTED: u32 = 61002;
+
+/// `yagura` on host a, as [`GRANTED`].
 fn with_grant(lab: &Lab, line: &str) -> Command {
-    const ID: u32 = 61002;
     let (run_dir, copy) =
         (yagura_wire::endpoints::lab_run_dir(&lab.dir(), "a"), lab.scratch().join("yagura"));
     if !copy.exists() {
-        let config = lab.dir().join("a/daemon.toml");
-        let grant = format!("[[grant]]\ngroup = '{ID}'\nvm = '.*'\naccess = 'full'\n");
-        fs::write(&config, fs::read_to_string(&config).unwrap() + &grant).unwrap();
-        lab.configure("a", "");
         for dir in run_dir.ancestors().take_while(|dir| dir.starts_with(lab.scratch())) {
             fs::set_permissions(dir, PermissionsExt::from_mode(0o755)).unwrap();
         }
         Command::new("cp").arg(YAGURA).arg(&copy).ok();
     }
     let mut command = Command::new(copy);
-    command.arg("--host").arg(run_dir).args(line.split(' ')).current_dir("/").uid(ID).gid(ID);
+    command
+        .arg("--host")
+        .arg(run_dir)
+        .args(line.split(' '))
+        .current_dir("/")
+        .uid(GRANTED)
+        .gid(GRANTED);
     command
 }
 
@@ -159,32 +163,41 @@ fn evacuation_goes_on_past_a_failure_and_continues_after_ctrl_c() {
 
     fs::rename(hidden, initrd).unwrap();
     lab.yagura("vm forget other").ok();
-    assert_contains(lab.yagura("evacuate --to b").ok(), "mail migrated to b");
+    // This job runs for as long as its destination neither answers nor closes the connection.
+    let silent = TcpListener::bind("127.0.0.1:0").unwrap();
+    lab.yagura(&format!("migrate mail --dry-run --detach --to {}", silent.local_addr().unwrap()))
+        .ok();
+    let mut last = lab.yagura("evacuate --to b").start();
+    last.expect("migrate whole (waits for job 4)");
+    drop(silent);
+    assert_contains(last.succeeds(), "mail migrated to b");
     assert_eq!((vms_on(&lab, "a"), vms_on(&lab, "b")), (json!([]), json!(["db", "mail", "web"])));
     guests.iter().for_each(Guest::record_migration);
     guests.iter().for_each(|guest| _ = verify_workload(guest));
 }
 
 #[test]
-fn domain_is_adopted_only_when_an_operator_migrates_it() {
-    const SHARED: &str =
-        "<memoryBacking><source type='file'/><access mode='shared'/></memoryBacking>";
+fn default_domain_is_adopted_only_when_an_operator_migrates_it_and_can_grow_afterwards() {
     let lab = new_lab();
     let image = Image::new(&lab, "");
-    let [mut a, b] = ["a", "b"].map(|host| Libvirt::for_host(&lab, host, "max_vm_memory = '1GiB'"));
-    a.start("web", &image.xml("web", SHARED, ""));
+    let [mut a, b] = ["a", "b"].map(|host| Libvirt::for_host(&lab, host, ""));
+    a.start("web", &image.xml("web", "", ""));
     fs::write(image.path("spare.xml"), image.xml("spare", "", "")).unwrap();
     a.virsh("define").arg(image.path("spare.xml")).ok();
 
     let plan = lab.yagura("evacuate --to b --dry-run").ok();
     assert_contains(&plan, "web  320 MiB  b   migrate whole");
     assert_contains(plan, "these domains are shut off, and stay on this host: spare");
+    let grant = format!("[[grant]]\ngroup = '{GRANTED}'\nvm = '.*'\naccess = 'full'");
+    lab.configure("a", &format!("max_vm_memory = '1GiB'\n{grant}"));
     let room = lab.yagura("--host b evacuate --to a --dry-run --json").json();
     assert_eq!(room["destinations"][0]["free_bytes"], (1024 - 320) * MIB);
     assert_contains(lab.yagura("migrate web --to b --dry-run").ok(), "web can be migrated to b");
     assert_contains(lab.yagura("migrate spare --to b").fails(), "shut off");
     assert_contains(lab.yagura("migrate typo --to b").fails(), "typo: no such VM");
     assert_contains(with_grant(&lab, "migrate web --to b").fails(), "web: no such VM");
+    let overwrite = "migrate web --to b --overwrite-disk /no/such/disk";
+    assert_contains(with_grant(&lab, overwrite).fails(), "no grant allows this");
     assert_contains(with_grant(&lab, "evacuate --to b").fails(), "no grant allows this");
     assert_eq!(vms_on(&lab, "a"), json!([]));
 
@@ -192,7 +205,19 @@ fn domain_is_adopted_only_when_an_operator_migrates_it() {
         assert_contains(lab.yagura("evacuate --to b").fails(), "domains may still be running");
     });
     eventually("libvirt has the domain again", || a.domain("web").state().starts_with("running"));
-    assert_contains(lab.yagura("evacuate --to b").ok(), "no VM is running on this host");
+    lab.configure("b", "max_vm_memory = '128MiB'");
+    let report = lab.yagura("evacuate --to b --overwrite-disk /no/such/disk --json").json();
+    assert_eq!(report["vms"][0]["action"], "split");
+    assert_contains(report["warnings"].to_string(), "no VM that leaves has this disk");
     assert_eq!((&*a.domain("web").state(), &*b.domain("web").sh("echo here")), ("", "here\n"));
     assert_contains(lab.log("a"), "what=\"vm adopt\" allowed=true");
+
+    // Its RAM is now a memfd, which has no size limit of its own.
+    for line in ["--host b keep web 50%", "--host b unsplit web"] {
+        lab.configure("b", "max_vm_memory = '128MiB'");
+        assert_contains(lab.yagura(line).fails(), "this host has room for only");
+        lab.configure("b", "");
+        lab.yagura(line).ok();
+    }
+    assert_eq!(b.domain("web").sh("echo here"), "here\n");
 }

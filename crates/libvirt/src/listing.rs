@@ -6,32 +6,34 @@ use roxmltree::Document;
 
 use crate::rpc::{Procedure, remote};
 use crate::xdr::Encoder;
-use crate::{DomainRef, Error, Hypervisor, Result};
+use crate::xml::child;
+use crate::{DomainRef, Error, Hypervisor, MemoryXml, Result};
 
 const GET_XML_DESC: Procedure = remote(14, "GetXmlDesc");
 const LIST_ALL_DOMAINS: Procedure = remote(273, "ListAllDomains");
 
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct DomainMemory {
     /// Including DIMMs, and whatever a balloon has taken.
     pub bytes: u64,
     pub has_huge_pages: bool,
-    pub is_locked: bool,
 }
 
 impl DomainMemory {
     fn parse(xml: &str) -> Option<Self> {
         let document = Document::parse(xml).ok()?;
-        let child = |name| document.root_element().children().find(|node| node.has_tag_name(name));
-        let has_backing = |name| {
-            child("memoryBacking").is_some_and(|all| all.children().any(|it| it.has_tag_name(name)))
-        };
-        Some(Self {
-            // libvirt always reports it in KiB.
-            bytes: child("memory")?.text()?.trim().parse::<u64>().ok()?.checked_mul(1024)?,
-            has_huge_pages: has_backing("hugepages"),
-            is_locked: has_backing("locked"),
-        })
+        let root = document.root_element();
+        // libvirt always reports it in KiB.
+        let kib: u64 = child(root, "memory")?.text()?.trim().parse().ok()?;
+        let huge_pages = child(root, "memoryBacking").and_then(|it| child(it, "hugepages"));
+        Some(Self { bytes: kib.checked_mul(1024)?, has_huge_pages: huge_pages.is_some() })
+    }
+}
+
+impl MemoryXml {
+    pub fn has_huge_pages(&self) -> bool {
+        let xml = self.apply("<domain><name/><memory>0</memory></domain>").unwrap_or_default();
+        DomainMemory::parse(&xml).is_some_and(|memory| memory.has_huge_pages)
     }
 }
 
@@ -78,8 +80,10 @@ mod tests {
     fn the_size_and_backing_of_the_whole_domain_are_parsed() {
         let xml = "<domain><memory unit='KiB'>2048</memory><memoryBacking><hugepages/>\
             </memoryBacking><devices><memory model='dimm'/></devices></domain>";
-        let expected = DomainMemory { bytes: 2 << 20, has_huge_pages: true, is_locked: false };
+        let expected = DomainMemory { bytes: 2 << 20, has_huge_pages: true };
         assert_eq!(DomainMemory::parse(xml), Some(expected));
         assert_eq!(DomainMemory::parse("<domain/>"), None);
+        assert!(MemoryXml::of(xml).unwrap().has_huge_pages());
+        assert!(!MemoryXml::default().has_huge_pages());
     }
 }

@@ -55,6 +55,9 @@ fn authorize(caller: &Caller, config: &Config, request: &MigrateRequest) -> Resu
     let is_unrestricted = config.hosts.get().contains_key(&request.to)
         && request.stores.iter().all(|store| config.stores.get().contains_key(store))
         && matches!(&*request.protect, "" | "all");
+    if !request.overwrite_disks.is_empty() {
+        caller.restrict_to_operator(&request.name, &what, "which overwrites a block device")?;
+    }
     if !is_unrestricted {
         caller.restrict_to_operator(
             &request.name,
@@ -75,6 +78,7 @@ fn describe(request: &MigrateRequest, config: &Config) -> String {
     words.extend(request.stores.iter().map(|it| format!("--store {}", config.store_name(it))));
     words.extend((!request.protect.is_empty()).then(|| format!("--protect {}", request.protect)));
     words.extend(request.delete_old_disks.then(|| "--delete-old-disks".into()));
+    words.extend(request.overwrite_disks.iter().map(|path| format!("--overwrite-disk {path}")));
     words.extend(request.dry_run.then(|| "--dry-run".into()));
     words.join(" ")
 }

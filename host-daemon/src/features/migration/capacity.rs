@@ -25,10 +25,7 @@ pub fn of_this_host(registry: &Registry) -> Result<Capacity, Error> {
     let Running { vms, shut_off, problem } = block_on(running::list(registry));
     problem.map_or(Ok(()), Err)?;
     let (config, ram_dir) = (&registry.config, &registry.config.ram_dir);
-    let ram_dir_bytes = match has_size_limit(ram_dir)? {
-        true => yagura_guest_ram::free_bytes(ram_dir).at(ram_dir)?,
-        false => u64::MAX,
-    };
+    let ram_dir_bytes = yagura_guest_ram::free_bytes(ram_dir).at(ram_dir)?;
     Ok(Capacity {
         memory_bytes: free_memory(config, &vms)?,
         huge_page_bytes: free_huge_pages(),
@@ -52,9 +49,6 @@ pub fn has_size_limit(file: &Path) -> Result<bool, Error> {
 
 /// Refuses to let a VM's RAM file grow by `more` bytes if its file system lacks the space.
 pub fn check_space(registry: &Registry, record: &Record, more: u64) -> Result<(), Error> {
-    if !has_size_limit(&record.ram_file)? {
-        return Ok(());
-    }
     let reserved = if record.adopted.is_some() { 0 } else { registry.reserved() };
     preflight::check_space(&record.ram_file, &record.spec, more, reserved)
 }
@@ -131,7 +125,6 @@ mod tests {
             limit_bytes: limit * GIB,
             resident_bytes: resident * GIB,
             has_huge_pages,
-            is_locked: false,
             unadopted: None,
         }
     }

@@ -16,7 +16,6 @@ pub struct RunningVm {
     pub limit_bytes: u64,
     pub resident_bytes: u64,
     pub has_huge_pages: bool,
-    pub is_locked: bool,
     /// Set for a domain that is not adopted.
     pub unadopted: Option<DomainRef>,
 }
@@ -38,7 +37,7 @@ pub async fn list(registry: &Registry) -> Running {
     for vm in registry.list().into_iter().filter(|vm| vm.qemu_pid.is_some()) {
         let is_same = |(domain, _): &mut (DomainRef, _)| domain.uuid_text() == vm.uuid();
         let memory = running.extract_if(.., is_same).next().map(|(_, memory)| memory);
-        let DomainMemory { has_huge_pages, is_locked, .. } = memory.unwrap_or_default();
+        let has_huge_pages = memory.is_some_and(|memory| memory.has_huge_pages);
         let paging = vm.paging.unwrap_or_default();
         vms.push(RunningVm {
             name: vm.name,
@@ -46,11 +45,10 @@ pub async fn list(registry: &Registry) -> Running {
             limit_bytes: paging.keep_bytes.unwrap_or(vm.memory_bytes),
             resident_bytes: paging.resident_bytes,
             has_huge_pages,
-            is_locked,
             unadopted: None,
         });
     }
-    for (listed, DomainMemory { bytes, has_huge_pages, is_locked }) in running {
+    for (listed, DomainMemory { bytes, has_huge_pages }) in running {
         let (name, uri) = (name_of(&listed), registry.config.libvirt.clone());
         let process = examine::domain_process(&name, &Domain::new(uri, listed.clone()));
         vms.push(RunningVm {
@@ -59,7 +57,6 @@ pub async fn list(registry: &Registry) -> Running {
             limit_bytes: bytes,
             resident_bytes: process.map_or(0, |process| process.resident_bytes()),
             has_huge_pages,
-            is_locked,
             unadopted: Some(listed),
         });
     }

@@ -1,5 +1,6 @@
 //! Finds out, for each VM that runs on this host, whether it can be migrated and split.
 
+use std::path::PathBuf;
 use std::sync::Arc;
 
 use yagura_api::Job;
@@ -7,7 +8,8 @@ use yagura_migration::protocol::PendingMigration;
 
 use super::planner::Guest;
 use crate::features::migration::running::RunningVm;
-use crate::host::error::Error;
+use crate::host::error::{About, Error};
+use crate::vm::migration_method::Method;
 use crate::vm::qemu::examine;
 use crate::vm::record::{Owner, Record};
 use crate::vm::registry::Registry;
@@ -17,6 +19,7 @@ pub enum Candidate {
     Movable {
         guest: Guest,
         record: Arc<Record>,
+        disks: Vec<PathBuf>,
         job: Option<u64>,
     },
     /// This job is migrating it.
@@ -31,37 +34,45 @@ pub async fn examine(registry: Arc<Registry>, vm: RunningVm) -> Candidate {
         Some(job) if job.kind == "migrate" => return Candidate::Leaving(job.into()),
         job => job.map(|job| job.id),
     };
-    match check(&registry, &vm).await {
-        Ok((record, split_blocker)) => {
-            let domain = record.adopted.as_ref().and_then(|adopted| adopted.owner.domain());
-            let guest = Guest {
-                name: vm.name,
-                uuid: domain.map(|domain| domain.listed.uuid_text()),
-                memory: vm.memory_bytes,
-                has_huge_pages: vm.has_huge_pages,
-                keep: record.split.as_ref().map(|split| split.keep_bytes),
-                split_blocker,
-            };
-            Candidate::Movable { guest, record, job }
-        }
-        Err(error) => Candidate::Stuck(error.to_string()),
-    }
+    let (record, split_blocker, disks) = match check(&registry, &vm).await {
+        Ok(checked) => checked,
+        Err(error) => return Candidate::Stuck(error.to_string()),
+    };
+    let adopted = record.adopted.as_ref();
+    // A whole migration restores the backing that a split has replaced.
+    let before_split = adopted.and_then(|adopted| adopted.before_split.as_ref());
+    let guest = Guest {
+        name: vm.name,
+        uuid: adopted.and_then(|it| it.owner.domain()).map(|domain| domain.listed.uuid_text()),
+        memory: vm.memory_bytes,
+        has_huge_pages: before_split.map_or(vm.has_huge_pages, |it| it.xml.has_huge_pages()),
+        keep: record.split.as_ref().map(|split| split.keep_bytes),
+        split_blocker,
+    };
+    Candidate::Movable { guest, record, disks, job }
 }
 
-/// Returns the VM's record, and why it cannot be split. The migration itself checks more.
+/// Returns the VM's record, why it cannot be split, and its disks. The migration itself checks more.
 async fn check(
     registry: &Registry,
     vm: &RunningVm,
-) -> Result<(Arc<Record>, Option<String>), Error> {
+) -> Result<(Arc<Record>, Option<String>, Vec<PathBuf>), Error> {
     let (name, config) = (&vm.name, &registry.config);
     let refuse = |why: &str| Err(Error::CannotMigrate(name.clone(), why.into()));
-    let (record, live) = match vm.unadopted.clone() {
+    let (record, vmm, ram_file, _events) = match vm.unadopted.clone() {
         Some(domain) => {
             registry.check_name(name)?;
             let owner = Owner::Libvirt { uri: config.libvirt.clone(), domain };
-            (examine::examine(config, name, owner).await?.0.into(), None)
+            let (record, process) = examine::examine(config, name, owner).await?;
+            let ram_file = process.shared_file(record.spec.memory_bytes()).unwrap_or_default();
+            let (vmm, events) =
+                process.connect(record.endpoint(), &registry.dir(name)).await.about(name)?;
+            (Arc::new(record), vmm, ram_file, Some(events))
         }
-        None => registry.live(name).map(|live| (live.record(), Some(live)))?,
+        None => {
+            let live = registry.live(name)?;
+            (live.record(), live.vmm.clone(), live.record().ram_file.clone(), None)
+        }
     };
     if record.spec.is_opaque() {
         return Err(Error::Opaque(name.clone()));
@@ -82,18 +93,14 @@ async fn check(
             "a second copy of the VM has run and shares its stored pages. Run `yagura unsplit` first",
         );
     }
-    let inventory = match live {
-        Some(live) => live.vmm.inventory(&record.spec).await.ok(),
-        None => None,
-    };
+    let inventory = vmm.inventory(&record.spec).await.about(name)?;
+    let has_dimms =
+        record.adopted.is_some() && !vmm.hotplugged_memory().await.about(name)?.is_empty();
+    let method = Method::of(&record, &ram_file, &inventory, has_dimms)?;
     let doctor = |why: String| format!("{why}. See `yagura doctor {name}`");
-    let (migration_blocker, split_blocker) =
-        inventory.map(|it| (it.migration_blocker, it.split_blocker)).unwrap_or_default();
-    match migration_blocker {
-        Some(why) => refuse(&doctor(why)),
-        None => {
-            let locked = vm.is_locked.then(|| "its memory is locked".into());
-            Ok((record, split_blocker.or(locked).map(doctor)))
-        }
+    if let Some(why) = method.migration_obstacle {
+        return refuse(&doctor(why));
     }
+    let disks = inventory.disks.into_iter().map(|disk| disk.path).collect();
+    Ok((record, method.split_obstacle.map(doctor), disks))
 }

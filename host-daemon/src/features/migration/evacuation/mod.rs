@@ -7,6 +7,7 @@ mod candidates;
 mod peers;
 mod planner;
 
+use std::path::PathBuf;
 use std::sync::Arc;
 
 use tokio::task::block_in_place;
@@ -73,9 +74,9 @@ pub async fn plan(
     let mut movable = Vec::new();
     for (vm, candidate) in plan.vms.iter_mut().zip(candidates) {
         match candidate {
-            Candidate::Movable { guest, record, job } => {
+            Candidate::Movable { guest, record, disks, job } => {
                 vm.awaited_job = job;
-                movable.push((guest, (vm, record)));
+                movable.push((guest, (vm, record, disks)));
             }
             Candidate::Leaving(job) => {
                 // Its destination counts it only once it has started a QEMU for it.
@@ -95,8 +96,8 @@ pub async fn plan(
     let room: Vec<_> = stores.iter().map(|usable| usable.store).collect();
     let decisions = block_in_place(|| planner::plan(&guests, &hosts, &room, replicas));
     let context = Context { config, options: &options, hosts: &names, stores: &stores };
-    for ((vm, record), decision) in entries.into_iter().zip(decisions) {
-        block_in_place(|| context.apply(vm, &record, decision));
+    for ((vm, record, disks), decision) in entries.into_iter().zip(decisions) {
+        block_in_place(|| context.apply(vm, &record, &disks, decision));
     }
     plan.warnings.extend(context.warnings(&plan.vms));
     let staying = plan.vms.iter().filter(|vm| vm.problem.is_some());
@@ -155,8 +156,9 @@ struct Context<'a> {
 }
 
 impl Context<'_> {
-    fn apply(&self, vm: &mut EvacuatedVm, record: &Record, decision: Decision) {
+    fn apply(&self, vm: &mut EvacuatedVm, record: &Record, disks: &[PathBuf], decision: Decision) {
         let mut request = MigrateRequest { name: vm.name.clone(), ..self.options.clone() };
+        request.overwrite_disks.retain(|path| disks.contains(&path.into()));
         let (action, host) = match decision {
             Decision::Stay(why) => return stay(vm, why),
             Decision::Whole { host } => {
@@ -201,6 +203,12 @@ impl Context<'_> {
                     Size(vm.memory_bytes)
                 )
             }));
+        }
+        let requests = || vms.iter().flat_map(|vm| &vm.request);
+        for path in &self.options.overwrite_disks {
+            if requests().all(|request| !request.overwrite_disks.contains(path)) {
+                warnings.push(format!("--overwrite-disk {path}: no VM that leaves has this disk"));
+            }
         }
         for local in self.stores.iter().filter(|usable| usable.store.is_local) {
             let name = self.config.store_name(&local.address);

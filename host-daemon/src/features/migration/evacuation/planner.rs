@@ -25,6 +25,7 @@ pub struct Guest {
     /// Set for a libvirt domain. Any other VM needs space in the destination's `ram_dir`.
     pub uuid: Option<String>,
     pub memory: u64,
+    /// Whether it needs huge pages if it goes whole.
     pub has_huge_pages: bool,
     /// Its `--keep`, if it is split already. It then has stores of its own.
     pub keep: Option<u64>,
@@ -404,9 +405,9 @@ mod tests {
     #[test]
     fn a_vm_that_cannot_be_split_goes_whole_first() {
         let mut guests = guests(&[2, 8]);
-        guests[1].split_blocker = Some("its memory is locked".into());
+        guests[1].split_blocker = Some("it has a DIMM".into());
         assert_eq!(outline(&guests, &hosts(&[9.0])), "49% on 0, whole on 0");
-        assert_stays(&plan(&guests, &hosts(&[7.0]), &[], 2)[1], "split: its memory is locked");
+        assert_stays(&plan(&guests, &hosts(&[7.0]), &[], 2)[1], "split: it has a DIMM");
     }
 
     #[test]
