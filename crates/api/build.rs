@@ -31,6 +31,12 @@ fn main() -> Result<(), Box<dyn std::error::Error>> {
     let builder = builder.field_attribute(".yagura.v1.Proxy.tool_user_id", "#[serde(skip)]");
     let builder = builder.field_attribute(".yagura.v1.EvacuatedVm.request", "#[serde(skip)]");
     let builder = builder.boxed(".yagura.peer.Request.request.offer");
-    builder.compile_fds(protox::compile(["control.proto", "peer.proto"], ["proto"])?)?;
+    // The daemon stores these.
+    let builder = ["Members", "Member"].into_iter().fold(builder, |builder, name| {
+        let serde = "#[derive(serde::Serialize, serde::Deserialize)] #[serde(default)]";
+        builder.type_attribute(format!(".yagura.setup.{name}"), serde)
+    });
+    let files = ["control.proto", "peer.proto", "setup.proto"];
+    builder.compile_fds(protox::compile(files, ["proto"])?)?;
     Ok(())
 }

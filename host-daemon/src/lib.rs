@@ -8,7 +8,7 @@
 //! ```text
 //! run, keeper   the two programs
 //! api           the control service, access rules, sockets, metrics
-//! features      tools, inspect, migration, scheduling, watch, doctor; none imports another
+//! features      tools, inspect, migration, scheduling, watch, doctor, setup; none imports another
 //! vm            one VM and the registry: launch, adoption, the record, pauses, events
 //! host          config, errors, stored files, systemd
 //! ```
@@ -22,7 +22,7 @@ mod run;
 mod vm;
 
 pub use features::doctor::doctor;
-pub use features::inspect;
+pub use features::{inspect, setup};
 pub use host::commands::Commands;
 pub use host::config::Config;
 pub use host::error::Error;

@@ -31,6 +31,7 @@ mod rings;
 mod sandbox;
 mod sched;
 mod service;
+mod setup;
 mod slow;
 mod stores;
 mod switchover;

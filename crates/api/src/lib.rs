@@ -24,6 +24,10 @@ pub mod peer {
     include!(concat!(env!("OUT_DIR"), "/yagura.peer.rs"));
 }
 
+pub mod setup {
+    include!(concat!(env!("OUT_DIR"), "/yagura.setup.rs"));
+}
+
 pub type Client = control_client::ControlClient<Channel>;
 
 #[derive(Debug, thiserror::Error)]

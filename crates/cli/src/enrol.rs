@@ -4,7 +4,7 @@ use std::path::PathBuf;
 
 use anyhow::{Result, anyhow};
 use serde_json::json;
-use yagura_api::identity::{self, Role};
+use yagura_api::identity::{self, Register, Role};
 use yagura_lab::Lab;
 
 use crate::output::Format;
@@ -47,7 +47,7 @@ pub fn run(Args { name, store, out, authority }: Args, format: Format) -> Result
 
 #[derive(clap::Args)]
 pub struct Revoke {
-    /// Name of the host or page store, as given to `yagura enrol`
+    /// Name of the host or page store, as given to `yagura enrol` or shown by `yagura setup`
     name: String,
     /// Revoke all but the newest certificate issued to NAME, as after a renewal [default: revoke
     /// all]
@@ -60,11 +60,17 @@ pub struct Revoke {
 }
 
 pub fn revoke(Revoke { name, older, authority }: Revoke, format: Format) -> Result<()> {
-    let (list, count) = identity::revoke(&authority.unwrap_or_else(default_ca_file), &name, older)?;
-    let text = format!(
-        "certificates revoked: {count}. Copy {} to every host and page store, into the directory of its certificate file",
+    let authority = authority.unwrap_or_else(default_ca_file);
+    let (list, count) = identity::revoke(&authority, &name, older)?;
+    let mut text = format!(
+        "certificates revoked: {count}. Run `yagura setup` on every host that has joined. Copy {} \
+         to every other host and page store, into the directory of its certificate file",
         list.display()
     );
+    let store = yagura_daemon::setup::store_name(&name);
+    if !older && Register::read(&authority).is_ok_and(|register| register.has_valid(&store)) {
+        text += &format!("\nTo lock out the page store of {name} too, run `yagura revoke {store}`");
+    }
     format.report(&json!({ "name": name, "revoked": count, "path": list }), text)
 }
 

@@ -111,7 +111,8 @@ enum Command {
     /// on its host
     #[command(subcommand)]
     Store(store::Command),
-    /// Prepare this host for migration: its certificates, its page store and its list of other hosts
+    /// Prepare this host for migration: its certificates, its page store and its list of other
+    /// hosts. Run it on the first host, and then run the command that it prints on each other host
     Setup(setup::Args),
     /// Issue the certificate with which a host or page store authenticates to the others
     Enrol(enrol::Args),

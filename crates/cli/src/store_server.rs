@@ -12,7 +12,7 @@ use yagura_lab::Lab;
 use yagura_page_store::{Folder, PAGE};
 use yagura_wire::endpoints::dir_from_env;
 
-const MIN_CAPACITY: Size = Size(2 << 20);
+pub const MIN_CAPACITY: Size = Size(2 << 20);
 
 #[derive(clap::Args)]
 pub struct Args {

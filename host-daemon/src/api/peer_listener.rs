@@ -1,18 +1,21 @@
 //! The TCP listener for connections from other daemons.
 
 use std::net::TcpListener;
+use std::sync::Arc;
 use std::time::Duration;
 use std::{io, thread};
 
 use tokio::runtime::Handle;
-use yagura_api::channel;
+use yagura_api::channel::{self, Purpose};
 use yagura_api::identity::Identity;
 
 use crate::features::migration::Migrations;
+use crate::features::setup::Membership;
 use crate::host::config::Config;
 use crate::host::error::Error;
 
 pub struct PeerListener {
+    config: Arc<Config>,
     address: String,
     identity: Identity,
     /// `None` while the host does not have the address.
@@ -20,7 +23,7 @@ pub struct PeerListener {
 }
 
 impl PeerListener {
-    pub fn open(config: &Config, address: &str) -> Result<Self, Error> {
+    pub fn open(config: &Arc<Config>, address: &str) -> Result<Self, Error> {
         let listener = match TcpListener::bind(address) {
             // An interface that is down must not leave split VMs without their pager.
             Err(error) if error.kind() == io::ErrorKind::AddrNotAvailable => {
@@ -33,18 +36,24 @@ impl PeerListener {
             }
             bound => Some(bound.map_err(|error| Error::Listen(address.into(), error))?),
         };
-        Ok(Self { address: address.into(), identity: config.identity()?, listener })
+        let identity = config.identity()?;
+        Ok(Self { config: config.clone(), address: address.into(), identity, listener })
     }
 
     pub fn serve(mut self, migrations: Migrations) -> Result<(), Error> {
         let runtime = Handle::current();
-        let serve_connection = move |channel, peer| {
-            let _runtime = runtime.enter();
-            migrations.serve_peer(channel, peer);
+        let membership = Membership::start(self.config.clone(), self.identity.clone())?;
+        let serve_connection = move |channel, peer, purpose| match purpose {
+            Purpose::Migration => {
+                let _runtime = runtime.enter();
+                migrations.serve_peer(channel, peer);
+            }
+            Purpose::Join => membership.serve_join(channel, peer),
+            Purpose::Members => membership.receive_members(channel, peer),
         };
         let serve = move || loop {
             if let Some(listener) = &self.listener {
-                channel::serve(listener, &self.identity, serve_connection);
+                channel::serve_daemon(listener, &self.identity, serve_connection);
             }
             thread::sleep(Duration::from_secs(1));
             self.listener = TcpListener::bind(&self.address).ok();

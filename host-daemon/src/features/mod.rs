@@ -5,5 +5,6 @@ pub mod doctor;
 pub mod inspect;
 pub mod migration;
 pub mod scheduling;
+pub mod setup;
 pub mod tools;
 pub mod watch;

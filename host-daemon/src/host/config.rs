@@ -17,13 +17,14 @@ use yagura_wire::endpoints::SYSTEM_RUN_DIR;
 
 use crate::host::error::{Context, Error};
 use crate::host::grants::Grant;
+use crate::host::members::{self, Names};
 use crate::host::sync::lock;
 use crate::host::tool_config::{self, Tool};
 use crate::host::users::{self, Role};
 
 /// The subfolder of the state folder that contains the VMs.
 pub(crate) const VMS: &str = "vms";
-const SYSTEM_CONFIG: &str = "/etc/yagura/daemon.toml";
+pub(crate) const SYSTEM_CONFIG: &str = "/etc/yagura/daemon.toml";
 
 /// A setting that a reload can change.
 #[derive(Debug, Default, Deserialize)]
@@ -39,6 +40,10 @@ impl<T> From<T> for Reloadable<T> {
 impl<T> Reloadable<T> {
     pub fn get(&self) -> Arc<T> {
         lock(&self.0).clone()
+    }
+
+    fn set(&self, value: T) {
+        *lock(&self.0) = value.into();
     }
 
     fn update_from(&self, other: &Self) {
@@ -74,13 +79,16 @@ pub struct Config {
     pub(crate) max_vm_memory: Reloadable<Option<Size>>,
     /// The address to listen on for incoming migrations. Without it, none is accepted.
     pub(crate) listen: Option<String>,
-    /// The host's certificate file, from `yagura enrol`.
-    identity: PathBuf,
+    /// The host's certificate file, from `yagura setup` or `yagura enrol`.
+    pub(crate) identity: PathBuf,
     /// Whether pages travel inside TLS, on the connections that this daemon opens.
     pages_in_tls: Reloadable<bool>,
-    /// Names for addresses.
+    /// Names for addresses: those in the file, and those in the member list.
     pub(crate) hosts: Reloadable<BTreeMap<String, String>>,
     pub(crate) stores: Reloadable<BTreeMap<String, String>>,
+    /// The `hosts` and `stores` in the file.
+    #[serde(skip)]
+    pub(crate) written: Reloadable<Names>,
     /// Set by `yagura lab`: stores on one machine count as separate.
     pub(crate) lab: bool,
     pub(crate) libvirt: Uri,
@@ -128,6 +136,7 @@ impl Default for Config {
             pages_in_tls: Reloadable::default(),
             hosts: Reloadable::default(),
             stores: Reloadable::default(),
+            written: Reloadable::default(),
             lab: false,
             libvirt: Uri::default(),
             adopt_all: AdoptAll::No.into(),
@@ -161,6 +170,9 @@ impl Config {
             line: None,
             problem,
         })?;
+        let [hosts, stores] = [&config.hosts, &config.stores].map(|names| (*names.get()).clone());
+        config.written.set(Names { hosts, stores });
+        config.update_names();
         Ok(config)
     }
 
@@ -184,8 +196,8 @@ impl Config {
         self.switchover_timeout.update_from(&new.switchover_timeout);
         self.max_vm_memory.update_from(&new.max_vm_memory);
         self.pages_in_tls.update_from(&new.pages_in_tls);
-        self.hosts.update_from(&new.hosts);
-        self.stores.update_from(&new.stores);
+        self.written.update_from(&new.written);
+        self.update_names();
         self.adopt_all.update_from(&new.adopt_all);
         self.grants.update_from(&new.grants);
         self.tools.update_from(&new.tools);
@@ -197,6 +209,17 @@ impl Config {
             libvirt, metrics
         );
         Ok(fixed.into_iter().flatten().collect())
+    }
+
+    /// Sets `hosts` and `stores` from the file and the member list. An unreadable list is left out,
+    /// since it must not keep the daemon from paging. The daemon's check of the list reports it.
+    pub(crate) fn update_names(&self) {
+        static UPDATE: Mutex<()> = Mutex::new(());
+        let _one_at_a_time = lock(&UPDATE);
+        let list = members::load(&self.state_dir).ok().flatten().unwrap_or_default();
+        let Names { hosts, stores } = (*self.written.get()).clone().with(&list);
+        self.hosts.set(hosts);
+        self.stores.set(stores);
     }
 
     pub(crate) fn group_id(&self) -> Result<Option<u32>, Error> {

@@ -4,6 +4,7 @@ pub mod commands;
 pub mod config;
 pub mod error;
 pub mod grants;
+pub mod members;
 pub mod preflight;
 pub mod state_lock;
 pub mod stored;

@@ -29,19 +29,6 @@ pub struct KvmLab {
     pub has_nested_kvm: bool,
 }
 
-const CONFIG: &str = r#"
-listen = "0.0.0.0:7471"
-hosts.a = "192.0.2.1:7471"
-hosts.b = "192.0.2.2:7471"
-stores.s1 = "192.0.2.1:7472"
-stores.s2 = "192.0.2.2:7472"
-"#;
-
-/// What docs/libvirt.md asks of a host whose domains are to migrate.
-const SHARED_RAM: &str = r#"
-echo 'memory_backing_dir = "/dev/shm"' >>/etc/libvirt/qemu.conf
-systemctl try-restart libvirtd"#;
-
 impl KvmLab {
     /// One host, with the package installed and nothing configured.
     pub fn host(&self, release: Release) -> Host {
@@ -66,25 +53,13 @@ impl KvmLab {
         [a, b]
     }
 
-    /// Hosts `a` and `b`, set up for migration. Each also has a page store: `s1` and `s2`.
+    /// Hosts `a` and `b`, set up for migration. Their page stores are `a-store` and `b-store`.
     pub fn two_hosts(&self, release: Release) -> [Host; 2] {
         let [a, b] = self.two_hosts_without_yagura(release);
         on_both(&a, &b, |host| host.install_package(&self.package));
 
-        let enrol = "cd /etc/yagura; yagura enrol a --out host.pem; yagura enrol s1 --store --out store.pem
-            mkdir /tmp/b; yagura enrol b --out /tmp/b/host.pem; yagura enrol s2 --store --out /tmp/b/store.pem";
-        a.sh(enrol).ok();
-        let certificates = a.scratch().join("certificates.tar");
-        a.download("tar -cC /tmp/b host.pem store.pem", &certificates);
-        b.upload(&certificates, "tar -xC /etc/yagura");
-
-        on_both(&a, &b, |host| {
-            host.sh(&format!(
-                "echo '{CONFIG}' >>/etc/yagura/daemon.toml; {SHARED_RAM}
-                systemctl enable --now yagura-store; systemctl restart yagura"
-            ))
-            .ok();
-        });
+        let setup = a.yagura("setup --json").json();
+        b.yagura(&format!("setup --join {}", setup["token"].as_str().unwrap())).ok();
         [a, b]
     }
 }

@@ -12,6 +12,7 @@
 
 mod error;
 mod listener;
+mod setup;
 mod tunnel;
 
 use std::io::{self, BufReader, IoSlice, Read, Write};
@@ -25,7 +26,8 @@ use rustix::net::sockopt;
 use rustls::{AlertDescription, CertificateError, ClientConnection, Connection, ServerConnection};
 
 pub use self::error::Error;
-pub use self::listener::serve;
+pub use self::listener::{serve, serve_daemon};
+pub use self::setup::Purpose;
 use crate::gmac::{self, Gmac};
 use crate::identity::{Identity, Role};
 use crate::peer::Hello;

@@ -1,75 +1,133 @@
 //! The CA, which issues and revokes certificates.
 
-use std::collections::BTreeSet;
 use std::fs;
 use std::io::{self, Write};
-use std::os::unix::fs::OpenOptionsExt;
 use std::path::{Path, PathBuf};
 
+use prost::Message;
 use rcgen::{
     BasicConstraints, CertificateParams, CertificateRevocationListParams, DnType,
-    ExtendedKeyUsagePurpose, IsCa, Issuer, KeyIdMethod, KeyPair, KeyUsagePurpose,
-    RevokedCertParams, SerialNumber, date_time_ymd,
+    ExtendedKeyUsagePurpose, IsCa, Issuer, KeyIdMethod, KeyPair, KeyUsagePurpose, PublicKeyData,
+    RevokedCertParams, SerialNumber, SigningKey, date_time_ymd,
 };
 use yagura_config::atomic::{AtomicFile, Durability};
 
+use super::certificate::{Certificate, MEMBERS_LABEL};
+use super::register::{self, Register, serial_of};
 use super::{Cause, Error, REVOKED, Role, save};
+use crate::setup::{Members, SignedMembers};
+
+/// A CA, with its private key.
+pub struct Authority {
+    file: PathBuf,
+    issuer: Issuer<'static, KeyPair>,
+    /// Its certificate, as PEM.
+    pem: String,
+}
+
+/// An uncompressed P-256 point.
+struct PublicKey<'a>(&'a [u8]);
+
+impl PublicKeyData for PublicKey<'_> {
+    fn der_bytes(&self) -> &[u8] {
+        self.0
+    }
+
+    fn algorithm(&self) -> &'static rcgen::SignatureAlgorithm {
+        &rcgen::PKCS_ECDSA_P256_SHA256
+    }
+}
+
+impl Authority {
+    pub fn open(file: &Path) -> Result<Self, Error> {
+        let (issuer, pem) = load_ca(file).map_err(|cause| Error::Authority(file.into(), cause))?;
+        Ok(Self { file: file.into(), issuer, pem })
+    }
+
+    pub fn open_or_create(file: &Path) -> Result<Self, Error> {
+        if !file.exists() {
+            create_ca(file).map_err(|cause| Error::Authority(file.into(), cause))?;
+        }
+        Self::open(file)
+    }
+
+    fn error(&self, cause: impl Into<Cause>) -> Error {
+        Error::Authority(self.file.clone(), cause.into())
+    }
+
+    pub fn certificate(&self) -> Result<Certificate, Error> {
+        Certificate::from_pem(&self.pem).ok_or_else(|| self.error("its certificate is malformed"))
+    }
+
+    pub fn register(&self) -> Result<Register, Error> {
+        Register::read(&self.file).map_err(|error| self.error(error))
+    }
+
+    /// Makes `other` a part of the register, for a process that cannot write beside the CA's file.
+    pub fn include_register(&self, other: &Path) -> Result<(), Error> {
+        register::include(&self.file, other).map_err(|error| self.error(error))
+    }
+
+    /// Issues a certificate, and records it in `register`. Returns it and the CA's, as PEM.
+    pub fn issue(
+        &self,
+        name: &str,
+        role: Role,
+        public_key: &[u8],
+        register: &Path,
+    ) -> Result<String, Error> {
+        let issue = || -> Result<String, Cause> {
+            let serial = serial_of(public_key).ok_or("the public key is not a P-256 key")?;
+            let mut params = CertificateParams::new([role.dns_name().into()])?;
+            params.distinguished_name.push(DnType::CommonName, name);
+            params.extended_key_usages.push(ExtendedKeyUsagePurpose::ServerAuth);
+            params
+                .extended_key_usages
+                .extend((role == Role::Host).then_some(ExtendedKeyUsagePurpose::ClientAuth));
+            params.serial_number = Some(serial_number(serial));
+            let pem = params.signed_by(&PublicKey(public_key), &self.issuer)?.pem() + &self.pem;
+            register::append(register, "issued", &[serial], name)?;
+            Ok(pem)
+        };
+        issue().map_err(|cause| self.error(cause))
+    }
+
+    pub fn sign_members(&self, members: &Members) -> Result<SignedMembers, Error> {
+        let members = members.encode_to_vec();
+        let signature = self.issuer.key().sign(&[MEMBERS_LABEL, &members].concat());
+        Ok(SignedMembers { members, signature: signature.map_err(|error| self.error(error))? })
+    }
+
+    pub(super) fn private_key(&self) -> &[u8] {
+        self.issuer.key().serialized_der()
+    }
+}
 
 /// Issues a key and a certificate, as PEM. Creates the CA's file if it does not exist.
 pub fn enrol(ca_file: &Path, name: &str, role: Role) -> Result<String, Error> {
-    let issue = || -> Result<String, Cause> {
-        if !ca_file.exists() {
-            create_ca(ca_file)?;
-        }
-        let (issuer, certificate) = load_ca(ca_file)?;
-        let mut params = CertificateParams::new([role.dns_name().into()])?;
-        params.distinguished_name.push(DnType::CommonName, name);
-        params.extended_key_usages.push(ExtendedKeyUsagePurpose::ServerAuth);
-        params
-            .extended_key_usages
-            .extend((role == Role::Host).then_some(ExtendedKeyUsagePurpose::ClientAuth));
-        let key = new_key()?;
-        // A part of its public key, which is as good as random.
-        let serial =
-            key.public_key_raw()[1..16].iter().fold(1, |all, &byte| all << 8 | u128::from(byte));
-        params.serial_number = Some(serial_number(serial));
-        let pem = key.serialize_pem() + &params.signed_by(&key, &issuer)?.pem() + &certificate;
-        append_to_register(ca_file, &format!("issued {serial:x} {}\n", name.escape_default()))?;
-        Ok(pem)
-    };
-    issue().map_err(|cause| Error::Authority(ca_file.into(), cause))
+    let ca = Authority::open_or_create(ca_file)?;
+    let key = new_key().map_err(|error| ca.error(error))?;
+    register::copy_included(ca_file).map_err(|error| ca.error(error))?;
+    let certificates = ca.issue(name, role, key.public_key_raw(), &register::path(ca_file))?;
+    Ok(key.serialize_pem() + &certificates)
 }
 
 /// Revokes the certificates that were issued for a name, or all but the newest. Returns the path of
 /// the revocation list, and how many certificates of this name are revoked.
 pub fn revoke(ca_file: &Path, name: &str, keeps_newest: bool) -> Result<(PathBuf, usize), Error> {
     let revoke = || -> Result<_, Cause> {
-        let ((issuer, _), name) = (load_ca(ca_file)?, name.escape_default().to_string());
+        let (issuer, _) = load_ca(ca_file)?;
         let lock = fs::File::open(ca_file)?;
         lock.lock()?;
-        let serials = |verb: &str, only: Option<&str>| -> io::Result<Vec<u128>> {
-            let serial = |line: &str| {
-                let (serial, subject) = line.strip_prefix(verb)?.split_once(' ')?;
-                u128::from_str_radix(serial, 16)
-                    .ok()
-                    .filter(|_| only.is_none_or(|name| name == subject))
-            };
-            let bytes =
-                yagura_wire::file::read_up_to(&register_path(ca_file), super::MAX_LIST_BYTES)?;
-            Ok(String::from_utf8_lossy(&bytes).lines().filter_map(serial).collect())
-        };
-        let mut issued = serials("issued ", Some(&name))?;
+        let mut issued: Vec<_> = register::copy_included(ca_file)?.issued_to(name).collect();
         if issued.is_empty() {
-            return Err(Error::NotIssued(ca_file.into(), name.clone()).into());
+            let name = name.escape_default().to_string();
+            return Err(Error::NotIssued(ca_file.into(), name).into());
         }
         issued.truncate(issued.len() - usize::from(keeps_newest));
-        append_to_register(
-            ca_file,
-            &issued.iter().map(|serial| format!("revoked {serial:x} {name}\n")).collect::<String>(),
-        )?;
+        register::append(&register::path(ca_file), "revoked", &issued, name)?;
 
-        let (all, long_ago) =
-            (BTreeSet::from_iter(serials("revoked ", None)?), date_time_ymd(2000, 1, 1));
+        let (all, long_ago) = (Register::read(ca_file)?.revoked, date_time_ymd(2000, 1, 1));
         let entry = |&serial| RevokedCertParams {
             serial_number: serial_number(serial),
             revocation_time: long_ago,
@@ -96,24 +154,12 @@ pub fn revoke(ca_file: &Path, name: &str, keeps_newest: bool) -> Result<(PathBuf
 }
 
 /// As strong as the key exchange. P-384, the default, would add 100 ms to a migration's handshakes.
-fn new_key() -> Result<KeyPair, rcgen::Error> {
+pub(super) fn new_key() -> Result<KeyPair, rcgen::Error> {
     KeyPair::generate_for(&rcgen::PKCS_ECDSA_P256_SHA256)
 }
 
 fn serial_number(serial: u128) -> SerialNumber {
     SerialNumber::from_slice(&serial.to_be_bytes())
-}
-
-/// The register has a line for each certificate that was issued or revoked: which of the two, its
-/// serial number, and its name.
-fn register_path(ca_file: &Path) -> PathBuf {
-    ca_file.with_extension("register")
-}
-
-fn append_to_register(ca_file: &Path, lines: &str) -> io::Result<()> {
-    let mut file =
-        fs::File::options().append(true).create(true).mode(0o600).open(register_path(ca_file))?;
-    file.write_all(lines.as_bytes()).and_then(|()| file.sync_all())
 }
 
 /// Returns the CA, and its certificate as PEM.

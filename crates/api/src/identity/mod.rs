@@ -6,6 +6,9 @@
 //! once.
 
 mod ca;
+mod certificate;
+mod register;
+mod token;
 
 use std::fs::DirBuilder;
 use std::io::{self, Write};
@@ -16,18 +19,21 @@ use std::sync::{Arc, Mutex, PoisonError};
 use rustls::client::WebPkiServerVerifier;
 use rustls::pki_types::pem::PemObject;
 use rustls::pki_types::{CertificateDer, CertificateRevocationListDer, PrivateKeyDer, ServerName};
-use rustls::server::WebPkiClientVerifier;
+use rustls::server::{ClientCertVerifierBuilder, WebPkiClientVerifier};
 use rustls::{ClientConfig, RootCertStore, ServerConfig};
 use yagura_config::atomic::{AtomicFile, Durability};
 
-pub use self::ca::{enrol, revoke};
+pub use self::ca::{Authority, enrol, revoke};
+pub use self::certificate::{Certificate, PendingKey};
+pub use self::register::Register;
+pub use self::token::{DamagedToken, SecretError};
 
 /// The default paths of the CA and of the certificate files.
 pub const SYSTEM_CA: &str = "/etc/yagura/authority.pem";
 pub const SYSTEM_HOST: &str = "/etc/yagura/host.pem";
 pub const SYSTEM_STORE: &str = "/etc/yagura/store.pem";
 /// The revocation list, in the same directory as the CA and as each certificate file.
-const REVOKED: &str = "revoked.pem";
+pub const REVOKED: &str = "revoked.pem";
 /// The size limit of the revocation list and the register, which take about 60 bytes for each
 /// certificate.
 const MAX_LIST_BYTES: u64 = 16 << 20;
@@ -38,8 +44,8 @@ type Cause = Box<dyn std::error::Error + Send + Sync>;
 pub enum Error {
     #[error(
         "cannot load the certificate file {0}: {1}. This user must be able to read it and any \
-         revoked.pem beside it. To create one, run `yagura enrol` (--store for a page store), on \
-         the machine that has the CA's authority.pem if there is a CA already"
+         revoked.pem beside it. To create one, run `yagura setup`. Or run `yagura enrol` (--store \
+         for a page store), on the machine that has the CA's authority.pem if there is a CA already"
     )]
     Identity(PathBuf, Cause),
     #[error(
@@ -58,6 +64,11 @@ pub enum Error {
          `yagura enrol`"
     )]
     NotIssued(PathBuf, String),
+    #[error(
+        "cannot create the certificate file {0}: {1}. Run the command as a user who can write to \
+         its directory, such as root"
+    )]
+    Create(PathBuf, Cause),
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -85,6 +96,10 @@ impl Role {
 pub(crate) struct Configs {
     pub client: Arc<ClientConfig>,
     pub server: Arc<ServerConfig>,
+    /// Also accepts a client that has no certificate yet.
+    pub join_server: Arc<ServerConfig>,
+    pub own: Certificate,
+    pub authority: Certificate,
 }
 
 /// The contents of a certificate file and of the revocation list beside it, which may be missing.
@@ -131,6 +146,15 @@ impl Identity {
         Self { bulk_in_tls, ..self }
     }
 
+    pub fn certificate(&self) -> Certificate {
+        self.current().own
+    }
+
+    /// The CA's certificate.
+    pub fn authority(&self) -> Certificate {
+        self.current().authority
+    }
+
     /// If the files are unusable, the last good configuration stays in force, since paging must
     /// continue.
     pub(crate) fn current(&self) -> Configs {
@@ -172,7 +196,7 @@ impl Configs {
             |_| "the file must contain its own certificate followed by the CA's certificate",
         )?;
         let mut roots = RootCertStore::empty();
-        roots.add(authority)?;
+        roots.add(authority.clone())?;
         #[allow(
             deprecated,
             reason = "ring has no post-quantum key exchange, as docs/protection.md says"
@@ -187,16 +211,25 @@ impl Configs {
             .with_protocol_versions(&versions)?
             .with_webpki_verifier(servers)
             .with_client_auth_cert(vec![own.clone()], key.clone_key())?;
-        let clients = WebPkiClientVerifier::builder_with_provider(roots, ring.clone())
-            .with_crls(lists)
-            .build()?;
-        let mut server = ServerConfig::builder_with_provider(ring)
-            .with_protocol_versions(&versions)?
-            .with_client_cert_verifier(clients)
-            .with_single_cert(vec![own], key)?;
-        // Every connection shows its certificate anew.
-        server.send_tls13_tickets = 0;
-        Ok(Self { client: client.into(), server: server.into() })
+        let clients =
+            WebPkiClientVerifier::builder_with_provider(roots, ring.clone()).with_crls(lists);
+        let server = |clients: ClientCertVerifierBuilder| -> Result<_, Cause> {
+            let mut server = ServerConfig::builder_with_provider(ring.clone())
+                .with_protocol_versions(&versions)?
+                .with_client_cert_verifier(clients.build()?)
+                .with_single_cert(vec![own.clone()], key.clone_key())?;
+            // Every connection shows its certificate anew.
+            server.send_tls13_tickets = 0;
+            Ok(Arc::new(server))
+        };
+        Ok(Self {
+            client: client.into(),
+            server: server(clients.clone())?,
+            join_server: server(clients.allow_unauthenticated())?,
+            own: Certificate::from_der(&own).ok_or("its certificate is malformed")?,
+            authority: Certificate::from_der(&authority)
+                .ok_or("the CA's certificate is malformed")?,
+        })
     }
 }
 

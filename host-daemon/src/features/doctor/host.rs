@@ -100,14 +100,14 @@ impl Host {
         let certificate = config.identity().err().map(|error| {
             Problem::new(
                 error,
-                "Create a certificate file with `yagura enrol NAME`, and install it at the \
-                 path set by `identity` in the daemon's config",
+                "Run `yagura setup` on the first host, and the command that it prints on each \
+                 other host",
             )
         });
         let not_listening = || {
             Problem::new(
                 "the daemon does not listen for incoming migrations",
-                "Add listen = \"0.0.0.0:7471\" to the daemon's config",
+                "Run `yagura setup`, or add listen = \"0.0.0.0:7471\" to the daemon's config",
             )
         };
         let device = File::options().read(true).write(true).open("/dev/userfaultfd");
@@ -138,7 +138,8 @@ impl Host {
         let stores = match config.stores.get().is_empty() {
             true => Verdict::No(Problem::new(
                 "no page store is configured",
-                "Run `yagura store serve` somewhere, and add stores.NAME = \"ADDRESS:PORT\" to the config",
+                "Run `yagura setup --store-capacity SIZE`. Or run `yagura store serve` somewhere, \
+                 and add stores.NAME = \"ADDRESS:PORT\" to the config",
             )),
             false => block_in_place(|| trials::stores(config)),
         };
