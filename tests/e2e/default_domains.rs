@@ -40,7 +40,6 @@ impl<'a> Hosts<'a> {
         self.a.start("web", &edit(self.image.xml("web", "", DISKS)));
         self.a.domain("web").sh("client spend 64; client churn 48 5000
             client scribble /dev/vda 4 5000; client scribble /dev/vdb 8 5000");
-        self.lab.yagura("vm adopt web").ok();
     }
 
     /// Checks that one copy is left, with intact memory and current disks.
@@ -69,6 +68,7 @@ impl<'a> Hosts<'a> {
     fn move_whole_split_and_back(&self, changes: &[&str]) {
         let (vm, before) = (self.lab.guest("web"), self.backing(&self.a, ""));
         let definition = self.backing(&self.a, "--inactive");
+        vm.yagura("vm adopt web").ok();
         vm.yagura("watch start web --period 500ms --stall 60s").ok();
         let report = vm.migrate("--delete-old-disks");
         assert!(

@@ -50,13 +50,15 @@ pub(crate) fn read(
 
 #[cfg(test)]
 mod tests {
+    use std::io::Read;
+
     use super::*;
 
     #[test]
     fn a_page_is_read_once_within_a_scope_and_anew_after_it() {
         let read_byte = |address, now: u8| {
             let mut byte = [0];
-            read(address, &mut byte, |buffer, _| Ok(buffer.fill(now))).unwrap();
+            read(address, &mut byte, |buffer, _| io::repeat(now).read_exact(buffer)).unwrap();
             byte[0]
         };
         let same_slot = SLOTS as u64 * PAGE;

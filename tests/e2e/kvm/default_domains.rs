@@ -20,7 +20,6 @@ pub fn start_workload<'a>(host: &'a Host, name: &'a str, options: &str) -> Domai
     let domain = host.virt_install(name, LOCAL_DISK, &format!("{options} {LOCAL_CD}"));
     install_client(&domain);
     domain.sh("client churn 16 200000; client scribble /root/data 2 500000");
-    host.yagura(&format!("vm adopt {name}")).ok(); // TEMP
     domain
 }
 

@@ -30,14 +30,14 @@ fn three_domains_are_evacuated_to_a_host_with_room_for_two() {
     });
     assert_eq!(column(&plan, "action"), json!(["whole", "whole", "split"]));
     // Two replicas need the store on host a as well.
-    crate::assert_contains(plan["warnings"].to_string(), "store s1 runs on this host");
+    crate::assert_contains(plan["warnings"].to_string(), "store a-store runs on this host");
     assert_eq!(a.yagura("vm list --json").json(), json!([]));
 
     step("the evacuation");
     let report =
         a.yagura("evacuate --to b --replicas 1 --downtime 2s --json").ok_within(3 * LONG_TIMEOUT);
     let report: Value = serde_json::from_str(&report).unwrap();
-    assert_eq!(column(&report, "stores"), json!([[], [], ["s2"]]));
+    assert_eq!(column(&report, "stores"), json!([[], [], ["b-store"]]));
     assert_eq!(report["remaining"], json!([]));
     let keep = NAMES.map(|name| b.show(name)["paging"]["keep_bytes"].take());
     assert_eq!(json!(keep), column(&plan, "keep_bytes"));

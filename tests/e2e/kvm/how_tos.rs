@@ -15,10 +15,10 @@ use std::{fs, thread};
 
 use yagura_testkit::{Host, Release, Run};
 
-use super::{LOCAL_DISK, LONG_TIMEOUT, SHARED_DISK, SMALL, kvm_lab, step};
+use super::{LOCAL_DISK, LONG_TIMEOUT, SMALL, kvm_lab, step};
 use crate::source_path;
 
-/// In the order in which they run. The last needs the shared RAM that the one before gives web.
+/// In the order in which they run. The last needs the shared RAM that a split gives web.
 const PAGES: [&str; 5] =
     ["first-steps", "monitor-vms", "scheduling-policy", "migrate-and-split", "guard-a-kernel"];
 
@@ -30,7 +30,7 @@ fn every_how_to_works_as_written() {
     let hosts = lab.two_hosts_without_yagura(Release::Debian13);
     let [a, b] = &hosts;
     step("booting two guests");
-    a.virt_install("web", SHARED_DISK, SMALL);
+    a.virt_install("web", LOCAL_DISK, SMALL);
     a.virt_install("batch", LOCAL_DISK, "--memory 256 --vcpus 1");
     allow_ssh(a, b);
     let package = lab.package.file_name().unwrap().display();

@@ -15,7 +15,7 @@ use crate::host::error::Error;
 use crate::vm::record::Record;
 
 const DEFAULT_DOWNTIME: Duration = Duration::from_millis(50);
-const DEFAULT_REPLICAS: u32 = 2;
+pub const DEFAULT_REPLICAS: u32 = 2;
 const MAX_STREAMS: usize = 64;
 const MIN_BANDWIDTH: u64 = 64 << 10;
 

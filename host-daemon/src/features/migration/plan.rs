@@ -3,8 +3,6 @@
 use std::sync::Arc;
 
 use yagura_api::peer::Offer;
-use yagura_config::Size;
-use yagura_guest_ram::PAGE;
 use yagura_migration::pager::{Budget, Split};
 use yagura_migration::policy::{ProcessSelector, Protect};
 use yagura_migration::protocol::Outgoing;
@@ -12,20 +10,17 @@ use yagura_migration::{Progress, Secret, Stores, random_name, send};
 use yagura_vmm::spec::{Link, LinkKind};
 use yagura_vmm::{Accel, DiskFile};
 
-use super::disks;
 use super::domain::{DomainOffer, OutgoingDomain};
 use super::migrating_vm::is_running;
 use super::options::MigrateOptions;
 use super::stores::{check_machines, warn_if_single_replica};
+use super::{disks, reservation};
 use crate::host::error::{About, Error};
 use crate::host::sync::block_on;
 use crate::host::{preflight, stores};
 use crate::vm::feature::{CarriedState, to_offered};
 use crate::vm::instance::Vm;
 use crate::vm::migration_method::Method;
-
-/// Extra space for replicas that are about to be deleted.
-const SLACK_PAGES: u64 = 4096;
 
 pub struct Plan {
     pub secret: Secret,
@@ -202,23 +197,15 @@ impl Storage {
         check_machines(vm.name(), &stores, least)?;
         let used =
             if record.spec.overcommit { estimate(vm)?.0 } else { record.spec.memory_bytes() };
-        let needed = (used / PAGE).saturating_sub(budget.eviction_threshold()) + SLACK_PAGES;
-        // No store needs more than one replica of each page.
-        let room: Vec<_> = room.into_iter().map(|room| room.min(needed)).collect();
         let count = split.stores.iter().filter(|address| !address.is_empty()).count();
-        let needed = needed * count.min(split.replicas as usize) as u64;
-        let total = room.iter().fold(0, |sum: u64, &room| sum.saturating_add(room));
-        if total < needed {
-            let (needed, total) = (Size(needed * PAGE), Size(total * PAGE));
-            let why = format!(
-                "the stores must hold up to {needed}, but only have room for {total}. Add \
-                 a --store, raise --keep, or lower --replicas"
-            );
-            return Err(Error::CannotMigrate(vm.name().into(), why));
-        }
-        let share = |&room| (u128::from(needed) * u128::from(room)).div_ceil(total.into()) as u64;
+        let pages = reservation::remote_pages(used, split.keep_bytes);
+        let shares = reservation::shares(pages, count.min(split.replicas as usize), &room);
+        let shares = shares.map_err(|error| {
+            let why = format!("{error}. Add a --store, raise --keep, or lower --replicas");
+            Error::CannotMigrate(vm.name().into(), why)
+        })?;
         let inherited = record.split.as_ref().map(|old| old.stores.len());
-        Ok(Self { stores, budget, shares: room.iter().map(share).collect(), instances, inherited })
+        Ok(Self { stores, budget, shares, instances, inherited })
     }
 }
 

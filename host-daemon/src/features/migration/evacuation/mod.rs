@@ -21,15 +21,13 @@ use yagura_config::Size;
 use self::candidates::Candidate;
 use self::peers::{Destination, UsableStore};
 use self::planner::{Decision, Guest, Host, Room, USEFUL_PERCENT};
+use super::options::DEFAULT_REPLICAS;
 use super::options::MigrateOptions;
 use super::running::{self, Running};
 use crate::host::config::Config;
 use crate::host::error::Error;
 use crate::vm::record::Record;
 use crate::vm::registry::Registry;
-
-/// As for `yagura migrate`.
-const DEFAULT_REPLICAS: u32 = 2;
 
 pub async fn remaining(registry: &Registry) -> ListRunningVmsResponse {
     let Running { vms, problem, .. } = running::list(registry).await;
