@@ -14,7 +14,7 @@ use std::time::Duration;
 
 use tokio::task::{JoinSet, spawn_blocking};
 use tokio::time::{Instant, sleep, timeout_at};
-use yagura_migration::protocol::{self, PendingMigration};
+use yagura_migration::protocol::{self, DiskPlace, OldDisk, PendingMigration};
 use yagura_vmm::{RunState, VmDir, Vmm};
 use yagura_wire::endpoints::STATE_LOCK;
 
@@ -85,7 +85,10 @@ async fn recover(dir: &VmDir, journal: MigrationJournal, deadline: Instant) -> R
 
     if let Some(pending) = record.migration.clone() {
         let (vmm, pauses, name) = (vmm.clone(), pauses.clone(), record.spec.name.clone());
-        let roll_back = move || {
+        let roll_back = move |disks: &[OldDisk]| {
+            disks
+                .iter()
+                .try_for_each(|disk| migration::move_old_disk(disk, DiskPlace::Original))?;
             let undo = async {
                 vmm.roll_back().await?;
                 pauses.resume(Reason::Migration).await

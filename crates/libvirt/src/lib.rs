@@ -8,6 +8,7 @@ mod domain;
 mod listing;
 mod memory_xml;
 mod migrate;
+mod pools;
 mod rpc;
 mod uri;
 mod xdr;

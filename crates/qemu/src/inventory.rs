@@ -1,6 +1,6 @@
 //! The devices and settings of a running VM that decide whether it can be migrated or split.
 
-use yagura_vmm::DeviceInventory;
+use yagura_vmm::{DeviceInventory, DiskFile, DiskRole};
 use yagura_wire::text::printable;
 
 use crate::commands::{self, Memdev, QueryNamedBlockNodes, Scalar};
@@ -122,10 +122,22 @@ impl Qmp {
         let preallocates = backends.iter().any(|b| b.share && b.prealloc);
         let setting = preallocates.then_some("prealloc=on").or(locks.then_some("mem-lock=on"));
 
+        let mut disks = disks(&nodes, &drives);
+        for DiskFile { role, .. } in &mut disks {
+            let DiskRole::Writable(Ok(image)) = role else { continue };
+            let drive = drives.iter().find(|drive| drive.inserted.node_name == image.node);
+            let path = drive.map_or("", |drive| &drive.qdev);
+            let shares = self.call(commands::QomGet { path, property: "share-rw" }).await;
+            if shares.is_ok_and(|shares| shares == Scalar::Bool(true)) {
+                *role =
+                    DiskRole::Writable(Err("it is shareable, so other VMs may write to it".into()));
+            }
+        }
+
         Ok(DeviceInventory {
             machine_type: machine.trim_end_matches("-machine").into(),
             version,
-            disks: disks(&nodes, &drives),
+            disks,
             balloon: devices.iter().any(|(_, kind)| kind.starts_with("virtio-balloon")),
             migration_blocker: obstacle.map(|why| printable(&why)),
             tracking_blocker: untrackable.map(|why| printable(&why)),

@@ -18,7 +18,8 @@ const ARGUMENTS: &str = "-S -nodefaults -display none -machine pc,accel=tcg,memo
     -object memory-backend-ram,id=dimm-ram,size=2M -device pc-dimm,memdev=dimm-ram,addr=0x100000000
     -object memory-backend-ram,id=mem-ram,size=4M -device virtio-mem-pci,memdev=mem-ram,memaddr=0x110000000
     -blockdev file,node-name=base,filename=base
-    -blockdev copy-on-read,node-name=top,file=base -device virtio-blk-pci,id=disk,drive=top
+    -blockdev raw,node-name=raw,file=base
+    -blockdev copy-on-read,node-name=top,file=raw -device virtio-blk-pci,id=disk,drive=top,share-rw=on
     -blockdev null-co,node-name=empty,read-only=on -device virtio-blk-pci,drive=empty";
 
 struct Qemu {
@@ -86,7 +87,8 @@ async fn queries_return_what_qemu_was_started_with() -> Result<(), Error> {
     assert_eq!((&*image.format, &*image.backing_image.unwrap().filename), ("copy-on-read", "base"));
     let inventory = qmp.device_inventory(&[]).await?;
     assert_eq!(inventory.machine_type, format!("pc-i440fx-{major}.{minor}"));
-    assert!(matches!(&inventory.disks[..], [DiskFile { role: DiskRole::Writable(_), .. }]));
+    let role = DiskRole::Writable(Err("it is shareable, so other VMs may write to it".into()));
+    assert_eq!(inventory.disks, [DiskFile { path: "base".into(), role }]);
     Ok(())
 }
 

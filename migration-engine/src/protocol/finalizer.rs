@@ -36,9 +36,9 @@ impl<H: Host> Finalizer<'_, H> {
         if self.entry.phase.interrupted() != SourcePhase::Aborted {
             return Ok(());
         }
-        self.host.move_disks(&self.entry.old_disks, DiskPlace::Original)?;
         // The VM's record may never have been marked as migrating, or the VM may have stopped.
         let Some(vm) = self.host.migrating_vm(&self.id)? else { return Ok(()) };
+        self.host.move_disks(&self.entry.old_disks, DiskPlace::Original)?;
         vm.cancel_outgoing()?;
         vm.resume()?;
         vm.restore_after_abort(self.entry.awaited)?;
@@ -49,8 +49,6 @@ impl<H: Host> Finalizer<'_, H> {
 
     /// Withdraws a commit, once it is known that the destination's copy will never run.
     pub fn withdraw_commit(&mut self) -> Result<()> {
-        // First, since the keeper resumes a VM in that phase.
-        self.host.move_disks(&self.entry.old_disks, DiskPlace::Original)?;
         self.enter(SourcePhase::Stopped).and_then(|()| self.roll_back())
     }
 
@@ -113,13 +111,7 @@ impl<H: Host> Finalizer<'_, H> {
             // A destination that never reached the point of waiting for a verdict discards its copy
             // by itself.
             Err(_) if !self.entry.awaited => (DestinationState::Dropped, None),
-            Err(error) => {
-                // The destination may be running, so a reboot must not start the VM here.
-                if self.entry.phase == SourcePhase::Committed {
-                    self.host.move_disks(&self.entry.old_disks, DiskPlace::Renamed)?;
-                }
-                return rolled_back.and(Err(error));
-            }
+            Err(error) => return rolled_back.and(Err(error)),
         };
         rolled_back.or_else(|_| self.roll_back())?;
 
@@ -161,10 +153,14 @@ impl<H: Host> Finalizer<'_, H> {
         if has_left {
             self.host.destroy_vm(&self.id)?;
         }
-        // In any other case, an operator may have gone on with this host's disks.
-        if state == DestinationState::Running && self.entry.phase != SourcePhase::Aborted {
-            self.host.move_disks(&self.entry.old_disks, DiskPlace::Retired)?;
-        }
+        let place = match (self.entry.phase, state) {
+            // An operator has gone on with this host's disks, or has given them up.
+            (SourcePhase::Aborted, DestinationState::Running) => None,
+            (_, DestinationState::Running) => Some(DiskPlace::Retired),
+            (SourcePhase::Committed | SourcePhase::Gone, _) => None,
+            _ => Some(DiskPlace::Original),
+        };
+        place.map_or(Ok(()), |place| self.host.move_disks(&self.entry.old_disks, place))?;
         self.entry.old_disks.clear();
         // If the phase is still `Stopped` or `Committed`, the VM has ended, and its pages were kept
         // because the outcome was in doubt.

@@ -39,8 +39,9 @@ pub trait Host: Background {
     fn define_vm(&self, id: &str) -> Result<()>;
 
     /// Deletes those of an entry's files that this migration has created, and no other VM has come to
-    /// use. It may be repeated.
-    fn discard_files(&self, id: &str, files: &[PathBuf]) -> Result<()>;
+    /// use. If the VM `was_ready`, an operator may have resumed it, so an image that has been written
+    /// since is only renamed. It may be repeated.
+    fn discard_files(&self, id: &str, files: &[PathBuf], was_ready: bool) -> Result<()>;
 
     /// Leaves an entry's files to the VM, after which [`Self::discard_files`] has no effect.
     fn keep_files(&self, id: &str, files: &[PathBuf]) -> Result<()>;

@@ -6,7 +6,7 @@ use super::deletion::delete_later;
 use super::error::Result;
 use super::finalizer::Finalizer;
 use super::host::Host;
-use super::journal::{Incoming, Journal, Outgoing, PendingDeletes, PendingMigration};
+use super::journal::{Incoming, Journal, OldDisk, Outgoing, PendingDeletes, PendingMigration};
 use super::phase::{DestinationPhase, SourcePhase};
 use super::verdict;
 
@@ -46,18 +46,19 @@ pub fn recover(host: &impl Host, unfinished: Unfinished) {
     }
 }
 
-/// For the keeper: if the daemon died between pausing a VM and the commit, has `roll_back` cancel
-/// the hypervisor's migration and resume the VM. The next daemon does the rest.
+/// For the keeper: if the daemon died between pausing a VM and the commit, has `roll_back` give
+/// the disks their names back, cancel the hypervisor's migration and resume the VM. The next daemon does
+/// the rest.
 pub fn roll_back_without_daemon(
     journal: &impl Journal,
     migration: &PendingMigration,
-    roll_back: impl FnOnce() -> Result<()>,
+    roll_back: impl FnOnce(&[OldDisk]) -> Result<()>,
 ) -> Result<()> {
     let PendingMigration::Out(id) = migration else { return Ok(()) };
     let Some(entry @ Outgoing { phase: SourcePhase::Stopped, .. }) = journal.load(id)? else {
         return Ok(());
     };
-    roll_back()?;
+    roll_back(&entry.old_disks)?;
     journal.save(id, &Outgoing { phase: entry.phase.interrupted(), ..entry })
 }
 

@@ -9,7 +9,7 @@ use yagura_api::peer::{Compare, DeviceState, Digests, ImageData, Load, Missing, 
 use super::background::retry;
 use super::error::{Error, Result};
 use super::finalizer::Finalizer;
-use super::host::{Host, MigratingVm};
+use super::host::{DiskPlace, Host, MigratingVm};
 use super::journal::{OldDisk, Outgoing};
 use super::link::{Link, receive_reply, send_request};
 use super::phase::SourcePhase;
@@ -40,8 +40,9 @@ pub struct OutgoingMigration<'a> {
 /// What follows from the disks that the destination lacks.
 pub struct Copies {
     pub old_disks: Vec<OldDisk>,
-    /// Whether the destination needs a base image or an ISO before it can start its hypervisor.
-    pub has_read_only_images: bool,
+    /// Whether the destination can start its hypervisor only once it has received a base image or an
+    /// ISO, or has overwritten a device.
+    pub needs_real_run: bool,
 }
 
 /// Sends one VM's disks, memory and devices. The methods are called in this order.
@@ -132,14 +133,17 @@ impl<H: Host> Source<'_, H> {
         transfer.prepare()?;
         let mut accepted = migration.await_acceptance(link, transfer)?;
         if let Reply::Missing(Missing { disks }) = accepted {
-            let Copies { old_disks, has_read_only_images } = transfer.plan_copies(&disks)?;
-            if migration.dry_run && has_read_only_images {
+            let Copies { old_disks, needs_real_run } = transfer.plan_copies(&disks)?;
+            if migration.dry_run && needs_real_run {
                 return transfer.estimate();
             }
             self.finalizer.entry.old_disks = old_disks;
             transfer.send_images(&mut |data| migration.send(link, Request::ImageData(data)))?;
             migration.send(link, Request::Flush(true))?;
             accepted = migration.reply_within(link, OFFER_TIMEOUT, AWAITED_START)?;
+        } else if offer.disks.iter().any(|disk| disk.overwrites) {
+            let why = "its release cannot copy disks. Upgrade Yagura there".into();
+            return Err(Error::Refused { host: migration.destination.into(), why });
         }
         if migration.dry_run {
             return transfer.estimate();
@@ -154,6 +158,8 @@ impl<H: Host> Source<'_, H> {
         self.journal_pause()?;
         let mut send = |piece| migration.send(link, Request::DeviceState(piece));
         let load = transfer.switch_over(accepted, &mut send)?;
+        // Once the destination can run, nothing may start from these, not even after a reboot.
+        self.finalizer.host.move_disks(&self.finalizer.entry.old_disks, DiskPlace::Renamed)?;
         migration
             .send(link, Request::Load(Load { resume: self.vm.has_recorded_pause(), ..load }))?;
         let awaited = "the destination to load the state of the devices";

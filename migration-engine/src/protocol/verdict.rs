@@ -85,7 +85,7 @@ fn enter_phase(
 
     if phase == DestinationPhase::Dropped {
         host.destroy_vm(id)?;
-        host.discard_files(id, &entry.files)?;
+        host.discard_files(id, &entry.files, is_awaited)?;
         if !is_awaited {
             host.journal().remove::<Incoming>(id);
         }

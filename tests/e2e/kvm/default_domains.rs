@@ -204,27 +204,45 @@ fn one_copy_runs_on_current_disks_after_any_fault_at_any_stage() {
 
 #[test]
 #[ignore = "run by `cargo xtask test --kvm`"]
-fn local_block_device_is_copied_only_on_request() {
+fn local_block_devices_are_copied_only_on_request_and_volumes_as_they_are() {
     let [a, b] = kvm_lab().two_hosts(Release::Debian13);
     make_disks(&[&a, &b]);
-    // Like logical volumes of the same name in each host's own volume group.
-    for host in [&a, &b] {
+    // Like logical volumes of the same names in each host's own volume group. Host b's are larger.
+    for (host, mib) in [(&a, 16), (&b, 20)] {
         host.sh(&format!(
-            "yes {0} | head -c 16M >/srv/volume; loop=$(losetup --find --show /srv/volume)
-            dmsetup create data --uuid LVM-{0} --table \"0 32768 linear $loop 0\"",
-            host.name
+            "for volume in raw qcow2; do
+                yes {0} | head -c {mib}M >/srv/$volume; loop=$(losetup --find --show /srv/$volume)
+                dmsetup create $volume --uuid LVM-{0}$volume --table \"0 {1} linear $loop 0\"
+            done
+            mkdir /srv/pool; virsh pool-create-as pool dir --target /srv/pool",
+            host.name,
+            mib << 11
         ))
         .ok();
     }
-    let domain = start_workload(&a, "web", "--memory 256 --vcpus 1");
-    a.virsh("attach-disk web /dev/mapper/data vdb --live").ok();
-    domain.sh("until [ -e /dev/vdb ]; do sleep 1; done; client scribble /dev/vdb 1 500000");
-    let refusal = a.yagura("migrate web --to b").start().finish_within(LONG_TIMEOUT).2;
-    assert_contains(refusal, "/dev/mapper/data is another device");
-    migrate(&a, "web", &b, "--downtime 2s --overwrite-disk /dev/mapper/data");
+    a.sh("qemu-img create -f qcow2 /dev/mapper/qcow2 8M; virsh vol-create-as pool data 8M").ok();
+    let disks = "--disk /dev/mapper/raw --disk /dev/mapper/qcow2,driver.type=qcow2 \
+        --disk type=volume,source.pool=pool,source.volume=data";
+    let domain = start_workload(&a, "web", &format!("--memory 256 --vcpus 1 {disks}"));
+    assert_contains(a.virsh("dumpxml web").ok(), "<disk type='volume'");
+    domain.sh("for disk in b c d; do client scribble /dev/vd$disk 1 1000000; done");
+    let refusal = |options: &str| {
+        a.yagura(&format!("migrate web --to b {options}")).start().finish_within(LONG_TIMEOUT).2
+    };
+    assert_contains(refusal(""), "is another device");
+
+    let overwrite = "--overwrite-disk /dev/mapper/raw --overwrite-disk /dev/mapper/qcow2";
+    migrate(&a, "web", &b, &format!("{overwrite} --dry-run"));
+    b.sh("cmp /dev/mapper/raw /dev/mapper/qcow2").ok();
+
+    step("a destination without enough memory");
+    let available = "$(awk '/MemAvailable/ { print $2 - 100000 }' /proc/meminfo)";
+    b.sh(&format!("mount -t tmpfs -o size=100% hog /mnt; fallocate -l {available}K /mnt/hog")).ok();
+    assert_contains(refusal(&format!("{overwrite} --keep 250M")), "the destination has only");
+    b.sh("umount /mnt").ok();
+
+    migrate(&a, "web", &b, &format!("{overwrite} --downtime 2s"));
     assert_runs_on(&b, &a, "web");
-    assert_eq!(
-        b.domain("web").sh("dd if=/dev/vdb bs=1M skip=15 iflag=direct status=none | uniq"),
-        "a\n"
-    );
+    let end = "dd if=/dev/vdb bs=1M skip=15 count=1 iflag=direct status=none | uniq";
+    assert_eq!(b.domain("web").sh(end), "a\n");
 }

@@ -69,8 +69,11 @@ impl Destination for Migrations {
         obstacle(config, offer, &spec, pages_in_ram_dir)?.map_or(Ok(()), |why| Err(refuse(why)))?;
         // Before any image is copied for nothing.
         self.registry.check_name(&spec.name)?;
+        domain
+            .iter()
+            .try_for_each(|it: &DomainOffer| it.check_memory(&spec.name, split.as_ref()))?;
         let (mut copies, mut missing) = (Vec::new(), BTreeMap::new());
-        for (index, disk) in (0..).zip(&offer.disks) {
+        for (index, disk) in (0..).zip(offer.disks.iter().chain(&offer.nvram)) {
             if disk.read_only_inode.is_some() {
                 disks::claim(disk.path.as_ref())?;
             }
@@ -188,6 +191,10 @@ impl Checked {
     fn start_hypervisor(&mut self) -> Result<(Arc<Vm>, Option<IncomingMigration>), Error> {
         let (registry, offer, spec) = (&self.host.registry, &self.offer, self.spec.clone());
         if let Some(domain) = self.domain.take() {
+            if !self.disks.missing().0.is_empty() {
+                let libvirt = Hypervisor::new(registry.config.libvirt.clone());
+                block_on(libvirt.refresh_pools_of(&domain.params.xml)).about(&spec.name)?;
+            }
             let (vm, incoming) =
                 block_on(domain.admit(registry, offer, spec, self.split.as_ref()))?;
             return Ok((vm, Some(incoming)));

@@ -1,11 +1,13 @@
 //! The parts of a migration that are specific to libvirt domains. Each host's own libvirt stops or
 //! starts its QEMU.
 
+use std::path::Path;
 use std::sync::Arc;
 
 use serde::{Deserialize, Serialize};
 use tokio::task::block_in_place;
 use yagura_api::peer::Offer;
+use yagura_config::Size;
 use yagura_libvirt::{Domain, IncomingMigration, MemoryXml, MigrationParams, State};
 use yagura_migration::pager::Split;
 use yagura_migration::protocol::{PendingMigration, START_TIMEOUT};
@@ -32,6 +34,9 @@ pub struct DomainOffer {
     options: AdoptOptions,
     #[serde(default)]
     before_split: Option<MemoryBacking>,
+    /// How much memory it takes up now, apart from huge pages.
+    #[serde(default)]
+    used_bytes: u64,
 }
 
 /// What the source needs to know of a domain besides its offer.
@@ -88,11 +93,33 @@ impl DomainOffer {
         }
         memory.pieces.iter_mut().for_each(|[address, ..]| *address = 0);
         let has_dimms = !vm.vmm.hotplugged_memory().await.about(name)?.is_empty();
+        let remote_bytes = vm.pager().map_or(0, |pager| pager.stats().remote_bytes);
+        let used_bytes = vm.report().paging.map_or(0, |it| it.resident_bytes) + remote_bytes;
+        let used_bytes = if params.xml.contains("<hugepages") { 0 } else { used_bytes };
         let is_loaded_by_stream = memory.unshared.is_some();
         Ok(Some((
-            Self { params, memory, options: adopted.options, before_split },
+            Self { params, memory, options: adopted.options, before_split, used_bytes },
             OutgoingDomain { xml, blocks, has_dimms, is_loaded_by_stream, changes },
         )))
+    }
+
+    /// Refuses a domain for which this host would have to kill a process. Like libvirt, it allows
+    /// overcommitment.
+    pub fn check_memory(&self, name: &str, split: Option<&Split>) -> Result<(), Error> {
+        let needed = split.map_or(self.used_bytes, |split| split.keep_bytes);
+        let (path, keys) = (Path::new("/proc/meminfo"), ["MemAvailable:", "SwapFree:"]);
+        let meminfo = std::fs::read_to_string(path).at(path)?;
+        let lines = meminfo.lines().filter(|line| keys.iter().any(|key| line.starts_with(key)));
+        let kib = lines.filter_map(|line| line.split_whitespace().nth(1)?.parse::<u64>().ok());
+        match kib.sum::<u64>() << 10 {
+            free if free < needed => Err(Error::Refused(format!(
+                "{name}: its memory needs {}, but the destination has only {} available. Pass a \
+                 smaller --keep, or free some memory there",
+                Size(needed),
+                Size(free)
+            ))),
+            _ => Ok(()),
+        }
     }
 
     /// Has libvirt start a QEMU that waits for the domain. That QEMU exits if the returned handle

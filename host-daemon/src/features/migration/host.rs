@@ -151,7 +151,10 @@ impl Host for Migrations {
         Ok(block_on(domain::define(&self.registry.config, &entry.record()))?)
     }
 
-    fn discard_files(&self, id: &str, files: &[PathBuf]) -> Result<()> {
+    fn discard_files(&self, id: &str, files: &[PathBuf], was_ready: bool) -> Result<()> {
+        if was_ready {
+            disks::rescue_written(id, files)?;
+        }
         Ok(disks::discard(id, files)?)
     }
 
@@ -160,7 +163,7 @@ impl Host for Migrations {
     }
 
     fn move_disks(&self, disks: &[OldDisk], to: DiskPlace) -> Result<()> {
-        Ok(disks.iter().try_for_each(|disk| disks::move_old(disk, to))?)
+        Ok(disks.iter().try_for_each(|disk| disks::move_old_disk(disk, to))?)
     }
 
     fn clear_migration_if_stopped(&self, id: &str) -> Result<()> {

@@ -23,6 +23,7 @@ mod switchover;
 mod unsplit;
 mod upgrade;
 
+pub use disks::move_old_disk;
 pub use host::Migrations;
 pub use options::MigrateOptions;
 pub use source::migrate;

@@ -8,7 +8,7 @@ use yagura_migration::policy::{ProcessSelector, Protect};
 use yagura_migration::protocol::Outgoing;
 use yagura_migration::{Progress, Secret, Stores, random_name, send};
 use yagura_vmm::spec::{Link, LinkKind};
-use yagura_vmm::{Accel, DiskFile};
+use yagura_vmm::{Accel, DiskFile, DiskRole};
 
 use super::domain::{DomainOffer, OutgoingDomain};
 use super::migrating_vm::is_running;
@@ -33,7 +33,7 @@ pub struct Plan {
     /// Whether the pages come from the hypervisor's own stream, and not from the RAM file.
     pub is_streamed: bool,
     pub misses_writes: bool,
-    /// In the order of the offer's disks.
+    /// In the order of the offer's disks and NVRAM.
     pub disks: Vec<DiskFile>,
 }
 
@@ -124,6 +124,10 @@ impl Plan {
                 .as_deref()
                 .is_none_or(|cpu| cpu.starts_with("host") || cpu.starts_with("max"));
 
+        let mut files = inventory.disks;
+        files.sort_by_key(|file| file.role == DiskRole::Nvram);
+        let mut disks = disks::describe_all(name, &files, &options.overwrite_disks)?;
+        let nvram = disks.split_off(files.partition_point(|file| file.role != DiskRole::Nvram));
         let offer = Offer {
             id: random_name(),
             spec: to_offered(&spec)?,
@@ -132,7 +136,8 @@ impl Plan {
             qemu_major: inventory.version.0,
             qemu_minor: inventory.version.1,
             cpu_flags: if follows_host { preflight::cpu_flags() } else { Vec::new() },
-            disks: disks::describe_all(name, &inventory.disks, &options.overwrite_disks)?,
+            disks,
+            nvram,
             secret: secret.0.into(),
             epoch,
             space,
@@ -148,7 +153,7 @@ impl Plan {
         domain
             .iter()
             .for_each(|domain| progress.update(|job| job.changes = domain.changes.clone()));
-        let (balloon, disks) = (inventory.balloon, inventory.disks);
+        let (balloon, disks) = (inventory.balloon, files);
         let plan = Self {
             secret,
             protect,

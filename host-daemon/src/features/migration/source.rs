@@ -259,8 +259,8 @@ impl Transfer for Source<'_> {
     }
 
     fn plan_copies(&mut self, missing: &[u32]) -> Result<Copies> {
-        let (all, progress) =
-            ((&self.plan.disks[..], &self.offer.disks[..]), self.progress.clone());
+        let offered = [&self.offer.disks[..], &self.offer.nvram].concat();
+        let (all, progress) = ((&self.plan.disks[..], &offered[..]), self.progress.clone());
         let disks = OutgoingDisks::new(missing, all, self.options.bandwidth, progress);
         let copies = disks.plan(&self.offer.id, self.options.delete_old_disks)?;
         let memory = self.vm.process.resident_bytes().min(self.vm.ram.size());

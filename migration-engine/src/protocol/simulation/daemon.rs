@@ -46,7 +46,9 @@ impl Daemon {
 
     pub fn run_keeper(self) {
         if let Some(migration) = self.call("start the keeper", |host| host.migration()) {
-            let _ = roll_back_without_daemon(&self, &migration, || {
+            let _ = roll_back_without_daemon(&self, &migration, |disks| {
+                self.call("find QEMU", |host| host.qemu().map(drop))?;
+                self.move_disks(disks, DiskPlace::Original)?;
                 world(|w| w.trace.push(Event::Outcome("the keeper rolled back")));
                 self.cancel_outgoing().and_then(|()| Ok(self.resume()?))
             });
@@ -173,7 +175,7 @@ impl Host for Daemon {
         Ok(())
     }
 
-    fn discard_files(&self, _: &str, files: &[PathBuf]) -> Result<()> {
+    fn discard_files(&self, _: &str, files: &[PathBuf], _: bool) -> Result<()> {
         for _ in files {
             self.call("discard the disk", |host| host.disk.take_if(|disk| disk.is_provisional));
         }

@@ -39,6 +39,8 @@ pub fn check_step(w: &World) -> Checked {
         };
         let mut all = w.hosts.iter().flat_map(|host| [host.disk, host.old_disk]);
         ensure(all.any(is_current), "no host has the current disk")?;
+        let can_boot_old_disk = history.destination_has_run && w.hosts[SOURCE].disk.is_some();
+        ensure(!can_boot_old_disk, "the old disk is in place after the destination has run")?;
         let is_stale = |host: usize| runs[host] && !is_current(w.hosts[host].disk);
         ensure(!is_stale(SOURCE) && !is_stale(DESTINATION), "a copy runs on an outdated disk")?;
     }

@@ -194,7 +194,7 @@ impl Transfer for Sender<'_> {
     }
 
     fn plan_copies(&mut self, _: &[u32]) -> Result<Copies> {
-        let copies = Copies { old_disks: vec![OldDisk::default()], has_read_only_images: true };
+        let copies = Copies { old_disks: vec![OldDisk::default()], needs_real_run: true };
         call(SOURCE, "plan the copies", |_| Ok(copies))
     }
 

@@ -117,6 +117,10 @@ fn device_id(metadata: &Metadata) -> Option<String> {
     };
     let partition = read(dir.join("partition"));
     let whole = if partition.is_some() { dir.parent()? } else { &dir };
+    // Another host may reach the same device by a single path.
+    let is_multipath = read(whole.join("dm/uuid")).is_some_and(|uuid| uuid.starts_with("mpath-"));
+    let first_path = || fs::read_dir(whole.join("slaves")).ok()?.next()?.ok();
+    let whole = if is_multipath { &first_path()?.path() } else { whole };
     let name = whole.file_name()?.to_str()?;
     let id = match LOCAL_DEVICES.iter().any(|kind| name.starts_with(kind)) {
         true => read("/proc/sys/kernel/random/boot_id".into())? + name,

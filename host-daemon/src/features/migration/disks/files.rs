@@ -9,6 +9,7 @@ use std::io;
 use std::os::unix::fs::{MetadataExt, PermissionsExt};
 use std::path::{Path, PathBuf};
 use std::sync::Mutex;
+use std::time::{Duration, UNIX_EPOCH};
 
 use yagura_migration::protocol::{DiskPlace, OldDisk};
 
@@ -59,6 +60,33 @@ pub fn discard(id: &str, files: &[PathBuf]) -> Result<(), Error> {
     Ok(())
 }
 
+/// Rounds the files' times of modification to whole seconds, so that a later write shows.
+pub(super) fn mark_complete(id: &str, files: &[PathBuf]) -> Result<(), Error> {
+    for hidden in files.iter().map(|path| hidden_name(path, id)).filter(|it| it.exists()) {
+        let file = File::open(&hidden).at(&hidden)?;
+        let seconds = Duration::from_secs(file.metadata().at(&hidden)?.mtime() as u64);
+        file.set_modified(UNIX_EPOCH + seconds).and_then(|()| file.sync_all()).at(&hidden)?;
+    }
+    Ok(())
+}
+
+/// Renames the files that were written after [`mark_complete`]. If there are any, it keeps the others
+/// too, since those may be their base images.
+pub fn rescue_written(id: &str, files: &[PathBuf]) -> Result<(), Error> {
+    let is_written = |path: &&PathBuf| {
+        is_same_file(path, &hidden_name(path, id))
+            && path.metadata().is_ok_and(|file| file.mtime_nsec() != 0)
+    };
+    let written: Vec<_> = files.iter().filter(is_written).collect();
+    for path in &written {
+        let renamed = path.with_added_extension(format!("unconfirmed-{id:.8}"));
+        fs::rename(path, &renamed).at(path)?;
+        tracing::warn!(disk = %renamed.display(), "an incoming VM has written to its disk although \
+             its migration was not committed. Delete this image unless you need those writes");
+    }
+    if written.is_empty() { Ok(()) } else { keep(id, files) }
+}
+
 pub fn keep(id: &str, files: &[PathBuf]) -> Result<(), Error> {
     files.iter().try_for_each(|path| remove(&hidden_name(path, id)))
 }
@@ -82,7 +110,7 @@ pub fn claim(path: &Path) -> Result<(), Error> {
 
 /// For [`OldDisk::stamp`]. The number of an inode alone is soon used again.
 pub(super) fn stamp(file: &Metadata) -> String {
-    let created = file.created().ok().and_then(|at| at.duration_since(std::time::UNIX_EPOCH).ok());
+    let created = file.created().ok().and_then(|at| at.duration_since(UNIX_EPOCH).ok());
     format!("{} {}", file.ino(), created.unwrap_or_default().as_nanos())
 }
 
@@ -95,7 +123,7 @@ fn open_old(disk: &OldDisk, path: &Path) -> Result<Option<File>, Error> {
     Ok((stamp(&file.metadata().at(path)?) == disk.stamp).then_some(file))
 }
 
-pub fn move_old(disk: &OldDisk, mut to: DiskPlace) -> Result<(), Error> {
+pub fn move_old_disk(disk: &OldDisk, mut to: DiskPlace) -> Result<(), Error> {
     let (from, file) = match (open_old(disk, &disk.renamed_path)?, &disk.path) {
         (Some(file), _) => (&disk.renamed_path, file),
         (None, path) => match open_old(disk, path)? {
@@ -151,6 +179,21 @@ mod tests {
     }
 
     #[test]
+    fn a_disk_that_was_written_after_its_copy_was_complete_is_not_deleted() {
+        for (writes, left) in [(false, &[][..]), (true, &["base", "top.unconfirmed-a1"])] {
+            let dir = tempfile::tempdir().unwrap();
+            let files = ["base", "top"].map(|name| dir.path().join(name));
+            for path in &files {
+                fs::write(path, "").and(fs::hard_link(path, hidden_name(path, "a1"))).unwrap();
+            }
+            mark_complete("a1", &files).unwrap();
+            writes.then(|| fs::write(&files[1], "work").unwrap());
+            rescue_written("a1", &files).and(discard("a1", &files)).unwrap();
+            assert_eq!(names(dir.path()), left);
+        }
+    }
+
+    #[test]
     fn a_later_file_at_the_path_of_a_retired_disk_is_left_alone() {
         let dir = tempfile::tempdir().unwrap();
         let old = |name: &str| {
@@ -162,14 +205,14 @@ mod tests {
         };
         let disks = [old("a"), old("b")];
         let after_moving = |to| {
-            disks.iter().for_each(|disk| move_old(disk, to).unwrap());
+            disks.iter().for_each(|disk| move_old_disk(disk, to).unwrap());
             names(dir.path())
         };
         assert_eq!(after_moving(DiskPlace::Renamed), ["a.old", "b.old"]);
         assert_eq!(after_moving(DiskPlace::Original), ["a", "b"]);
         assert_eq!(after_moving(DiskPlace::Retired), ["a.old"]);
         // A file's time of creation is only as fine as the kernel's tick.
-        std::thread::sleep(std::time::Duration::from_millis(20));
+        std::thread::sleep(Duration::from_millis(20));
         let _ = (old("a"), old("b"));
         assert_eq!(after_moving(DiskPlace::Retired), ["a", "a.old", "b"]);
     }

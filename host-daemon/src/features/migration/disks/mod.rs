@@ -7,6 +7,6 @@ mod receive;
 mod send;
 
 pub use compare::{Finding, check, describe_all, digest_timeout, digests, mismatch_message};
-pub use files::{claim, discard, keep, move_old};
+pub use files::{claim, discard, keep, move_old_disk, rescue_written};
 pub use receive::{DiskServers, IncomingDisks};
 pub use send::OutgoingDisks;

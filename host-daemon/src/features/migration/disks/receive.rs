@@ -22,7 +22,7 @@ use yagura_config::Size;
 use yagura_wire::text::printable;
 
 use super::compare::{digest, mismatch_message};
-use super::files::{claim, discard, hidden_name, sync_dir_of};
+use super::files::{claim, discard, hidden_name, mark_complete, sync_dir_of};
 use crate::host::error::{Context, Error};
 use crate::host::sync::lock;
 
@@ -148,30 +148,22 @@ impl IncomingDisks {
     /// Creates the writable images, and gives every file its real name.
     pub fn publish(&mut self) -> Result<(), Error> {
         for (index, disk) in self.missing.clone() {
-            let path = Path::new(&disk.path);
+            let (path, image) = (Path::new(&disk.path), image_of(&disk));
             let hidden = if disk.overwrites { path.into() } else { hidden_name(path, &self.id) };
             if !disk.overwrites {
-                self.file(index)?
-                    .0
-                    .set_len(if image_of(&disk).is_some() { 0 } else { disk.len })
-                    .at(path)?;
+                let len = if image.is_some() { 0 } else { disk.len };
+                self.file(index)?.0.set_len(len).at(path)?;
             }
-            if let Some(image) = image_of(&disk) {
-                lock(&self.servers.waiting).insert(
-                    index,
-                    Target {
-                        path: hidden.clone(),
-                        image: image.clone(),
-                        is_device: disk.overwrites,
-                    },
-                );
+            if let Some(image) = image {
+                if !disk.overwrites || image.format != "raw" {
+                    create_image(&hidden, image).map_err(|why| refuse(&self.vm, why))?;
+                }
+                let options = export_options(&hidden, image, disk.overwrites);
+                lock(&self.servers.waiting).insert(index, options);
             }
             if disk.overwrites {
                 continue;
             }
-            image_of(&disk)
-                .map_or(Ok(()), |image| create_image(&hidden, image))
-                .map_err(|why| refuse(&self.vm, why))?;
             self.file(index)?.0.sync_all().at(path)?;
             match fs::hard_link(&hidden, path) {
                 // Another VM with the same base image was faster.
@@ -197,6 +189,7 @@ impl IncomingDisks {
             return Err(refuse(&self.vm, "the source has not sent all of the missing disks"));
         }
         self.servers.stop_all().map_err(|why| refuse(&self.vm, why))?;
+        mark_complete(&self.id, &self.files)?;
         self.files.clear();
         Ok(())
     }
@@ -226,10 +219,19 @@ fn create_image(path: &Path, image: &Image) -> Result<(), String> {
     output.status.success().then_some(()).ok_or(format!("cannot create a disk image: {why}"))
 }
 
-struct Target {
-    path: PathBuf,
-    image: Image,
+/// The image as `qemu-nbd` opens it. A mirror needs the exact size, which a device may exceed.
+fn export_options(
+    path: &Path,
+    Image { format, virtual_size, .. }: &Image,
     is_device: bool,
+) -> String {
+    let (protocol, path) =
+        (if is_device { "host_device" } else { "file" }, path.display().to_string());
+    let size = if format == "raw" { format!(",size={virtual_size}") } else { String::new() };
+    format!(
+        "driver={format}{size},file.driver={protocol},file.filename={}",
+        path.replace(',', ",,")
+    )
 }
 
 /// A `qemu-nbd` with one client. It syncs its image and exits when that connection closes, so it also
@@ -240,23 +242,13 @@ struct Server {
 }
 
 impl Server {
-    fn start(Target { path, image, is_device }: &Target) -> Result<Self, String> {
-        // A dry run never gets here, and so leaves a device as it was.
-        if *is_device && image.format != "raw" {
-            create_image(path, image)?;
-        }
+    fn start(options: &str) -> Result<Self, String> {
         let dir =
             tempfile::tempdir().map_err(|error| format!("cannot create a socket: {error}"))?;
         let (socket, started) = (dir.path().join("nbd"), Instant::now());
         let mut command = Command::new("qemu-nbd");
-        command.args([
-            "--cache=writeback",
-            "--discard=unmap",
-            "--format",
-            &image.format,
-            "--socket",
-        ]);
-        command.arg(&socket).arg(path).stdin(Stdio::null()).stdout(Stdio::null());
+        command.args(["--cache=writeback", "--discard=unmap", "--image-opts", "--socket"]);
+        command.arg(&socket).arg(options).stdin(Stdio::null()).stdout(Stdio::null());
         let mut process = command.spawn().map_err(|error| cannot_run("qemu-nbd", error))?;
         while started.elapsed() < SERVER_TIMEOUT && matches!(process.try_wait(), Ok(None)) {
             if let Ok(socket) = UnixStream::connect(&socket) {
@@ -284,8 +276,8 @@ const FAILED: &str = "qemu-nbd cannot write a disk. See the daemon's log on the 
 /// The writable disks of one migration, for the threads of their connections.
 #[derive(Default)]
 pub struct DiskServers {
-    /// Locked while a server is started.
-    waiting: Mutex<BTreeMap<u32, Target>>,
+    /// Each disk's [`export_options`]. Locked while a server is started.
+    waiting: Mutex<BTreeMap<u32, String>>,
     running: Mutex<Vec<Server>>,
 }
 
@@ -299,8 +291,8 @@ impl DiskServers {
     ) -> Option<Channel> {
         let socket = {
             let mut waiting = lock(&self.waiting);
-            let Some(target) = waiting.get(&disk) else { return Some(channel) };
-            Server::start(target).map(|server| {
+            let Some(options) = waiting.get(&disk) else { return Some(channel) };
+            Server::start(options).map(|server| {
                 let socket = server.socket.clone();
                 waiting.remove(&disk);
                 lock(&self.running).push(server);

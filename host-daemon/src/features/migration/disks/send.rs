@@ -122,9 +122,11 @@ impl OutgoingDisks {
                 .map(|it| name(&it.renamed_path))
                 .collect();
         });
-        let has_read_only_images =
-            self.missing.iter().any(|(_, it, _)| it.role == DiskRole::ReadOnly);
-        Ok(Copies { old_disks, has_read_only_images })
+        let needs_real_run = self
+            .missing
+            .iter()
+            .any(|(_, file, disk)| file.role == DiskRole::ReadOnly || disk.overwrites);
+        Ok(Copies { old_disks, needs_real_run })
     }
 
     pub fn send_images(
