@@ -109,10 +109,16 @@ fn three_vms_are_evacuated_to_a_host_with_room_for_two() {
     }
     assert_contains(lab.yagura("evacuate --to a").fails(), "no usable destination");
     assert_contains(lab.yagura("evacuate --to b c").fails(), "is neither ADDRESS:PORT nor");
+    // By default, a split does without a store that is down, if the others suffice.
+    let split = "migrate web --to b --keep 50% --dry-run";
+    let job = lab.yagura(&format!("{split} --replicas 1 --json")).json();
+    assert_contains(job["warnings"].to_string(), "store s2 is not used: Connection refused");
+    assert_contains(lab.yagura(split).fails(), "store s2: Connection refused");
     lab.yagura("lab start s2").ok();
+    let jobs = lab.yagura("job list --json").json();
     let shown = lab.yagura("evacuate --to b --dry-run").ok();
     assert_contains(shown, "web   256 MiB  b   split: keep 125 MiB, and the rest in s1, s2");
-    assert_eq!((vms_on(&lab, "b"), lab.yagura("job list --json").json()), (json!([]), json!([])));
+    assert_eq!((vms_on(&lab, "b"), lab.yagura("job list --json").json()), (json!([]), jobs));
 
     let report = lab.yagura("evacuate --to b --store s1 --replicas 1 --json").json();
     assert_eq!(column(&column(&report["vms"], "job"), "state"), json!(["done", "done", "done"]));
@@ -129,6 +135,10 @@ fn three_vms_are_evacuated_to_a_host_with_room_for_two() {
     lab.configure("a", "max_vm_memory = \"600MiB\"");
     let back = lab.yagura("--host b evacuate --to a --dry-run --json").json();
     assert_eq!(column(&back["vms"], "stores"), json!([[], [], ["s1"]]));
+    // It cannot stay split without that store.
+    lab.kill("s1");
+    let (_, errors) = failing_report(&lab, "--host b evacuate --to a --dry-run");
+    assert_contains(errors, "it cannot be split: store s1: Connection refused");
 }
 
 #[test]

@@ -407,6 +407,49 @@ fn a_revoked_host_cannot_return_with_an_old_token_or_change_the_list() {
 }
 
 #[test]
+fn a_ca_that_is_restored_from_its_first_backup_knows_every_certificate_and_revocation() {
+    let (mut a, token) = Host::first("a");
+    let backup = ["authority.pem", "authority.register"].map(|file| (file, a.read(file)));
+    assert_contains(&backup[1].1, " a-store\n");
+    let [b, c, d] = ["b", "c", "d"].map(|name| Host::joined(name, &token));
+    a.yagura("revoke c --authority authority.pem").ok();
+    eventually("b has the revocation", || b.read("state/members.json").contains("X509 CRL"));
+    a.daemon = None;
+    fs::remove_dir_all(a.path("state")).unwrap();
+
+    backup.iter().for_each(|(file, text)| fs::write(b.path(file), text).unwrap());
+    assert_eq!(b.plain_setup("--json").json()["ca_host"], "b");
+    let is_revoked = |host: &Host| {
+        let error = Channel::connect(&b.address(), &host.identity(), Role::Host).err();
+        matches!(error, Some(channel::Error::OwnCertificateRevoked))
+    };
+    assert_eq!([&a, &c, &d].map(is_revoked), [false, true, false]);
+    for name in ["a", "d"] {
+        b.yagura(&format!("revoke {name} --authority authority.pem")).ok();
+    }
+    assert_eq!([&a, &c, &d].map(is_revoked), [true; 3]);
+}
+
+#[test]
+fn a_join_keeps_a_newer_member_list_unless_that_is_of_another_ca() {
+    let (_a, token) = Host::first("a");
+    let b = Host::joined("b", &token);
+    let knows_c_after_joining = |ca: Option<&str>| {
+        let mut list: Value = serde_json::from_str(&b.read("state/members.json")).unwrap();
+        list["version"] = json!(list["version"].as_u64().unwrap() + 3_600_000);
+        list["members"]
+            .as_array_mut()
+            .unwrap()
+            .push(json!({ "name": "c", "address": "127.0.0.1:1" }));
+        ca.into_iter().for_each(|ca| list["ca"] = ca.into());
+        fs::write(b.path("state/members.json"), list.to_string()).unwrap();
+        b.setup(&format!("--join {token}")).json()["hosts"]["c"].is_string()
+    };
+    assert!(knows_c_after_joining(None));
+    assert!(!knows_c_after_joining(Some("another")));
+}
+
+#[test]
 fn a_certificate_from_a_join_is_renewed_like_any_other() {
     let (a, token) = Host::first("a");
     let b = Host::joined("b", &token);

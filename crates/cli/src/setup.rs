@@ -69,10 +69,11 @@ pub fn run(args: Args, format: Format) -> Result<()> {
     let has_units = ["/run/systemd/system", "/usr/lib/systemd/system/yagura.service"]
         .iter()
         .all(|path| Path::new(path).exists());
-    let to_start = match options.config.is_none() && has_units {
-        true => start_services(&outcome).map(|()| Vec::new())?,
-        false => commands_to_start(&outcome, options.config.as_deref()),
+    let (to_start, warnings) = match options.config.is_none() && has_units {
+        true => (Vec::new(), start_services(&outcome)?),
+        false => (commands_to_start(&outcome, options.config.as_deref()), Vec::new()),
     };
+    warnings.iter().for_each(|warning| eprintln!("warning: {warning}"));
     let token = outcome.token.as_ref();
     let json = json!({
         "name": outcome.name,
@@ -83,6 +84,7 @@ pub fn run(args: Args, format: Format) -> Result<()> {
         "token_expires": token.and_then(|token| Some(token.secret.as_ref()?.expires)),
         "unreached": outcome.unreached,
         "to_start": to_start,
+        "warnings": warnings,
     });
     format.report(&json, describe(&outcome, &to_start, expires.0))
 }
@@ -102,26 +104,43 @@ fn read_token(argument: &str) -> Result<Token> {
     Ok(text.parse()?)
 }
 
-fn start_services(outcome: &Outcome) -> Result<()> {
+/// Returns warnings.
+fn start_services(outcome: &Outcome) -> Result<Vec<String>> {
+    let mut warnings = Vec::new();
     if let Some(store) = &outcome.store {
-        systemctl("enable", "yagura-store")?;
-        systemctl(if store.is_changed { "restart" } else { "start" }, "yagura-store")?;
+        // Not `is-active`: a store that is loading its pages has the port, but is not active yet.
+        let pid = systemctl("show --property=MainPID --value", "yagura-store")?;
+        match store.start_verb(pid.trim() != "0") {
+            Some(verb) => {
+                systemctl("enable", "yagura-store")?;
+                systemctl(verb, "yagura-store")?;
+            }
+            None => warnings.push(format!(
+                "the unit yagura-store was left alone: another process, such as a store that was \
+                 started by hand, listens on {}. If that is not this host's page store, run \
+                 `yagura setup` again with another --store-port",
+                store.listen
+            )),
+        }
     }
     // A restart would roll back the migrations that are in progress.
     if !outcome.daemon_listens() {
         systemctl("restart", "yagura")?;
     }
-    Ok(())
+    Ok(warnings)
 }
 
-fn systemctl(verb: &str, unit: &str) -> Result<()> {
+/// Returns its output.
+fn systemctl(verb: &str, unit: &str) -> Result<String> {
     let output = crate::block_on(async {
         let mut command = tokio::process::Command::new("systemctl");
-        command.args([verb, unit]).stdin(Stdio::null()).kill_on_drop(true);
+        command.args(verb.split(' ')).arg(unit).stdin(Stdio::null()).kill_on_drop(true);
         anyhow::Ok(tokio::time::timeout(SYSTEMCTL_TIMEOUT, command.output()).await??)
     });
     let why = match output {
-        Ok(output) if output.status.success() => return Ok(()),
+        Ok(output) if output.status.success() => {
+            return Ok(String::from_utf8_lossy(&output.stdout).into());
+        }
         Ok(output) => String::from_utf8_lossy(&output.stderr).lines().take(1).collect(),
         Err(error) => error.to_string(),
     };

@@ -35,13 +35,14 @@ pub async fn start(
     // A dry run leaves the domain as it found it.
     let forgets = is_new && request.dry_run && *config.adopt_all.get() == AdoptAll::No;
     // It reads the programs that a policy names.
-    let options = match block_in_place(|| check_options(registry, &vm, request)) {
+    let mut options = match block_in_place(|| check_options(registry, &vm, request)) {
         Err(error) if forgets => return adopt::undo(registry, vm.name()).await.and(Err(error)),
         options => options?,
     };
     let kind = if options.dry_run { "dry-run" } else { "migrate" }.into();
     let job = Job { kind, vm: vm.name().into(), to: Some(options.host.clone()), ..Job::default() };
     daemon.registry.clone().jobs.start(job, move |progress: &Arc<Progress>| {
+        options.choose_stores(&daemon.config, progress);
         let outcome = migration::migrate(&daemon.migrations, vm.clone(), &options, progress);
         if forgets && let Err(error) = block_on(adopt::undo(&daemon.registry, vm.name())) {
             progress.warn(format!("the domain stays adopted after the dry run: {error}"));

@@ -80,10 +80,14 @@ impl<'a> Lock<'a> {
         stored::save(&path(self.state_dir), FORMAT, list, Durability::Host)
     }
 
-    /// So that an old list, which the CA once signed, cannot be replayed.
-    pub fn save_if_newer(&self, list: &Members) -> Result<(), Error> {
-        let current = load(self.state_dir).ok().flatten();
-        if current.is_some_and(|it| it.version >= list.version) { Ok(()) } else { self.save(list) }
+    /// So that an old list, which the CA once signed, cannot be replayed. A list of another CA is
+    /// always replaced. Returns the list that applies.
+    pub fn save_if_newer(&self, list: &Members) -> Result<Members, Error> {
+        let is_same_ca = |current: &Members| current.ca == list.ca || list.ca.is_empty();
+        match load(self.state_dir).ok().flatten().filter(is_same_ca) {
+            Some(current) if current.version >= list.version => Ok(current),
+            _ => self.save(list).map(|()| list.clone()),
+        }
     }
 }
 

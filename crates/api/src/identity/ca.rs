@@ -68,6 +68,11 @@ impl Authority {
         register::include(&self.file, other).map_err(|error| self.error(error))
     }
 
+    /// Completes the register from a copy of its [text](Register::text).
+    pub fn restore_register(&self, copy: &str) -> Result<(), Error> {
+        register::restore(&self.file, copy).map_err(|error| self.error(error))
+    }
+
     /// Issues a certificate, and records it in `register`. Returns it and the CA's, as PEM.
     pub fn issue(
         &self,

@@ -61,7 +61,8 @@ pub enum Error {
     Revoke(PathBuf, Cause),
     #[error(
         "the CA in {0} has issued no certificate for {1}. Give the name that was passed to \
-         `yagura enrol`"
+         `yagura enrol`, or that `yagura setup` shows. If you have just restored the CA, run \
+         `yagura setup` first"
     )]
     NotIssued(PathBuf, String),
     #[error(

@@ -43,8 +43,14 @@ impl Register {
             Err(error) if error.kind() == io::ErrorKind::NotFound => return Ok(()),
             bytes => bytes?,
         };
+        self.add_text(&String::from_utf8_lossy(&bytes));
+        Ok(())
+    }
+
+    /// Adds the entries that it lacks, in memory.
+    pub fn add_text(&mut self, text: &str) {
         let mut known: BTreeSet<_> = self.issued.iter().cloned().collect();
-        for line in String::from_utf8_lossy(&bytes).lines() {
+        for line in text.lines() {
             let Some((verb, rest)) = line.split_once(' ') else { continue };
             let entry = rest.split_once(' ').and_then(|(serial, name)| {
                 Some((u128::from_str_radix(serial, 16).ok()?, name.to_owned()))
@@ -56,7 +62,20 @@ impl Register {
                 _ => {}
             }
         }
-        Ok(())
+    }
+
+    /// Its entries, as in its file.
+    pub fn text(&self) -> String {
+        self.text_beyond(0, &BTreeSet::new())
+    }
+
+    /// The entries after the first `issued` certificates, and the revocations that `revoked` lacks.
+    fn text_beyond(&self, issued: usize, revoked: &BTreeSet<u128>) -> String {
+        let is_new = |serial| self.revoked.contains(serial) && !revoked.contains(serial);
+        let revocations = self.issued.iter().filter(|(serial, _)| is_new(serial));
+        let issues = self.issued[issued..].iter().map(|entry| ("issued", entry));
+        let all = issues.chain(revocations.map(|entry| ("revoked", entry)));
+        all.map(|(verb, (serial, name))| format!("{verb} {serial:x} {name}\n")).collect()
     }
 
     pub(super) fn issued_to(&self, name: &str) -> impl Iterator<Item = u128> {
@@ -111,6 +130,16 @@ fn append_text(file: &Path, lines: &str) -> io::Result<()> {
     file.write_all(lines.as_bytes()).and_then(|()| file.sync_all())
 }
 
+/// Adds the entries of a copy that the CA's own file lacks.
+pub(super) fn restore(ca_file: &Path, copy: &str) -> io::Result<()> {
+    let mut register = Register::default();
+    register.add_file(&path(ca_file))?;
+    let (issued, revoked) = (register.issued.len(), register.revoked.clone());
+    register.add_text(copy);
+    let lines = register.text_beyond(issued, &revoked);
+    if lines.is_empty() { Ok(()) } else { append_text(&path(ca_file), &lines) }
+}
+
 pub(super) fn include(ca_file: &Path, other: &Path) -> io::Result<()> {
     if copy_included(ca_file)?.included.iter().any(|file| file == other) {
         return Ok(());
@@ -122,8 +151,7 @@ pub(super) fn include(ca_file: &Path, other: &Path) -> io::Result<()> {
 /// the certificates in the order of their issue, on which `revoke --older` relies.
 pub(super) fn copy_included(ca_file: &Path) -> io::Result<Register> {
     let register = Register::read(ca_file)?;
-    let line = |(serial, name): &(u128, String)| format!("issued {serial:x} {name}\n");
-    let lines: String = register.issued[register.own..].iter().map(line).collect();
+    let lines = register.text_beyond(register.own, &register.revoked);
     if !lines.is_empty() {
         append_text(&path(ca_file), &lines)?;
     }

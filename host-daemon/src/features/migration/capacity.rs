@@ -1,8 +1,10 @@
 //! How much room a host has for more VMs, or for a VM to grow.
 
 use std::fs;
+use std::os::unix::fs::{FileExt, MetadataExt};
 use std::path::Path;
 
+use rustix::fs::{Mode, OFlags};
 use yagura_api::peer::Capacity;
 use yagura_config::Size;
 
@@ -19,6 +21,8 @@ use crate::vm::registry::Registry;
 /// [`MIN_RESERVE`].
 const RESERVE_PERCENT: u64 = 5;
 const MIN_RESERVE: u64 = 256 << 20;
+/// The parent of each page store's default `--dir`.
+const STORES_DIR: &str = "/dev/shm";
 
 /// It blocks.
 pub fn of_this_host(registry: &Registry) -> Result<Capacity, Error> {
@@ -26,12 +30,20 @@ pub fn of_this_host(registry: &Registry) -> Result<Capacity, Error> {
     problem.map_or(Ok(()), Err)?;
     let (config, ram_dir) = (&registry.config, &registry.config.ram_dir);
     let ram_dir_bytes = yagura_guest_ram::free_bytes(ram_dir).at(ram_dir)?;
+    let device = |dir: &Path| dir.metadata().ok().map(|it| it.dev());
+    let stores_share_ram_dir = device(ram_dir) == device(STORES_DIR.as_ref());
+    let unfilled = unfilled_in_stores(config);
+    let reserved =
+        registry.reserved().saturating_add(if stores_share_ram_dir { unfilled } else { 0 });
+    let real_memory_bytes = real_memory(&vms, unfilled)?;
     Ok(Capacity {
-        memory_bytes: free_memory(config, &vms)?,
+        memory_bytes: real_memory_bytes.min(allowed(*config.max_vm_memory.get(), &vms)),
+        real_memory_bytes,
+        stores_share_ram_dir,
         huge_page_bytes: free_huge_pages(),
         vms: vms.into_iter().map(|vm| vm.name).collect(),
         instance: instance(config),
-        ram_dir_bytes: ram_dir_bytes.saturating_sub(registry.reserved()),
+        ram_dir_bytes: ram_dir_bytes.saturating_sub(reserved),
         shut_off: shut_off.iter().map(|domain| (name_of(domain), domain.uuid_text())).collect(),
     })
 }
@@ -56,7 +68,9 @@ pub fn check_space(registry: &Registry, record: &Record, more: u64) -> Result<()
 /// Refuses to let a VM grow by `more` bytes if the host lacks the memory. It blocks.
 pub fn check_memory(registry: &Registry, record: &Record, more: u64) -> Result<(), Error> {
     // A VM must be able to grow while libvirt is down.
-    let free = free_memory(&registry.config, &block_on(running::list(registry)).vms)?;
+    let (config, vms) = (&registry.config, block_on(running::list(registry)).vms);
+    let free = real_memory(&vms, unfilled_in_stores(config))?;
+    let free = free.min(allowed(*config.max_vm_memory.get(), &vms));
     if record.spec.overcommit || more <= free {
         return Ok(());
     }
@@ -69,14 +83,14 @@ pub fn check_memory(registry: &Registry, record: &Record, more: u64) -> Result<(
     )))
 }
 
-fn free_memory(config: &Config, vms: &[RunningVm]) -> Result<u64, Error> {
+fn real_memory(vms: &[RunningVm], unfilled_in_stores: u64) -> Result<u64, Error> {
     let path = Path::new("/proc/meminfo");
-    let room = room(&fs::read_to_string(path).at(path)?, *config.max_vm_memory.get(), vms);
+    let room = room(&fs::read_to_string(path).at(path)?, vms, unfilled_in_stores);
     room.ok_or(std::io::ErrorKind::InvalidData).at(path)
 }
 
 /// `None` if `meminfo` lacks a field.
-fn room(meminfo: &str, max_vm_memory: Option<Size>, vms: &[RunningVm]) -> Option<u64> {
+fn room(meminfo: &str, vms: &[RunningVm], unfilled_in_stores: u64) -> Option<u64> {
     let bytes = |key| {
         let value = meminfo.lines().find_map(|line| line.strip_prefix(key))?;
         Some(value.split_whitespace().next()?.parse::<u64>().ok()? * 1024)
@@ -84,11 +98,45 @@ fn room(meminfo: &str, max_vm_memory: Option<Size>, vms: &[RunningVm]) -> Option
     let reserve = MIN_RESERVE.max(bytes("MemTotal:")? / 100 * RESERVE_PERCENT);
     // Huge pages come from a pool of their own.
     let vms = vms.iter().filter(|vm| !vm.has_huge_pages);
-    let unfilled: u64 =
-        vms.clone().map(|vm| vm.limit_bytes.saturating_sub(vm.resident_bytes)).sum();
-    let given: u64 = vms.map(|vm| vm.limit_bytes).sum();
-    let allowed = max_vm_memory.map_or(u64::MAX, |max| max.0.saturating_sub(given));
-    Some(bytes("MemAvailable:")?.saturating_sub(unfilled + reserve).min(allowed))
+    let unfilled: u64 = vms.map(|vm| vm.limit_bytes.saturating_sub(vm.resident_bytes)).sum();
+    let free = bytes("MemAvailable:")?.saturating_sub(unfilled + reserve);
+    Some(free.saturating_sub(unfilled_in_stores))
+}
+
+/// What `max_vm_memory` leaves for further VMs.
+fn allowed(max_vm_memory: Option<Size>, vms: &[RunningVm]) -> u64 {
+    let given: u64 = vms.iter().filter(|vm| !vm.has_huge_pages).map(|vm| vm.limit_bytes).sum();
+    max_vm_memory.map_or(u64::MAX, |max| max.0.saturating_sub(given))
+}
+
+/// What this machine's page stores have reserved but not filled, which `MemAvailable` includes.
+fn unfilled_in_stores(config: &Config) -> u64 {
+    // In a lab, every store counts as a machine of its own.
+    if config.lab { 0 } else { unfilled_under(STORES_DIR.as_ref()) }
+}
+
+/// Stores do not report this, and keep their reservations while they are down, so it is read from
+/// their page files.
+fn unfilled_under(parent: &Path) -> u64 {
+    const SEGMENT_BYTES: u64 = 2 << 20;
+    let entries = |dir: &Path| fs::read_dir(dir).into_iter().flatten().flatten();
+    let unfilled = |entry: fs::DirEntry| {
+        // Any user can create files here, such as a FIFO or a link to a device.
+        let flags = OFlags::RDONLY | OFlags::NONBLOCK | OFlags::NOFOLLOW | OFlags::CLOEXEC;
+        entry.file_type().ok().filter(fs::FileType::is_file)?;
+        let file = fs::File::from(rustix::fs::open(entry.path(), flags, Mode::empty()).ok()?);
+        let mut header = [[0; 8]; 3];
+        file.read_exact_at(header.as_flattened_mut(), 0).ok()?;
+        let [magic, format, segments] = header;
+        let reserved = u64::from_le_bytes(segments).saturating_mul(SEGMENT_BYTES);
+        let filled = file.metadata().ok()?.blocks() * 512;
+        (magic == *b"YAGURAST" && u64::from_le_bytes(format) == 1)
+            .then(|| reserved.saturating_sub(filled))
+    };
+    let is_store =
+        |it: &fs::DirEntry| it.file_name().to_string_lossy().starts_with("yagura-store-");
+    let files = entries(parent).filter(is_store).flat_map(|store| entries(&store.path()));
+    files.filter_map(unfilled).fold(0, u64::saturating_add)
 }
 
 /// In bytes, over the pools of all page sizes.
@@ -132,15 +180,29 @@ mod tests {
     #[test]
     fn room_excludes_the_reserve_and_what_vms_may_still_fill() {
         let vms = [vm(16, 6, false), vm(8, 9, false), vm(32, 0, true)];
-        assert_eq!(room(MEMINFO, None, &[]), Some(55 * GIB));
-        assert_eq!(room(MEMINFO, None, &vms), Some(45 * GIB));
-        assert_eq!(room(MEMINFO, None, &[vm(64, 0, false)]), Some(0));
+        assert_eq!(room(MEMINFO, &[], 0), Some(55 * GIB));
+        assert_eq!(room(MEMINFO, &[], 5 * GIB), Some(50 * GIB));
+        assert_eq!(room(MEMINFO, &vms, 0), Some(45 * GIB));
+        assert_eq!(room(MEMINFO, &[vm(64, 0, false)], 0), Some(0));
     }
 
     #[test]
-    fn max_vm_memory_only_ever_lowers_the_room() {
-        let within = |max| room(MEMINFO, Some(Size(max * GIB)), &[vm(16, 6, false)]);
-        assert_eq!([8, 20, 500].map(within), [0, 4 * GIB, 45 * GIB].map(Some));
+    fn max_vm_memory_counts_the_limits_of_vms_without_huge_pages() {
+        let within = |max| allowed(Some(Size(max * GIB)), &[vm(16, 6, false), vm(32, 0, true)]);
+        assert_eq!([8, 20].map(within), [0, 4 * GIB]);
+    }
+
+    #[test]
+    fn what_a_store_has_reserved_but_not_filled_is_found() {
+        use yagura_page_store::{Folder, Key, PAGE, Store};
+        let parent = tempfile::tempdir().unwrap();
+        let store = Folder::open(&parent.path().join("yagura-store-7472"), GIB).unwrap();
+        let unfilled_mib = || (unfilled_under(parent.path()) as f64 / f64::from(1 << 20)).round();
+        store.reserve("web", (64 << 20) / PAGE as u64).unwrap();
+        assert_eq!(unfilled_mib(), 64.0);
+        let keys: Vec<_> = (0..1024).map(|page| Key { page, version: 1 }).collect();
+        store.put("web", &keys, &vec![1; keys.len() * PAGE]).unwrap();
+        assert_eq!(unfilled_mib(), 60.0);
     }
 
     #[test]

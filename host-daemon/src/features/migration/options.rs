@@ -1,21 +1,27 @@
 //! A request to migrate, checked and with its defaults filled in.
 
+pub(super) mod survey;
+
 use std::path::{Path, PathBuf};
 use std::time::Duration;
 
 use yagura_api::MigrateRequest;
 use yagura_api::migrate_request::Keep;
 use yagura_config::Size;
-use yagura_migration::MAX_STORES;
 use yagura_migration::pager::MIN_KEEP_BYTES;
 use yagura_migration::policy::{Protect, Rules};
+use yagura_migration::protocol::CHECKING;
+use yagura_migration::{MAX_STORES, Progress};
 
+use self::survey::Survey;
 use crate::host::config::Config;
 use crate::host::error::Error;
 use crate::vm::record::Record;
 
 const DEFAULT_DOWNTIME: Duration = Duration::from_millis(50);
 pub const DEFAULT_REPLICAS: u32 = 2;
+/// How long a store that a split can do without gets to answer.
+const OPTIONAL_STORE_TIMEOUT: Duration = Duration::from_secs(2);
 const MAX_STREAMS: usize = 64;
 const MIN_BANDWIDTH: u64 = 64 << 10;
 
@@ -27,6 +33,8 @@ pub struct MigrateOptions {
     pub keep_bytes: Option<u64>,
     /// The VM's existing stores come first, in their current order.
     pub stores: Vec<String>,
+    /// Whether `stores` is all that the daemon knows, since neither the user nor the VM has any.
+    has_default_stores: bool,
     pub replicas: u32,
     pub protect: Protect,
     pub dry_run: bool,
@@ -60,7 +68,8 @@ impl MigrateOptions {
 
         let mut stores =
             record.split.as_ref().map(|split| split.stores.clone()).unwrap_or_default();
-        let named = match request.stores.is_empty() && stores.is_empty() {
+        let has_default_stores = request.stores.is_empty() && stores.is_empty();
+        let named = match has_default_stores {
             true => config.stores.get().keys().cloned().collect(),
             false => request.stores,
         };
@@ -75,7 +84,7 @@ impl MigrateOptions {
             "--keep needs a --store, or [stores] in the daemon's config",
         )?;
         require(
-            keep_bytes.is_none() || stores.len() <= MAX_STORES,
+            keep_bytes.is_none() || has_default_stores || stores.len() <= MAX_STORES,
             &format!("a VM can have at most {MAX_STORES} stores"),
         )?;
 
@@ -117,6 +126,7 @@ impl MigrateOptions {
             host: request.to,
             keep_bytes,
             stores,
+            has_default_stores,
             replicas,
             protect,
             dry_run: request.dry_run,
@@ -137,5 +147,27 @@ impl MigrateOptions {
             delete_old_disks: request.delete_old_disks,
             overwrite_disks: request.overwrite_disks.into_iter().map(Into::into).collect(),
         })
+    }
+
+    /// Reduces the default stores to those that are worth using. It blocks.
+    pub fn choose_stores(&mut self, config: &Config, progress: &Progress) {
+        let replicas = self.replicas as usize;
+        let has_choice = self.stores.len() > replicas.min(MAX_STORES);
+        if !self.has_default_stores || self.keep_bytes.is_none() || !has_choice {
+            return;
+        }
+        progress.phase(CHECKING);
+        let survey = Survey::of(config, &self.stores, OPTIONAL_STORE_TIMEOUT);
+        let (mut stores, is_enough) = (Vec::new(), survey.machines() >= replicas);
+        for (address, why) in survey.failed {
+            match is_enough {
+                true => progress.warn(survey::not_used(config, &address, &why)),
+                // The migration asks it again with the full timeout, and fails with its error.
+                false => stores.push(address),
+            }
+        }
+        stores.splice(..0, survey.usable.into_iter().map(|store| store.address));
+        stores.truncate(MAX_STORES);
+        self.stores = stores;
     }
 }

@@ -26,18 +26,35 @@ pub struct CaHost<'a> {
 }
 
 /// Where certificates from `yagura setup` are recorded: the daemon cannot write to /etc.
-pub fn own_register(config: &Config) -> PathBuf {
+fn own_register(config: &Config) -> PathBuf {
     config.state_dir.join("issued.register")
+}
+
+/// The CA's files may be from a backup that is older than the list.
+fn complete_register(ca: &Authority, list: &Members) -> Result<Register, Error> {
+    let mut register = ca.register()?;
+    register.add_text(&list.register);
+    Ok(register)
 }
 
 impl<'a> CaHost<'a> {
     pub fn open(config: &'a Config, ca: Authority) -> Result<Self, Error> {
         let lock = Lock::take(&config.state_dir)?;
-        let (register, saved) =
-            (ca.register()?, members::load(&config.state_dir)?.unwrap_or_default());
+        let saved = members::load(&config.state_dir)?.unwrap_or_default();
         let mut list = saved.clone();
+        list.ca = ca.certificate()?.digest().iter().map(|byte| format!("{byte:02x}")).collect();
+        if !saved.ca.is_empty() && saved.ca != list.ca {
+            (list.register, list.revocation_list) = Default::default();
+        }
+        let register = complete_register(&ca, &list)?;
         list.members.retain(|it| !it.added_by.is_empty() && !register.is_locked_out(&it.name));
         Ok(Self { config, lock, ca, register, list, saved })
+    }
+
+    /// Writes all that is known to the register beside the CA's file, which the daemon cannot do.
+    pub fn update_register(&self) -> Result<(), Error> {
+        self.ca.restore_register(&self.list.register)?;
+        Ok(self.ca.include_register(&own_register(self.config))?)
     }
 
     /// Lists a host and its store in place of what it added before, and issues the certificates
@@ -59,7 +76,7 @@ impl<'a> CaHost<'a> {
         for (Applicant { name, credential, .. }, role) in applicants() {
             let Some(Credential::PublicKey(key)) = credential else { continue };
             let pem = self.ca.issue(name, role, key, &own_register(self.config))?;
-            self.register = self.ca.register()?;
+            self.register = complete_register(&self.ca, &self.list)?;
             // The serial number comes from the key, so a revoked key stays revoked.
             if self.register.is_locked_out(name) {
                 return Err(Error::Revoked(name.clone()));
@@ -122,7 +139,12 @@ impl<'a> CaHost<'a> {
             }
         }
         list.members.sort_by(|a, b| a.name.cmp(&b.name));
-        list.revocation_list = files::revocation_list(self.config)?;
+        list.register = self.register.text();
+        // A CA's revocation list only grows, so a shorter file is an old one, or missing.
+        let local = files::revocation_list(self.config)?;
+        if local.len() > list.revocation_list.len() {
+            list.revocation_list = local;
+        }
         if *list != self.saved {
             // By the clock, so that a CA host that has lost its state still makes newer lists.
             let now = UNIX_EPOCH.elapsed().unwrap_or_default().as_millis() as u64;

@@ -1,5 +1,7 @@
 //! What `yagura setup` does to the files of its own host. Every step can be repeated.
 
+use std::io::ErrorKind;
+use std::net::TcpListener;
 use std::path::{Path, PathBuf};
 use std::time::Duration;
 
@@ -11,7 +13,7 @@ use yagura_config::Size;
 use yagura_vmm::spec::is_valid_name;
 
 use super::address::{self, ANY, Address, any_like, with_port};
-use super::ca_host::{self, CaHost};
+use super::ca_host::CaHost;
 use super::error::Error;
 use super::files;
 use super::join::Join;
@@ -55,6 +57,20 @@ pub struct StoreOutcome {
     pub certificate: PathBuf,
     /// Whether a store that is running must restart.
     pub is_changed: bool,
+}
+
+impl StoreOutcome {
+    /// The `systemctl` verb that brings the store's unit up to date. `None` if another process has
+    /// the port, since the unit would then fail and restart for ever.
+    pub fn start_verb(&self, unit_has_process: bool) -> Option<&'static str> {
+        let is_taken =
+            || TcpListener::bind(&self.listen).is_err_and(|it| it.kind() == ErrorKind::AddrInUse);
+        (unit_has_process || !is_taken()).then_some(if self.is_changed {
+            "restart"
+        } else {
+            "start"
+        })
+    }
 }
 
 impl Outcome {
@@ -315,10 +331,11 @@ impl<'a> Setup<'a> {
         };
         let ca = Authority::open_or_create(&file)?;
         let mut ca_host = CaHost::open(self.config, ca)?;
-        ca_host.ca.include_register(&ca_host::own_register(self.config))?;
+        ca_host.update_register()?;
         let (host, store) = self.applicants(fallback)?;
         let reply =
             ca_host.admit(&host, store.as_ref()).inspect_err(|_| self.discard_new_keys())?;
+        ca_host.update_register()?;
         // The token names the certificate, so it is needed now.
         let certificate = match &self.host.identity {
             Some(identity) => identity.certificate(),
@@ -348,9 +365,10 @@ impl<'a> Setup<'a> {
                 self.discard_new_keys();
             }
         })?;
-        Lock::take(&self.config.state_dir)?
-            .save(reply.members.as_ref().ok_or(Error::Malformed)?)?;
-        Ok(reply)
+        // If another host has joined meanwhile, the daemon may have a newer list already.
+        let list = reply.members.as_ref().ok_or(Error::Malformed)?;
+        let list = Lock::take(&self.config.state_dir)?.save_if_newer(list)?;
+        Ok(JoinReply { members: Some(list), ..reply })
     }
 
     /// On a host that has joined, and without a token.
@@ -368,5 +386,25 @@ impl<'a> Setup<'a> {
         let host = self.known_address().map_or(ANY.into(), |it| it.host);
         self.configure_store(&host)?;
         Ok(JoinReply { members: Some(list), ..JoinReply::default() })
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn the_stores_unit_is_left_alone_if_another_process_has_its_port() {
+        let store = |listen: String| StoreOutcome {
+            name: "a-store".into(),
+            listen,
+            capacity: "1GiB".into(),
+            certificate: PathBuf::new(),
+            is_changed: true,
+        };
+        let listener = TcpListener::bind("127.0.0.1:0").unwrap();
+        let taken = store(listener.local_addr().unwrap().to_string());
+        assert_eq!((taken.start_verb(false), taken.start_verb(true)), (None, Some("restart")));
+        assert_eq!(store("127.0.0.1:0".into()).start_verb(false), Some("restart"));
     }
 }

@@ -8,6 +8,7 @@ use yagura_migration::protocol::PendingMigration;
 
 use super::planner::Guest;
 use crate::features::migration::running::RunningVm;
+use crate::host::config::Config;
 use crate::host::error::{About, Error};
 use crate::vm::migration_method::Method;
 use crate::vm::qemu::examine;
@@ -15,7 +16,7 @@ use crate::vm::record::{Owner, Record};
 use crate::vm::registry::Registry;
 
 pub enum Candidate {
-    /// With the job that must end before it can be migrated.
+    /// With the job that must end before it can be migrated, and its record as that will leave it.
     Movable {
         guest: Guest,
         record: Arc<Record>,
@@ -32,9 +33,9 @@ pub async fn examine(registry: Arc<Registry>, vm: RunningVm) -> Candidate {
     let is_its = |job: &Job| job.vm == vm.name && job.state == "running" && vm.unadopted.is_none();
     let job = match registry.jobs.list().into_iter().find(is_its) {
         Some(job) if job.kind == "migrate" => return Candidate::Leaving(job.into()),
-        job => job.map(|job| job.id),
+        job => job,
     };
-    let (record, split_blocker, disks) = match check(&registry, &vm).await {
+    let (record, split_blocker, disks) = match check(&registry, &vm, job.as_ref()).await {
         Ok(checked) => checked,
         Err(error) => return Candidate::Stuck(error.to_string()),
     };
@@ -46,16 +47,32 @@ pub async fn examine(registry: Arc<Registry>, vm: RunningVm) -> Candidate {
         uuid: adopted.and_then(|it| it.owner.domain()).map(|domain| domain.listed.uuid_text()),
         memory: vm.memory_bytes,
         has_huge_pages: before_split.map_or(vm.has_huge_pages, |it| it.xml.has_huge_pages()),
-        keep: record.split.as_ref().map(|split| split.keep_bytes),
         split_blocker,
+        ..Guest::default()
     };
-    Candidate::Movable { guest, record, disks, job }
+    Candidate::Movable { guest, record, disks, job: job.map(|job| job.id) }
+}
+
+/// What a VM's record will be once its job has succeeded.
+fn after_job(record: &Record, job: &Job, config: &Config) -> Record {
+    let mut record = record.clone();
+    match (&*job.kind, &mut record.split) {
+        ("unsplit", _) => (record.split, record.has_duplicate) = (None, false),
+        ("keep", Some(split)) => split.keep_bytes = job.main_bytes,
+        ("drain", Some(split)) => {
+            let drained = split.stores.iter_mut().filter(|it| config.store_name(it) == job.to());
+            drained.for_each(String::clear);
+        }
+        _ => {}
+    }
+    record
 }
 
 /// Returns the VM's record, why it cannot be split, and its disks. The migration itself checks more.
 async fn check(
     registry: &Registry,
     vm: &RunningVm,
+    job: Option<&Job>,
 ) -> Result<(Arc<Record>, Option<String>, Vec<PathBuf>), Error> {
     let (name, config) = (&vm.name, &registry.config);
     let refuse = |why: &str| Err(Error::CannotMigrate(name.clone(), why.into()));
@@ -74,6 +91,7 @@ async fn check(
             (live.record(), live.vmm.clone(), live.record().ram_file.clone(), None)
         }
     };
+    let future = job.map_or(record.clone(), |job| after_job(&record, job, config).into());
     if record.spec.is_opaque() {
         return Err(Error::Opaque(name.clone()));
     }
@@ -88,7 +106,7 @@ async fn check(
              back. If that host has rebooted or is gone for good, see `yagura vm resolve --help`",
         );
     }
-    if record.has_duplicate {
+    if future.has_duplicate {
         return refuse(
             "a second copy of the VM has run and shares its stored pages. Run `yagura unsplit` first",
         );
@@ -102,5 +120,26 @@ async fn check(
         return refuse(&doctor(why));
     }
     let disks = inventory.disks.into_iter().map(|disk| disk.path).collect();
-    Ok((record, method.split_obstacle.map(doctor), disks))
+    Ok((future, method.split_obstacle.map(doctor), disks))
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_vm_is_planned_as_its_job_will_leave_it() {
+        let file = concat!(env!("CARGO_MANIFEST_DIR"), "/fixtures/vm-format-1-split.json");
+        let record: Record = crate::host::stored::load(file.as_ref(), 1).unwrap();
+        let store = record.stores().next().unwrap();
+        let after = |kind: &str| {
+            let job =
+                Job { kind: kind.into(), to: Some(store.into()), main_bytes: 7, ..Job::default() };
+            after_job(&record, &job, &Config::default())
+        };
+        assert!(after("unsplit").split.is_none());
+        assert_eq!(after("keep").split.unwrap().keep_bytes, 7);
+        assert!(after("drain").stores().eq(record.stores().skip(1)));
+        assert!(after("dry-run").stores().eq(record.stores()));
+    }
 }

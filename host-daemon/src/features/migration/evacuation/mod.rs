@@ -6,23 +6,24 @@
 mod candidates;
 mod peers;
 mod planner;
+mod store_plan;
 
 use std::path::PathBuf;
 use std::sync::Arc;
 
 use tokio::task::block_in_place;
 use yagura_api::migrate_request::Keep;
-use yagura_api::peer::Capacity;
 use yagura_api::{
     EvacuatedVm, Evacuation, ListRunningVmsResponse, MigrateRequest, PlanEvacuationRequest,
 };
 use yagura_config::Size;
+use yagura_migration::pager::Split;
 
 use self::candidates::Candidate;
-use self::peers::{Destination, UsableStore};
+use self::peers::{Destination, OwnStores, UsableStore};
 use self::planner::{Decision, Guest, Host, Room, USEFUL_PERCENT};
-use super::options::DEFAULT_REPLICAS;
-use super::options::MigrateOptions;
+use self::store_plan::Existing;
+use super::options::{DEFAULT_REPLICAS, MigrateOptions};
 use super::running::{self, Running};
 use crate::host::config::Config;
 use crate::host::error::Error;
@@ -65,21 +66,33 @@ pub async fn plan(
     }
     // After the VMs, so that a migration that ends in between is counted on its destination.
     let destinations = block_in_place(|| peers::destinations(config, &request.to))?;
-    let (stores, problems) = block_in_place(|| peers::stores(config, &options.stores))?;
+    let splits = candidates.iter().filter_map(|candidate| match candidate {
+        Candidate::Movable { record, .. } => record.split.as_ref(),
+        _ => None,
+    });
+    let splits: Vec<_> = splits.collect();
+    let peers::Stores { usable: stores, own, problems } =
+        block_in_place(|| peers::stores(config, &options.stores, &splits, &destinations))?;
     plan.warnings = problems;
 
-    let (names, mut hosts) = usable_hosts(&destinations, &mut plan)?;
+    let (names, mut hosts) = usable_hosts(&destinations, &stores, &mut plan)?;
+    let context = Context { config, options: &options, hosts: &names, stores: &stores };
+    let mut own = own.into_iter();
     let mut movable = Vec::new();
     for (vm, candidate) in plan.vms.iter_mut().zip(candidates) {
         match candidate {
-            Candidate::Movable { guest, record, disks, job } => {
+            Candidate::Movable { mut guest, record, disks, job } => {
                 vm.awaited_job = job;
-                movable.push((guest, (vm, record, disks)));
+                let split = record.split.as_ref().and_then(|split| Some((split, own.next()?)));
+                let gained = split.map(|(split, own)| context.inherit(&mut guest, split, own));
+                movable.push((guest, (vm, record, disks, gained)));
             }
             Candidate::Leaving(job) => {
                 // Its destination counts it only once it has started a QEMU for it.
                 let host = names.iter().position(|name| *name == job.to()).map(|at| &mut hosts[at]);
-                if let Some(Host { room, .. }) = host.filter(|it| !it.running.contains(&vm.name)) {
+                let host = host.filter(|it| !it.running.contains(&vm.name));
+                if let Some(Host { room, real_memory, .. }) = host {
+                    *real_memory = real_memory.saturating_sub(vm.memory_bytes);
                     room.memory = room.memory.saturating_sub(vm.memory_bytes);
                     room.ram_dir = room.ram_dir.saturating_sub(vm.memory_bytes);
                 }
@@ -93,8 +106,10 @@ pub async fn plan(
     let replicas = options.replicas.unwrap_or(DEFAULT_REPLICAS) as usize;
     let room: Vec<_> = stores.iter().map(|usable| usable.store).collect();
     let decisions = block_in_place(|| planner::plan(&guests, &hosts, &room, replicas));
-    let context = Context { config, options: &options, hosts: &names, stores: &stores };
-    for ((vm, record, disks), decision) in entries.into_iter().zip(decisions) {
+    for ((vm, record, disks, gained), mut decision) in entries.into_iter().zip(decisions) {
+        if let (Decision::Split { stores, .. }, Some(gained)) = (&mut decision, gained) {
+            *stores = gained;
+        }
         block_in_place(|| context.apply(vm, &record, &disks, decision));
     }
     plan.warnings.extend(context.warnings(&plan.vms));
@@ -106,6 +121,7 @@ pub async fn plan(
 /// Lists the destinations in the plan, and returns the names and the room of the usable ones.
 fn usable_hosts<'a>(
     destinations: &'a [Destination],
+    stores: &[UsableStore],
     plan: &mut Evacuation,
 ) -> Result<(Vec<&'a str>, Vec<Host>), Error> {
     let (mut usable, mut problems) = (Vec::new(), Vec::new());
@@ -116,16 +132,23 @@ fn usable_hosts<'a>(
             problem: capacity.as_ref().err().cloned(),
         });
         match capacity.clone() {
-            Ok(Capacity {
-                memory_bytes, huge_page_bytes, ram_dir_bytes, vms, shut_off, ..
-            }) => {
+            Ok(capacity) => {
                 let room = Room {
-                    memory: memory_bytes,
-                    huge_pages: huge_page_bytes,
-                    ram_dir: ram_dir_bytes,
+                    memory: capacity.memory_bytes,
+                    huge_pages: capacity.huge_page_bytes,
+                    ram_dir: capacity.ram_dir_bytes,
                 };
-                let shut_off = shut_off.into_iter().collect();
-                usable.push((&**name, Host { room, running: vms, shut_off }));
+                let host = Host {
+                    room,
+                    stores: (0..stores.len())
+                        .filter(|&it| stores[it].hosts.contains(name))
+                        .collect(),
+                    real_memory: capacity.real_memory_bytes.max(room.memory),
+                    stores_share_ram_dir: capacity.stores_share_ram_dir,
+                    running: capacity.vms,
+                    shut_off: capacity.shut_off.into_iter().collect(),
+                };
+                usable.push((&**name, host));
             }
             Err(why) => problems.push(format!("destination {name} is not used: {why}")),
         }
@@ -154,6 +177,35 @@ struct Context<'a> {
 }
 
 impl Context<'_> {
+    /// A VM that is split already keeps its stores, and gains only those of --store. Returns these.
+    fn inherit(&self, guest: &mut Guest, split: &Split, own: OwnStores) -> Vec<usize> {
+        let mut stores = own.unwrap_or_else(|why| {
+            guest.split_blocker.get_or_insert(why);
+            Vec::new()
+        });
+        let is_gained = |&at: &usize| {
+            let store = self.stores[at].store;
+            let is_named = store.is_offered && !self.options.stores.is_empty();
+            is_named && !store.is_local && stores.iter().all(|(own, _)| *own != at)
+        };
+        let gained: Vec<_> = (0..self.stores.len()).filter(is_gained).collect();
+        stores.extend(gained.iter().map(|&at| (at, 0)));
+        let replicas = self.options.replicas.unwrap_or(split.replicas);
+        guest.split = Some(Existing {
+            keep: split.keep_bytes,
+            stores,
+            replicas: replicas as usize,
+            gains_replicas: replicas > split.replicas,
+        });
+        gained
+    }
+
+    /// As the config or the operator names it, since an address may contain a password.
+    fn given(&self, address: &str) -> String {
+        let name = self.config.store_name(address);
+        if self.config.stores.get().contains_key(&name) { name } else { address.into() }
+    }
+
     fn apply(&self, vm: &mut EvacuatedVm, record: &Record, disks: &[PathBuf], decision: Decision) {
         let mut request = MigrateRequest { name: vm.name.clone(), ..self.options.clone() };
         request.overwrite_disks.retain(|path| disks.contains(&path.into()));
@@ -164,13 +216,8 @@ impl Context<'_> {
                 ("whole", host)
             }
             Decision::Split { host, keep, stores } => {
-                // A VM that is split already keeps its stores, and gains only those of --store.
-                let gains = record.split.is_some() && !self.options.stores.is_empty();
-                let is_used = |(at, usable): &(usize, &UsableStore)| {
-                    stores.contains(at) || gains && !usable.store.is_local
-                };
-                let used = self.stores.iter().enumerate().filter(is_used);
-                request.stores = used.map(|(_, usable)| usable.given.clone()).collect();
+                request.stores =
+                    stores.iter().map(|&it| self.given(&self.stores[it].address)).collect();
                 request.keep = Some(Keep::KeepBytes(keep.min(record.spec.memory_bytes())));
                 ("split", host)
             }

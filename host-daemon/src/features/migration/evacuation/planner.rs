@@ -4,20 +4,21 @@
 //! memory, and as many VMs as possible go whole. The room that is left then goes to the split VMs.
 
 use std::cmp::Reverse;
-use std::collections::BTreeSet;
 
 use yagura_config::Size;
 use yagura_guest_ram::PAGE;
 use yagura_migration::Table;
 use yagura_migration::pager::MIN_KEEP_BYTES;
 
-use crate::features::migration::reservation;
+use super::store_plan::{self, Existing, Growth, Ledger, Store};
 
 const MIB: u64 = 1 << 20;
 /// The share of its memory that a split VM should keep.
 pub const USEFUL_PERCENT: u64 = 25;
 /// The share that it keeps if some VM could not leave otherwise.
 const LEAST_PERCENT: u64 = 10;
+/// How often the guests are placed again to make room for the destinations' own stores.
+const MAX_ROUNDS: usize = 12;
 
 #[derive(Clone, Default)]
 pub struct Guest {
@@ -27,9 +28,11 @@ pub struct Guest {
     pub memory: u64,
     /// Whether it needs huge pages if it goes whole.
     pub has_huge_pages: bool,
-    /// Its `--keep`, if it is split already. It then has stores of its own.
-    pub keep: Option<u64>,
+    /// Set if it is split already.
+    pub split: Option<Existing>,
     pub split_blocker: Option<String>,
+    /// Why it cannot keep less than it does now.
+    pub keep_blocker: Option<String>,
 }
 
 #[derive(Clone, Copy, Default)]
@@ -39,21 +42,17 @@ pub struct Room {
     pub ram_dir: u64,
 }
 
-#[derive(Default)]
+#[derive(Clone, Default)]
 pub struct Host {
     pub room: Room,
+    /// The stores on its machine.
+    pub stores: Vec<usize>,
+    /// The memory that those share with its guests. `max_vm_memory` may allow the guests less.
+    pub real_memory: u64,
+    pub stores_share_ram_dir: bool,
     pub running: Vec<String>,
     /// The name and UUID of each domain that is shut off.
     pub shut_off: Vec<(String, String)>,
-}
-
-#[derive(Clone, Copy)]
-pub struct Store {
-    pub free_pages: u64,
-    /// The same number for all stores on one machine.
-    pub machine: usize,
-    /// Whether it runs on the host that is being emptied.
-    pub is_local: bool,
 }
 
 /// Hosts and stores are given by their indexes.
@@ -67,17 +66,109 @@ pub enum Decision {
 /// Returns a decision for each guest. `replicas` applies to guests that are not split yet.
 pub fn plan(guests: &[Guest], hosts: &[Host], stores: &[Store], replicas: usize) -> Vec<Decision> {
     let mut guests = guests.to_vec();
-    if let Err(why) = check_machines(stores.iter(), replicas) {
-        for guest in guests.iter_mut().filter(|guest| guest.keep.is_none()) {
+    let mut by_memory: Vec<_> = hosts.iter().collect();
+    by_memory.sort_by_key(|host| host.real_memory);
+    let of_hosts: Vec<_> = by_memory.iter().map(|host| &host.stores[..]).collect();
+    let choices = store_plan::choices(stores, &of_hosts, replicas);
+    let last = choices.len() - 1;
+    if let Err(why) = store_plan::check_machines(stores, &choices[last], replicas) {
+        for guest in guests.iter_mut().filter(|guest| guest.split.is_none()) {
             guest.split_blocker.get_or_insert_with(|| why.clone());
         }
     }
     loop {
         let placed = place(&guests, hosts);
-        let assign = |avoids_local| assign_stores(&guests, &placed, stores, replicas, avoids_local);
-        match assign(true).or_else(|_| assign(false)) {
+        let fit = |first| fit_stores(&guests, hosts, &placed, stores, &choices[first..], replicas);
+        let (guest, why) = match (0..last).find_map(|it| fit(it).ok()).map_or_else(|| fit(last), Ok)
+        {
             Ok(decisions) => return decisions,
-            Err((guest, why)) => guests[guest].split_blocker = Some(why),
+            Err((guest, why)) => (&mut guests[guest], why),
+        };
+        match guest.split.is_some() && guest.keep_blocker.is_none() {
+            true => guest.keep_blocker = Some(why),
+            false => guest.split_blocker = Some(why),
+        }
+    }
+}
+
+/// Gives the split guests stores. If a destination lacks the memory for both its guests and its own
+/// stores, it sets memory aside for those and places the guests again. They then keep less, so the
+/// stores may need more again. Fails with a guest that the stores cannot take.
+fn fit_stores(
+    guests: &[Guest],
+    hosts: &[Host],
+    placed: &[Decision],
+    stores: &[Store],
+    choices: &[Vec<usize>],
+    replicas: usize,
+) -> Result<Vec<Decision>, (usize, String)> {
+    let leaving =
+        |all: &[Decision]| all.iter().filter(|it| !matches!(it, Decision::Stay(_))).count();
+    let (mut decisions, mut reduced, mut culprit) = (placed.to_vec(), hosts.to_vec(), None);
+    for _ in 0..MAX_ROUNDS {
+        let growth = assign_stores(guests, &mut decisions, stores, choices, replicas)?;
+        let mut fits = true;
+        for (at, host) in hosts.iter().enumerate() {
+            let held_for = |guest: &usize| -> u64 {
+                let here = growth[*guest].iter().filter(|(store, _)| host.stores.contains(store));
+                here.map(|(_, bytes)| bytes).sum()
+            };
+            let held: u64 = (0..guests.len()).map(|guest| held_for(&guest)).sum();
+            let needs = guests.iter().zip(&decisions).filter_map(|(guest, it)| it.need(guest, at));
+            let left = host
+                .room_beside(held)
+                .and_then(|room| needs.into_iter().try_fold(room, Room::less));
+            if held > 0 && left.is_none() {
+                fits = false;
+                culprit = culprit.or((0..guests.len()).max_by_key(held_for));
+                // With a margin, since otherwise each round would only come closer.
+                let (less, room) = (host.room_beside(held + held / 32), &mut reduced[at].room);
+                let Room { memory, ram_dir, .. } = less.unwrap_or_default();
+                (room.memory, room.ram_dir) = (room.memory.min(memory), room.ram_dir.min(ram_dir));
+            }
+        }
+        if fits {
+            return Ok(decisions);
+        }
+        decisions = place(guests, &reduced);
+        if leaving(&decisions) < leaving(placed) {
+            break;
+        }
+    }
+    let why = "a page store runs on a destination, which lacks the memory for the pages that the \
+               store would get. Add a store on another machine, or a destination to --to";
+    Err((culprit.expect("a host has overflowed"), why.into()))
+}
+
+/// Fills in the stores of each new split. Fails with the first guest for which they have no room.
+fn assign_stores(
+    guests: &[Guest],
+    decisions: &mut [Decision],
+    all: &[Store],
+    choices: &[Vec<usize>],
+    replicas: usize,
+) -> Result<Vec<Growth>, (usize, String)> {
+    let mut ledger = Ledger::new(all);
+    let assign = |(at, (guest, decision)): (usize, (&Guest, &mut Decision))| {
+        let Decision::Split { keep, stores, .. } = decision else { return Ok(Growth::new()) };
+        let growth = match &guest.split {
+            Some(old) => ledger.resplit((guest.memory, *keep), old),
+            None => ledger
+                .split((guest.memory, *keep), choices, replicas)
+                .inspect(|growth| *stores = growth.iter().map(|(store, _)| *store).collect()),
+        };
+        growth.map_err(|why| (at, why))
+    };
+    guests.iter().zip(decisions).enumerate().map(assign).collect()
+}
+
+impl Decision {
+    /// What it takes of one host's room.
+    fn need(&self, guest: &Guest, of_host: usize) -> Option<Room> {
+        match *self {
+            Self::Whole { host } if host == of_host => Some(guest.need(None)),
+            Self::Split { host, keep, .. } if host == of_host => Some(guest.need(Some(keep))),
+            _ => None,
         }
     }
 }
@@ -85,7 +176,9 @@ pub fn plan(guests: &[Guest], hosts: &[Host], stores: &[Store], replicas: usize)
 impl Guest {
     /// The least that it is given. `None` if it must go whole.
     fn least_keep(&self, percent: u64) -> Option<u64> {
-        let share = (self.memory * percent / 100).min(self.keep.unwrap_or(u64::MAX));
+        let now = self.split.as_ref().map_or(u64::MAX, |split| split.keep);
+        let share =
+            if self.keep_blocker.is_some() { now } else { now.min(self.memory * percent / 100) };
         let keep = share.max(MIN_KEEP_BYTES).next_multiple_of(MIB);
         (self.split_blocker.is_none() && keep < self.memory).then_some(keep)
     }
@@ -113,6 +206,16 @@ impl Room {
 }
 
 impl Host {
+    /// Its room for guests if its stores grow by `held` bytes.
+    fn room_beside(&self, held: u64) -> Option<Room> {
+        let in_ram_dir = if self.stores_share_ram_dir { held } else { 0 };
+        Some(Room {
+            memory: self.room.memory.min(self.real_memory.checked_sub(held)?),
+            ram_dir: self.room.ram_dir.checked_sub(in_ram_dir)?,
+            ..self.room
+        })
+    }
+
     /// libvirt lets a domain replace its own definition, but not another domain's.
     fn has_name_of(&self, guest: &Guest) -> bool {
         let is_other = |(name, uuid): &(String, String)| {
@@ -163,6 +266,13 @@ fn stay(guest: &Guest, hosts: &[Host]) -> Decision {
     }
     let which = if taken == 0 { "destination" } else { "destination without a VM of this name" };
     let (memory, remedy) = (Size(guest.memory), "Add a destination to --to, or make room on one");
+    if let (None, Some(why), Some(old)) = (&guest.split_blocker, &guest.keep_blocker, &guest.split)
+    {
+        return Decision::Stay(format!(
+            "no {which} has room for the {} that it keeps, and it cannot keep less: {why}",
+            Size(old.keep)
+        ));
+    }
     Decision::Stay(match (&guest.split_blocker, guest.least_keep(LEAST_PERCENT)) {
         (Some(why), _) => {
             format!("no {which} has room for its {memory}, and it cannot be split: {why}")
@@ -193,7 +303,7 @@ fn admit(guests: &[Guest], hosts: &[Host], percent: u64) -> Vec<Placement> {
 /// split already.
 fn make_whole(guests: &[Guest], hosts: &[Host], mut placements: Vec<Placement>) -> Vec<Placement> {
     let mut order: Vec<_> = placements.iter().map(|it| it.guest).collect();
-    order.sort_by_key(|&guest| (guests[guest].keep.is_some(), guests[guest].memory));
+    order.sort_by_key(|&guest| (guests[guest].split.is_some(), guests[guest].memory));
     for guest in order {
         let mut tried = placements.clone();
         tried.iter_mut().filter(|it| it.guest == guest).for_each(|it| it.keep = None);
@@ -270,57 +380,10 @@ fn share_spare_room(guests: &[Guest], room: Room, here: &mut [Placement]) {
     }
 }
 
-fn check_machines<'a>(
-    stores: impl Iterator<Item = &'a Store>,
-    replicas: usize,
-) -> Result<(), String> {
-    match stores.map(|store| store.machine).collect::<BTreeSet<_>>().len() {
-        0 => {
-            Err("no page store is available. Add `stores` to the daemon's config, or pass --store"
-                .into())
-        }
-        machines if machines < replicas => Err(format!(
-            "{replicas} replicas of each page need stores on {replicas} machines, but the stores \
-             are on only {machines}. Add a store on another machine, or pass --replicas {machines}"
-        )),
-        _ => Ok(()),
-    }
-}
-
-/// Fails with the first guest for which the stores have no room.
-fn assign_stores(
-    guests: &[Guest],
-    placed: &[Decision],
-    all: &[Store],
-    replicas: usize,
-    avoids_local: bool,
-) -> Result<Vec<Decision>, (usize, String)> {
-    let mut free: Vec<_> = all.iter().map(|store| store.free_pages).collect();
-    let mut decisions = placed.to_vec();
-    for (at, (guest, decision)) in guests.iter().zip(&mut decisions).enumerate() {
-        let (Decision::Split { keep, stores, .. }, None) = (decision, guest.keep) else { continue };
-        let choose = |uses_local: bool| {
-            let chosen: Vec<_> =
-                (0..all.len()).filter(|&it| uses_local || !all[it].is_local).collect();
-            check_machines(chosen.iter().map(|&it| &all[it]), replicas)?;
-            let room: Vec<_> = chosen.iter().map(|&it| free[it]).collect();
-            let pages = reservation::remote_pages(guest.memory, *keep);
-            let shares = reservation::shares(pages, replicas, &room);
-            let shares =
-                shares.map_err(|why| format!("{why}. Add a store, or lower --replicas"))?;
-            Ok::<_, String>((chosen, shares))
-        };
-        let (chosen, shares) =
-            choose(!avoids_local).or_else(|_| choose(true)).map_err(|why| (at, why))?;
-        chosen.iter().zip(shares).for_each(|(&store, share)| free[store] -= share);
-        *stores = chosen;
-    }
-    Ok(decisions)
-}
-
 #[cfg(test)]
 mod tests {
     use super::*;
+    use crate::features::migration::reservation;
 
     const GIB: u64 = 1 << 30;
 
@@ -337,8 +400,12 @@ mod tests {
     }
 
     fn stores(gib: &[u64]) -> Vec<Store> {
-        let store =
-            |(machine, gib)| Store { free_pages: gib * GIB / PAGE, machine, is_local: false };
+        let store = |(machine, gib)| Store {
+            free_pages: gib * GIB / PAGE,
+            machine,
+            is_local: false,
+            is_offered: true,
+        };
         gib.iter().enumerate().map(store).collect()
     }
 
@@ -396,7 +463,7 @@ mod tests {
     #[test]
     fn a_split_vm_stays_split_before_another_is_split_and_needs_no_new_stores() {
         let mut guests = guests(&[4, 6]);
-        guests[0].keep = Some(GIB / 2);
+        guests[0].split = Some(Existing { keep: GIB / 2, ..Existing::default() });
         assert_eq!(outline(&guests, &hosts(&[6.75])), "18% on 0, whole on 0");
         assert_eq!(outline(&guests, &hosts(&[10.0])), "whole on 0, whole on 0");
         assert!(matches!(plan(&guests, &hosts(&[7.0]), &[], 2)[0], Decision::Split { .. }));
@@ -447,6 +514,69 @@ mod tests {
         assert_eq!(chosen(&[9, 9, 1], 2), [0, 1, 2]);
     }
 
+    /// Hosts of which each has the store of its own index.
+    fn hosts_with_stores(gib: &[f64]) -> Vec<Host> {
+        let with = |(at, host): (usize, Host)| Host {
+            stores: vec![at],
+            real_memory: host.room.memory,
+            ..host
+        };
+        hosts(gib).into_iter().enumerate().map(with).collect()
+    }
+
+    #[track_caller]
+    fn split_of(decision: &Decision) -> (f64, &[usize]) {
+        let Decision::Split { keep, stores, .. } = decision else { panic!("{decision:?}") };
+        ((*keep as f64 / GIB as f64 * 10.0).round() / 10.0, stores)
+    }
+
+    #[test]
+    fn a_store_on_a_destination_counts_against_its_real_memory_only() {
+        let (guests, mut hosts, stores) =
+            (guests(&[2, 8]), hosts_with_stores(&[6.0]), stores(&[99, 99]));
+        let decisions = plan(&guests, &hosts, &stores, 2);
+        assert_eq!(decisions[0], Decision::Whole { host: 0 });
+        assert_stays(&decisions[1], "a page store runs on a destination");
+        // Another store is preferred, and costs the destination nothing.
+        assert_eq!(split_of(&plan(&guests, &hosts, &stores, 1)[1]), (3.9, &[1][..]));
+        hosts[0].real_memory = 11 * GIB;
+        assert_eq!(split_of(&plan(&guests, &hosts, &stores, 2)[1]), (3.9, &[0, 1][..]));
+        (hosts[0].stores_share_ram_dir, hosts[0].room.ram_dir) = (true, 7 * GIB);
+        assert_stays(&plan(&guests, &hosts, &stores, 2)[1], "a page store runs on a destination");
+    }
+
+    #[test]
+    fn a_vm_keeps_less_to_leave_room_for_its_destinations_store() {
+        // The second replica is divided between the destination's store and a small one.
+        let (mut hosts, stores) = (hosts_with_stores(&[20.0]), stores(&[8, 99, 10]));
+        let keep = |hosts: &[Host]| split_of(&plan(&guests(&[32]), hosts, &stores, 2)[0]).0;
+        hosts[0].real_memory = 23 * GIB;
+        assert!((14.5..=15.0).contains(&keep(&hosts)), "{}", keep(&hosts));
+        hosts[0].real_memory = 30 * GIB;
+        assert!(keep(&hosts) > 19.5);
+    }
+
+    #[test]
+    fn the_store_of_the_destination_with_the_least_memory_is_avoided_first() {
+        let mut hosts = hosts_with_stores(&[4.0, 1.0, 1.0]);
+        (hosts[1].real_memory, hosts[2].real_memory) = (9 * GIB, 9 * GIB);
+        let decisions = plan(&guests(&[8]), &hosts, &stores(&[99, 99, 99]), 2);
+        assert_eq!(split_of(&decisions[0]), (3.9, &[1, 2][..]));
+    }
+
+    #[test]
+    fn a_split_vm_keeps_less_only_if_its_own_stores_have_the_room() {
+        let mut guests = guests(&[2, 8]);
+        let own = vec![(0, reservation::remote_pages(8 * GIB, 4 * GIB))];
+        guests[1].split =
+            Some(Existing { keep: 4 * GIB, stores: own, replicas: 1, gains_replicas: false });
+        let decide = |room, free| plan(&guests, &hosts(&[room]), &stores(&[free, 99]), 1);
+        assert_eq!(split_of(&decide(4.0, 2)[1]).0, 3.1);
+        assert_stays(&decide(4.0, 0)[1], "the 4 GiB that it keeps, and it cannot keep less");
+        // The other VM is split instead.
+        assert_eq!(split_of(&decide(5.0, 0)[1]).0.floor(), 4.0);
+    }
+
     #[test]
     fn without_enough_stores_the_vms_that_fit_still_leave() {
         let (guests, hosts) = (guests(&[4, 4, 4]), hosts(&[9.5]));
@@ -478,16 +608,26 @@ mod tests {
                 guest.memory = (16 + below(2048)) * MIB;
                 guest.uuid = (below(2) == 0).then(String::new);
                 guest.has_huge_pages = guest.uuid.is_some() && below(3) == 0;
-                guest.keep = (below(4) == 0).then_some(MIN_KEEP_BYTES);
+                let split = Existing { keep: MIN_KEEP_BYTES, ..Existing::default() };
+                guest.split = (below(4) == 0).then_some(split);
                 guest.split_blocker = (below(5) == 0).then(String::new);
             }
             let mut hosts = hosts(&vec![0.0; 1 + below(3) as usize]);
             for host in &mut hosts {
                 let [memory, huge_pages, ram_dir] = [(); 3].map(|()| below(4096) * MIB);
                 host.room = Room { memory, huge_pages, ram_dir };
+                host.real_memory = memory + below(2) * GIB;
+                host.stores = (0..2).filter(|_| below(3) == 0).collect();
             }
             let decisions = plan(&guests, &hosts, &stores(&[below(8), below(8)]), 2);
             for (guest, decision) in guests.iter().zip(decisions) {
+                // With two replicas in two stores, each has all of a guest's remote pages.
+                if let (Decision::Split { keep, .. }, None) = (&decision, &guest.split) {
+                    for host in &mut hosts {
+                        let held = (guest.memory - keep) * host.stores.len() as u64;
+                        host.real_memory = host.real_memory.checked_sub(held).expect("it fits");
+                    }
+                }
                 let (host, keep) = match decision {
                     Decision::Whole { host } => (host, None),
                     Decision::Split { host, keep, .. } => (host, Some(keep)),
@@ -496,6 +636,8 @@ mod tests {
                 assert!(keep.is_none_or(|keep| (MIN_KEEP_BYTES..=guest.memory).contains(&keep)));
                 assert!(keep.is_none() || guest.split_blocker.is_none());
                 hosts[host].room = hosts[host].room.less(guest.need(keep)).expect("it has room");
+                let left = hosts[host].real_memory.checked_sub(guest.need(keep).memory);
+                hosts[host].real_memory = left.expect("it has the memory");
             }
         }
     }
