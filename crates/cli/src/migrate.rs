@@ -27,7 +27,7 @@ pub struct Migrate {
     keep: Option<Keep>,
     /// Page store for the RAM beyond --keep: a name from `stores` in the daemon's config,
     /// ADDRESS:PORT, or a redis:// URL. Can be repeated [default: the VM's current stores, else all
-    /// in the config]
+    /// that answer]
     #[arg(long, value_name = "STORE")]
     store: Vec<String>,
     /// Number of replicas of each stored page, each on a different machine [default: the VM's

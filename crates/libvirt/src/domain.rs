@@ -1,6 +1,5 @@
 //! Finding domains, and calling libvirt about one. Both survive a restart of libvirt.
 
-use std::os::fd::OwnedFd;
 use std::sync::Arc;
 use std::time::Duration;
 
@@ -30,7 +29,6 @@ const MONITOR_COMMAND: Procedure = qemu(1, "MonitorCommand");
 const AGENT_COMMAND: Procedure = qemu(3, "AgentCommand");
 const MONITOR_EVENT_REGISTER: Procedure = qemu(4, "MonitorEventRegister");
 const MONITOR_EVENT: Procedure = qemu(6, "MonitorEvent");
-const MONITOR_COMMAND_WITH_FILES: Procedure = qemu(7, "MonitorCommandWithFiles");
 
 const LIVE: u32 = 1;
 
@@ -241,15 +239,10 @@ impl Domain {
             .await
     }
 
-    /// Returns QEMU's whole reply. Passing a descriptor needs libvirt 8.2.
-    pub async fn monitor(&self, command: &Value, fd: Option<OwnedFd>) -> Result<Value> {
+    /// Returns QEMU's whole reply.
+    pub async fn monitor(&self, command: &Value) -> Result<Value> {
         let arguments = self.domain_args().bytes(command.to_string()).word(0);
-        let connection = self.hypervisor.connection().await?;
-        let reply = match fd {
-            Some(fd) => connection.call_with_fd(MONITOR_COMMAND_WITH_FILES, arguments, fd).await,
-            None => connection.call(MONITOR_COMMAND, arguments).await,
-        };
-        let reply = reply?.text()?;
+        let reply = self.hypervisor.call(MONITOR_COMMAND, arguments).await?.text()?;
         serde_json::from_str(&reply).map_err(|_| Error::MalformedReply)
     }
 

@@ -5,17 +5,14 @@
 //! ```
 
 use std::collections::HashMap;
-use std::io;
-use std::os::fd::{AsFd, OwnedFd};
 use std::sync::atomic::{AtomicU32, Ordering};
 use std::sync::{Arc, Mutex, PoisonError};
 use std::time::Duration;
 
-use tokio::io::{AsyncReadExt, AsyncWriteExt, BufReader, Interest};
+use tokio::io::{AsyncReadExt, AsyncWriteExt, BufReader};
 use tokio::net::UnixStream;
-use tokio::net::unix::{OwnedReadHalf, OwnedWriteHalf};
+use tokio::net::unix::OwnedReadHalf;
 use tokio::sync::{mpsc, oneshot};
-use yagura_wire::fds::{self, SendFlags};
 use yagura_wire::text::printable;
 
 use crate::xdr::{Decoder, Encoder};
@@ -50,7 +47,6 @@ const AUTH_POLKIT: Procedure = remote(70, "AuthPolkit");
 const CALL: u32 = 0;
 const MESSAGE: u32 = 2;
 const STREAM: u32 = 3;
-const CALL_WITH_FDS: u32 = 4;
 const OK: u32 = 0;
 const CONTINUE: u32 = 2;
 
@@ -62,12 +58,9 @@ const CALL_TIMEOUT: Duration = Duration::from_secs(90);
 type PendingCalls = Mutex<Option<HashMap<u32, oneshot::Sender<Result<Decoder>>>>>;
 pub type Messages = mpsc::UnboundedReceiver<(Number, Decoder)>;
 
-/// A packet, and the descriptor that follows it.
-type Packet = (Vec<u8>, Option<OwnedFd>);
-
 /// Dropping it closes the connection.
 pub struct Connection {
-    outbox: mpsc::UnboundedSender<Packet>,
+    outbox: mpsc::UnboundedSender<Vec<u8>>,
     waiting: Arc<PendingCalls>,
     serial: AtomicU32,
     /// The libvirt daemon's user.
@@ -81,13 +74,13 @@ impl Connection {
         let (reader, mut writer) =
             UnixStream::connect(&path).await.map_err(unreachable)?.into_split();
         let ((outbox, mut packets), (inbox, messages)) =
-            (mpsc::unbounded_channel::<Packet>(), mpsc::unbounded_channel());
+            (mpsc::unbounded_channel::<Vec<u8>>(), mpsc::unbounded_channel());
         let waiting = Arc::new(Mutex::new(Some(HashMap::new())));
         let task_waiting = waiting.clone();
         tokio::spawn(async move {
             let write = async {
                 while let Some(packet) = packets.recv().await
-                    && write_packet(&mut writer, packet).await.is_ok()
+                    && writer.write_all(&packet).await.is_ok()
                 {}
             };
             tokio::select! {
@@ -123,11 +116,9 @@ impl Connection {
         Procedure((program, number), ..): Procedure,
         [kind, serial, status]: [u32; 3],
         body: &[u8],
-        fd: Option<OwnedFd>,
     ) {
         let header = [28 + body.len() as u32, program, 1, number, kind, serial, status];
-        let _ =
-            self.outbox.send(([header.map(u32::to_be_bytes).as_flattened(), body].concat(), fd));
+        let _ = self.outbox.send([header.map(u32::to_be_bytes).as_flattened(), body].concat());
     }
 
     /// Waits for the answer to what `ask` sends.
@@ -156,35 +147,14 @@ impl Connection {
         procedure: Procedure,
         arguments: Encoder,
     ) -> Result<Decoder> {
-        self.answer(serial, procedure, || {
-            self.send(procedure, [CALL, serial, OK], &arguments.0, None)
-        })
-        .await
-    }
-
-    /// For a call that takes one descriptor, and returns none.
-    pub async fn call_with_fd(
-        &self,
-        procedure: Procedure,
-        arguments: Encoder,
-        fd: OwnedFd,
-    ) -> Result<Decoder> {
-        let (serial, body) = (self.next_serial(), Encoder::default().word(1).fixed(&arguments.0));
-        let send = || self.send(procedure, [CALL_WITH_FDS, serial, OK], &body.0, Some(fd));
-        self.answer(serial, procedure, send).await
+        self.answer(serial, procedure, || self.send(procedure, [CALL, serial, OK], &arguments.0))
+            .await
     }
 
     pub async fn end_stream(&self, serial: u32, procedure: Procedure) -> Result<()> {
-        let end = || self.send(procedure, [STREAM, serial, OK], &[], None);
+        let end = || self.send(procedure, [STREAM, serial, OK], &[]);
         self.answer(serial, procedure, end).await.map(drop)
     }
-}
-
-async fn write_packet(writer: &mut OwnedWriteHalf, (bytes, fd): Packet) -> io::Result<()> {
-    writer.write_all(&bytes).await?;
-    let (Some(fd), socket) = (fd, writer.as_ref()) else { return Ok(()) };
-    let send = || fds::send(socket, &[0], &[fd.as_fd()], SendFlags::empty());
-    socket.async_io(Interest::WRITABLE, send).await.map(drop)
 }
 
 async fn read_packets(

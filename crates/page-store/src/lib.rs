@@ -17,6 +17,7 @@ use std::time::Duration;
 pub use client::Remote;
 pub use folder::Folder;
 pub use instance::{Instance, Machine};
+pub use page_file::unfilled_bytes;
 pub use server::{serve, serve_connection};
 pub use valkey::{Valkey, cluster_nodes, without_secrets};
 

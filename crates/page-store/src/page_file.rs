@@ -12,7 +12,7 @@
 use std::collections::BTreeSet;
 use std::fs::File;
 use std::io;
-use std::os::unix::fs::FileExt;
+use std::os::unix::fs::{FileExt, MetadataExt};
 use std::path::Path;
 use std::sync::Mutex;
 use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
@@ -65,6 +65,15 @@ fn runs(slots: &[usize]) -> impl Iterator<Item = (usize, std::ops::Range<usize>)
         *at += run.len();
         Some((run[0], *at - run.len()..*at))
     })
+}
+
+/// What a page file has reserved but not filled. `None` for any other file.
+pub fn unfilled_bytes(file: &File) -> Option<u64> {
+    let mut header = [[0; 8]; 3];
+    file.read_exact_at(header.as_flattened_mut(), 0).ok()?;
+    let [MAGIC, FORMAT, segments] = header.map(u64::from_le_bytes) else { return None };
+    let reserved = segments.saturating_mul((SLOTS * PAGE) as u64);
+    Some(reserved.saturating_sub(file.metadata().ok()?.blocks() * 512))
 }
 
 pub fn store_error(error: io::Error) -> Error {

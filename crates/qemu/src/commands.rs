@@ -60,7 +60,6 @@ macro_rules! objects {
 commands! {
     "qmp_capabilities" QmpCapabilities {};
     "getfd" Getfd<'a> { fdname: &'a str };
-    "closefd" Closefd<'a> { fdname: &'a str };
     "human-monitor-command" HumanMonitorCommand<'a> { command_line: &'a str } -> String;
     "query-version" QueryVersion {} -> VersionInfo;
     "query-kvm" QueryKvm {} -> KvmInfo;
@@ -138,8 +137,7 @@ pub enum SocketAddress<'a> {
 #[derive(Serialize)]
 #[serde(tag = "type", rename_all = "kebab-case")]
 pub enum NbdServer<'a> {
-    /// The name that [`Getfd`] has given to a descriptor.
-    Fd { str: &'a str },
+    Unix { path: &'a str },
 }
 
 #[derive(Serialize)]

@@ -46,7 +46,7 @@ fn files(nodes: &[BlockNode]) -> impl Iterator<Item = &str> {
 pub async fn image_files(domain: &Domain) -> Result<Vec<PathBuf>, Error> {
     let arguments = QueryNamedBlockNodes { flat: true }.arguments();
     let query = json!({ "execute": QueryNamedBlockNodes::NAME, "arguments": arguments });
-    let nodes: Vec<BlockNode> = commands::parse(&domain.monitor(&query, None).await?["return"]);
+    let nodes: Vec<BlockNode> = commands::parse(&domain.monitor(&query).await?["return"]);
     Ok(files(&nodes).map(Into::into).collect())
 }
 

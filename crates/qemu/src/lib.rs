@@ -23,6 +23,7 @@ mod qmp;
 mod qtest;
 mod ram_layout;
 pub mod ram_stream;
+mod socket;
 pub mod stream;
 mod trace;
 mod vmm;

@@ -1,13 +1,10 @@
 //! Has libvirt migrate a domain, with or without its RAM, into a socket of ours.
 
+use std::io;
 use std::os::fd::AsFd;
-use std::os::unix::fs::lchown;
 use std::os::unix::net::UnixStream;
-use std::path::{Path, PathBuf};
 use std::time::Duration;
-use std::{fs, io};
 
-use rustix::net::{SocketAddrUnix, getpeername, sockopt};
 use tokio::net::UnixListener;
 use tokio::task::block_in_place;
 use tokio::time::timeout;
@@ -17,47 +14,19 @@ use yagura_vmm::{LibvirtMigration, PerformTask};
 use crate::header::{Header, OUR_SECTION, require, section_tail};
 use crate::qmp::MONITOR_TIMEOUT;
 use crate::ram_stream::{RamParser, RamStream};
+use crate::socket::{self, RemoveOnDrop, with_qemu_selinux_label};
 use crate::stream::IN_FLIGHT;
 use crate::trace::inject_with;
 use crate::{DeviceStream, Error, Process, Qmp};
 
-struct RemoveOnDrop(PathBuf);
-
-impl Drop for RemoveOnDrop {
-    fn drop(&mut self) {
-        let _ = fs::remove_file(&self.0);
-    }
-}
-
-/// Creates a socket with QEMU's SELinux label, as libvirt does for the other end.
-pub(crate) fn with_qemu_selinux_label<T>(
-    qemu: &Process,
-    make: impl FnOnce() -> io::Result<T>,
-) -> io::Result<T> {
-    const NEW_SOCKETS: &str = "/proc/thread-self/attr/sockcreate";
-    if !Path::new("/sys/fs/selinux/enforce").exists() {
-        return make();
-    }
-    fs::write(NEW_SOCKETS, fs::read(format!("/proc/{}/attr/current", qemu.pid()))?)?;
-    let socket = make();
-    fs::write(NEW_SOCKETS, "\n").and(socket)
-}
-
-/// Listens in the directory of libvirt's own socket, which libvirt can reach. The package's AppArmor
-/// rules match the socket's name.
+/// Listens on a socket that libvirt can connect to.
 async fn listen(
     domain: &Domain,
     qemu: &Process,
     purpose: &str,
 ) -> Result<(UnixListener, RemoveOnDrop), Error> {
-    let name = format!("yagura-{purpose}-{}.sock", domain.listed.id);
-    let path = domain.hypervisor.uri.socket().with_file_name(name);
-    drop(RemoveOnDrop(path.clone()));
-    let named = |error: io::Error| io::Error::other(format!("{}: {error}", path.display()));
-    let listener = with_qemu_selinux_label(qemu, || UnixListener::bind(&path)).map_err(named)?;
-    let file = RemoveOnDrop(path.clone());
-    lchown(&path, Some(domain.hypervisor.daemon_uid().await?), None).map_err(named)?;
-    Ok((listener, file))
+    let uid = domain.hypervisor.daemon_uid().await?;
+    Ok(socket::listen(socket::path_for(domain, purpose), qemu, uid)?)
 }
 
 /// Finds out whether the host's security module lets a domain's QEMU write to our migration socket. It
@@ -79,16 +48,6 @@ pub async fn try_migration_socket(domain: &Domain, qemu: &Process) -> Result<(),
         ))
     };
     Ok(block_in_place(attempt).map_err(denied)?)
-}
-
-/// Sets [`IN_FLIGHT`] on QEMU's end of the connection to our socket.
-fn limit_send_buffer(qemu: &Process, path: &Path) -> io::Result<()> {
-    let ours = SocketAddrUnix::new(path)?.into();
-    let is_our_peer = |fd: &_| getpeername(fd).is_ok_and(|peer| peer.as_ref() == Some(&ours));
-    let mut sockets =
-        qemu.descriptors("socket:")?.into_iter().filter_map(|number| qemu.take_fd(number).ok());
-    let socket = sockets.find(is_our_peer);
-    Ok(socket.map_or(Ok(()), |fd| sockopt::set_socket_send_buffer_size(fd, IN_FLIGHT))?)
 }
 
 impl Qmp {
@@ -173,7 +132,7 @@ impl Qmp {
             let mut opened = DeviceStream::with_header(socket)?;
             require(opened.1.ignores_shared == devices_only.is_some())?;
             if devices_only.is_some() {
-                limit_send_buffer(qemu, &path)?;
+                socket::set_send_buffer(qemu, &path, IN_FLIGHT)?;
             }
             if has_switchover_ack {
                 opened.0.acknowledge_switchover()?;

@@ -2,20 +2,20 @@
 
 use std::io;
 use std::os::fd::AsFd;
-use std::os::unix::net::UnixStream;
 use std::time::Duration;
 
+use rustix::fs::{Mode, OFlags};
+use tokio::task::block_in_place;
 use tokio::time::{Instant, sleep};
-use yagura_vmm::{MirrorProgress, TopImage};
+use yagura_vmm::{MirrorProgress, Serve, TopImage, VmDir};
 use yagura_wire::text::printable;
 
 use crate::commands::{self, BlockJob, NbdServer};
-use crate::libvirt_migration::with_qemu_selinux_label;
 use crate::migrate::POLL;
 use crate::qmp::MONITOR_TIMEOUT;
-use crate::{Error, Process, Qmp};
+use crate::{Error, Process, Qmp, socket};
 
-/// Starts the name of each mirror's job, target node and descriptor.
+/// Starts the name of each mirror's job and target node.
 const PREFIX: &str = "yagura-mirror-";
 
 fn name(number: u32) -> String {
@@ -27,16 +27,48 @@ fn has_ended(job: &BlockJob) -> bool {
 }
 
 impl Qmp {
-    pub(crate) async fn mirror_socket(
+    /// QEMU connects by a path, which is gone afterwards. If it were given a descriptor, it would
+    /// reconnect after an error to whatever has that number by then, or close that.
+    pub(crate) async fn connect_mirror(
         &self,
-        qemu: &Process,
+        (qemu, dir): (&Process, &VmDir),
         number: u32,
-    ) -> Result<UnixStream, Error> {
-        let (ours, theirs) = with_qemu_selinux_label(qemu, UnixStream::pair)?;
+        serve: Serve<'_>,
+    ) -> Result<(), Error> {
+        let path = self.domain().map_or(dir.0.join("nbd.sock"), |it| socket::path_for(it, "nbd"));
+        let (listener, file) = socket::listen_for_qemu(path, qemu)?;
+        // A QEMU that Yagura has started cannot enter its VM's folder.
+        let lend = || {
+            let handle = rustix::fs::open(&file.0, OFlags::PATH | OFlags::CLOEXEC, Mode::empty())?;
+            let _tracer = qemu.lock_tracer();
+            qemu.inject_fd(handle.as_fd())
+        };
+        let lent = self.domain().is_none().then(|| block_in_place(lend)).transpose()?;
+        let path = &lent.map_or(file.0.display().to_string(), |fd| format!("/proc/self/fd/{fd}"));
+        let (node_name, server) = (&name(number), NbdServer::Unix { path });
+        let add =
+            self.call(commands::NbdAdd { driver: "nbd", node_name, server, discard: "unmap" });
+        let accept = async {
+            let socket = loop {
+                // Other domains run as the same user.
+                let (socket, _) = listener.accept().await?;
+                if socket.peer_cred()?.pid() == Some(qemu.pid() as i32) {
+                    break socket.into_std()?;
+                }
+            };
+            socket.set_nonblocking(false).and_then(|()| serve(socket))?;
+            std::future::pending::<io::Result<()>>().await
+        };
+        let added = tokio::select! {
+            added = add => added.map(drop),
+            failed = accept => failed.map_err(Error::Io),
+        };
+        block_in_place(|| {
+            let _tracer = qemu.lock_tracer();
+            lent.map_or(Ok(()), |fd| qemu.close(fd))
+        })?;
         // A request has up to 1 MiB, and with room for that it costs one wake-up.
-        rustix::net::sockopt::set_socket_send_buffer_size(&theirs, 1 << 20)
-            .map_err(io::Error::from)?;
-        self.pass_fd(&name(number), theirs.as_fd()).await.map(|()| ours)
+        added.and_then(|()| Ok(socket::set_send_buffer(qemu, &file.0, 1 << 20)?))
     }
 
     /// libvirt would not wait for our jobs before it has QEMU give up its disks. That is safe only
@@ -48,12 +80,6 @@ impl Qmp {
         rate: Option<u64>,
     ) -> Result<(), Error> {
         let name = &name(number);
-        let server = NbdServer::Fd { str: name };
-        let add = commands::NbdAdd { driver: "nbd", node_name: name, server, discard: "unmap" };
-        if let Err(error) = self.call(add).await {
-            let _ = self.call(commands::Closefd { fdname: name }).await;
-            return Err(error);
-        }
         let mirror = commands::BlockdevMirror {
             job_id: name,
             device: &image.node,

@@ -151,10 +151,7 @@ impl Qmp {
                 // libvirt tracks the run state itself, and its disk locks depend on that.
                 let reply = match command {
                     commands::Cont::NAME => domain.resume().await.map(|()| Value::Null),
-                    _ => {
-                        let fd = fds.first().map(BorrowedFd::try_clone_to_owned).transpose()?;
-                        domain.monitor(&request, fd).await
-                    }
+                    _ => domain.monitor(&request).await,
                 };
                 reply.map_err(|error| match error {
                     yagura_libvirt::Error::Refused { message, .. } => refused(&message),

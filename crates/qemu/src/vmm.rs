@@ -15,7 +15,7 @@ use yagura_vmm::spec::VmSpec;
 use yagura_vmm::{
     Cause, DeviceInventory, DeviceMigration, DeviceStream, DiskMirror, Endpoint, Events,
     LibvirtMigration, Memory, MirrorProgress, PerformTask, Pinning, RamBlock, RamMapping,
-    RamStream, Registers, Result, RunState, TopImage, VmDir, Vmm, VmmProcess,
+    RamStream, Registers, Result, RunState, Serve, TopImage, VmDir, Vmm, VmmProcess,
 };
 
 use crate::freeze::Freeze;
@@ -319,8 +319,8 @@ impl DeviceMigration for Qemu {
 
 #[async_trait]
 impl DiskMirror for Qemu {
-    async fn mirror_socket(&self, number: u32) -> Result<UnixStream> {
-        Ok(self.qmp.mirror_socket(&self.process, number).await?)
+    async fn connect_mirror(&self, number: u32, serve: Serve<'_>) -> Result<()> {
+        Ok(self.qmp.connect_mirror((&self.process, &self.dir), number, serve).await?)
     }
 
     async fn start_mirror(&self, number: u32, image: &TopImage, rate: Option<u64>) -> Result<()> {

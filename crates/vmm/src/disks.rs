@@ -46,15 +46,18 @@ pub struct MirrorProgress {
     pub is_ready: bool,
 }
 
+/// Has an NBD server answer on a socket from now on.
+pub type Serve<'a> = Box<dyn FnOnce(UnixStream) -> std::io::Result<()> + Send + 'a>;
+
 /// A mirror copies an image without its backing files, and passes each of the guest's writes on
 /// before that write completes. If it fails, the guest goes on as before.
 /// [`crate::DeviceMigration::roll_back`] removes all mirrors.
 #[async_trait]
 pub trait DiskMirror: Send + Sync {
-    /// Returns the socket on which the hypervisor will speak NBD for this mirror.
-    async fn mirror_socket(&self, number: u32) -> Result<UnixStream>;
+    /// Connects the hypervisor to the NBD server for a mirror.
+    async fn connect_mirror(&self, number: u32, serve: Serve<'_>) -> Result<()>;
 
-    /// An NBD server must be answering on the mirror's socket. `rate` is in bytes a second.
+    /// `rate` is in bytes a second.
     async fn start_mirror(&self, number: u32, image: &TopImage, rate: Option<u64>) -> Result<()>;
 
     /// Fails if any of the mirrors has failed, or there are not `count` of them.

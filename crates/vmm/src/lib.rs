@@ -18,7 +18,7 @@ mod stream;
 
 pub use control::Vmm;
 pub use dir::{VmDir, tail, trim};
-pub use disks::{DiskFile, DiskMirror, DiskRole, MirrorProgress, TopImage};
+pub use disks::{DiskFile, DiskMirror, DiskRole, MirrorProgress, Serve, TopImage};
 pub use error::{Cause, Error, Result};
 pub use migration::{
     DeviceInventory, DeviceMigration, DeviceStream, LibvirtMigration, PerformTask, Saved,

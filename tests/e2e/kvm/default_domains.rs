@@ -214,6 +214,8 @@ fn local_block_devices_are_copied_only_on_request_and_volumes_as_they_are() {
                 yes {0} | head -c {mib}M >/srv/$volume; loop=$(losetup --find --show /srv/$volume)
                 dmsetup create $volume --uuid LVM-{0}$volume --table \"0 {1} linear $loop 0\"
             done
+            # libvirt's AppArmor helper does not look volumes up.
+            echo '/srv/pool/* rwk,' >/etc/apparmor.d/abstractions/libvirt-qemu.d/pool
             mkdir /srv/pool; virsh pool-create-as pool dir --target /srv/pool",
             host.name,
             mib << 11

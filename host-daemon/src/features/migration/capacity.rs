@@ -1,7 +1,6 @@
 //! How much room a host has for more VMs, or for a VM to grow.
 
 use std::fs;
-use std::os::unix::fs::{FileExt, MetadataExt};
 use std::path::Path;
 
 use rustix::fs::{Mode, OFlags};
@@ -118,20 +117,13 @@ fn unfilled_in_stores(config: &Config) -> u64 {
 /// Stores do not report this, and keep their reservations while they are down, so it is read from
 /// their page files.
 fn unfilled_under(parent: &Path) -> u64 {
-    const SEGMENT_BYTES: u64 = 2 << 20;
     let entries = |dir: &Path| fs::read_dir(dir).into_iter().flatten().flatten();
     let unfilled = |entry: fs::DirEntry| {
         // Any user can create files here, such as a FIFO or a link to a device.
         let flags = OFlags::RDONLY | OFlags::NONBLOCK | OFlags::NOFOLLOW | OFlags::CLOEXEC;
         entry.file_type().ok().filter(fs::FileType::is_file)?;
         let file = fs::File::from(rustix::fs::open(entry.path(), flags, Mode::empty()).ok()?);
-        let mut header = [[0; 8]; 3];
-        file.read_exact_at(header.as_flattened_mut(), 0).ok()?;
-        let [magic, format, segments] = header;
-        let reserved = u64::from_le_bytes(segments).saturating_mul(SEGMENT_BYTES);
-        let filled = file.metadata().ok()?.blocks() * 512;
-        (magic == *b"YAGURAST" && u64::from_le_bytes(format) == 1)
-            .then(|| reserved.saturating_sub(filled))
+        yagura_page_store::unfilled_bytes(&file)
     };
     let is_store =
         |it: &fs::DirEntry| it.file_name().to_string_lossy().starts_with("yagura-store-");

@@ -20,6 +20,7 @@ mod source;
 pub mod stores;
 mod streamed;
 mod switchover;
+mod tracking;
 mod unsplit;
 mod upgrade;
 

@@ -12,7 +12,7 @@ use yagura_api::peer::request::Request;
 use yagura_api::peer::{
     DeviceState, Digests, Disk, ImageData, JoinDisk, Load, Offer, Verification,
 };
-use yagura_guest_ram::{Backing, PAGE, Uffd};
+use yagura_guest_ram::PAGE;
 use yagura_introspect::GuestOs;
 use yagura_migration::protocol::{
     self, CHECKING, Copies, OutgoingMigration, Result, Transfer, receive_reply, send_request,
@@ -28,12 +28,13 @@ use super::options::MigrateOptions;
 use super::plan::{self, Plan, Storage};
 use super::streamed::StreamedDomain;
 use super::switchover::Switchover;
+use super::tracking::{PreCopied, machine_error, track_use, track_writes};
 use crate::host::error::{About, Context, Error};
 use crate::host::sync::block_on;
+use crate::vm::drain;
 use crate::vm::instance::Vm;
 use crate::vm::jobs::millis;
 use crate::vm::pause_journal::Reason;
-use crate::vm::{drain, introspector};
 
 /// Resources that are slow to free, and are therefore dropped after the job has ended.
 pub type DeferredDrop = (Arc<Vm>, Option<Memory>);
@@ -139,36 +140,6 @@ impl Source<'_> {
         answered.map(|_| stream).map_err(|error| self.error(error))
     }
 
-    fn track_writes(&self) -> Result<Tracker, Error> {
-        let (vm, name) = (self.vm, self.vm.name());
-        if let Some(pager) = vm.pager() {
-            return Tracker::paged(pager).about(name);
-        }
-        let mapping = vm.ram_mapping()?;
-        // A userfaultfd that an earlier daemon left in QEMU would still have the memory registered.
-        mapping.close_userfaultfds().about(name)?;
-        let fd = mapping.new_private_userfaultfd().about(name)?;
-        let uffd = Uffd::new(fd, mapping.base(), vm.ram.size() / PAGE);
-        let (file, pagemap) = (vm.ram.shared().about(name)?, mapping.pagemap().about(name)?);
-        Tracker::new(file.clone(), uffd, pagemap, self.options.sync_tracking).about(name)
-    }
-
-    /// For a split, starts tracking which pages the guest uses. This keeps QEMU's main loop busy for a
-    /// while. Private RAM shows only writes, and keeps track of those itself.
-    fn track_use(&self) -> Result<Option<ReadTracker>, Error> {
-        if self.options.keep_bytes.is_none() || self.options.dry_run {
-            return Ok(None);
-        }
-        if let Backing::Private(ram) = self.vm.ram.backing() {
-            return ram.forget_writes().map(|()| None).about(self.vm.name());
-        }
-        let mapping = self.vm.ram_mapping()?;
-        Ok(mapping.pagemap().ok().map(|pagemap| {
-            let base = mapping.base();
-            ReadTracker::start(pagemap, base, move || mapping.drop_page_table_entries().is_ok())
-        }))
-    }
-
     /// Reserves room in the stores, and mirrors the disks that the destination lacks.
     fn copy_disks(&mut self) -> Result<()> {
         self.plan.split.iter().try_for_each(Storage::reserve).about(self.vm.name())?;
@@ -191,8 +162,8 @@ impl Source<'_> {
         }
         let tracker = match tracker {
             None if !self.plan.is_streamed => {
-                let tracker = self.track_writes()?;
-                reads = self.track_use()?;
+                let tracker = track_writes(self.vm, self.options)?;
+                reads = track_use(self.vm, self.options)?;
                 Some(tracker)
             }
             tracker => tracker,
@@ -238,7 +209,7 @@ impl Transfer for Source<'_> {
         let os = tokio::spawn(async move { vm.introspector.os().await });
         // A vhost-user back end's writes cannot be tracked, so such a link must be swapped first.
         let can_track = !self.plan.swaps_link && !self.options.dry_run && !self.plan.is_streamed;
-        let tracker = can_track.then(|| self.track_writes()).transpose()?;
+        let tracker = can_track.then(|| track_writes(self.vm, self.options)).transpose()?;
         let os = block_on(os).map_err(Error::from)?.inspect_err(|error| {
             self.progress.warn(format!(
                 "cannot inspect the guest, so free pages are sent too and no rule exempts a page \
@@ -246,7 +217,7 @@ impl Transfer for Source<'_> {
             ));
         });
         let drain = drain::for_vm(&self.vm.machine)?;
-        let reads = if self.plan.swaps_link { None } else { self.track_use()? };
+        let reads = if self.plan.swaps_link { None } else { track_use(self.vm, self.options)? };
         self.prepared = Some(Prepared { os: os.ok(), drain, tracker, reads });
         Ok(())
     }
@@ -275,7 +246,7 @@ impl Transfer for Source<'_> {
 
     fn estimate(&mut self) -> Result<()> {
         if !self.plan.is_streamed {
-            self.track_writes()?;
+            track_writes(self.vm, self.options)?;
         }
         let disk_bytes = self.disks.as_ref().map_or(0, OutgoingDisks::bytes);
         let (used, free) = plan::estimate(self.vm)?;
@@ -392,28 +363,5 @@ impl Transfer for Source<'_> {
 
     fn abort(&mut self) {
         (self.prepared, self.copied, self.plan.split, self.disks) = (None, None, None, None);
-    }
-}
-
-fn machine_error(error: impl ToString) -> yagura_migration::Error {
-    yagura_migration::Error::Machine(error.to_string())
-}
-
-/// A VM as pre-copy sees it.
-struct PreCopied<'a>(&'a Vm);
-
-impl Machine for PreCopied<'_> {
-    fn pause_vcpus(&self, time: Duration) -> yagura_migration::Result<()> {
-        let mut threads = self.0.hardware.vcpus().to_vec();
-        threads.dedup();
-        self.0.process.throttle(&threads, time).map_err(machine_error)
-    }
-
-    fn quiesce(&self) -> yagura_migration::Result<()> {
-        block_on(self.0.sessions.close_for_migration()).map_err(machine_error)
-    }
-
-    fn runs(&self, os: &dyn GuestOs) -> bool {
-        block_on(introspector::runs_on_a_vcpu(self.0, os, 1)).unwrap_or(false)
     }
 }

@@ -2,11 +2,14 @@
 //! verified copy of a read-only image, or missing on the destination and therefore copied.
 
 mod compare;
+mod device;
 mod files;
+mod nbd;
 mod receive;
 mod send;
 
 pub use compare::{Finding, check, describe_all, digest_timeout, digests, mismatch_message};
 pub use files::{claim, discard, keep, move_old_disk, rescue_written};
-pub use receive::{DiskServers, IncomingDisks};
+pub use nbd::DiskServers;
+pub use receive::IncomingDisks;
 pub use send::OutgoingDisks;

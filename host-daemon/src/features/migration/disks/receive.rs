@@ -1,34 +1,25 @@
-//! The destination's side of copying disks. It creates the images, and has a `qemu-nbd` write what each
-//! of the source's mirrors sends.
+//! The destination's side of copying disks: creates the files that it lacks.
 //!
 //! The hypervisor that waits for the VM leaves its disks alone until it is resumed, as on shared storage.
 
 use std::collections::BTreeMap;
 use std::fs::{self, File, Permissions};
 use std::io;
-use std::net::Shutdown;
 use std::os::unix::fs::{FileExt, MetadataExt, OpenOptionsExt, PermissionsExt, chown, fchown};
-use std::os::unix::net::UnixStream;
 use std::path::{Path, PathBuf};
-use std::process::{Child, Command, Stdio};
-use std::sync::{Arc, Mutex};
-use std::thread;
-use std::time::{Duration, Instant};
+use std::sync::Arc;
 
-use yagura_api::channel::Channel;
 use yagura_api::peer::disk::Copy;
-use yagura_api::peer::{self, Disk, Image, ImageData, reply};
+use yagura_api::peer::{Disk, Image, ImageData};
 use yagura_config::Size;
-use yagura_wire::text::printable;
 
 use super::compare::{digest, mismatch_message};
 use super::files::{claim, discard, hidden_name, mark_complete, sync_dir_of};
+use super::nbd::{DiskServers, create_image};
 use crate::host::error::{Context, Error};
-use crate::host::sync::lock;
 
 /// Syncing this often keeps the last sync, and any stall of a write, short.
 const SYNC_BYTES: u64 = 32 << 20;
-const SERVER_TIMEOUT: Duration = Duration::from_secs(60);
 
 /// The disks that this host lacks. Unless [`Self::finish`] has succeeded, dropping it discards them.
 pub struct IncomingDisks {
@@ -51,10 +42,6 @@ fn image_of(disk: &Disk) -> Option<&Image> {
 
 fn refuse(vm: &str, why: impl std::fmt::Display) -> Error {
     Error::Refused(format!("{vm}: {why}"))
-}
-
-fn cannot_run(program: &str, error: io::Error) -> String {
-    format!("cannot run {program}: {error}. Install it on the destination (Debian: qemu-utils)")
 }
 
 impl IncomingDisks {
@@ -158,8 +145,7 @@ impl IncomingDisks {
                 if !disk.overwrites || image.format != "raw" {
                     create_image(&hidden, image).map_err(|why| refuse(&self.vm, why))?;
                 }
-                let options = export_options(&hidden, image, disk.overwrites);
-                lock(&self.servers.waiting).insert(index, options);
+                self.servers.expect(index, &hidden, image, disk.overwrites);
             }
             if disk.overwrites {
                 continue;
@@ -185,7 +171,7 @@ impl IncomingDisks {
 
     /// Once the source has completed its mirrors: returns when the images are closed.
     pub fn finish(&mut self) -> Result<(), Error> {
-        if !lock(&self.servers.waiting).is_empty() {
+        if self.servers.is_waiting() {
             return Err(refuse(&self.vm, "the source has not sent all of the missing disks"));
         }
         self.servers.stop_all().map_err(|why| refuse(&self.vm, why))?;
@@ -201,118 +187,5 @@ impl Drop for IncomingDisks {
         self.created.clear();
         // The protocol does this again, and retries.
         let _ = discard(&self.id, &self.files);
-    }
-}
-
-fn create_image(path: &Path, image: &Image) -> Result<(), String> {
-    let mut command = Command::new("qemu-img");
-    command.args(["create", "-q", "-f", &image.format]);
-    if let Some(size) = image.cluster_size.filter(|_| image.format == "qcow2") {
-        command.args(["-o", &format!("cluster_size={size}")]);
-    }
-    if let Some(backing) = &image.backing_path {
-        command.args(["-u", "-b", backing, "-F", &image.backing_format]);
-    }
-    let output = command.arg(path).arg(image.virtual_size.to_string()).output();
-    let output = output.map_err(|error| cannot_run("qemu-img", error))?;
-    let why = printable(String::from_utf8_lossy(&output.stderr).trim());
-    output.status.success().then_some(()).ok_or(format!("cannot create a disk image: {why}"))
-}
-
-/// The image as `qemu-nbd` opens it. A mirror needs the exact size, which a device may exceed.
-fn export_options(
-    path: &Path,
-    Image { format, virtual_size, .. }: &Image,
-    is_device: bool,
-) -> String {
-    let (protocol, path) =
-        (if is_device { "host_device" } else { "file" }, path.display().to_string());
-    let size = if format == "raw" { format!(",size={virtual_size}") } else { String::new() };
-    format!(
-        "driver={format}{size},file.driver={protocol},file.filename={}",
-        path.replace(',', ",,")
-    )
-}
-
-/// A `qemu-nbd` with one client. It syncs its image and exits when that connection closes, so it also
-/// ends with the daemon.
-struct Server {
-    process: Child,
-    socket: Arc<UnixStream>,
-}
-
-impl Server {
-    fn start(options: &str) -> Result<Self, String> {
-        let dir =
-            tempfile::tempdir().map_err(|error| format!("cannot create a socket: {error}"))?;
-        let (socket, started) = (dir.path().join("nbd"), Instant::now());
-        let mut command = Command::new("qemu-nbd");
-        command.args(["--cache=writeback", "--discard=unmap", "--image-opts", "--socket"]);
-        command.arg(&socket).arg(options).stdin(Stdio::null()).stdout(Stdio::null());
-        let mut process = command.spawn().map_err(|error| cannot_run("qemu-nbd", error))?;
-        while started.elapsed() < SERVER_TIMEOUT && matches!(process.try_wait(), Ok(None)) {
-            if let Ok(socket) = UnixStream::connect(&socket) {
-                let _ = rustix::net::sockopt::set_socket_send_buffer_size(&socket, 1 << 20);
-                return Ok(Self { process, socket: socket.into() });
-            }
-            thread::sleep(Duration::from_millis(2));
-        }
-        let _ = (process.kill(), process.wait());
-        Err(FAILED.into())
-    }
-
-    fn wait(mut self) -> Result<(), String> {
-        let started = Instant::now();
-        while started.elapsed() < SERVER_TIMEOUT && matches!(self.process.try_wait(), Ok(None)) {
-            thread::sleep(Duration::from_micros(500));
-        }
-        let _ = self.process.kill();
-        self.process.wait().is_ok_and(|status| status.success()).then_some(()).ok_or(FAILED.into())
-    }
-}
-
-const FAILED: &str = "qemu-nbd cannot write a disk. See the daemon's log on the destination";
-
-/// The writable disks of one migration, for the threads of their connections.
-#[derive(Default)]
-pub struct DiskServers {
-    /// Each disk's [`export_options`]. Locked while a server is started.
-    waiting: Mutex<BTreeMap<u32, String>>,
-    running: Mutex<Vec<Server>>,
-}
-
-impl DiskServers {
-    /// Serves a disk's connection until it ends. Returns it if that disk is not waiting for one.
-    pub fn serve(
-        &self,
-        disk: u32,
-        mut channel: Channel,
-        on_data: &(dyn Fn() + Sync),
-    ) -> Option<Channel> {
-        let socket = {
-            let mut waiting = lock(&self.waiting);
-            let Some(options) = waiting.get(&disk) else { return Some(channel) };
-            Server::start(options).map(|server| {
-                let socket = server.socket.clone();
-                waiting.remove(&disk);
-                lock(&self.running).push(server);
-                socket
-            })
-        };
-        let answer = socket.clone().map_or_else(reply::Reply::Refused, |_| reply::Reply::Ok(true));
-        let answered = channel.send(&peer::Reply { reply: Some(answer) }, &[]);
-        if let Err(error) = answered.and(Ok(channel)).and_then(|channel| {
-            socket.map_or(Ok(()), |socket| channel.tunnel(&socket, &|_| on_data()))
-        }) {
-            tracing::info!(%error, "the connection for a disk has failed");
-        }
-        None
-    }
-
-    fn stop_all(&self) -> Result<(), String> {
-        lock(&self.waiting).clear();
-        let servers = std::mem::take(&mut *lock(&self.running));
-        servers.iter().for_each(|server| _ = server.socket.shutdown(Shutdown::Both));
-        servers.into_iter().map(Server::wait).fold(Ok(()), Result::and)
     }
 }

@@ -181,17 +181,22 @@ impl OutgoingDisks {
         for (number, image) in images {
             self.progress.phase("copying disks");
             let channel = join(number)?;
-            let socket = Arc::new(block_on(vm.vmm.mirror_socket(number)).about(vm.name())?);
-            let (local, progress, is_in_sync, started) =
-                (socket.clone(), self.progress.clone(), self.is_in_sync.clone(), self.started);
+            let (progress, is_in_sync, started) =
+                (self.progress.clone(), self.is_in_sync.clone(), self.started);
             let count = move |bytes| {
                 progress
                     .add_disk_bytes(bytes, (!is_in_sync.load(Relaxed)).then(|| started.elapsed()))
             };
-            let relay = thread::Builder::new().name("disk".into());
-            let relay =
-                relay.spawn(move || channel.tunnel(&local, &count)).map_err(Error::Thread)?;
-            self.tunnels.push(Tunnel { number, socket, relay: Some(relay) });
+            let tunnels = &mut self.tunnels;
+            let serve = move |socket: UnixStream| {
+                let (socket, relay) =
+                    (Arc::new(socket), thread::Builder::new().name("disk".into()));
+                let local = socket.clone();
+                let relay = relay.spawn(move || channel.tunnel(&local, &count))?;
+                tunnels.push(Tunnel { number, socket, relay: Some(relay) });
+                Ok(())
+            };
+            block_on(vm.vmm.connect_mirror(number, Box::new(serve))).about(vm.name())?;
             block_on(vm.vmm.start_mirror(number, image, rate)).about(vm.name())?;
         }
         let (mut last, mut changed) = (MirrorProgress::default(), Instant::now());
