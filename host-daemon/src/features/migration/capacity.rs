@@ -1,6 +1,7 @@
 //! How much room a host has for more VMs, or for a VM to grow.
 
 use std::fs;
+use std::os::unix::fs::MetadataExt;
 use std::path::Path;
 
 use rustix::fs::{Mode, OFlags};
