@@ -85,7 +85,7 @@ impl<'a> Hosts<'a> {
         let plan = vm.migrate_command("a", "--keep 80M --dry-run").json();
         assert_eq!(plan["changes"], json!(changes));
         assert_eq!(self.a.storage.list(), "base more");
-        let report = vm.migrate("--keep 80M --protect selective");
+        let report = vm.migrate("--keep 80M --protect selective --downtime 200ms");
         assert!(as_u64(&report["store_bytes"]) > 32 * MIB, "{report}");
         assert!(as_u64(&report["unsealed_bytes"]) > MIB, "{report}");
         assert_eq!(report["copied_disks"], json!(["/var/opt/more/raw", "/var/opt/top"]));
@@ -160,8 +160,13 @@ fn private_ram_is_throttled_and_a_suspend_during_pre_copy_is_respected() {
     hosts.assert_runs_on(&hosts.b);
 
     let (relay, mut suspend) = (Relay::to(lab.address("a")), hosts.b.virsh("suspend web"));
-    relay.reconnect(hook_at_stage_after(2, Stage::Pages, move || suspend.status().is_ok()));
-    vm.migrate_via(&relay.address, "");
+    // Suspending waits for the mirrored writes, so the relay must not wait for it.
+    let (reached, has_reached) = mpsc::channel();
+    relay.reconnect(hook_at_stage_after(2, Stage::Pages, move || reached.send(()).is_ok()));
+    std::thread::scope(|scope| {
+        scope.spawn(move || has_reached.recv_timeout(4 * TIMEOUT).map(|()| suspend.ok()));
+        vm.migrate_via(&relay.address, "--bandwidth 20M/s");
+    });
     assert_contains(hosts.a.domain("web").state(), "paused");
     hosts.a.virsh("resume web").ok();
     hosts.assert_runs_on(&hosts.a);

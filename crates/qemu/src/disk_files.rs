@@ -13,6 +13,9 @@ use crate::commands::{self, BlockInfo, BlockNode, Command, Image, QueryNamedBloc
 /// Drivers that store nothing, and that QEMU reports as images above the real one.
 const FILTERS: [&str; 4] = ["copy-on-read", "throttle", "mirror_top", "copy-before-write"];
 
+/// The drivers for local files and block devices.
+const PROTOCOLS: [&str; 2] = ["file", "host_device"];
+
 /// Where QEMU cannot give an image a plain name, it gives its options in JSON.
 fn is_file(image: &Image, file: &str) -> bool {
     let options = image.filename.strip_prefix("json:").and_then(|it| serde_json::from_str(it).ok());
@@ -38,7 +41,7 @@ fn is_backing(image: Option<&Image>, file: &str) -> bool {
 }
 
 fn files(nodes: &[BlockNode]) -> impl Iterator<Item = &str> {
-    let is_local = |node: &&BlockNode| ["file", "host_device"].contains(&&*node.drv);
+    let is_local = |node: &&BlockNode| PROTOCOLS.contains(&&*node.drv);
     nodes.iter().filter(is_local).map(|node| &*node.file)
 }
 
@@ -50,6 +53,11 @@ pub async fn image_files(domain: &Domain) -> Result<Vec<PathBuf>, Error> {
     Ok(files(&nodes).map(Into::into).collect())
 }
 
+/// Where QEMU allows it, libvirt opens a raw image with the driver for its file or device alone.
+fn format_of(image: &Image) -> &str {
+    if PROTOCOLS.contains(&&*image.format) { "raw" } else { &image.format }
+}
+
 /// Describes the image that a drive writes to, if a mirror can copy it into a new one like it.
 fn top_image(drive: &BlockNode, file: &str, nodes: &[BlockNode]) -> Result<TopImage, String> {
     let mut chain = std::iter::successors(drive.image.as_ref(), |it| it.backing_image.as_deref());
@@ -57,7 +65,7 @@ fn top_image(drive: &BlockNode, file: &str, nodes: &[BlockNode]) -> Result<TopIm
     let image = image.filter(|image| is_file(image, file));
     let image = image.ok_or("it is not the image of a disk")?;
     let qcow2 = &image.format_specific.data;
-    match &*image.format {
+    match format_of(image) {
         _ if image.encrypted => return Err("it is encrypted".into()),
         _ if qcow2.data_file.is_some() => return Err("it has an external data file".into()),
         _ if image.filename.contains(r#""offset""#) => return Err("it is a slice of a file".into()),
@@ -67,11 +75,11 @@ fn top_image(drive: &BlockNode, file: &str, nodes: &[BlockNode]) -> Result<TopIm
     let backing = chain.next().map(|backing| {
         let file = files(nodes).find(|file| is_file(backing, file) && !backing.encrypted);
         let file = file.ok_or("its backing image is encrypted, or is not a file")?;
-        Ok::<_, String>((file.into(), backing.format.clone()))
+        Ok::<_, String>((file.into(), format_of(backing).into()))
     });
     Ok(TopImage {
         node: drive.node_name.clone(),
-        format: image.format.clone(),
+        format: format_of(image).into(),
         virtual_size: image.virtual_size,
         cluster_size: image.cluster_size,
         backing: backing.transpose()?,
@@ -106,6 +114,20 @@ pub(crate) fn disks(nodes: &[BlockNode], drives: &[BlockInfo]) -> Vec<DiskFile> 
 #[cfg(test)]
 mod tests {
     use super::*;
+
+    #[test]
+    fn image_without_a_format_driver_is_raw() {
+        for protocol in PROTOCOLS {
+            let nodes = [commands::parse(&json!({ "drv": protocol, "file": "/raw" }))];
+            let raw = json!({ "filename": "/raw", "format": protocol });
+            let top = json!({ "filename": "/top", "format": "qcow2", "backing-image": raw });
+            let describe = |image, file| {
+                top_image(&commands::parse(&json!({ "image": image })), file, &nodes).unwrap()
+            };
+            assert_eq!(describe(raw, "/raw").format, "raw");
+            assert_eq!(describe(top, "/top").backing, Some(("/raw".into(), "raw".into())));
+        }
+    }
 
     #[test]
     fn each_file_gets_its_role_and_firmware_is_not_listed() {

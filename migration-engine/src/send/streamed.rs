@@ -39,6 +39,15 @@ pub trait StreamSource {
     fn was_reset(&self) -> bool;
 }
 
+#[derive(Clone, Copy, Default)]
+struct Pass {
+    pages: u64,
+    time: Duration,
+    /// The longest wait for a chunk. The hypervisor collects its dirty log once in a pass, which a
+    /// throttled vCPU can hold up, and that says nothing of the rate.
+    wait: Duration,
+}
+
 pub struct StreamSender {
     router: Router,
     /// Left out as free, and not written since.
@@ -47,9 +56,9 @@ pub struct StreamSender {
     hot: Bitmap,
     /// The pages for which the main host has no room in the first pass.
     excess: Bitmap,
-    /// How many passes have ended, and how many pages the last one sent in what time.
+    /// How many passes have ended.
     passes: u32,
-    last_pass: (u64, Duration),
+    last_pass: Pass,
     pace: Pace,
     downtime: Duration,
     /// The hypervisor's downtime limit after the first pass.
@@ -97,7 +106,7 @@ impl StreamSender {
             hot,
             excess,
             passes: 0,
-            last_pass: (0, Duration::ZERO),
+            last_pass: Pass::default(),
             pace: Pace::new(downtime),
             downtime,
             // The other half is for the pages that are on their way, and for the devices.
@@ -158,10 +167,13 @@ impl StreamSender {
         let progress = self.router.route.progress.clone();
         let (mut chunk, mut size) = (RamChunk::default(), MIN_CHUNK_BYTES);
         let (mut began, mut before, mut device_bytes) = (Instant::now(), 0, 0);
+        let mut wait = Duration::ZERO;
         self.router.started = began;
         progress.update(|job| (job.rounds, job.phase) = (1, "copying, round 1".into()));
         loop {
+            let asked = Instant::now();
             chunk = next(chunk, size)?;
+            wait = wait.max(asked.elapsed());
             progress.check()?;
             if chunk.is_stopped {
                 progress.phase("switching over");
@@ -187,8 +199,9 @@ impl StreamSender {
                 self.router.flush()?;
             }
             if chunk.ends_pass && !chunk.is_stopped {
-                self.end_pass(((sent - before) / bytes(1), began.elapsed()), source, throttle)?;
-                (began, before) = (Instant::now(), sent);
+                let pass = Pass { pages: (sent - before) / bytes(1), time: began.elapsed(), wait };
+                self.end_pass(pass, source, throttle)?;
+                (began, before, wait) = (Instant::now(), sent, Duration::ZERO);
             }
         }
     }
@@ -196,13 +209,14 @@ impl StreamSender {
     /// The pages that were dirtied during a pass are known only once the next one has ended.
     fn end_pass(
         &mut self,
-        pass: (u64, Duration),
+        pass: Pass,
         source: &mut dyn StreamSource,
         throttle: &dyn Fn(f64) -> bool,
     ) -> Result<()> {
-        let ((sent, time), (dirty, _)) = (std::mem::replace(&mut self.last_pass, pass), pass);
+        let Pass { pages: sent, time, wait } = std::mem::replace(&mut self.last_pass, pass);
+        let dirty = pass.pages;
         self.passes += 1;
-        let next = (self.passes > 1).then(|| self.pace.next(sent, time, dirty));
+        let next = (self.passes > 1).then(|| self.pace.next(sent, time - wait, dirty));
         // Short passes are all latency, which the hypervisor takes for a low rate.
         if next == Some(Next::SwitchOver) {
             self.limit = self.limit.saturating_mul(2);
