@@ -367,7 +367,7 @@ impl VmUnderTest<'_> {
             .or(method.migration_obstacle.map(blocked_by))
             .or(tracking.as_ref().and_then(Verdict::problem))
             .or(socket.problem().or(host.certificate.clone()));
-        let no_split = no_migration.clone().or(method.split_obstacle.map(blocked_by));
+        let no_split = method.split_obstacle.map(blocked_by).or(no_migration.clone());
         let [bpf, mapped] = self.try_tool(no_bpf, opaque.clone().or(unshared.clone())).await;
         let is_watched = self.managed.is_some_and(|(daemon, vm)| (daemon.is_watched)(vm));
         let watch = if is_watched { Verdict::tried } else { Verdict::untried };
