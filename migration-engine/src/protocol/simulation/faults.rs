@@ -88,7 +88,10 @@ impl Fault {
                             w.destination_owns_vm()
                                 && (history.destination_has_run || history.paused_by_user)
                         }
-                        _ => !keep || !history.source_went_on && w.source_may_commit(),
+                        _ => {
+                            let has_disk = history.has_local_disk && w.hosts[SOURCE].disk.is_some();
+                            !keep || !history.source_went_on && !has_disk && w.source_may_commit()
+                        }
                     }
             }
         }
