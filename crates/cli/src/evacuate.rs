@@ -11,7 +11,7 @@ use yagura_api::{
 };
 use yagura_config::{Size, TimeSpan};
 
-use crate::migrate::{parse_rate, progress, summary};
+use crate::migrate::{micros, parse_rate, progress, summary};
 use crate::output::{Format, table};
 
 const POLL: Duration = Duration::from_millis(100);
@@ -62,8 +62,6 @@ pub struct Args {
 }
 
 pub async fn run(args: Args, run_dir: &Path, format: Format) -> Result<()> {
-    // To the daemon, zero means the default.
-    let micros = |span: Option<TimeSpan>| span.map_or(0, |span| (span.0.as_micros() as u64).max(1));
     let options = MigrateRequest {
         stores: args.store,
         replicas: args.replicas,

@@ -116,13 +116,16 @@ pub fn parse_keep(text: &str) -> Result<Keep, String> {
     }
 }
 
+/// To the daemon, zero means the default.
+pub fn micros(span: Option<TimeSpan>) -> u64 {
+    span.map_or(0, |span| (span.0.as_micros() as u64).max(1))
+}
+
 pub fn parse_rate(text: &str) -> Result<Size, String> {
     text.trim().trim_end_matches("/s").parse()
 }
 
 pub async fn migrate(args: Migrate, run_dir: &Path, format: Format) -> Result<()> {
-    // To the daemon, zero means the default.
-    let micros = |span: Option<TimeSpan>| span.map_or(0, |span| (span.0.as_micros() as u64).max(1));
     let request = MigrateRequest {
         name: args.vm,
         to: args.to,

@@ -43,6 +43,10 @@ pub(crate) fn require(condition: bool) -> io::Result<()> {
     condition.then_some(()).ok_or_else(unrecognized)
 }
 
+pub(crate) fn number(bytes: &[u8]) -> u64 {
+    bytes.iter().fold(0, |sum, &byte| sum << 8 | u64::from(byte))
+}
+
 pub(crate) fn counted(name: &str) -> Vec<u8> {
     [&[name.len() as u8], name.as_bytes()].concat()
 }
@@ -80,7 +84,7 @@ impl<R: Read> Reader<R> {
     }
 
     fn number(&mut self, len: usize) -> io::Result<u64> {
-        Ok(self.take(len)?.iter().fold(0, |sum, &byte| sum << 8 | u64::from(byte)))
+        Ok(number(&self.take(len)?))
     }
 
     fn name(&mut self) -> io::Result<String> {

@@ -7,8 +7,8 @@ use yagura_guest_ram::PAGE;
 use yagura_vmm::{DeviceStream as _, RamBlock, RamChunk};
 
 use crate::header::{
-    COMMAND, CONTENTS, END, END_MARK, FLAGS, FOOTER, PART, SAME_BLOCK, ZERO, counted, require,
-    section_head, section_tail, unrecognized,
+    COMMAND, CONTENTS, END, END_MARK, FLAGS, FOOTER, PART, SAME_BLOCK, ZERO, counted, number,
+    require, section_head, section_tail, unrecognized,
 };
 use crate::{DeviceStream, Error};
 
@@ -52,10 +52,6 @@ macro_rules! take {
             None => return Ok(None),
         }
     };
-}
-
-fn number(bytes: &[u8]) -> u64 {
-    bytes.iter().fold(0, |sum, &byte| sum << 8 | u64::from(byte))
 }
 
 impl RamParser {

@@ -89,12 +89,14 @@ fn real_memory(vms: &[RunningVm], unfilled_in_stores: u64) -> Result<u64, Error>
     room.ok_or(std::io::ErrorKind::InvalidData).at(path)
 }
 
+pub fn meminfo_bytes(meminfo: &str, key: &str) -> Option<u64> {
+    let value = meminfo.lines().find_map(|line| line.strip_prefix(key))?;
+    Some(value.split_whitespace().next()?.parse::<u64>().ok()? * 1024)
+}
+
 /// `None` if `meminfo` lacks a field.
 fn room(meminfo: &str, vms: &[RunningVm], unfilled_in_stores: u64) -> Option<u64> {
-    let bytes = |key| {
-        let value = meminfo.lines().find_map(|line| line.strip_prefix(key))?;
-        Some(value.split_whitespace().next()?.parse::<u64>().ok()? * 1024)
-    };
+    let bytes = |key| meminfo_bytes(meminfo, key);
     let reserve = MIN_RESERVE.max(bytes("MemTotal:")? / 100 * RESERVE_PERCENT);
     // Huge pages come from a pool of their own.
     let vms = vms.iter().filter(|vm| !vm.has_huge_pages);

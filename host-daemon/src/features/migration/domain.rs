@@ -14,6 +14,7 @@ use yagura_migration::protocol::{PendingMigration, START_TIMEOUT};
 use yagura_vmm::spec::VmSpec;
 use yagura_vmm::{Accel, Memory, RamBlock, VmmProcess};
 
+use super::capacity::meminfo_bytes;
 use super::ownership::OwnershipGuard;
 use crate::host::config::Config;
 use crate::host::error::{About, Context, Error};
@@ -109,9 +110,7 @@ impl DomainOffer {
         let needed = split.map_or(self.used_bytes, |split| split.keep_bytes);
         let (path, keys) = (Path::new("/proc/meminfo"), ["MemAvailable:", "SwapFree:"]);
         let meminfo = std::fs::read_to_string(path).at(path)?;
-        let lines = meminfo.lines().filter(|line| keys.iter().any(|key| line.starts_with(key)));
-        let kib = lines.filter_map(|line| line.split_whitespace().nth(1)?.parse::<u64>().ok());
-        match kib.sum::<u64>() << 10 {
+        match keys.iter().filter_map(|key| meminfo_bytes(&meminfo, key)).sum::<u64>() {
             free if free < needed => Err(Error::Refused(format!(
                 "{name}: its memory needs {}, but the destination has only {} available. Pass a \
                  smaller --keep, or free some memory there",

@@ -28,7 +28,7 @@ pub fn track_writes(vm: &Vm, options: &MigrateOptions) -> Result<Tracker, Error>
 }
 
 /// For a split, starts tracking which pages the guest uses. This keeps QEMU's main loop busy for a
-/// while. Private RAM shows only writes, and keeps track of those it
+/// while. Private RAM shows only writes, and keeps track of those itself.
 pub fn track_use(vm: &Vm, options: &MigrateOptions) -> Result<Option<ReadTracker>, Error> {
     if options.keep_bytes.is_none() || options.dry_run {
         return Ok(None);
