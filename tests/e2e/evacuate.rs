@@ -142,6 +142,27 @@ fn three_vms_are_evacuated_to_a_host_with_room_for_two() {
 }
 
 #[test]
+fn vms_neither_start_nor_arrive_beyond_max_vm_memory() {
+    let lab = new_lab();
+    let options = "--link serial --memory 256M";
+    let [db, web] = ["db", "web"].map(|name| lab.up(name, options));
+    lab.configure("a", "max_vm_memory = '600MiB'");
+    let refusal = "needs 256 MiB, but `max_vm_memory` in the daemon's config leaves only";
+    assert_contains(lab.up_command("mail", options).fails(), &format!("{refusal} 88 MiB"));
+
+    // A VM that is still arriving counts with its --keep.
+    lab.configure("b", "max_vm_memory = '300MiB'");
+    let id = db.migrate_command("b", "--keep 100M --bandwidth 1M --detach").json()["id"].take();
+    let job = || lab.yagura("job list --json").json();
+    eventually("db is being sent", || job()[0]["bytes_sent"].as_u64() > Some(0));
+    assert_contains(web.migrate_command("b", "").fails(), &format!("{refusal} 200 MiB"));
+    web.migrate_command("b", "--keep 200M --dry-run").ok();
+    lab.yagura(&format!("job cancel {id}")).ok();
+    web.migrate("");
+    assert_contains(db.migrate_command("b", "").fails(), &format!("{refusal} 44 MiB"));
+}
+
+#[test]
 fn evacuation_goes_on_past_a_failure_and_continues_after_ctrl_c() {
     let lab = new_lab();
     let guests = three_guests(&lab);
@@ -216,6 +237,7 @@ fn default_domain_is_adopted_only_when_an_operator_migrates_it_and_can_grow_afte
     });
     eventually("libvirt has the domain again", || a.domain("web").state().starts_with("running"));
     lab.configure("b", "max_vm_memory = '128MiB'");
+    assert_contains(lab.yagura("migrate web --to b").fails(), "needs 320 MiB, but `max_vm_memory`");
     let report = lab.yagura("evacuate --to b --overwrite-disk /no/such/disk --json").json();
     assert_eq!(report["vms"][0]["action"], "split");
     assert_contains(report["warnings"].to_string(), "no VM that leaves has this disk");

@@ -20,7 +20,11 @@ pub struct DomainMemory {
 }
 
 impl DomainMemory {
-    fn parse(xml: &str) -> Option<Self> {
+    pub fn parse(xml: &str) -> Result<Self> {
+        Self::find(xml).ok_or(Error::MalformedReply)
+    }
+
+    fn find(xml: &str) -> Option<Self> {
         let document = Document::parse(xml).ok()?;
         let root = document.root_element();
         // libvirt always reports it in KiB.
@@ -33,7 +37,7 @@ impl DomainMemory {
 impl MemoryXml {
     pub fn has_huge_pages(&self) -> bool {
         let xml = self.apply("<domain><name/><memory>0</memory></domain>").unwrap_or_default();
-        DomainMemory::parse(&xml).is_some_and(|memory| memory.has_huge_pages)
+        DomainMemory::parse(&xml).is_ok_and(|memory| memory.has_huge_pages)
     }
 }
 
@@ -54,7 +58,7 @@ impl Hypervisor {
             Encoder::default().bytes(&domain.name).fixed(&domain.uuid).word(domain.id as u32);
         match self.call(GET_XML_DESC, arguments.word(0)).await {
             Err(error) if error.is_missing_or_inactive() => Ok(None),
-            answer => DomainMemory::parse(&answer?.text()?).ok_or(Error::MalformedReply).map(Some),
+            answer => DomainMemory::parse(&answer?.text()?).map(Some),
         }
     }
 
@@ -81,8 +85,8 @@ mod tests {
         let xml = "<domain><memory unit='KiB'>2048</memory><memoryBacking><hugepages/>\
             </memoryBacking><devices><memory model='dimm'/></devices></domain>";
         let expected = DomainMemory { bytes: 2 << 20, has_huge_pages: true };
-        assert_eq!(DomainMemory::parse(xml), Some(expected));
-        assert_eq!(DomainMemory::parse("<domain/>"), None);
+        assert_eq!(DomainMemory::parse(xml).unwrap(), expected);
+        assert!(DomainMemory::parse("<domain/>").is_err());
         assert!(MemoryXml::of(xml).unwrap().has_huge_pages());
         assert!(!MemoryXml::default().has_huge_pages());
     }

@@ -4,7 +4,7 @@ use std::path::Path;
 use std::sync::Arc;
 use std::time::Duration;
 
-use tokio::task::spawn_blocking;
+use tokio::task::{block_in_place, spawn_blocking};
 use tokio_stream::wrappers::ReceiverStream;
 use tonic::{Request, Response, Status, Streaming};
 use yagura_api::control_server::Control;
@@ -83,7 +83,14 @@ impl Control for Service {
             return Err(Status::invalid_argument("the VM file's path must be absolute"));
         }
         let spec = VmSpec::parse(path.as_ref(), &contents).map_err(Error::File)?;
-        Ok(detached(self.0.registry.clone().start(spec, None)).await?.report().into())
+        let daemon = self.0.clone();
+        let start = async move {
+            let Daemon { registry, migrations, .. } = &*daemon;
+            let admit = || migrations.admissions.admit(registry, &spec.name, spec.memory_bytes());
+            let _admission = block_in_place(admit)?;
+            registry.clone().start(spec, None).await
+        };
+        Ok(detached(start).await?.report().into())
     }
 
     async fn list_vms(&self, request: Request<ListVmsRequest>) -> Reply<ListVmsResponse> {

@@ -75,7 +75,7 @@ pub struct Config {
     pub(crate) release_timeout: Reloadable<TimeSpan>,
     /// How long each step of a switchover may take before the migration is rolled back.
     pub(crate) switchover_timeout: Reloadable<TimeSpan>,
-    /// The most memory that an evacuation or `yagura keep` may give to this host's VMs in total.
+    /// The most memory that the daemon gives to this host's VMs in total.
     pub(crate) max_vm_memory: Reloadable<Option<Size>>,
     /// The address to listen on for incoming migrations. Without it, none is accepted.
     pub(crate) listen: Option<String>,

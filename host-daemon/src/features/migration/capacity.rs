@@ -106,7 +106,7 @@ fn room(meminfo: &str, vms: &[RunningVm], unfilled_in_stores: u64) -> Option<u64
 }
 
 /// What `max_vm_memory` leaves for further VMs.
-fn allowed(max_vm_memory: Option<Size>, vms: &[RunningVm]) -> u64 {
+pub fn allowed(max_vm_memory: Option<Size>, vms: &[RunningVm]) -> u64 {
     let given: u64 = vms.iter().filter(|vm| !vm.has_huge_pages).map(|vm| vm.limit_bytes).sum();
     max_vm_memory.map_or(u64::MAX, |max| max.0.saturating_sub(given))
 }

@@ -19,6 +19,7 @@ use yagura_migration::{PageKeys, Receiver, Secret, Sink};
 use yagura_vmm::spec::{AccelChoice, VmSpec, is_valid_name};
 use yagura_vmm::{Accel, IncomingStream};
 
+use super::admission::Admission;
 use super::disks::{Finding, IncomingDisks};
 use super::domain::DomainOffer;
 use super::host::{Migrations, Receivers};
@@ -72,6 +73,9 @@ impl Destination for Migrations {
         domain
             .iter()
             .try_for_each(|it: &DomainOffer| it.check_memory(&spec.name, split.as_ref()))?;
+        let whole = domain.as_ref().map_or(Ok(spec.memory_bytes()), DomainOffer::counted_bytes)?;
+        let bytes = split.as_ref().map_or(whole, |split: &Split| split.keep_bytes);
+        let _admission = self.admissions.admit(&self.registry, &spec.name, bytes)?;
         let (mut copies, mut missing) = (Vec::new(), BTreeMap::new());
         for (index, disk) in (0..).zip(offer.disks.iter().chain(&offer.nvram)) {
             if disk.read_only_inode.is_some() {
@@ -92,7 +96,19 @@ impl Destination for Migrations {
         let disks = IncomingDisks::new(&spec.name, &offer.id, missing, owner)?;
         offer.watch.iter().try_for_each(|watch| self.watch.check(config, &spec.name, watch))?;
         let (host, offer, peer) = (self.clone(), offer.clone(), link.peer().ok());
-        Ok(Checked { host, offer, peer, secret, spec, split, domain, copies, started: None, disks })
+        Ok(Checked {
+            host,
+            offer,
+            peer,
+            secret,
+            spec,
+            split,
+            domain,
+            copies,
+            started: None,
+            disks,
+            _admission,
+        })
     }
 
     fn capacity(&self) -> Result<Capacity> {
@@ -155,6 +171,7 @@ pub struct Checked {
     copies: Vec<u32>,
     started: Option<Started>,
     disks: IncomingDisks,
+    _admission: Admission,
 }
 
 /// A hypervisor that waits for the VM.

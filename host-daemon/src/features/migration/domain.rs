@@ -8,7 +8,7 @@ use serde::{Deserialize, Serialize};
 use tokio::task::block_in_place;
 use yagura_api::peer::Offer;
 use yagura_config::Size;
-use yagura_libvirt::{Domain, IncomingMigration, MemoryXml, MigrationParams, State};
+use yagura_libvirt::{Domain, DomainMemory, IncomingMigration, MemoryXml, MigrationParams, State};
 use yagura_migration::pager::Split;
 use yagura_migration::protocol::{PendingMigration, START_TIMEOUT};
 use yagura_vmm::spec::VmSpec;
@@ -96,12 +96,19 @@ impl DomainOffer {
         let has_dimms = !vm.vmm.hotplugged_memory().await.about(name)?.is_empty();
         let remote_bytes = vm.pager().map_or(0, |pager| pager.stats().remote_bytes);
         let used_bytes = vm.report().paging.map_or(0, |it| it.resident_bytes) + remote_bytes;
-        let used_bytes = if params.xml.contains("<hugepages") { 0 } else { used_bytes };
+        let has_huge_pages = DomainMemory::parse(&params.xml).about(name)?.has_huge_pages;
+        let used_bytes = if has_huge_pages { 0 } else { used_bytes };
         let is_loaded_by_stream = memory.unshared.is_some();
         Ok(Some((
             Self { params, memory, options: adopted.options, before_split, used_bytes },
             OutgoingDomain { xml, blocks, has_dimms, is_loaded_by_stream, changes },
         )))
+    }
+
+    /// How much it counts against `max_vm_memory`, if it is not split.
+    pub fn counted_bytes(&self) -> Result<u64, Error> {
+        let memory = DomainMemory::parse(&self.params.xml).about(&self.params.name)?;
+        Ok(if memory.has_huge_pages { 0 } else { memory.bytes })
     }
 
     /// Refuses a domain for which this host would have to kill a process. Like libvirt, it allows

@@ -14,6 +14,7 @@ use yagura_migration::protocol::{
     self, Background, DiskPlace, Host, OldDisk, PageStores, PendingMigration, Result,
 };
 
+use super::admission::Admissions;
 use super::disks::DiskServers;
 use super::migrating_vm::LocalVm;
 use super::{disks, domain};
@@ -31,6 +32,7 @@ pub struct Migrations {
     pub(super) holds: Arc<dyn CarriedState>,
     /// Where the pages and disks of each incoming migration go, by its id.
     pub(super) receivers: Arc<Mutex<HashMap<String, Receivers>>>,
+    pub admissions: Admissions,
     locks: Arc<Mutex<HashMap<String, Weak<Mutex<()>>>>>,
 }
 
@@ -48,7 +50,8 @@ impl Migrations {
         watch: Arc<dyn CarriedState>,
         holds: Arc<dyn CarriedState>,
     ) -> Self {
-        Self { registry, watch, holds, receivers: Arc::default(), locks: Arc::default() }
+        let (receivers, admissions, locks) = Default::default();
+        Self { registry, watch, holds, receivers, admissions, locks }
     }
 
     /// Finishes a migration by the operator's decision instead of the other host's answer. It blocks.

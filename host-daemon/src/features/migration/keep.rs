@@ -12,6 +12,7 @@ use yagura_config::Size;
 use yagura_migration::Progress;
 use yagura_migration::pager::{MIN_KEEP_BYTES, Pager, Split};
 
+use super::plan::HAS_DUPLICATE;
 use super::stores::require_stable_split;
 use super::{capacity, reservation};
 use crate::host::error::{About, Error};
@@ -50,9 +51,7 @@ pub fn start(registry: &Arc<Registry>, vm: Arc<Vm>, keep: Keep) -> Result<Job, E
         let (pager, split) = require_stable_split(&vm, ACTION)?;
         let change = Change { vm: &vm, pager: &pager, split: &split, keep_bytes, progress };
         if vm.record().has_duplicate {
-            return Err(change.refusal(
-                "a second copy of the VM has run and shares its stored pages. Run `yagura unsplit`",
-            ));
+            return Err(change.refusal(HAS_DUPLICATE));
         }
         if keep_bytes < split.keep_bytes { change.lower() } else { change.raise(&ours) }
     })

@@ -3,6 +3,7 @@
 //! The decisions are in [`yagura_migration::protocol`]. This module implements that protocol's
 //! traits with real VMs, disks and connections.
 
+mod admission;
 mod capacity;
 mod destination;
 mod disks;

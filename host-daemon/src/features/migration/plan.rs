@@ -22,6 +22,12 @@ use crate::vm::feature::{CarriedState, to_offered};
 use crate::vm::instance::Vm;
 use crate::vm::migration_method::Method;
 
+pub const UNFINISHED_MIGRATION: &str = "the VM's previous migration has not finished yet. Bring the \
+    other host's daemon back. If that host has rebooted or is gone for good, see `yagura vm resolve \
+    --help`";
+pub const HAS_DUPLICATE: &str =
+    "a second copy of the VM has run and shares its stored pages. Run `yagura unsplit` first";
+
 pub struct Plan {
     pub secret: Secret,
     pub protect: Protect,
@@ -65,20 +71,17 @@ impl Plan {
         let Method { is_streamed, misses_writes, migration_obstacle, split_obstacle } =
             Method::of(&record, &record.ram_file, &inventory, has_dimms)?;
         let swaps_link = record.spec.link.kind == LinkKind::VhostUser;
-        let obstacle =
-            (record.migration.is_some().then(|| "the VM's previous migration has not finished \
-                 yet. Bring the other host's daemon back. If that host has rebooted or is gone \
-                 for good, see `yagura vm resolve --help`".into()))
-                .or(record
-                    .has_duplicate
-                    .then(|| "a second copy of the VM has run and shares its stored pages. Run `yagura unsplit` first".into()))
-                .or(migration_obstacle.map(|why| format!("{why}. See `yagura doctor {name}`")))
-                .or(split_obstacle.filter(|_| splits)
-                    .map(|why| format!("{why}. Migrate without --keep, or see `yagura doctor {name}`")))
-                .or((swaps_link && paused).then(|| {
-                    "the vhost-user vsock device cannot be unplugged while the VM is paused. \
-                     Resume the VM first".into()
-                }));
+        let obstacle = (record.migration.is_some().then(|| UNFINISHED_MIGRATION.into()))
+            .or(record.has_duplicate.then(|| HAS_DUPLICATE.into()))
+            .or(migration_obstacle.map(|why| format!("{why}. See `yagura doctor {name}`")))
+            .or(split_obstacle
+                .filter(|_| splits)
+                .map(|why| format!("{why}. Migrate without --keep, or see `yagura doctor {name}`")))
+            .or((swaps_link && paused).then(|| {
+                "the vhost-user vsock device cannot be unplugged while the VM is paused. \
+                     Resume the VM first"
+                    .into()
+            }));
         obstacle.map_or(Ok(()), |why| Err(cannot_migrate(why)))?;
 
         let protect = bind_pids(vm, options.protect.clone())?;

@@ -7,6 +7,7 @@ use yagura_api::Job;
 use yagura_migration::protocol::PendingMigration;
 
 use super::planner::Guest;
+use crate::features::migration::plan::{HAS_DUPLICATE, UNFINISHED_MIGRATION};
 use crate::features::migration::running::RunningVm;
 use crate::host::config::Config;
 use crate::host::error::{About, Error};
@@ -101,15 +102,10 @@ async fn check(
         );
     }
     if let Some(PendingMigration::Out(_)) = record.migration {
-        return refuse(
-            "the VM's previous migration has not finished yet. Bring the other host's daemon \
-             back. If that host has rebooted or is gone for good, see `yagura vm resolve --help`",
-        );
+        return refuse(UNFINISHED_MIGRATION);
     }
     if future.has_duplicate {
-        return refuse(
-            "a second copy of the VM has run and shares its stored pages. Run `yagura unsplit` first",
-        );
+        return refuse(HAS_DUPLICATE);
     }
     let inventory = vmm.inventory(&record.spec).await.about(name)?;
     let has_dimms =
