@@ -62,6 +62,8 @@ pub enum Error {
     /// With the other host's error message.
     #[error("{0}")]
     Refused(String),
+    #[error("{}", .0.why)]
+    OtherImage(yagura_api::peer::OtherImage),
     #[error(
         "the other host violated the migration protocol: {0}. Report a bug, with both daemons' \
          logs"

@@ -76,7 +76,10 @@ impl Progress {
     }
 
     pub fn warn(&self, warning: impl Into<String>) {
-        self.update(|job| job.warnings.push(warning.into()));
+        let warning = warning.into();
+        self.update(|job| {
+            job.warnings.extend((!job.warnings.contains(&warning)).then_some(warning))
+        });
     }
 
     /// Returns false if it is too late.

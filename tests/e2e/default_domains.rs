@@ -118,6 +118,41 @@ fn default_domain_with_local_disks_moves_whole_is_split_and_comes_back() {
 }
 
 #[test]
+fn domain_keeps_an_edit_from_during_the_copy_and_does_without_a_base_image_that_differs() {
+    let lab = new_lab();
+    let hosts = Hosts::new(&lab);
+    let chain = "<backingStore type='file'><format type='raw'/><source file='/var/opt/base'/></backingStore>";
+    hosts.start(|xml| xml.replace("<target dev='vda'/>", &format!("{chain}<target dev='vda'/>")));
+    hosts.b.storage.sh("echo other >base").ok();
+    let unwritten = "dd if=/dev/vda bs=1M skip=4 iflag=direct status=none | md5sum";
+    let before = hosts.a.domain("web").sh(unwritten);
+
+    let relay = Relay::to(lab.address("b"));
+    let mut edits = ["desc web --config edited", "autostart web"].map(|it| hosts.a.virsh(it));
+    // Only a disk's frames have no TLS records.
+    let mut is_edited = false;
+    relay.reconnect(move |frame| {
+        if frame.tls.is_empty()
+            && frame.bulk.len() > 16 << 10
+            && !std::mem::replace(&mut is_edited, true)
+        {
+            edits.iter_mut().for_each(|edit| _ = edit.ok());
+        }
+        true
+    });
+    let report = lab.guest("web").migrate_via(&relay.address, "");
+    assert_contains(report["changes"].to_string(), "/var/opt/top has no base image");
+    hosts.assert_runs_on(&hosts.b);
+    assert_eq!(hosts.b.domain("web").sh(unwritten), before);
+    assert_eq!(fs::read_to_string(hosts.b.storage.path("base")).unwrap(), "other\n");
+    for option in ["", "--inactive"] {
+        assert!(!hosts.b.virsh(&format!("dumpxml web {option}")).ok().contains("/var/opt/base"));
+    }
+    assert_contains(hosts.b.virsh("desc web --config").ok(), "edited");
+    assert_contains(hosts.b.virsh("list --autostart --name").ok(), "web");
+}
+
+#[test]
 #[ignore = "the rest of a matrix; run by `cargo xtask test --all`"]
 fn domain_with_two_numa_nodes_moves_whole_is_split_and_comes_back() {
     let lab = new_lab();

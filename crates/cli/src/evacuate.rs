@@ -55,6 +55,10 @@ pub struct Args {
     /// [default: keep them under a new name]
     #[arg(long)]
     delete_old_disks: bool,
+    /// Copy disks from a network file system that the destination has not mounted to the destination's
+    /// local storage [default: refuse the migration]
+    #[arg(long)]
+    copy_shared_disks: bool,
     /// Copy this block device, which is a VM's disk and is not shared, over the device with the same
     /// path on whichever destination the VM goes to. What is on that device is lost. Can be repeated
     #[arg(long, value_name = "PATH")]
@@ -69,6 +73,7 @@ pub async fn run(args: Args, run_dir: &Path, format: Format) -> Result<()> {
         downtime_us: micros(args.downtime),
         observe_us: micros(args.observe),
         delete_old_disks: args.delete_old_disks,
+        copy_shared_disks: args.copy_shared_disks,
         overwrite_disks: args.overwrite_disk,
         ..MigrateRequest::default()
     };

@@ -65,6 +65,10 @@ pub struct Migrate {
     /// [default: keep them under a new name]
     #[arg(long)]
     delete_old_disks: bool,
+    /// Copy disks from a network file system that the destination has not mounted to the destination's
+    /// local storage [default: refuse the migration]
+    #[arg(long)]
+    copy_shared_disks: bool,
     /// Copy this block device, which is one of the VM's disks and is not shared, over the device with
     /// the same path on the destination. What is on that device is lost. Can be repeated
     #[arg(long, value_name = "PATH")]
@@ -152,6 +156,7 @@ pub async fn migrate(args: Migrate, run_dir: &Path, format: Format) -> Result<()
         sync_tracking: args.sync_tracking,
         random_eviction: args.random_eviction,
         delete_old_disks: args.delete_old_disks,
+        copy_shared_disks: args.copy_shared_disks,
         overwrite_disks: args.overwrite_disk,
     };
     let mut client = yagura_api::connect(run_dir).await?;

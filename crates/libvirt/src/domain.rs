@@ -164,7 +164,7 @@ impl Domain {
     }
 
     /// The domain's persistent XML, or `None` if it is transient.
-    pub(crate) async fn definition(&self) -> Result<Option<String>> {
+    pub async fn definition(&self) -> Result<Option<String>> {
         const SECURE_INACTIVE_MIGRATABLE: u32 = 1 | 2 | 8;
         if self.hypervisor.call(IS_PERSISTENT, self.domain_args()).await?.word()? == 0 {
             return Ok(None);
@@ -177,7 +177,7 @@ impl Domain {
         self.call_for_effect(DEFINE_XML, Encoder::default().bytes(xml)).await
     }
 
-    pub(crate) async fn has_autostart(&self) -> Result<bool> {
+    pub async fn has_autostart(&self) -> Result<bool> {
         Ok(self.hypervisor.call(GET_AUTOSTART, self.domain_args()).await?.word()? != 0)
     }
 

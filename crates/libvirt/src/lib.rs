@@ -4,6 +4,7 @@
 //! C library would make every host need that, and lack both the monitor's events and a migration's phases.
 #![forbid(unsafe_code)]
 
+mod disk_xml;
 mod domain;
 mod listing;
 mod memory_xml;
@@ -17,6 +18,7 @@ mod xml;
 use std::io;
 use std::path::PathBuf;
 
+pub use disk_xml::without_backing_chains;
 pub use domain::{Domain, DomainRef, Hypervisor, MonitorNotice, State};
 pub use listing::DomainMemory;
 pub use memory_xml::MemoryXml;

@@ -43,13 +43,18 @@ pub struct MigrationParams {
 }
 
 impl Domain {
-    /// Runs the Begin phase without a job, so it changes nothing.
+    /// Runs the Begin phase without a job, so it changes nothing. The result is that of a transient domain.
     pub async fn begin(&self) -> Result<MigrationParams> {
-        let (definition, autostart) = (self.definition().await?, self.has_autostart().await?);
         let mut answer =
             self.hypervisor.call(BEGIN, self.domain_args().parameters(&[]).word(FLAGS)).await?;
         let (cookie, xml) = (answer.bytes()?, answer.text()?);
-        Ok(MigrationParams { name: self.listed.name.clone(), xml, cookie, definition, autostart })
+        Ok(MigrationParams {
+            name: self.listed.name.clone(),
+            xml,
+            cookie,
+            definition: None,
+            autostart: false,
+        })
     }
 
     /// Starts the job that [`Self::cancel_migration`] or [`Self::stop_as_migrated`] ends, and returns the domain's XML.

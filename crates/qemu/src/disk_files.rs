@@ -84,6 +84,7 @@ fn top_image(drive: &BlockNode, file: &str, nodes: &[BlockNode]) -> Result<TopIm
         cluster_size: image.cluster_size,
         backing: backing.transpose()?,
         has_snapshots: !image.snapshots.is_empty() || !qcow2.bitmaps.is_empty(),
+        is_flattened: false,
     })
 }
 
@@ -102,7 +103,8 @@ pub(crate) fn disks(nodes: &[BlockNode], drives: &[BlockInfo]) -> Vec<DiskFile> 
             (None, _) if users().count() > 0 => DiskRole::ReadOnly,
             (None, _) => DiskRole::Writable(Err("it is not the image of a disk".into())),
         };
-        Some(DiskFile { path: file.into(), role })
+        let drives = users().map(|drive| drive.inserted.node_name.clone()).collect();
+        Some(DiskFile { path: file.into(), role, drives })
     };
     let mut files: Vec<_> = files(nodes).collect();
     // Two disks may have the same base image.
@@ -163,9 +165,9 @@ mod tests {
             ("/top", DiskRole::Writable(Ok(top))),
             ("/vars", DiskRole::Nvram),
         ];
-        assert_eq!(
-            disks(&nodes, &commands::parse::<Vec<_>>(&drives)),
-            expected.map(|(file, role)| DiskFile { path: file.into(), role })
-        );
+        let found = disks(&nodes, &commands::parse::<Vec<_>>(&drives));
+        assert_eq!(found[0].drives, ["cor"]);
+        let found: Vec<_> = found.into_iter().map(|file| (file.path, file.role)).collect();
+        assert_eq!(found, expected.map(|(file, role)| (file.into(), role)));
     }
 }

@@ -84,7 +84,7 @@ impl Qmp {
             job_id: name,
             device: &image.node,
             target: name,
-            sync: if image.backing.is_some() { "top" } else { "full" },
+            sync: if image.backing_of_copy().is_some() { "top" } else { "full" },
             copy_mode: "write-blocking",
             speed: rate.unwrap_or(0),
             auto_dismiss: false,

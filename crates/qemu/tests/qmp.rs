@@ -88,7 +88,10 @@ async fn queries_return_what_qemu_was_started_with() -> Result<(), Error> {
     let inventory = qmp.device_inventory(&[]).await?;
     assert_eq!(inventory.machine_type, format!("pc-i440fx-{major}.{minor}"));
     let role = DiskRole::Writable(Err("it is shareable, so other VMs may write to it".into()));
-    assert_eq!(inventory.disks, [DiskFile { path: "base".into(), role }]);
+    assert_eq!(
+        inventory.disks,
+        [DiskFile { path: "base".into(), role, drives: vec!["top".into()] }]
+    );
     Ok(())
 }
 

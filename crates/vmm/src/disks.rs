@@ -12,6 +12,8 @@ use crate::error::Result;
 pub struct DiskFile {
     pub path: PathBuf,
     pub role: DiskRole,
+    /// The hypervisor's names for the disks that use it.
+    pub drives: Vec<String>,
 }
 
 #[derive(Clone, Debug, PartialEq, Eq)]
@@ -36,6 +38,15 @@ pub struct TopImage {
     pub backing: Option<(PathBuf, String)>,
     /// Whether it has internal snapshots or persistent bitmaps, which a mirror leaves out.
     pub has_snapshots: bool,
+    /// Whether a mirror is to copy the data of its backing files too.
+    pub is_flattened: bool,
+}
+
+impl TopImage {
+    /// The backing file of its copy.
+    pub fn backing_of_copy(&self) -> Option<&(PathBuf, String)> {
+        self.backing.as_ref().filter(|_| !self.is_flattened)
+    }
 }
 
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
@@ -49,8 +60,8 @@ pub struct MirrorProgress {
 /// Has an NBD server answer on a socket from now on.
 pub type Serve<'a> = Box<dyn FnOnce(UnixStream) -> std::io::Result<()> + Send + 'a>;
 
-/// A mirror copies an image without its backing files, and passes each of the guest's writes on
-/// before that write completes. If it fails, the guest goes on as before.
+/// A mirror copies an image, and passes each of the guest's writes on before that write completes.
+/// If it fails, the guest goes on as before.
 /// [`crate::DeviceMigration::roll_back`] removes all mirrors.
 #[async_trait]
 pub trait DiskMirror: Send + Sync {

@@ -79,6 +79,7 @@ fn describe(request: &MigrateRequest, config: &Config) -> String {
     words.extend(request.stores.iter().map(|it| format!("--store {}", config.store_name(it))));
     words.extend((!request.protect.is_empty()).then(|| format!("--protect {}", request.protect)));
     words.extend(request.delete_old_disks.then(|| "--delete-old-disks".into()));
+    words.extend(request.copy_shared_disks.then(|| "--copy-shared-disks".into()));
     words.extend(request.overwrite_disks.iter().map(|path| format!("--overwrite-disk {path}")));
     words.extend(request.dry_run.then(|| "--dry-run".into()));
     words.join(" ")

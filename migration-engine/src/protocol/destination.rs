@@ -8,7 +8,7 @@ use yagura_api::peer::reply::Reply;
 use yagura_api::peer::request::Request;
 use yagura_api::peer::{
     self, Capacity, Compare, DeviceState, Digests, ImageData, JoinDisk, Load, Missing, Offer,
-    Verdict,
+    OtherImage, Verdict,
 };
 
 use super::error::{Error, Result};
@@ -100,7 +100,13 @@ pub fn serve_peer<D: Destination>(host: &D, mut link: D::Link) -> Result<()> {
         Err(Error::Exchange(_, crate::Error::Link(channel::Error::Closed))) => return Ok(()),
         Err(error) => Err(error),
     };
-    outcome.inspect_err(|error| _ = reply(&mut link, Reply::Refused(error.to_string())))
+    let refusal = |error: &Error| match *error {
+        Error::OtherImage { disk, .. } => {
+            Reply::OtherImage(OtherImage { disk, why: error.to_string() })
+        }
+        _ => Reply::Refused(error.to_string()),
+    };
+    outcome.inspect_err(|error| _ = reply(&mut link, refusal(error)))
 }
 
 /// Receives the VM's memory and devices, and returns the source's verdict.

@@ -2,6 +2,8 @@
 
 use std::time::Duration;
 
+use yagura_api::peer::OtherImage;
+
 #[derive(Debug, thiserror::Error)]
 pub enum Error {
     /// From this host's side of a trait. Its message already names the VM.
@@ -12,6 +14,9 @@ pub enum Error {
     Exchange(String, crate::Error),
     #[error("host {host} refused the migration: {why}")]
     Refused { host: String, why: String },
+    /// The read-only disk with this index in the offer has other contents on the destination.
+    #[error("{refusal}")]
+    OtherImage { disk: u32, refusal: Box<Error> },
     #[error(
         "{subject}: timed out after {timeout:?} waiting for {awaited}. Check the daemon's log on \
          both hosts"
@@ -44,6 +49,9 @@ impl Error {
     pub fn sending(vm: &str, host: &str, error: crate::Error) -> Self {
         match error {
             crate::Error::Refused(why) => Self::Refused { host: host.into(), why },
+            crate::Error::OtherImage(OtherImage { disk, why }) => {
+                Self::OtherImage { disk, refusal: Self::Refused { host: host.into(), why }.into() }
+            }
             error => Self::Exchange(vm.into(), error),
         }
     }

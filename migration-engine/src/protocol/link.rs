@@ -46,6 +46,7 @@ pub fn send_request(link: &mut impl Link, request: request::Request, bulk: &[u8]
 pub fn receive_reply(link: &mut impl Link) -> Result<reply::Reply> {
     match link.receive::<Reply>()?.reply {
         Some(reply::Reply::Refused(why)) => Err(Error::Refused(why)),
+        Some(reply::Reply::OtherImage(other)) => Err(Error::OtherImage(other)),
         reply => reply.ok_or(Error::Protocol("received a reply of an unknown type")),
     }
 }

@@ -204,6 +204,27 @@ fn one_copy_runs_on_current_disks_after_any_fault_at_any_stage() {
 
 #[test]
 #[ignore = "run by `cargo xtask test --kvm`"]
+fn disk_on_nfs_is_copied_only_on_request_and_without_a_base_image_that_differs() {
+    let [a, b] = kvm_lab().two_hosts(Release::Debian13);
+    make_disks(&[&a, &b]);
+    b.sh("mkdir /srv/other; mount --bind /srv/shared /srv/other").ok();
+    a.sh("mkdir /srv/other; echo other >/srv/other/base.qcow2").ok();
+    let options = format!("--memory 256 --vcpus 1 {CLIENT_CD}");
+    let domain = b.virt_install("web", (Some("/srv/other"), ""), &options);
+    install_client(&domain);
+    domain.sh("client churn 16 200000; client scribble /root/data 2 500000");
+    let (_, _, refusal) = b.yagura("migrate web --to a").start().finish_within(LONG_TIMEOUT);
+    assert_contains(refusal, "on a network file system that the destination has not mounted");
+
+    let report = migrate(&b, "web", &a, "--copy-shared-disks --downtime 2s");
+    assert_contains(report["changes"].to_string(), "/srv/other/web.qcow2 has no base image");
+    assert_runs_on(&a, &b, "web");
+    a.sh("virsh destroy web; virsh start web").ok();
+    a.domain("web").wait_for_boot();
+}
+
+#[test]
+#[ignore = "run by `cargo xtask test --kvm`"]
 fn local_block_devices_are_copied_only_on_request_and_volumes_as_they_are() {
     let [a, b] = kvm_lab().two_hosts(Release::Debian13);
     make_disks(&[&a, &b]);

@@ -11,7 +11,9 @@ use std::time::Duration;
 
 use yagura_api::channel::Channel;
 use yagura_api::peer::reply::Reply;
-use yagura_api::peer::{Capacity, DeviceState, Digests, Disk, ImageData, JoinDisk, Load, Offer};
+use yagura_api::peer::{
+    Capacity, Definition, DeviceState, Digests, Disk, ImageData, JoinDisk, Load, Offer,
+};
 use yagura_libvirt::{Hypervisor, IncomingMigration};
 use yagura_migration::pager::Split;
 use yagura_migration::protocol::{self, Destination, Reception, Result};
@@ -49,6 +51,15 @@ fn violation(what: &'static str) -> Error {
     Error::Migration("the source".into(), yagura_migration::Error::Protocol(what))
 }
 
+fn other_image(vm: &str, index: u32, disk: &Disk) -> protocol::Error {
+    let refusal = Error::Refused(format!("{vm}: {}", disks::mismatch_message(disk))).into();
+    match disk.copy {
+        Some(_) => protocol::Error::OtherImage { disk: index, refusal: Box::new(refusal) },
+        // Release 0.1.0 understands only a plain refusal.
+        None => refusal,
+    }
+}
+
 impl Destination for Migrations {
     type Reception = Checked;
 
@@ -84,6 +95,7 @@ impl Destination for Migrations {
             match disks::check(disk).map_err(refuse)? {
                 Finding::Usable => {}
                 Finding::OtherFile => copies.push(index),
+                Finding::OtherContents => return Err(other_image(&spec.name, index, disk)),
                 Finding::Missing => _ = missing.insert(index, disk.clone()),
             }
         }
@@ -243,8 +255,7 @@ impl Reception for Checked {
     }
 
     fn disk_mismatch(&self, disk: u32) -> protocol::Error {
-        let why = disks::mismatch_message(&self.offer.disks[disk as usize]);
-        Error::Refused(format!("{}: {why}", self.spec.name)).into()
+        other_image(&self.spec.name, disk, &self.offer.disks[disk as usize])
     }
 
     fn missing_disks(&self) -> (Vec<u32>, Vec<PathBuf>) {
@@ -319,13 +330,21 @@ impl Reception for Checked {
         Ok(())
     }
 
-    fn load(mut self, Load { cookie, kernel_hint, verification, holds, .. }: Load) -> Result<()> {
+    fn load(mut self, load: Load) -> Result<()> {
+        let Load { cookie, kernel_hint, verification, holds, definition, .. } = load;
         let Started { vm, target, buffered, pages } = self.started.expect(NOT_STARTED);
         drop(pages);
         self.disks.finish()?;
         vm.pager().zip(verification).inspect(|(pager, known)| pager.set_verification(known));
         holds.iter().try_for_each(|holds| self.host.holds.import(&vm, holds))?;
         kernel_hint.into_iter().for_each(|offset| KernelHint { offset }.save(&vm.dir));
+        if let Some(Definition { xml, autostart }) = definition {
+            vm.change_record(|record| {
+                if let Some(adopted) = &mut record.adopted {
+                    (adopted.definition, adopted.autostart) = (xml, autostart);
+                }
+            })?;
+        }
         match target {
             StreamTarget::Direct(mut stream) => {
                 stream.write_all(&buffered).map_err(|error| failed_load(&vm, error))?;

@@ -1,14 +1,17 @@
 //! The parts of a migration that are specific to libvirt domains. Each host's own libvirt stops or
 //! starts its QEMU.
 
-use std::path::Path;
+use std::path::{Path, PathBuf};
 use std::sync::Arc;
 
 use serde::{Deserialize, Serialize};
 use tokio::task::block_in_place;
-use yagura_api::peer::Offer;
+use yagura_api::peer::{Definition, Offer};
 use yagura_config::Size;
-use yagura_libvirt::{Domain, DomainMemory, IncomingMigration, MemoryXml, MigrationParams, State};
+use yagura_libvirt::{
+    Domain, DomainMemory, IncomingMigration, MemoryXml, MigrationParams, State,
+    without_backing_chains,
+};
 use yagura_migration::pager::Split;
 use yagura_migration::protocol::{PendingMigration, START_TIMEOUT};
 use yagura_vmm::spec::VmSpec;
@@ -50,11 +53,39 @@ pub struct OutgoingDomain {
     pub is_loaded_by_stream: bool,
     /// How the domain will differ on the destination.
     pub changes: Vec<String>,
+    /// As it was offered.
+    definition: Definition,
+    flattened_bases: Vec<PathBuf>,
+}
+
+impl OutgoingDomain {
+    /// The domain's persistent definition, if it was edited since the offer. Copying disks can take hours.
+    pub async fn new_definition(&self, vm: &Vm) -> Result<Option<Definition>, Error> {
+        let Some(domain) = vm.vmm.domain() else { return Ok(None) };
+        let now = definition_of(domain, &self.flattened_bases).await.about(vm.name())?;
+        Ok(Some(now).filter(|now| *now != self.definition))
+    }
+}
+
+async fn definition_of(
+    domain: &Domain,
+    flattened_bases: &[PathBuf],
+) -> Result<Definition, yagura_libvirt::Error> {
+    let xml = domain.definition().await?.map(|xml| without_backing_chains(&xml, flattened_bases));
+    Ok(Definition {
+        xml: xml.transpose()?.map(|(xml, _)| xml),
+        autostart: domain.has_autostart().await?,
+    })
 }
 
 impl DomainOffer {
-    /// `None` for a VM that Yagura started.
-    pub async fn of(vm: &Vm, splits: bool) -> Result<Option<(Self, OutgoingDomain)>, Error> {
+    /// `None` for a VM that Yagura started. `flattened_bases` has the backing file of each disk that is
+    /// copied together with its base images.
+    pub async fn of(
+        vm: &Vm,
+        splits: bool,
+        flattened_bases: Vec<PathBuf>,
+    ) -> Result<Option<(Self, OutgoingDomain)>, Error> {
         let (name, Some(adopted)) = (vm.name(), vm.record().adopted.clone()) else {
             return Ok(None);
         };
@@ -92,6 +123,17 @@ impl DomainOffer {
             (params.xml, memory) = (before.xml.apply(&xml).about(name)?, before.layout);
             changes.push("its RAM is backed as it was before it was split".into());
         }
+        let flattened;
+        (params.xml, flattened) =
+            without_backing_chains(&params.xml, &flattened_bases).about(name)?;
+        if flattened != flattened_bases.len() {
+            return Err(unsupported(
+                "a base image has other contents on the destination, and the domain's XML does not \
+                 name it by its path. Put the source's base images at the same paths there",
+            ));
+        }
+        let definition = definition_of(domain, &flattened_bases).await.about(name)?;
+        (params.definition, params.autostart) = (definition.xml.clone(), definition.autostart);
         memory.pieces.iter_mut().for_each(|[address, ..]| *address = 0);
         let has_dimms = !vm.vmm.hotplugged_memory().await.about(name)?.is_empty();
         let remote_bytes = vm.pager().map_or(0, |pager| pager.stats().remote_bytes);
@@ -101,7 +143,15 @@ impl DomainOffer {
         let is_loaded_by_stream = memory.unshared.is_some();
         Ok(Some((
             Self { params, memory, options: adopted.options, before_split, used_bytes },
-            OutgoingDomain { xml, blocks, has_dimms, is_loaded_by_stream, changes },
+            OutgoingDomain {
+                xml,
+                blocks,
+                has_dimms,
+                is_loaded_by_stream,
+                changes,
+                definition,
+                flattened_bases,
+            },
         )))
     }
 

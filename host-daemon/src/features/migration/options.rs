@@ -45,6 +45,7 @@ pub struct MigrateOptions {
     pub sync_tracking: bool,
     pub random_eviction: bool,
     pub delete_old_disks: bool,
+    pub copy_shared_disks: bool,
     pub overwrite_disks: Vec<PathBuf>,
 }
 
@@ -145,6 +146,7 @@ impl MigrateOptions {
             sync_tracking: request.sync_tracking,
             random_eviction: request.random_eviction,
             delete_old_disks: request.delete_old_disks,
+            copy_shared_disks: request.copy_shared_disks,
             overwrite_disks: request.overwrite_disks.into_iter().map(Into::into).collect(),
         })
     }

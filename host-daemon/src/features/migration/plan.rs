@@ -1,11 +1,12 @@
 //! The checks and decisions that the source makes before it sends its offer. They change nothing.
 
+use std::path::PathBuf;
 use std::sync::Arc;
 
 use yagura_api::peer::Offer;
 use yagura_migration::pager::{Budget, Split};
 use yagura_migration::policy::{ProcessSelector, Protect};
-use yagura_migration::protocol::Outgoing;
+use yagura_migration::protocol::{self, Outgoing};
 use yagura_migration::{Progress, Secret, Stores, random_name, send};
 use yagura_vmm::spec::{Link, LinkKind};
 use yagura_vmm::{Accel, DiskFile, DiskRole};
@@ -55,18 +56,26 @@ pub struct Storage {
 }
 
 impl Plan {
-    /// Also returns the offer, and the first entry for the journal.
+    /// Also returns the offer, and the first entry for the journal. The offer does without the
+    /// `other_images`, which have other contents on the destination.
     pub fn new(
         vm: &Arc<Vm>,
         options: &MigrateOptions,
         watch: &dyn CarriedState,
+        other_images: &[PathBuf],
         progress: &Progress,
     ) -> Result<(Self, Offer, Outgoing), Error> {
         let (name, record) = (vm.name(), vm.record());
         let cannot_migrate = |why: String| Error::CannotMigrate(name.into(), why);
         let (paused, splits) = (!is_running(vm)?, options.keep_bytes.is_some());
-        let (domain_offer, domain) = block_on(DomainOffer::of(vm, splits))?.unzip();
         let inventory = block_on(vm.vmm.inventory(&record.spec)).about(name)?;
+        let files = other_images
+            .iter()
+            .try_fold(inventory.disks.clone(), |it, base| disks::flatten(it, base));
+        let mut files =
+            files.ok_or_else(|| cannot_migrate("its disks have just changed. Try again".into()))?;
+        let (mut changes, bases): (Vec<_>, _) = files.iter().filter_map(flattened).unzip();
+        let (domain_offer, domain) = block_on(DomainOffer::of(vm, splits, bases))?.unzip();
         let has_dimms = domain.as_ref().is_some_and(|domain| domain.has_dimms);
         let Method { is_streamed, misses_writes, migration_obstacle, split_obstacle } =
             Method::of(&record, &record.ram_file, &inventory, has_dimms)?;
@@ -127,9 +136,9 @@ impl Plan {
                 .as_deref()
                 .is_none_or(|cpu| cpu.starts_with("host") || cpu.starts_with("max"));
 
-        let mut files = inventory.disks;
         files.sort_by_key(|file| file.role == DiskRole::Nvram);
-        let mut disks = disks::describe_all(name, &files, &options.overwrite_disks)?;
+        let mut disks =
+            disks::describe_all(name, &files, &options.overwrite_disks, options.copy_shared_disks)?;
         let nvram = disks.split_off(files.partition_point(|file| file.role != DiskRole::Nvram));
         let offer = Offer {
             id: random_name(),
@@ -153,9 +162,8 @@ impl Plan {
         let entry =
             Outgoing::new(name, &options.to, (record.split.as_ref(), split.as_ref()), epoch);
         let split = split.map(|split| Storage::new(vm, &split)).transpose()?;
-        domain
-            .iter()
-            .for_each(|domain| progress.update(|job| job.changes = domain.changes.clone()));
+        changes.extend(domain.iter().flat_map(|domain| domain.changes.clone()));
+        progress.update(|job| job.changes = changes);
         let (balloon, disks) = (inventory.balloon, files);
         let plan = Self {
             secret,
@@ -170,6 +178,24 @@ impl Plan {
         };
         Ok((plan, offer, entry))
     }
+
+    /// The base image for which the destination has refused the offer, if another can do without it.
+    pub fn dispensable_image(&self, error: &protocol::Error) -> Option<PathBuf> {
+        let protocol::Error::OtherImage { disk, .. } = error else { return None };
+        let path = &self.disks.get(*disk as usize)?.path;
+        disks::flatten(self.disks.clone(), path).map(|_| path.clone())
+    }
+}
+
+/// For a disk that is copied together with its base images: that change in words, and its backing file.
+fn flattened(DiskFile { path, role, .. }: &DiskFile) -> Option<(String, PathBuf)> {
+    let DiskRole::Writable(Ok(image)) = role else { return None };
+    let (base, _) = image.backing.clone().filter(|_| image.is_flattened)?;
+    let change = format!(
+        "{} has no base image, since the destination has other contents at the path of one",
+        path.display()
+    );
+    Some((change, base))
 }
 
 impl Storage {

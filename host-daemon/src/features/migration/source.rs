@@ -10,7 +10,7 @@ use yagura_api::identity::Role;
 use yagura_api::peer::reply::Reply;
 use yagura_api::peer::request::Request;
 use yagura_api::peer::{
-    DeviceState, Digests, Disk, ImageData, JoinDisk, Load, Offer, Verification,
+    Definition, DeviceState, Digests, Disk, ImageData, JoinDisk, Load, Offer, Verification,
 };
 use yagura_guest_ram::PAGE;
 use yagura_introspect::GuestOs;
@@ -50,30 +50,36 @@ pub fn migrate(
     progress.phase(CHECKING);
     vm.require_readable()?;
     let _attempt = block_on(vm.announce_migration())?;
-    let (plan, offer, entry) = Plan::new(&vm, options, &*host.watch, progress)?;
-    let migration = OutgoingMigration {
-        offer,
-        entry,
-        destination: &options.host,
-        dry_run: options.dry_run,
-        load_timeout: vm.config.switchover_timeout.get().0,
-        progress,
-    };
-    let mut source = Source {
-        host,
-        vm: &vm,
-        options,
-        offer: &migration.offer,
-        progress,
-        started,
-        plan,
-        disks: None,
-        prepared: None,
-        copied: None,
-    };
-    let control = source.connect()?;
-    protocol::migrate(host, &LocalVm(vm.clone()), control, &migration, &mut source)?;
-    Ok((vm.clone(), source.copied.map(|copied| copied.memory)))
+    let mut other_images = Vec::new();
+    loop {
+        let (plan, offer, entry) = Plan::new(&vm, options, &*host.watch, &other_images, progress)?;
+        let migration = OutgoingMigration {
+            offer,
+            entry,
+            destination: &options.host,
+            dry_run: options.dry_run,
+            load_timeout: vm.config.switchover_timeout.get().0,
+            progress,
+        };
+        let mut source = Source {
+            host,
+            vm: &vm,
+            options,
+            offer: &migration.offer,
+            progress,
+            started,
+            plan,
+            disks: None,
+            prepared: None,
+            copied: None,
+        };
+        let control = source.connect()?;
+        match protocol::migrate(host, &LocalVm(vm.clone()), control, &migration, &mut source) {
+            Ok(()) => return Ok((vm.clone(), source.copied.map(|copied| copied.memory))),
+            Err(error) => other_images.push(source.plan.dispensable_image(&error).ok_or(error)?),
+        }
+        progress.phase(CHECKING);
+    }
 }
 
 struct Source<'a> {
@@ -108,6 +114,7 @@ pub enum Memory {
 struct Copied {
     memory: Memory,
     kernel_hint: Option<u64>,
+    definition: Option<Definition>,
     /// How many pages each store must reserve.
     shares: Vec<u64>,
     new_instances: Option<Vec<(usize, u64)>>,
@@ -291,9 +298,18 @@ impl Transfer for Source<'_> {
             let copied = sender.copy(&PreCopied(vm), self.options.downtime, &mut pause);
             copied.map_err(|error| self.error(error))?;
         }
+        let definition = self.plan.domain.as_ref().map(|it| block_on(it.new_definition(vm)));
+        let definition = definition.transpose()?.flatten();
         let (earlier_stop, stopped_at) = (vm.vmm.last_stop(), None);
-        self.copied =
-            Some(Copied { memory, kernel_hint, shares, new_instances, earlier_stop, stopped_at });
+        self.copied = Some(Copied {
+            memory,
+            kernel_hint,
+            definition,
+            shares,
+            new_instances,
+            earlier_stop,
+            stopped_at,
+        });
         Ok(())
     }
 
@@ -344,6 +360,7 @@ impl Transfer for Source<'_> {
             epoch: pager.map_or(0, |pager| pager.table().last_epoch()),
             cookie,
             kernel_hint: copied.kernel_hint,
+            definition: copied.definition.take(),
             verification,
             holds: self.host.holds.export(vm)?,
             ..Load::default()

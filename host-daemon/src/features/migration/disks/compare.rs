@@ -1,9 +1,9 @@
 //! Finds out which of the VM's disks the destination has.
 //!
-//! A writable disk that it has must be the same file on both hosts, which the source's lock on it proves. A
-//! read-only one, such as a base image or an ISO, may be a copy, which is compared by digest. Its
-//! lock would prove nothing: an NFSv4 client with a read delegation does not send its locks to the
-//! server.
+//! A writable disk that it has must be the same file on both hosts, which its inode and the
+//! source's lock on it show. A read-only one, such as a base image or an ISO, may be a copy, which is
+//! compared by digest. Its lock would prove nothing: an NFSv4 client with a read delegation does not
+//! send its locks to the server.
 
 use std::collections::BTreeMap;
 use std::fs::File;
@@ -21,6 +21,8 @@ use yagura_api::peer::{Disk, Image};
 use yagura_vmm::{DiskFile, DiskRole};
 
 use super::device::{device_id, is_device};
+use super::file_system::{differ, storage_of, would_be_local};
+use super::space::mirrored_bytes;
 use crate::host::error::{Context, Error};
 use crate::host::sync::lock;
 
@@ -58,10 +60,12 @@ fn run_with_timeout<T: Send + 'static>(
 }
 
 /// The disks as this host sees them. Those in `overwrite` are to replace the destination's devices.
+/// With `copies_shared`, a disk may be copied from shared storage to local storage.
 pub fn describe_all(
     vm: &str,
     disks: &[DiskFile],
     overwrite: &[PathBuf],
+    copies_shared: bool,
 ) -> Result<Vec<Disk>, Error> {
     let is_writable = |path: &&PathBuf| {
         disks.iter().any(|disk| disk.path == **path && matches!(disk.role, DiskRole::Writable(_)))
@@ -73,8 +77,10 @@ pub fn describe_all(
         )));
     }
     let (disks, overwrite) = (disks.to_vec(), overwrite.to_vec());
-    let describe = move |DiskFile { path, role }: DiskFile| {
-        let seen = describe(&path, role == DiskRole::ReadOnly)?;
+    let measure_until = Instant::now() + STORAGE_TIMEOUT / 3;
+    let describe = move |DiskFile { path, role, .. }: DiskFile| {
+        let mut seen = describe(&path, role == DiskRole::ReadOnly)?;
+        seen.storage.iter_mut().for_each(|storage| storage.is_shared &= !copies_shared);
         let (overwrites, is_device) = (overwrite.contains(&path), is_device(&path));
         let copy = match role {
             _ if is_device && !overwrites => Copy::Obstacle("it is a block device".into()),
@@ -82,7 +88,14 @@ pub fn describe_all(
             DiskRole::Nvram => Copy::AsNvram(true),
             DiskRole::Writable(Err(why)) => Copy::Obstacle(why),
             DiskRole::Writable(Ok(image)) => {
-                let (backing_path, backing_format) = image.backing.unzip();
+                // Measuring reads all of an image's tables, and one on shared storage is not copied.
+                if seen.storage.as_ref().is_some_and(|storage| !storage.is_shared) {
+                    let worst = if image.is_flattened { image.virtual_size } else { 0 };
+                    let bytes = mirrored_bytes(&path, &image, measure_until).unwrap_or(worst);
+                    seen.allocated_bytes = seen.allocated_bytes.max(bytes);
+                }
+                seen.is_flattened = image.is_flattened;
+                let (backing_path, backing_format) = image.backing_of_copy().cloned().unzip();
                 Copy::AsImage(Image {
                     format: image.format,
                     virtual_size: image.virtual_size,
@@ -119,6 +132,7 @@ fn describe(path: &Path, read_only: bool) -> Result<Disk, Error> {
         allocated_bytes: if metadata.is_file() { metadata.blocks() * 512 } else { len },
         is_world_readable: metadata.mode() & 0o004 != 0,
         device_id: metadata.file_type().is_block_device().then(|| device_id(&metadata)).flatten(),
+        storage: metadata.is_file().then(|| storage_of(path)).transpose()?,
         ..Disk::default()
     })
 }
@@ -129,6 +143,8 @@ pub enum Finding {
     Usable,
     /// A read-only image that must still be compared with the source's by digest.
     OtherFile,
+    /// A read-only image that differs from the source's.
+    OtherContents,
     Missing,
 }
 
@@ -140,6 +156,15 @@ pub fn check(theirs: &Disk) -> Result<Finding, String> {
         (Err(Error::Io(_, error)), Some(copy))
             if error.kind() == io::ErrorKind::NotFound && !theirs.overwrites =>
         {
+            // A later mount would hide the VM's only current disk.
+            let is_shared = theirs.storage.as_ref().is_some_and(|storage| storage.is_shared);
+            if is_shared && matches!(copy, Copy::AsImage(_)) && would_be_local(path.as_ref()) {
+                return Err(format!(
+                    "the disk {path} is on a network file system that the destination has not \
+                     mounted. Mount it there, or pass --copy-shared-disks to copy the disk to the \
+                     destination's local storage"
+                ));
+            }
             let Copy::Obstacle(why) = copy else { return Ok(Finding::Missing) };
             return Err(format!(
                 "the destination lacks the disk {path}, which cannot be copied, because {why}. Put \
@@ -150,6 +175,7 @@ pub fn check(theirs: &Disk) -> Result<Finding, String> {
         (Err(error), _) => return Err(format!("the destination cannot reach the disk {error}")),
     };
     let is_other_device = ours.device_id != theirs.device_id;
+    let is_other_file = ours.storage.iter().zip(&theirs.storage).any(|(a, b)| differ(a, b));
     let why = match &theirs.copy {
         Some(Copy::AsNvram(_)) => return Ok(Finding::Usable),
         Some(copy) if theirs.overwrites => match copy {
@@ -166,11 +192,18 @@ pub fn check(theirs: &Disk) -> Result<Finding, String> {
             "is another device on the destination. To copy the disk over that device, and lose \
              what is on it, pass --overwrite-disk with that path"
         }
-        _ if read_only && ours.len != theirs.len => return Err(mismatch_message(theirs)),
+        _ if read_only && ours.len != theirs.len => return Ok(Finding::OtherContents),
         // An image grows as the guest writes to it.
-        _ if ours.len < theirs.len || theirs.locked && !ours.locked => {
+        _ if ours.len < theirs.len
+            || theirs.locked && !ours.locked
+            || is_other_file && !read_only =>
+        {
             "is another file on the destination, or its file system does not share locks. If it is \
              not the source's own file, rename it there, and the disk will be copied"
+        }
+        _ if theirs.is_flattened => {
+            "is on shared storage, but a base image of it has other contents on the destination. \
+             Put the source's base images at the same paths there"
         }
         _ if ours.read_only_inode == theirs.read_only_inode => return Ok(Finding::Usable),
         _ => return Ok(Finding::OtherFile),
@@ -226,6 +259,8 @@ pub(super) fn digest(path: &Path, is_wanted: &dyn Fn() -> bool) -> Result<Vec<u8
 
 #[cfg(test)]
 mod tests {
+    use yagura_api::peer::Storage;
+
     use super::*;
 
     #[test]
@@ -248,6 +283,30 @@ mod tests {
     }
 
     #[test]
+    fn a_file_on_another_hosts_local_storage_is_not_the_disk_and_a_missing_mount_is_refused() {
+        let file = tempfile::NamedTempFile::new_in("/dev/shm").unwrap();
+        let seen = describe(file.path(), false).unwrap();
+        let (ours, copy) = (seen.storage.clone().unwrap(), Some(Copy::AsImage(Image::default())));
+        let with = |storage: &Storage| Disk {
+            storage: Some(storage.clone()),
+            copy: copy.clone(),
+            ..seen.clone()
+        };
+        let nfs = Storage { local_device: None, is_shared: true, ..ours.clone() };
+        let cloned_host = Storage { local_device: Some("another boot".into()), ..ours.clone() };
+        assert_eq!(check(&with(&nfs)), Ok(Finding::Usable));
+        for other in [cloned_host, Storage { inode: Some(0), ..nfs.clone() }] {
+            assert!(check(&with(&other)).unwrap_err().contains("is another file"));
+        }
+        assert!(
+            check(&Disk { is_flattened: true, ..with(&nfs) }).unwrap_err().contains("a base image")
+        );
+        drop(file);
+        assert_eq!(check(&with(&ours)), Ok(Finding::Missing));
+        assert!(check(&with(&nfs)).unwrap_err().contains("has not mounted"));
+    }
+
+    #[test]
     fn a_copy_of_a_read_only_image_is_compared_by_its_digest() {
         let dir = tempfile::tempdir().unwrap();
         let file = |name: &str, text: &str| {
@@ -260,7 +319,7 @@ mod tests {
             [&base, &copy].map(|path| check(&at(path))),
             [Ok(Finding::Usable), Ok(Finding::OtherFile)]
         );
-        assert!(check(&at(&file("long", "abcd"))).unwrap_err().contains("other contents"));
+        assert_eq!(check(&at(&file("long", "abcd"))), Ok(Finding::OtherContents));
         let [base, copy, other] = [base, copy, other].map(|path| digest(&path, &|| true).unwrap());
         assert!(base == copy && base != other && base.starts_with(&[0xba, 0x78, 0x16, 0xbf]));
     }

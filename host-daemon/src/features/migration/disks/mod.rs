@@ -3,13 +3,17 @@
 
 mod compare;
 mod device;
+mod file_system;
 mod files;
+mod flatten;
 mod nbd;
 mod receive;
 mod send;
+mod space;
 
 pub use compare::{Finding, check, describe_all, digest_timeout, digests, mismatch_message};
 pub use files::{claim, discard, keep, move_old_disk, rescue_written};
+pub use flatten::flatten;
 pub use nbd::DiskServers;
 pub use receive::IncomingDisks;
 pub use send::OutgoingDisks;

@@ -1,10 +1,12 @@
 //! The images that the source's mirrors write to, each through a `qemu-nbd` of its own.
 
 use std::collections::BTreeMap;
+use std::fs::File;
 use std::net::Shutdown;
 use std::os::unix::net::UnixStream;
-use std::path::Path;
+use std::path::{Path, PathBuf};
 use std::process::{Child, Command, Stdio};
+use std::sync::mpsc::{self, RecvTimeoutError};
 use std::sync::{Arc, Mutex};
 use std::time::{Duration, Instant};
 use std::{io, thread};
@@ -16,6 +18,7 @@ use yagura_wire::text::printable;
 use crate::host::sync::lock;
 
 const SERVER_TIMEOUT: Duration = Duration::from_secs(60);
+const SYNC_INTERVAL: Duration = Duration::from_millis(100);
 
 fn cannot_run(program: &str, error: io::Error) -> String {
     format!("cannot run {program}: {error}. Install it on the destination (Debian: qemu-utils)")
@@ -56,10 +59,26 @@ fn export_options(
 struct Server {
     process: Child,
     socket: Arc<UnixStream>,
+    _syncing: mpsc::Sender<()>,
+}
+
+/// Syncs an image until the result is dropped. A mirror does not pass on the guest's flushes, so all that
+/// the guest writes during pre-copy would otherwise be synced in the downtime.
+fn keep_syncing(path: &Path) -> io::Result<mpsc::Sender<()>> {
+    let (file, (syncing, stopped)) = (File::open(path)?, mpsc::channel());
+    thread::Builder::new().name("disk-sync".into()).spawn(move || {
+        while stopped.recv_timeout(SYNC_INTERVAL) == Err(RecvTimeoutError::Timeout) {
+            // The server's own sync reports the same error.
+            let _ = file.sync_data();
+        }
+    })?;
+    Ok(syncing)
 }
 
 impl Server {
-    fn start(options: &str) -> Result<Self, String> {
+    fn start(path: &Path, options: &str) -> Result<Self, String> {
+        let _syncing = keep_syncing(path)
+            .map_err(|error| format!("cannot sync {}: {error}", path.display()))?;
         let dir =
             tempfile::tempdir().map_err(|error| format!("cannot create a socket: {error}"))?;
         let (socket, started) = (dir.path().join("nbd"), Instant::now());
@@ -70,7 +89,7 @@ impl Server {
         while started.elapsed() < SERVER_TIMEOUT && matches!(process.try_wait(), Ok(None)) {
             if let Ok(socket) = UnixStream::connect(&socket) {
                 let _ = rustix::net::sockopt::set_socket_send_buffer_size(&socket, 1 << 20);
-                return Ok(Self { process, socket: socket.into() });
+                return Ok(Self { process, socket: socket.into(), _syncing });
             }
             thread::sleep(Duration::from_millis(2));
         }
@@ -93,8 +112,8 @@ const FAILED: &str = "qemu-nbd cannot write a disk. See the daemon's log on the 
 /// The writable disks of one migration, for the threads of their connections.
 #[derive(Default)]
 pub struct DiskServers {
-    /// Each disk's [`export_options`]. Locked while a server is started.
-    waiting: Mutex<BTreeMap<u32, String>>,
+    /// Each disk's file and [`export_options`]. Locked while a server is started.
+    waiting: Mutex<BTreeMap<u32, (PathBuf, String)>>,
     running: Mutex<Vec<Server>>,
 }
 
@@ -108,8 +127,8 @@ impl DiskServers {
     ) -> Option<Channel> {
         let socket = {
             let mut waiting = lock(&self.waiting);
-            let Some(options) = waiting.get(&disk) else { return Some(channel) };
-            Server::start(options).map(|server| {
+            let Some((path, options)) = waiting.get(&disk) else { return Some(channel) };
+            Server::start(path, options).map(|server| {
                 let socket = server.socket.clone();
                 waiting.remove(&disk);
                 lock(&self.running).push(server);
@@ -128,7 +147,7 @@ impl DiskServers {
 
     /// Has a disk wait for its connection.
     pub(super) fn expect(&self, disk: u32, path: &Path, image: &Image, is_device: bool) {
-        lock(&self.waiting).insert(disk, export_options(path, image, is_device));
+        lock(&self.waiting).insert(disk, (path.into(), export_options(path, image, is_device)));
     }
 
     pub(super) fn is_waiting(&self) -> bool {

@@ -11,11 +11,11 @@ use std::sync::Arc;
 
 use yagura_api::peer::disk::Copy;
 use yagura_api::peer::{Disk, Image, ImageData};
-use yagura_config::Size;
 
 use super::compare::{digest, mismatch_message};
 use super::files::{claim, discard, hidden_name, mark_complete, sync_dir_of};
 use super::nbd::{DiskServers, create_image};
+use super::space::{self, PlannedCopy, Reservation};
 use crate::host::error::{Context, Error};
 
 /// Syncing this often keeps the last sync, and any stall of a write, short.
@@ -34,6 +34,7 @@ pub struct IncomingDisks {
     created: BTreeMap<u32, File>,
     unsynced_bytes: u64,
     pub servers: Arc<DiskServers>,
+    _space: Reservation,
 }
 
 fn image_of(disk: &Disk) -> Option<&Image> {
@@ -45,14 +46,14 @@ fn refuse(vm: &str, why: impl std::fmt::Display) -> Error {
 }
 
 impl IncomingDisks {
-    /// Fails if a file system has too little room. It changes nothing.
+    /// Fails if a file system has too little room. It changes no file.
     pub fn new(
         vm: &str,
         id: &str,
         missing: BTreeMap<u32, Disk>,
         owner: u32,
     ) -> Result<Self, Error> {
-        let (mut files, mut needed) = (Vec::<PathBuf>::new(), BTreeMap::new());
+        let (mut files, mut copies) = (Vec::<PathBuf>::new(), Vec::new());
         for disk in missing.values().filter(|disk| !disk.overwrites) {
             let path = Path::new(&disk.path);
             let existing = path.ancestors().skip(1).find(|dir| dir.exists());
@@ -67,28 +68,20 @@ impl IncomingDisks {
                 )
             })?;
             files.extend(path.ancestors().take_while(|it| *it != existing).map(PathBuf::from));
-            let device = existing.metadata().at(existing)?.dev();
-            let (_, bytes) = needed.entry(device).or_insert((existing, 0u64));
-            *bytes = bytes.saturating_add(disk.allocated_bytes);
+            copies.push(PlannedCopy {
+                vm: vm.into(),
+                file: hidden_name(path, id),
+                dir: existing.into(),
+                device: existing.metadata().at(existing)?.dev(),
+                bytes: disk.allocated_bytes,
+            });
         }
-        for (dir, bytes) in needed.into_values() {
-            let free = yagura_guest_ram::free_bytes(dir).at(dir)?;
-            if free < bytes {
-                let (bytes, dir, free) = (Size(bytes), dir.display(), Size(free));
-                return Err(refuse(
-                    vm,
-                    format!(
-                        "its disks need {bytes}, but {dir} on the destination has room for {free}. Free \
-                     some space there"
-                    ),
-                ));
-            }
-        }
+        let _space = space::reserve(id, copies)?;
         files.sort();
         files.dedup();
         let (created, servers) = Default::default();
         let (vm, id) = (vm.into(), id.into());
-        Ok(Self { vm, id, missing, files, owner, created, unsynced_bytes: 0, servers })
+        Ok(Self { vm, id, missing, files, owner, created, unsynced_bytes: 0, servers, _space })
     }
 
     /// The indexes of the disks, and what is created for them.

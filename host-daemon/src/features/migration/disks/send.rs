@@ -85,7 +85,7 @@ impl OutgoingDisks {
     /// Decides what becomes of this host's images, and reports that.
     pub fn plan(&self, id: &str, deletes: bool) -> Result<Copies, Error> {
         let mut old_disks = Vec::new();
-        for (_, DiskFile { path, role }, _) in &self.missing {
+        for (_, DiskFile { path, role, .. }, _) in &self.missing {
             let DiskRole::Writable(Ok(image)) = role else { continue };
             let metadata = path.metadata().at(path)?;
             let renamed_path = path.with_added_extension(format!("migrated-{}", &id[..8]));
@@ -134,7 +134,7 @@ impl OutgoingDisks {
         vm: &str,
         send: &mut dyn FnMut(ImageData) -> Result<()>,
     ) -> Result<()> {
-        for (index, DiskFile { path, role }, _) in &self.missing {
+        for (index, DiskFile { path, role, .. }, _) in &self.missing {
             if *role == DiskRole::ReadOnly {
                 self.progress.phase(format!("copying {}", path.display()));
             }
@@ -199,11 +199,13 @@ impl OutgoingDisks {
             block_on(vm.vmm.connect_mirror(number, Box::new(serve))).about(vm.name())?;
             block_on(vm.vmm.start_mirror(number, image, rate)).about(vm.name())?;
         }
-        let (mut last, mut changed) = (MirrorProgress::default(), Instant::now());
-        while !self.tunnels.is_empty() && !last.is_ready {
+        let (mut last, mut changed) = ((MirrorProgress::default(), 0), Instant::now());
+        while !self.tunnels.is_empty() && !last.0.is_ready {
             self.progress.sleep(POLL).about(vm.name())?;
             let now = block_on(vm.vmm.mirror_progress(self.tunnels.len()));
-            let now = now.map_err(|error| self.explain(vm, error))?;
+            // A mirror's position stands still while it zeroes its target, but its requests go on.
+            let now =
+                (now.map_err(|error| self.explain(vm, error))?, self.progress.report().disk_bytes);
             if std::mem::replace(&mut last, now) != now {
                 changed = Instant::now();
             } else if changed.elapsed() > STALL_TIMEOUT {
