@@ -264,6 +264,35 @@ fn running_it_again_changes_nothing_and_prints_a_new_token() {
 }
 
 #[test]
+fn a_store_is_restarted_for_a_new_certificate_and_moves_with_its_host() {
+    let (a, token) = Host::first("a");
+    let mut b = Host::joined("b", &token);
+    a.yagura("revoke b-store --authority authority.pem").ok();
+    let token = a.new_token("");
+    fs::remove_file(b.path("store.pem")).unwrap();
+    let outcome = b.setup(&format!("--join {token}")).json();
+    assert_contains(outcome["to_start"].to_string(), "store serve");
+
+    (b.daemon, b.store) = (None, None);
+    let (old, new) = (b.ip.clone(), format!("{}0", b.ip));
+    fs::write(b.path("daemon.toml"), b.read("daemon.toml").replace(&old, &new)).unwrap();
+    b.ip = new;
+    let report = b.setup(&format!("--join {token}")).json();
+    assert_eq!(report["stores"]["b-store"], format!("{}:{}", b.ip, b.store_port));
+    b.start(&report);
+    assert_eq!(a.stores(), ["a-store", "b-store"]);
+}
+
+#[test]
+fn a_host_and_its_store_may_have_been_enrolled_under_one_name() {
+    let a = Host::new("a");
+    a.yagura("enrol a --authority authority.pem --out host.pem").ok();
+    a.yagura("enrol a --store --authority authority.pem --out store.pem").ok();
+    let report = a.setup("").json();
+    assert!(report["hosts"]["a"].is_string() && report["stores"]["a"].is_string(), "{report}");
+}
+
+#[test]
 fn a_join_that_was_interrupted_can_be_repeated() {
     let (a, token) = Host::first("a");
     let b = Host::new("b");

@@ -32,8 +32,8 @@ pub struct Args {
     /// the first host and the joining host, with port 7471]
     #[arg(long, value_name = "ADDRESS[:PORT]")]
     address: Option<Address>,
-    /// Most RAM that this host's page store may use [default: a quarter of the host's RAM, and at
-    /// least 1GiB]
+    /// Most RAM that this host's page store may use [default: a quarter of the host's RAM, but at
+    /// most half of the free space in /var/lib, and at least 1GiB]
     #[arg(long, value_name = "SIZE")]
     store_capacity: Option<Size>,
     /// TCP port of this host's page store [default: 7472]

@@ -67,7 +67,7 @@ impl<'a> CaHost<'a> {
         let applicants = || [(host, Role::Host)].into_iter().chain(store.zip(Some(Role::Store)));
         self.list.members.retain(|member| member.added_by != host.name);
         for (applicant, role) in applicants() {
-            self.check(applicant)?;
+            self.check(applicant, role == Role::Store)?;
             let Applicant { name, address, .. } = applicant.clone();
             let (is_store, added_by) = (role == Role::Store, host.name.clone());
             self.list.members.push(Member { name, address, is_store, added_by });
@@ -89,7 +89,11 @@ impl<'a> CaHost<'a> {
         Ok(reply)
     }
 
-    fn check(&self, Applicant { name, address, credential }: &Applicant) -> Result<(), Error> {
+    fn check(
+        &self,
+        Applicant { name, address, credential }: &Applicant,
+        is_store: bool,
+    ) -> Result<(), Error> {
         if !is_valid_name(name) {
             return Err(Error::InvalidName(name.clone()));
         }
@@ -109,8 +113,10 @@ impl<'a> CaHost<'a> {
                 }
             }
         }
-        match self.list.members.iter().find(|it| it.name == *name || it.address == *address) {
-            Some(other) if other.name == *name => Err(Error::NameTaken(name.clone())),
+        // `yagura enrol` allows a host and a store of the same name.
+        let has_name = |it: &Member| it.name == *name && it.is_store == is_store;
+        match self.list.members.iter().find(|it| has_name(it) || it.address == *address) {
+            Some(other) if has_name(other) => Err(Error::NameTaken(name.clone())),
             Some(other) => Err(Error::AddressTaken(address.clone(), other.name.clone())),
             None => Ok(()),
         }
@@ -131,7 +137,8 @@ impl<'a> CaHost<'a> {
         let (written, list) = (self.config.written.get(), &mut self.list);
         for (names, is_store) in [(&written.hosts, false), (&written.stores, true)] {
             for (name, address) in names.clone() {
-                let is_listed = list.members.iter().any(|it| it.name == name);
+                let is_listed =
+                    list.members.iter().any(|it| it.name == name && it.is_store == is_store);
                 // A Valkey address can contain a password, and names files on this host.
                 if !is_listed && !address.contains("://") && !self.register.is_locked_out(&name) {
                     list.members.push(Member { name, address, is_store, added_by: String::new() });

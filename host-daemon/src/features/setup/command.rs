@@ -89,10 +89,16 @@ pub fn store_name(host: &str) -> String {
     format!("{host}-store")
 }
 
-/// A quarter of the RAM, since the store shares /dev/shm, by default half of the RAM, with VMs.
+/// A quarter of the RAM, since the store shares /dev/shm, by default half of the RAM, with VMs. When
+/// it stops, it saves its pages to the disk.
+fn capacity_for(ram_bytes: u64, free_disk_bytes: u64) -> Size {
+    Size(((ram_bytes / 4).min(free_disk_bytes / 2) >> 30).max(1) << 30)
+}
+
 fn default_capacity() -> Size {
-    let system = rustix::system::sysinfo();
-    Size(((system.totalram * u64::from(system.mem_unit) / 4) >> 30).max(1) << 30)
+    let (system, disk) =
+        (rustix::system::sysinfo(), yagura_guest_ram::free_bytes("/var/lib".as_ref()));
+    capacity_for(system.totalram * u64::from(system.mem_unit), disk.unwrap_or(0))
 }
 
 fn host_name() -> String {
@@ -166,7 +172,8 @@ pub fn run(options: &Options) -> Result<Outcome, Error> {
     let list = reply.members.unwrap_or_default();
 
     // Before the certificates: a store that has one counts as configured.
-    let is_changed = setup.env.save()?;
+    let is_changed =
+        setup.env.save()? || setup.store.as_ref().is_some_and(|it| it.pending.is_some());
     setup.store.iter().try_for_each(|store| store.install(&reply.store_certificate))?;
     setup.host.install(&reply.host_certificate)?;
     let has_new_revocations = files::install_revocation_list(config, &list.revocation_list)?;
@@ -286,15 +293,19 @@ impl<'a> Setup<'a> {
             None => !self.env.is_chosen(key),
         };
         let capacity = self.options.store_capacity.or(is_open("CAPACITY").then(default_capacity));
+        // A store of a daemon that is confined to one interface is confined to it too.
+        let confined = self.listen.as_ref().filter(|it| !it.is_any());
+        let default = confined.map_or(self.bind_address(host), |it| &it.host);
         let mut listen = match self.env.get("LISTEN").filter(|_| !is_open("LISTEN")) {
             Some(listen) => listen.parse()?,
-            None => {
-                // A store of a daemon that is confined to one interface is confined to it too.
-                let confined = self.listen.as_ref().filter(|it| !it.is_any());
-                let host = confined.map_or(self.bind_address(host), |it| &it.host);
-                Address { host: host.into(), port: Some(STORE_PORT) }
-            }
+            None => Address { host: default.into(), port: Some(STORE_PORT) },
         };
+        // It moves with its host.
+        let listed = self.earlier.as_ref().and_then(|list| self.listed(list, false));
+        let old = listed.and_then(|it| it.address.parse::<Address>().ok());
+        if old.is_some_and(|old| !old.is_any() && old.host == listen.host && old.host != host) {
+            listen.host = default.into();
+        }
         listen.port = self.options.store_port.or(listen.port);
         capacity.into_iter().for_each(|capacity| self.env.set_capacity(capacity));
         self.env.set("LISTEN", &listen.to_string());
@@ -392,6 +403,12 @@ impl<'a> Setup<'a> {
 #[cfg(test)]
 mod tests {
     use super::*;
+
+    #[test]
+    fn the_default_capacity_fits_in_the_ram_and_on_the_disk() {
+        let gib = |(ram, disk): (u64, u64)| capacity_for(ram << 30, disk << 30).0 >> 30;
+        assert_eq!([(512, 4000), (512, 40), (2, 40)].map(gib), [128, 20, 1]);
+    }
 
     #[test]
     fn the_stores_unit_is_left_alone_if_another_process_has_its_port() {
