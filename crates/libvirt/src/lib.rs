@@ -20,7 +20,7 @@ use std::path::PathBuf;
 
 pub use disk_xml::without_backing_chains;
 pub use domain::{Domain, DomainRef, Hypervisor, MonitorNotice, State};
-pub use listing::DomainMemory;
+pub use listing::{DomainMemory, HugePageSize};
 pub use memory_xml::MemoryXml;
 pub use migrate::{IncomingMigration, MigrationParams};
 pub use uri::Uri;

@@ -12,11 +12,19 @@ use crate::{DomainRef, Error, Hypervisor, MemoryXml, Result};
 const GET_XML_DESC: Procedure = remote(14, "GetXmlDesc");
 const LIST_ALL_DOMAINS: Procedure = remote(273, "ListAllDomains");
 
+/// Each has a pool of its own.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum HugePageSize {
+    TwoMib,
+    OneGib,
+}
+
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct DomainMemory {
     /// Including DIMMs, and whatever a balloon has taken.
     pub bytes: u64,
-    pub has_huge_pages: bool,
+    /// The larger size, if its NUMA nodes use both.
+    pub huge_pages: Option<HugePageSize>,
 }
 
 impl DomainMemory {
@@ -27,17 +35,23 @@ impl DomainMemory {
     fn find(xml: &str) -> Option<Self> {
         let document = Document::parse(xml).ok()?;
         let root = document.root_element();
-        // libvirt always reports it in KiB.
+        // libvirt always reports sizes in KiB.
         let kib: u64 = child(root, "memory")?.text()?.trim().parse().ok()?;
         let huge_pages = child(root, "memoryBacking").and_then(|it| child(it, "hugepages"));
-        Some(Self { bytes: kib.checked_mul(1024)?, has_huge_pages: huge_pages.is_some() })
+        let huge_pages = huge_pages.map(|sizes| {
+            match sizes.children().any(|page| page.attribute("size") == Some("1048576")) {
+                true => HugePageSize::OneGib,
+                false => HugePageSize::TwoMib,
+            }
+        });
+        Some(Self { bytes: kib.checked_mul(1024)?, huge_pages })
     }
 }
 
 impl MemoryXml {
-    pub fn has_huge_pages(&self) -> bool {
+    pub fn huge_pages(&self) -> Option<HugePageSize> {
         let xml = self.apply("<domain><name/><memory>0</memory></domain>").unwrap_or_default();
-        DomainMemory::parse(&xml).is_ok_and(|memory| memory.has_huge_pages)
+        DomainMemory::parse(&xml).ok()?.huge_pages
     }
 }
 
@@ -84,10 +98,12 @@ mod tests {
     fn the_size_and_backing_of_the_whole_domain_are_parsed() {
         let xml = "<domain><memory unit='KiB'>2048</memory><memoryBacking><hugepages/>\
             </memoryBacking><devices><memory model='dimm'/></devices></domain>";
-        let expected = DomainMemory { bytes: 2 << 20, has_huge_pages: true };
+        let expected = DomainMemory { bytes: 2 << 20, huge_pages: Some(HugePageSize::TwoMib) };
         assert_eq!(DomainMemory::parse(xml).unwrap(), expected);
         assert!(DomainMemory::parse("<domain/>").is_err());
-        assert!(MemoryXml::of(xml).unwrap().has_huge_pages());
-        assert!(!MemoryXml::default().has_huge_pages());
+        let large =
+            xml.replace("<hugepages/>", "<hugepages><page size='1048576' unit='KiB'/></hugepages>");
+        assert_eq!(MemoryXml::of(&large).unwrap().huge_pages(), Some(HugePageSize::OneGib));
+        assert_eq!(MemoryXml::default().huge_pages(), None);
     }
 }

@@ -31,6 +31,7 @@ fn three_domains_are_evacuated_to_a_host_with_room_for_two() {
     assert_eq!(column(&plan, "action"), json!(["whole", "whole", "split"]));
     // Two replicas need the store on host a as well.
     crate::assert_contains(plan["warnings"].to_string(), "store a-store runs on this host");
+    crate::assert_contains(plan["warnings"].to_string(), "leaves the pages of web on one machine");
     assert_eq!(a.yagura("vm list --json").json(), json!([]));
 
     step("the evacuation");

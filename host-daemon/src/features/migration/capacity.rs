@@ -40,7 +40,8 @@ pub fn of_this_host(registry: &Registry) -> Result<Capacity, Error> {
         memory_bytes: real_memory_bytes.min(allowed(*config.max_vm_memory.get(), &vms)),
         real_memory_bytes,
         stores_share_ram_dir,
-        huge_page_bytes: free_huge_pages(),
+        huge_page_bytes: free_huge_pages(2 << 10),
+        gib_page_bytes: free_huge_pages(1 << 20),
         vms: vms.into_iter().map(|vm| vm.name).collect(),
         instance: instance(config),
         ram_dir_bytes: ram_dir_bytes.saturating_sub(reserved),
@@ -99,7 +100,7 @@ fn room(meminfo: &str, vms: &[RunningVm], unfilled_in_stores: u64) -> Option<u64
     let bytes = |key| meminfo_bytes(meminfo, key);
     let reserve = MIN_RESERVE.max(bytes("MemTotal:")? / 100 * RESERVE_PERCENT);
     // Huge pages come from a pool of their own.
-    let vms = vms.iter().filter(|vm| !vm.has_huge_pages);
+    let vms = vms.iter().filter(|vm| vm.huge_pages.is_none());
     let unfilled: u64 = vms.map(|vm| vm.limit_bytes.saturating_sub(vm.resident_bytes)).sum();
     let free = bytes("MemAvailable:")?.saturating_sub(unfilled + reserve);
     Some(free.saturating_sub(unfilled_in_stores))
@@ -107,7 +108,7 @@ fn room(meminfo: &str, vms: &[RunningVm], unfilled_in_stores: u64) -> Option<u64
 
 /// What `max_vm_memory` leaves for further VMs.
 pub fn allowed(max_vm_memory: Option<Size>, vms: &[RunningVm]) -> u64 {
-    let given: u64 = vms.iter().filter(|vm| !vm.has_huge_pages).map(|vm| vm.limit_bytes).sum();
+    let given: u64 = vms.iter().filter(|vm| vm.huge_pages.is_none()).map(|vm| vm.limit_bytes).sum();
     max_vm_memory.map_or(u64::MAX, |max| max.0.saturating_sub(given))
 }
 
@@ -134,21 +135,13 @@ fn unfilled_under(parent: &Path) -> u64 {
     files.filter_map(unfilled).fold(0, u64::saturating_add)
 }
 
-/// In bytes, over the pools of all page sizes.
-fn free_huge_pages() -> u64 {
-    let of_pool = |pool: fs::DirEntry| {
-        let count = |file| fs::read_to_string(pool.path().join(file)).ok()?.trim().parse().ok();
-        let (free, reserved): (u64, u64) = (count("free_hugepages")?, count("resv_hugepages")?);
-        let name = pool.file_name().into_string().ok()?;
-        let kib: u64 = name.strip_prefix("hugepages-")?.strip_suffix("kB")?.parse().ok()?;
-        Some(free.saturating_sub(reserved) * kib * 1024)
+/// In bytes, of the pool for pages of this size.
+fn free_huge_pages(kib: u64) -> u64 {
+    let count = |file| {
+        let text = fs::read_to_string(format!("/sys/kernel/mm/hugepages/hugepages-{kib}kB/{file}"));
+        text.ok().and_then(|text| text.trim().parse().ok()).unwrap_or(0u64)
     };
-    fs::read_dir("/sys/kernel/mm/hugepages")
-        .into_iter()
-        .flatten()
-        .flatten()
-        .filter_map(of_pool)
-        .sum()
+    count("free_hugepages").saturating_sub(count("resv_hugepages")) * kib * 1024
 }
 
 #[cfg(test)]
@@ -167,7 +160,7 @@ mod tests {
             memory_bytes: 64 * GIB,
             limit_bytes: limit * GIB,
             resident_bytes: resident * GIB,
-            has_huge_pages,
+            huge_pages: has_huge_pages.then_some(yagura_libvirt::HugePageSize::TwoMib),
             unadopted: None,
         }
     }

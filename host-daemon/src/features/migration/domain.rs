@@ -138,7 +138,7 @@ impl DomainOffer {
         let has_dimms = !vm.vmm.hotplugged_memory().await.about(name)?.is_empty();
         let remote_bytes = vm.pager().map_or(0, |pager| pager.stats().remote_bytes);
         let used_bytes = vm.report().paging.map_or(0, |it| it.resident_bytes) + remote_bytes;
-        let has_huge_pages = DomainMemory::parse(&params.xml).about(name)?.has_huge_pages;
+        let has_huge_pages = DomainMemory::parse(&params.xml).about(name)?.huge_pages.is_some();
         let used_bytes = if has_huge_pages { 0 } else { used_bytes };
         let is_loaded_by_stream = memory.unshared.is_some();
         Ok(Some((
@@ -158,7 +158,7 @@ impl DomainOffer {
     /// How much it counts against `max_vm_memory`, if it is not split.
     pub fn counted_bytes(&self) -> Result<u64, Error> {
         let memory = DomainMemory::parse(&self.params.xml).about(&self.params.name)?;
-        Ok(if memory.has_huge_pages { 0 } else { memory.bytes })
+        Ok(if memory.huge_pages.is_some() { 0 } else { memory.bytes })
     }
 
     /// Refuses a domain for which this host would have to kill a process. Like libvirt, it allows

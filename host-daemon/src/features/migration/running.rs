@@ -1,7 +1,7 @@
 //! Everything that runs on this host: the daemon's VMs, and the libvirt domains that it has not
 //! adopted.
 
-use yagura_libvirt::{Domain, DomainMemory, DomainRef};
+use yagura_libvirt::{Domain, DomainMemory, DomainRef, HugePageSize};
 
 use crate::host::error::Error;
 use crate::vm::adopt::domains::{self, Domains};
@@ -15,7 +15,7 @@ pub struct RunningVm {
     /// The most that may be resident.
     pub limit_bytes: u64,
     pub resident_bytes: u64,
-    pub has_huge_pages: bool,
+    pub huge_pages: Option<HugePageSize>,
     /// Set for a domain that is not adopted.
     pub unadopted: Option<DomainRef>,
 }
@@ -37,18 +37,18 @@ pub async fn list(registry: &Registry) -> Running {
     for vm in registry.list().into_iter().filter(|vm| vm.qemu_pid.is_some()) {
         let is_same = |(domain, _): &mut (DomainRef, _)| domain.uuid_text() == vm.uuid();
         let memory = running.extract_if(.., is_same).next().map(|(_, memory)| memory);
-        let has_huge_pages = memory.is_some_and(|memory| memory.has_huge_pages);
+        let huge_pages = memory.and_then(|memory| memory.huge_pages);
         let paging = vm.paging.unwrap_or_default();
         vms.push(RunningVm {
             name: vm.name,
             memory_bytes: vm.memory_bytes,
             limit_bytes: paging.keep_bytes.unwrap_or(vm.memory_bytes),
             resident_bytes: paging.resident_bytes,
-            has_huge_pages,
+            huge_pages,
             unadopted: None,
         });
     }
-    for (listed, DomainMemory { bytes, has_huge_pages }) in running {
+    for (listed, DomainMemory { bytes, huge_pages }) in running {
         let (name, uri) = (name_of(&listed), registry.config.libvirt.clone());
         let process = examine::domain_process(&name, &Domain::new(uri, listed.clone()));
         vms.push(RunningVm {
@@ -56,7 +56,7 @@ pub async fn list(registry: &Registry) -> Running {
             memory_bytes: bytes,
             limit_bytes: bytes,
             resident_bytes: process.map_or(0, |process| process.resident_bytes()),
-            has_huge_pages,
+            huge_pages,
             unadopted: Some(listed),
         });
     }

@@ -47,7 +47,7 @@ pub async fn examine(registry: Arc<Registry>, vm: RunningVm) -> Candidate {
         name: vm.name,
         uuid: adopted.and_then(|it| it.owner.domain()).map(|domain| domain.listed.uuid_text()),
         memory: vm.memory_bytes,
-        has_huge_pages: before_split.map_or(vm.has_huge_pages, |it| it.xml.has_huge_pages()),
+        huge_pages: before_split.map_or(vm.huge_pages, |it| it.xml.huge_pages()),
         split_blocker,
         ..Guest::default()
     };

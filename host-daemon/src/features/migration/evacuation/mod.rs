@@ -8,6 +8,7 @@ mod peers;
 mod planner;
 mod store_plan;
 
+use std::collections::BTreeSet;
 use std::path::PathBuf;
 use std::sync::Arc;
 
@@ -136,6 +137,7 @@ fn usable_hosts<'a>(
                 let room = Room {
                     memory: capacity.memory_bytes,
                     huge_pages: capacity.huge_page_bytes,
+                    gib_pages: capacity.gib_page_bytes,
                     ram_dir: capacity.ram_dir_bytes,
                 };
                 let host = Host {
@@ -235,6 +237,13 @@ impl Context<'_> {
         (vm.keep_bytes, vm.request) = (checked.keep_bytes, Some(request));
     }
 
+    /// On how many machines other than this one the VM's stores are.
+    fn lasting_machines(&self, vm: &EvacuatedVm) -> usize {
+        let is_used = |it: &&UsableStore| vm.stores.contains(&self.config.store_name(&it.address));
+        let lasting = self.stores.iter().filter(is_used).filter(|it| !it.store.is_local);
+        lasting.map(|it| it.store.machine).collect::<BTreeSet<_>>().len()
+    }
+
     fn warnings(&self, vms: &[EvacuatedVm]) -> Vec<String> {
         let mut warnings = Vec::new();
         for vm in vms {
@@ -258,13 +267,21 @@ impl Context<'_> {
         for local in self.stores.iter().filter(|usable| usable.store.is_local) {
             let name = self.config.store_name(&local.address);
             let users = vms.iter().filter(|vm| vm.stores.contains(&name));
+            let exposed = users.clone().filter(|vm| self.lasting_machines(vm) == 1);
+            let exposed = match exposed.map(|vm| &*vm.name).collect::<Vec<_>>().join(", ") {
+                none if none.is_empty() => none,
+                vms => format!(
+                    ". That leaves the pages of {vms} on one machine, so pass --replicas 1, or first \
+                     add a store on a machine that has memory to spare, which a VM's destination has not"
+                ),
+            };
             let users = match users.map(|vm| &*vm.name).collect::<Vec<_>>().join(", ") {
                 users if users.is_empty() => "other hosts' VMs may have pages in it".into(),
                 users => format!("will have pages of {users}"),
             };
             warnings.push(format!(
                 "store {name} runs on this host, and {users}. Before you shut this host down, run \
-                 `yagura store drain {name}` on the other hosts"
+                 `yagura store drain {name}` on the other hosts{exposed}"
             ));
         }
         warnings

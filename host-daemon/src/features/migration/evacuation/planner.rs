@@ -7,6 +7,7 @@ use std::cmp::Reverse;
 
 use yagura_config::Size;
 use yagura_guest_ram::PAGE;
+use yagura_libvirt::HugePageSize;
 use yagura_migration::Table;
 use yagura_migration::pager::MIN_KEEP_BYTES;
 
@@ -26,8 +27,8 @@ pub struct Guest {
     /// Set for a libvirt domain. Any other VM needs space in the destination's `ram_dir`.
     pub uuid: Option<String>,
     pub memory: u64,
-    /// Whether it needs huge pages if it goes whole.
-    pub has_huge_pages: bool,
+    /// What it needs if it goes whole.
+    pub huge_pages: Option<HugePageSize>,
     /// Set if it is split already.
     pub split: Option<Existing>,
     pub split_blocker: Option<String>,
@@ -39,6 +40,7 @@ pub struct Guest {
 pub struct Room {
     pub memory: u64,
     pub huge_pages: u64,
+    pub gib_pages: u64,
     pub ram_dir: u64,
 }
 
@@ -185,11 +187,12 @@ impl Guest {
 
     fn need(&self, keep: Option<u64>) -> Room {
         let bytes = keep.map_or(self.memory, |keep| keep + Table::bytes_for(self.memory / PAGE));
-        match self.has_huge_pages && keep.is_none() {
-            true => Room { huge_pages: bytes, ..Room::default() },
-            false => {
+        match self.huge_pages.filter(|_| keep.is_none()) {
+            Some(HugePageSize::TwoMib) => Room { huge_pages: bytes, ..Room::default() },
+            Some(HugePageSize::OneGib) => Room { gib_pages: bytes, ..Room::default() },
+            None => {
                 let ram_dir = if self.uuid.is_none() { bytes } else { 0 };
-                Room { memory: bytes, huge_pages: 0, ram_dir }
+                Room { memory: bytes, ram_dir, ..Room::default() }
             }
         }
     }
@@ -200,6 +203,7 @@ impl Room {
         Some(Self {
             memory: self.memory.checked_sub(need.memory)?,
             huge_pages: self.huge_pages.checked_sub(need.huge_pages)?,
+            gib_pages: self.gib_pages.checked_sub(need.gib_pages)?,
             ram_dir: self.ram_dir.checked_sub(need.ram_dir)?,
         })
     }
@@ -294,7 +298,7 @@ fn admit(guests: &[Guest], hosts: &[Host], percent: u64) -> Vec<Placement> {
         };
         let split = || with(guests[guest].least_keep(percent));
         // In huge pages, it takes no room from the others.
-        let whole = guests[guest].has_huge_pages.then(|| with(None)).flatten();
+        let whole = guests[guest].huge_pages.and_then(|_| with(None));
         whole.or_else(split).unwrap_or(admitted)
     })
 }
@@ -343,6 +347,7 @@ fn pack(guests: &[Guest], hosts: &[Host], mut all: Vec<Placement>) -> Option<Vec
             let (host, left) = fits.min_by_key(|(_, left)| {
                 let gap = match need {
                     Room { huge_pages: 1.., .. } => left.huge_pages,
+                    Room { gib_pages: 1.., .. } => left.gib_pages,
                     Room { ram_dir: 1.., .. } => left.memory.min(left.ram_dir),
                     _ => left.memory,
                 };
@@ -375,7 +380,7 @@ fn share_spare_room(guests: &[Guest], room: Room, here: &mut [Placement]) {
                 (spare.ram_dir - more, ram_dir_weights - guest.memory);
         }
         (spare.memory, weights) = (spare.memory - more, weights - guest.memory);
-        let is_whole = least + more == guest.memory && !guest.has_huge_pages;
+        let is_whole = least + more == guest.memory && guest.huge_pages.is_none();
         placement.keep = (!is_whole).then_some((least + more) / MIB * MIB);
     }
 }
@@ -395,7 +400,7 @@ mod tests {
 
     fn hosts(gib: &[f64]) -> Vec<Host> {
         let room =
-            |gib| Room { memory: (gib * GIB as f64) as u64, huge_pages: 0, ram_dir: u64::MAX };
+            |gib| Room { memory: (gib * GIB as f64) as u64, ram_dir: u64::MAX, ..Room::default() };
         gib.iter().map(|&gib| Host { room: room(gib), ..Host::default() }).collect()
     }
 
@@ -493,8 +498,12 @@ mod tests {
     fn huge_pages_and_ram_dir_count_only_for_the_vms_that_use_them() {
         let (mut guests, mut hosts) = (guests(&[4, 4, 4]), hosts(&[7.0]));
         (guests[0].uuid, guests[1].uuid) = (Some("a".into()), Some("b".into()));
-        guests[0].has_huge_pages = true;
+        guests[0].huge_pages = Some(HugePageSize::TwoMib);
         (hosts[0].room.huge_pages, hosts[0].room.ram_dir) = (4 * GIB, 2 * GIB);
+        assert_eq!(outline(&guests, &hosts), "whole on 0, whole on 0, 49% on 0");
+        guests[0].huge_pages = Some(HugePageSize::OneGib);
+        assert!(!outline(&guests, &hosts).starts_with("whole on 0, whole on 0"));
+        hosts[0].room.gib_pages = 4 * GIB;
         assert_eq!(outline(&guests, &hosts), "whole on 0, whole on 0, 49% on 0");
     }
 
@@ -607,7 +616,8 @@ mod tests {
             for guest in &mut guests {
                 guest.memory = (16 + below(2048)) * MIB;
                 guest.uuid = (below(2) == 0).then(String::new);
-                guest.has_huge_pages = guest.uuid.is_some() && below(3) == 0;
+                guest.huge_pages =
+                    (guest.uuid.is_some() && below(3) == 0).then_some(HugePageSize::TwoMib);
                 let split = Existing { keep: MIN_KEEP_BYTES, ..Existing::default() };
                 guest.split = (below(4) == 0).then_some(split);
                 guest.split_blocker = (below(5) == 0).then(String::new);
@@ -615,7 +625,7 @@ mod tests {
             let mut hosts = hosts(&vec![0.0; 1 + below(3) as usize]);
             for host in &mut hosts {
                 let [memory, huge_pages, ram_dir] = [(); 3].map(|()| below(4096) * MIB);
-                host.room = Room { memory, huge_pages, ram_dir };
+                host.room = Room { memory, huge_pages, gib_pages: 0, ram_dir };
                 host.real_memory = memory + below(2) * GIB;
                 host.stores = (0..2).filter(|_| below(3) == 0).collect();
             }
