@@ -11,6 +11,7 @@ use std::path::{Path, PathBuf};
 use std::sync::Mutex;
 use std::time::{Duration, UNIX_EPOCH};
 
+use rustix::fs::{Advice, fadvise};
 use yagura_migration::protocol::{DiskPlace, OldDisk};
 
 use super::compare::is_locked;
@@ -37,6 +38,13 @@ fn is_same_file(one: &Path, other: &Path) -> bool {
 pub(super) fn sync_dir_of(path: &Path) -> Result<(), Error> {
     let dir = path.parent().unwrap_or(path);
     File::open(dir).and_then(|dir| dir.sync_all()).at(dir)
+}
+
+/// Syncs an image and drops it from the page cache. QEMU does both when it takes the image over, which is
+/// in the downtime.
+pub(super) fn sync_and_uncache(file: &File) -> io::Result<()> {
+    file.sync_all()?;
+    Ok(fadvise(file, 0, None, Advice::DontNeed)?)
 }
 
 fn remove(path: &Path) -> Result<(), Error> {

@@ -15,6 +15,7 @@ use yagura_api::channel::Channel;
 use yagura_api::peer::{self, Image, reply};
 use yagura_wire::text::printable;
 
+use super::files::sync_and_uncache;
 use crate::host::sync::lock;
 
 const SERVER_TIMEOUT: Duration = Duration::from_secs(60);
@@ -62,14 +63,13 @@ struct Server {
     _syncing: mpsc::Sender<()>,
 }
 
-/// Syncs an image until the result is dropped. A mirror does not pass on the guest's flushes, so all that
-/// the guest writes during pre-copy would otherwise be synced in the downtime.
+/// Syncs an image until the result is dropped, since a mirror does not pass on the guest's flushes.
 fn keep_syncing(path: &Path) -> io::Result<mpsc::Sender<()>> {
     let (file, (syncing, stopped)) = (File::open(path)?, mpsc::channel());
     thread::Builder::new().name("disk-sync".into()).spawn(move || {
         while stopped.recv_timeout(SYNC_INTERVAL) == Err(RecvTimeoutError::Timeout) {
             // The server's own sync reports the same error.
-            let _ = file.sync_data();
+            let _ = sync_and_uncache(&file);
         }
     })?;
     Ok(syncing)

@@ -13,7 +13,7 @@ use yagura_api::peer::disk::Copy;
 use yagura_api::peer::{Disk, Image, ImageData};
 
 use super::compare::{digest, mismatch_message};
-use super::files::{claim, discard, hidden_name, mark_complete, sync_dir_of};
+use super::files::{claim, discard, hidden_name, mark_complete, sync_and_uncache, sync_dir_of};
 use super::nbd::{DiskServers, create_image};
 use super::space::{self, PlannedCopy, Reservation};
 use crate::host::error::{Context, Error};
@@ -122,7 +122,7 @@ impl IncomingDisks {
         self.unsynced_bytes %= SYNC_BYTES;
         let (file, path) = self.file(disk)?;
         file.write_all_at(&data, offset).at(path)?;
-        if must_sync { file.sync_data().at(path) } else { Ok(()) }
+        if must_sync { sync_and_uncache(file).at(path) } else { Ok(()) }
     }
 
     /// Creates the writable images, and gives every file its real name.
@@ -143,7 +143,7 @@ impl IncomingDisks {
             if disk.overwrites {
                 continue;
             }
-            self.file(index)?.0.sync_all().at(path)?;
+            sync_and_uncache(self.file(index)?.0).at(path)?;
             match fs::hard_link(&hidden, path) {
                 // Another VM with the same base image was faster.
                 Err(error)
