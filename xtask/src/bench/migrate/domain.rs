@@ -1,8 +1,10 @@
 //! A libvirt domain with private RAM, and one with a local disk, against `virsh migrate` over TLS.
 
-use std::fs;
 use std::process::Command;
+use std::time::Duration;
+use std::{fs, thread};
 
+use rustix::process::{Pid, WaitOptions, getpid, set_child_subreaper, waitpid};
 use yagura_testkit::{Image, Lab, Libvirt, Run, Virsh, build_client, eventually, unpack_qemu};
 
 use super::{GUEST_OVERHEAD_MIB, warm_up};
@@ -35,6 +37,24 @@ struct Bench<'a> {
 
 fn loopback_bytes() -> f64 {
     fs::read_to_string("/sys/class/net/lo/statistics/tx_bytes").unwrap().trim().parse().unwrap()
+}
+
+/// libvirt counts a QEMU as stopped only once its parent has reaped it. systemd does that at once, but
+/// the init of a container can take seconds, which both sides' times would include.
+fn reap_qemu_processes() {
+    set_child_subreaper(Some(getpid())).unwrap();
+    let children = format!("/proc/self/task/{}/children", std::process::id());
+    thread::spawn(move || {
+        loop {
+            for pid in fs::read_to_string(&children).unwrap().split_whitespace() {
+                let name = fs::read_to_string(format!("/proc/{pid}/comm")).unwrap_or_default();
+                if name.starts_with("qemu-system") {
+                    let _ = waitpid(Pid::from_raw(pid.parse().unwrap()), WaitOptions::NOHANG);
+                }
+            }
+            thread::sleep(Duration::from_millis(10));
+        }
+    });
 }
 
 impl Bench<'_> {
@@ -103,6 +123,7 @@ pub fn run(args: &Args, results: &mut Results) {
         libvirt.configure_qemu(&format!("migrate_tls_x509_cert_dir = {:?}", image.path("")));
         (host, libvirt)
     });
+    reap_qemu_processes();
     let mut bench = Bench { lab: &lab, hosts, measured: Measurements::default() };
     results.accel = "tcg".into();
     results.begin(Experiment::DefaultDomain);
