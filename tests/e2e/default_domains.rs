@@ -141,7 +141,7 @@ fn domain_keeps_an_edit_from_during_the_copy_and_does_without_a_base_image_that_
         true
     });
     let report = lab.guest("web").migrate_via(&relay.address, "");
-    assert_contains(report["changes"].to_string(), "/var/opt/top has no base image");
+    assert_contains(report["changes"].to_string(), "/var/opt/top is copied with the data");
     hosts.assert_runs_on(&hosts.b);
     assert_eq!(hosts.b.domain("web").sh(unwritten), before);
     assert_eq!(fs::read_to_string(hosts.b.storage.path("base")).unwrap(), "other\n");

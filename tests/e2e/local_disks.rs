@@ -68,8 +68,15 @@ fn disks_of_a_vm_are_checked_first_and_copied_encrypted() {
     a.sh("truncate -s 0 base; truncate -s 8M base").ok();
     let report = vm.migrate("--keep 96M");
     assert_eq!(report["copied_disks"], json!(["/var/opt/vm/top"]));
-    assert_contains(report["changes"].to_string(), "/var/opt/vm/top has no base image");
+    assert_contains(report["changes"].to_string(), "/var/opt/vm/top is copied with the data");
     verify_workload(&vm);
     assert_eq!(contents(), before);
     a.sh("cmp -n 8M base /dev/zero; test $(stat -c %s vm/top) -lt 30000000").ok();
+
+    // The destination's QEMU would get the same arguments, and so use its own base image.
+    a.sh("qemu-img create -f qcow2 second 8M").ok();
+    let disk = "if=none,format=qcow2,file=/var/opt/second,backing.file.filename=/var/opt/base";
+    let options =
+        format!("--link none --no-proxy --memory 128M -- -drive {disk},backing.driver=raw");
+    assert_contains(lab.up("db", &options).migrate_command("b", "").fails(), "other contents");
 }

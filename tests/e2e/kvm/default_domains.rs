@@ -217,7 +217,7 @@ fn disk_on_nfs_is_copied_only_on_request_and_without_a_base_image_that_differs()
     assert_contains(refusal, "on a network file system that the destination has not mounted");
 
     let report = migrate(&b, "web", &a, "--copy-shared-disks --downtime 2s");
-    assert_contains(report["changes"].to_string(), "/srv/other/web.qcow2 has no base image");
+    assert_contains(report["changes"].to_string(), "/srv/other/web.qcow2 is copied with the data");
     assert_runs_on(&a, &b, "web");
     a.sh("virsh destroy web; virsh start web").ok();
     a.domain("web").wait_for_boot();

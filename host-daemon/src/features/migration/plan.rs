@@ -42,6 +42,8 @@ pub struct Plan {
     pub misses_writes: bool,
     /// In the order of the offer's disks and NVRAM.
     pub disks: Vec<DiskFile>,
+    /// Whether QEMU's arguments may set a backing file, which would then lie under a flattened copy too.
+    sets_backing: bool,
 }
 
 pub struct Storage {
@@ -175,6 +177,7 @@ impl Plan {
             is_streamed,
             misses_writes,
             disks,
+            sets_backing: record.spec.qemu_args.iter().any(|arg| arg.contains("backing")),
         };
         Ok((plan, offer, entry))
     }
@@ -182,7 +185,7 @@ impl Plan {
     /// The base image for which the destination has refused the offer, if another can do without it.
     pub fn dispensable_image(&self, error: &protocol::Error) -> Option<PathBuf> {
         let protocol::Error::OtherImage { disk, .. } = error else { return None };
-        let path = &self.disks.get(*disk as usize)?.path;
+        let path = &self.disks.get(*disk as usize).filter(|_| !self.sets_backing)?.path;
         disks::flatten(self.disks.clone(), path).map(|_| path.clone())
     }
 }
@@ -192,7 +195,7 @@ fn flattened(DiskFile { path, role, .. }: &DiskFile) -> Option<(String, PathBuf)
     let DiskRole::Writable(Ok(image)) = role else { return None };
     let (base, _) = image.backing.clone().filter(|_| image.is_flattened)?;
     let change = format!(
-        "{} has no base image, since the destination has other contents at the path of one",
+        "{} is copied with the data of its base images, because one of them differs on the destination",
         path.display()
     );
     Some((change, base))
