@@ -214,7 +214,7 @@ fn disk_on_nfs_is_copied_only_on_request_and_without_a_base_image_that_differs()
     install_client(&domain);
     domain.sh("client churn 16 200000; client scribble /root/data 2 500000");
     let (_, _, refusal) = b.yagura("migrate web --to a").start().finish_within(LONG_TIMEOUT);
-    assert_contains(refusal, "on a network file system that the destination has not mounted");
+    assert_contains(refusal, "file system that the destination has not mounted");
 
     let report = migrate(&b, "web", &a, "--copy-shared-disks --downtime 2s");
     assert_contains(report["changes"].to_string(), "/srv/other/web.qcow2 is copied with the data");

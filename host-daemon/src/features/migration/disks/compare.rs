@@ -160,8 +160,8 @@ pub fn check(theirs: &Disk) -> Result<Finding, String> {
             let is_shared = theirs.storage.as_ref().is_some_and(|storage| storage.is_shared);
             if is_shared && matches!(copy, Copy::AsImage(_)) && would_be_local(path.as_ref()) {
                 return Err(format!(
-                    "the disk {path} is on a network file system that the destination has not \
-                     mounted. Mount it there, or pass --copy-shared-disks to copy the disk to the \
+                    "the disk {path} is on a network or FUSE file system that the destination \
+                     has not mounted. Mount it there, or pass --copy-shared-disks to copy the disk to the \
                      destination's local storage"
                 ));
             }

@@ -70,7 +70,7 @@ impl IncomingDisks {
             files.extend(path.ancestors().take_while(|it| *it != existing).map(PathBuf::from));
             copies.push(PlannedCopy {
                 vm: vm.into(),
-                file: hidden_name(path, id),
+                names: [hidden_name(path, id), path.into()],
                 dir: existing.into(),
                 device: existing.metadata().at(existing)?.dev(),
                 bytes: disk.allocated_bytes,

@@ -13,7 +13,8 @@ use yagura_vmm::TopImage;
 use crate::host::error::{Context, Error};
 use crate::host::sync::lock;
 
-/// The copies of all incoming migrations, by the migration's id.
+/// The copies of all incoming migrations, by the migration's id. It is never locked during I/O, since
+/// storage can hang.
 static RESERVED: Mutex<BTreeMap<String, Vec<PlannedCopy>>> = Mutex::new(BTreeMap::new());
 
 /// How much data a mirror would write. For an image that qcow2 or its file system compresses, that is
@@ -35,11 +36,12 @@ pub fn mirrored_bytes(path: &Path, image: &TopImage, deadline: Instant) -> Optio
     serde_json::from_slice::<serde_json::Value>(&output.stdout).ok()?["required"].as_u64()
 }
 
+#[derive(Clone)]
 pub struct PlannedCopy {
     pub vm: String,
-    /// The file that is written.
-    pub file: PathBuf,
-    /// The nearest directory above that which exists.
+    /// The file's hidden name and its real one. It has either or both, once it is created.
+    pub names: [PathBuf; 2],
+    /// The nearest directory above the file that exists.
     pub dir: PathBuf,
     pub device: u64,
     pub bytes: u64,
@@ -47,7 +49,8 @@ pub struct PlannedCopy {
 
 impl PlannedCopy {
     fn unwritten_bytes(&self) -> u64 {
-        self.bytes.saturating_sub(self.file.metadata().map_or(0, |file| file.blocks() * 512))
+        let file = self.names.iter().find_map(|name| name.metadata().ok());
+        self.bytes.saturating_sub(file.map_or(0, |file| file.blocks() * 512))
     }
 }
 
@@ -61,7 +64,13 @@ impl Drop for Reservation {
 }
 
 pub fn reserve(id: &str, copies: Vec<PlannedCopy>) -> Result<Reservation, Error> {
-    let mut reserved = lock(&RESERVED);
+    let reserved = {
+        let mut reserved = lock(&RESERVED);
+        let earlier = reserved.clone();
+        reserved.insert(id.into(), copies.clone());
+        earlier
+    };
+    let reservation = Reservation(id.into());
     for PlannedCopy { vm, dir, device, .. } in &copies {
         let ours = copies.iter().filter(|copy| copy.device == *device);
         let needed = ours.map(|copy| copy.bytes).fold(0, u64::saturating_add);
@@ -80,8 +89,7 @@ pub fn reserve(id: &str, copies: Vec<PlannedCopy>) -> Result<Reservation, Error>
             )));
         }
     }
-    reserved.insert(id.into(), copies);
-    Ok(Reservation(id.into()))
+    Ok(reservation)
 }
 
 #[cfg(test)]
@@ -93,8 +101,9 @@ mod tests {
         let dir = tempfile::tempdir().unwrap();
         let bytes = yagura_guest_ram::free_bytes(dir.path()).unwrap() / 3 * 2;
         let reserve_for = |id: &str, vm: &str| {
-            let (vm, file, dir) = (vm.into(), dir.path().join(id), dir.path().into());
-            reserve(id, vec![PlannedCopy { vm, file, dir, device: 0, bytes }])
+            let names = ["hidden", id].map(|name| dir.path().join(name));
+            let (vm, dir) = (vm.into(), dir.path().into());
+            reserve(id, vec![PlannedCopy { vm, names, dir, device: 0, bytes }])
         };
         let first = reserve_for("1", "db").unwrap();
         let refusal = reserve_for("2", "web").err().unwrap().to_string();
@@ -102,5 +111,16 @@ mod tests {
         assert!(reserve_for("3", "db").is_ok());
         drop(first);
         assert!(reserve_for("4", "web").is_ok());
+    }
+
+    #[test]
+    fn a_copy_that_has_lost_its_hidden_name_needs_no_further_space() {
+        let dir = tempfile::tempdir().unwrap();
+        let names = ["hidden", "real"].map(|name| dir.path().join(name));
+        let copy = PlannedCopy { vm: "db".into(), names, dir: "/".into(), device: 0, bytes: 1 };
+        assert_eq!(copy.unwritten_bytes(), 1);
+        std::fs::write(&copy.names[1], [1; 8192]).unwrap();
+        std::fs::File::open(&copy.names[1]).unwrap().sync_all().unwrap();
+        assert_eq!(copy.unwritten_bytes(), 0);
     }
 }
