@@ -142,7 +142,7 @@ fn three_vms_are_evacuated_to_a_host_with_room_for_two() {
 }
 
 #[test]
-fn vms_neither_start_nor_arrive_beyond_max_vm_memory() {
+fn vms_neither_start_nor_arrive_nor_grow_beyond_max_vm_memory() {
     let lab = new_lab();
     let options = "--link serial --memory 256M";
     let [db, web] = ["db", "web"].map(|name| lab.up(name, options));
@@ -160,6 +160,8 @@ fn vms_neither_start_nor_arrive_beyond_max_vm_memory() {
     lab.yagura(&format!("job cancel {id}")).ok();
     web.migrate("");
     assert_contains(db.migrate_command("b", "").fails(), &format!("{refusal} 44 MiB"));
+    db.migrate("--keep 40M");
+    assert_contains(db.yagura("unsplit db").fails(), &format!("{refusal} 44 MiB"));
 }
 
 #[test]
@@ -247,7 +249,7 @@ fn default_domain_is_adopted_only_when_an_operator_migrates_it_and_can_grow_afte
     // Its RAM is now a memfd, which has no size limit of its own.
     for line in ["--host b keep web 50%", "--host b unsplit web"] {
         lab.configure("b", "max_vm_memory = '128MiB'");
-        assert_contains(lab.yagura(line).fails(), "this host has room for only");
+        assert_contains(lab.yagura(line).fails(), "`max_vm_memory` in the daemon's config");
         lab.configure("b", "");
         lab.yagura(line).ok();
     }

@@ -34,7 +34,7 @@ fn limit_goes_down_and_up_in_place_and_survives_a_killed_daemon() {
     assert_contains(vm.yagura("keep web 1M").fails(), "between 16 MiB and the VM's 256 MiB");
     assert_contains(vm.yagura("keep web 32M").fails(), "only have room for 208 MiB");
     lab.configure("b", "max_vm_memory = \"200MiB\"");
-    assert_contains(vm.yagura("keep web 224M").fails(), "this host has room for only 8 MiB");
+    assert_contains(vm.yagura("keep web 224M").fails(), "config leaves only 200 MiB");
     assert_eq!((mib("keep_bytes"), unreserved_mib()), (192, unreserved));
 
     // With a slow store, the job is still evicting when it is cancelled, and when it is killed.

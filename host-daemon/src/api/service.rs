@@ -332,19 +332,18 @@ impl Control for Service {
             set_keep_request::Keep::KeepBytes(bytes) => format!("keep {bytes}"),
             set_keep_request::Keep::KeepPercent(percent) => format!("keep {percent}%"),
         };
-        Ok(keep::start(&self.0.registry, self.vm_to_change(&caller, &name, &what)?, keep)?.into())
+        Ok(keep::start(&self.0.migrations, self.vm_to_change(&caller, &name, &what)?, keep)?.into())
     }
 
     async fn unsplit(&self, request: Request<UnsplitRequest>) -> Reply<Job> {
         let (caller, UnsplitRequest { name }) = caller_and_message(request)?;
-        let (vm, registry) =
-            (self.vm_to_change(&caller, &name, "unsplit")?, self.0.registry.clone());
+        let (vm, host) = (self.vm_to_change(&caller, &name, "unsplit")?, self.0.migrations.clone());
         let job = Job { kind: "unsplit".into(), vm: vm.name().into(), ..Job::default() };
         Ok(self
             .0
             .registry
             .jobs
-            .start(job, move |progress| migration::unsplit(&registry, &vm, progress))?
+            .start(job, move |progress| migration::unsplit(&host, &vm, progress))?
             .into())
     }
 

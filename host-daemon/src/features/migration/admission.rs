@@ -1,4 +1,4 @@
-//! Keeps the VMs that start on this host, or migrate to it, within `max_vm_memory`.
+//! Keeps the VMs that start on this host, migrate to it or grow, within `max_vm_memory`.
 
 use std::sync::{Arc, Mutex};
 
@@ -10,8 +10,8 @@ use crate::host::error::Error;
 use crate::host::sync::{block_on, lock};
 use crate::vm::registry::Registry;
 
-/// The name and limit of each VM that is starting or arriving. Such a VM is not listed as running at
-/// first, and then for a while with all of its memory, even if it is to be split.
+/// The name and limit of each VM that is starting, arriving or growing. One that arrives is not listed
+/// as running at first, and then for a while with all of its memory, even if it is to be split.
 #[derive(Clone, Default)]
 pub struct Admissions(Arc<Mutex<Vec<(String, u64)>>>);
 

@@ -71,13 +71,12 @@ pub fn check_memory(registry: &Registry, record: &Record, more: u64) -> Result<(
     // A VM must be able to grow while libvirt is down.
     let (config, vms) = (&registry.config, block_on(running::list(registry)).vms);
     let free = real_memory(&vms, unfilled_in_stores(config))?;
-    let free = free.min(allowed(*config.max_vm_memory.get(), &vms));
     if record.spec.overcommit || more <= free {
         return Ok(());
     }
     Err(Error::Refused(format!(
         "{}: the VM needs {} more memory, but this host has room for only {}. Migrate or stop \
-         another VM, or raise `max_vm_memory` if the daemon's config sets it",
+         another VM",
         record.spec.name,
         Size(more),
         Size(free)

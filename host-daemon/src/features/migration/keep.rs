@@ -12,13 +12,13 @@ use yagura_config::Size;
 use yagura_migration::Progress;
 use yagura_migration::pager::{MIN_KEEP_BYTES, Pager, Split};
 
+use super::host::Migrations;
 use super::plan::HAS_DUPLICATE;
 use super::stores::require_stable_split;
 use super::{capacity, reservation};
 use crate::host::error::{About, Error};
 use crate::host::sync::lock;
 use crate::vm::instance::Vm;
-use crate::vm::registry::Registry;
 
 const ACTION: &str = "change how much memory it keeps";
 
@@ -26,7 +26,8 @@ const ACTION: &str = "change how much memory it keeps";
 /// out twice.
 static RAISING: Mutex<()> = Mutex::new(());
 
-pub fn start(registry: &Arc<Registry>, vm: Arc<Vm>, keep: Keep) -> Result<Job, Error> {
+pub fn start(host: &Migrations, vm: Arc<Vm>, keep: Keep) -> Result<Job, Error> {
+    let registry = &host.registry;
     // Otherwise `Jobs::start` names the job that is in the way.
     if !registry.jobs.is_busy(vm.name()) {
         require_stable_split(&vm, ACTION)?;
@@ -46,7 +47,7 @@ pub fn start(registry: &Arc<Registry>, vm: Arc<Vm>, keep: Keep) -> Result<Job, E
     }
     let job =
         Job { kind: "keep".into(), vm: vm.name().into(), main_bytes: keep_bytes, ..Job::default() };
-    let ours = registry.clone();
+    let ours = host.clone();
     registry.jobs.start(job, move |progress| {
         let (pager, split) = require_stable_split(&vm, ACTION)?;
         let change = Change { vm: &vm, pager: &pager, split: &split, keep_bytes, progress };
@@ -75,10 +76,11 @@ impl Change<'_> {
         ))
     }
 
-    fn raise(&self, registry: &Registry) -> Result<(), Error> {
+    fn raise(&self, Migrations { registry, admissions, .. }: &Migrations) -> Result<(), Error> {
         self.progress.phase("checking this host's room");
         let (record, more) = (self.vm.record(), self.keep_bytes - self.split.keep_bytes);
         let guard = lock(&RAISING);
+        let _admission = admissions.admit(registry, self.vm.name(), self.keep_bytes)?;
         capacity::check_space(registry, &record, more)?;
         capacity::check_memory(registry, &record, more)?;
         self.commit()?;

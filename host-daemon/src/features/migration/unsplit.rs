@@ -5,12 +5,13 @@ use yagura_migration::protocol::{self, PendingDeletes};
 use yagura_migration::{Progress, Table};
 
 use super::capacity;
+use super::host::Migrations;
 use crate::host::error::{About, Error};
 use crate::vm::instance::Vm;
-use crate::vm::registry::Registry;
 
 /// It blocks.
-pub fn unsplit(registry: &Registry, vm: &Vm, progress: &Progress) -> Result<(), Error> {
+pub fn unsplit(host: &Migrations, vm: &Vm, progress: &Progress) -> Result<(), Error> {
+    let Migrations { registry, admissions, .. } = host;
     let Some((pager, split)) = vm.pager().zip(vm.record().split.clone()) else {
         progress.warn("the VM is not split, so there is nothing to fetch");
         return Ok(());
@@ -24,6 +25,7 @@ pub fn unsplit(registry: &Registry, vm: &Vm, progress: &Progress) -> Result<(), 
             vm.name()
         )));
     }
+    let _admission = admissions.admit(registry, vm.name(), record.spec.memory_bytes())?;
     let more = record.spec.memory_bytes().saturating_sub(split.keep_bytes);
     match capacity::has_size_limit(&record.ram_file)? {
         true => capacity::check_space(registry, &record, more)?,
