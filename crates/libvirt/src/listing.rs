@@ -1,8 +1,9 @@
 //! What a host's domains take up, as far as libvirt knows without asking QEMU.
 
+use std::fs;
 use std::io::ErrorKind;
 
-use roxmltree::Document;
+use roxmltree::{Document, Node};
 
 use crate::rpc::{Procedure, remote};
 use crate::xdr::Encoder;
@@ -17,6 +18,19 @@ const LIST_ALL_DOMAINS: Procedure = remote(273, "ListAllDomains");
 pub enum HugePageSize {
     TwoMib,
     OneGib,
+}
+
+impl HugePageSize {
+    /// A `<hugepages>` element that names no size means the host's default size.
+    fn of(pages: Node, meminfo: &str) -> Self {
+        let default = meminfo.lines().find_map(|line| line.strip_prefix("Hugepagesize:"));
+        let default = default.and_then(|value| value.split_whitespace().next());
+        let named = pages.children().filter_map(|page| page.attribute("size")?.parse::<u64>().ok());
+        match named.max().or_else(|| default?.parse().ok()) {
+            Some(1_048_576) => Self::OneGib,
+            _ => Self::TwoMib,
+        }
+    }
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -38,11 +52,8 @@ impl DomainMemory {
         // libvirt always reports sizes in KiB.
         let kib: u64 = child(root, "memory")?.text()?.trim().parse().ok()?;
         let huge_pages = child(root, "memoryBacking").and_then(|it| child(it, "hugepages"));
-        let huge_pages = huge_pages.map(|sizes| {
-            match sizes.children().any(|page| page.attribute("size") == Some("1048576")) {
-                true => HugePageSize::OneGib,
-                false => HugePageSize::TwoMib,
-            }
+        let huge_pages = huge_pages.map(|pages| {
+            HugePageSize::of(pages, &fs::read_to_string("/proc/meminfo").unwrap_or_default())
         });
         Some(Self { bytes: kib.checked_mul(1024)?, huge_pages })
     }
@@ -96,14 +107,17 @@ mod tests {
 
     #[test]
     fn the_size_and_backing_of_the_whole_domain_are_parsed() {
-        let xml = "<domain><memory unit='KiB'>2048</memory><memoryBacking><hugepages/>\
-            </memoryBacking><devices><memory model='dimm'/></devices></domain>";
+        let xml = "<domain><memory unit='KiB'>2048</memory><memoryBacking><hugepages>\
+            <page size='2048'/></hugepages></memoryBacking>\
+            <devices><memory model='dimm'/></devices></domain>";
         let expected = DomainMemory { bytes: 2 << 20, huge_pages: Some(HugePageSize::TwoMib) };
         assert_eq!(DomainMemory::parse(xml).unwrap(), expected);
         assert!(DomainMemory::parse("<domain/>").is_err());
-        let large =
-            xml.replace("<hugepages/>", "<hugepages><page size='1048576' unit='KiB'/></hugepages>");
+        let large = xml.replace("size='2048'", "size='1048576'");
         assert_eq!(MemoryXml::of(&large).unwrap().huge_pages(), Some(HugePageSize::OneGib));
         assert_eq!(MemoryXml::default().huge_pages(), None);
+        let bare = Document::parse("<hugepages/>").unwrap();
+        let size = HugePageSize::of(bare.root_element(), "Hugepagesize:    1048576 kB\n");
+        assert_eq!(size, HugePageSize::OneGib);
     }
 }

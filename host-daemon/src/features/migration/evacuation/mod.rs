@@ -271,8 +271,8 @@ impl Context<'_> {
             let exposed = match exposed.map(|vm| &*vm.name).collect::<Vec<_>>().join(", ") {
                 none if none.is_empty() => none,
                 vms => format!(
-                    ". That leaves the pages of {vms} on one machine, so pass --replicas 1, or first \
-                     add a store on a machine that has memory to spare, which a VM's destination has not"
+                    ". That leaves the pages of {vms} on one machine, so pass --replicas 1 to that \
+                     command, or first add a store on a machine other than the VM's destination"
                 ),
             };
             let users = match users.map(|vm| &*vm.name).collect::<Vec<_>>().join(", ") {
