@@ -281,6 +281,15 @@ fn a_store_is_restarted_for_a_new_certificate_and_moves_with_its_host() {
     assert_eq!(report["stores"]["b-store"], format!("{}:{}", b.ip, b.store_port));
     b.start(&report);
     assert_eq!(a.stores(), ["a-store", "b-store"]);
+
+    // A store that the config names stays where it is.
+    (b.daemon, b.store) = (None, None);
+    let (listen, config) = (format!("{}:{}", b.ip, b.store_port), b.read("daemon.toml"));
+    fs::write(b.path("daemon.toml"), config.replace(&b.ip, &old)).unwrap();
+    b.add_config(&format!("stores.b-store = '{listen}'\n"));
+    b.ip = old;
+    b.setup(&format!("--join {token}")).ok();
+    assert_contains(b.read("store.env"), &listen);
 }
 
 #[test]

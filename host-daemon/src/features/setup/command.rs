@@ -300,8 +300,10 @@ impl<'a> Setup<'a> {
             Some(listen) => listen.parse()?,
             None => Address { host: default.into(), port: Some(STORE_PORT) },
         };
-        // It moves with its host.
-        let listed = self.earlier.as_ref().and_then(|list| self.listed(list, false));
+        // It moves with its host, unless the config fixes the address at which it is listed.
+        let is_fixed = self.config.written.get().stores.contains_key(&store.name);
+        let earlier = self.earlier.as_ref().filter(|_| !is_fixed);
+        let listed = earlier.and_then(|list| self.listed(list, false));
         let old = listed.and_then(|it| it.address.parse::<Address>().ok());
         if old.is_some_and(|old| !old.is_any() && old.host == listen.host && old.host != host) {
             listen.host = default.into();
