@@ -122,9 +122,16 @@ fn domain_keeps_an_edit_from_during_the_copy_and_does_without_a_base_image_that_
     let lab = new_lab();
     let hosts = Hosts::new(&lab);
     let chain = "<backingStore type='file'><format type='raw'/><source file='/var/opt/base'/></backingStore>";
-    hosts.start(|xml| xml.replace("<target dev='vda'/>", &format!("{chain}<target dev='vda'/>")));
+    // As in a domain from virt-install, only the image itself names this disk's base.
+    let second = "<disk type='file'><driver type='qcow2'/><source file='/var/opt/second'/><target dev='vdc'/></disk>";
+    hosts.a.storage.sh("qemu-img create -u -f qcow2 -F raw -b /var/opt/base second 64M").ok();
+    hosts.start(|xml| {
+        xml.replace("<target dev='vda'/>", &format!("{chain}<target dev='vda'/>"))
+            .replace("</devices>", &format!("{second}</devices>"))
+    });
     hosts.b.storage.sh("echo other >base").ok();
-    let unwritten = "dd if=/dev/vda bs=1M skip=4 iflag=direct status=none | md5sum";
+    let unwritten =
+        "for it in a c; do dd if=/dev/vd$it bs=1M skip=4 iflag=direct status=none; done | md5sum";
     let before = hosts.a.domain("web").sh(unwritten);
 
     let relay = Relay::to(lab.address("b"));

@@ -158,9 +158,11 @@ impl Domain {
     }
 
     pub async fn config(&self) -> Result<DomainConfig> {
-        DomainConfig::parse(
-            &self.hypervisor.call(GET_XML_DESC, self.domain_args().word(0)).await?.text()?,
-        )
+        DomainConfig::parse(&self.live_xml().await?)
+    }
+
+    pub async fn live_xml(&self) -> Result<String> {
+        self.hypervisor.call(GET_XML_DESC, self.domain_args().word(0)).await?.text()
     }
 
     /// The domain's persistent XML, or `None` if it is transient.

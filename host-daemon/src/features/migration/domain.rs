@@ -123,14 +123,16 @@ impl DomainOffer {
             (params.xml, memory) = (before.xml.apply(&xml).about(name)?, before.layout);
             changes.push("its RAM is backed as it was before it was split".into());
         }
-        let flattened;
-        (params.xml, flattened) =
-            without_backing_chains(&params.xml, &flattened_bases).about(name)?;
-        if flattened != flattened_bases.len() {
-            return Err(unsupported(
-                "a base image has other contents on the destination, and the domain's XML does not \
-                 name it by its path. Put the source's base images at the same paths there",
-            ));
+        if !flattened_bases.is_empty() {
+            // Only the live XML has the backing chains that libvirt has read from the images.
+            let live = domain.live_xml().await.about(name)?;
+            let (_, found) = without_backing_chains(&live, &flattened_bases).about(name)?;
+            if found != flattened_bases.len() {
+                let why = "a base image has other contents on the destination, and the domain's XML \
+                    does not name it by its path. Put the source's base images at the same paths there";
+                return Err(Error::CannotMigrate(name.into(), why.into()));
+            }
+            (params.xml, _) = without_backing_chains(&params.xml, &flattened_bases).about(name)?;
         }
         let definition = definition_of(domain, &flattened_bases).await.about(name)?;
         (params.definition, params.autostart) = (definition.xml.clone(), definition.autostart);
