@@ -109,7 +109,7 @@ papers! {
         AgainstQemu: "", "A split against QEMU's own migration",
             "Ours is the wall time of the command. QEMU's runs until a copy that was already waiting resumes, and the best of its settings counts. Half of the guest is kept, and the rest stored with one replica, unless the row says otherwise.";
         DefaultDomain: "", "A default domain against virsh migrate",
-            "The domain has private RAM on both hosts. Both times are the wall time of the command, unless the row names QEMU alone: that is the time that QEMU reports, without starting and stopping it. QEMU uses TLS with x509 certificates, and the best of its settings counts. Bytes are counted on the network interface.";
+            "The domain has private RAM on both hosts. Both times are the wall time of the command, but in a row for the job time, the baseline is the time that libvirt reports, without stopping the source's QEMU. QEMU uses TLS with x509 certificates, and the best of its settings counts. Bytes are counted on the network interface.";
         Large: "", "A large guest", "As above, with half of what is in use going to a store, with one replica.";
         SlowLink: "", "A slow network", "The same, with all traffic through one kernel token bucket filter.";
         Faults: "", "A page fault", "Faults in a real QEMU are caused from the host, so no emulation is in them. Post-copy is with or without its channel for faults. Its background copy is either throttled, which in QEMU 7.2 holds up faults too, or competes with them as it does by default. Yagura has no background copy.";

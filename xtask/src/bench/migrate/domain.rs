@@ -164,9 +164,9 @@ fn private_ram(args: &Args, bench: &mut Bench, image: &Image, results: &mut Resu
     }
     for (name, unit, ours, part, target) in [
         ("private RAM, whole", MILLIS, "whole", "", RatioAtMost(1.0)),
-        ("private RAM, whole, QEMU alone", MILLIS, "whole", " alone", RatioAtMost(1.0)),
+        ("private RAM, whole, job time", MILLIS, "whole", " alone", RatioAtMost(1.0)),
         ("private RAM, split", MILLIS, "split", "", RatioAtMost(1.0)),
-        ("private RAM, split, QEMU alone", MILLIS, "split", " alone", RatioAtMost(1.0)),
+        ("private RAM, split, job time", MILLIS, "split", " alone", RatioAtMost(1.0)),
         ("private RAM, bytes", MIB, "whole bytes", " bytes", RatioAtMost(0.6)),
         ("private RAM, downtime", MILLIS, "whole downtime", " downtime", Target::None),
     ] {
