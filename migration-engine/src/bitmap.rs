@@ -2,6 +2,8 @@
 
 use std::ops::Range;
 
+use crate::HUGE;
+
 /// The words of a block, which stands for 128 MiB.
 const WORDS: usize = 512;
 pub const BLOCK: u64 = 64 * WORDS as u64;
@@ -64,6 +66,23 @@ impl Bitmap {
             .flat_map(|words| &**words)
             .map(|word| u64::from(word.count_ones()))
             .sum()
+    }
+
+    /// The words of the huge page that contains `page`.
+    fn huge_page_words(&self, page: u64) -> &[u64] {
+        let (block, first) = (&self.0[(page / BLOCK) as usize], page % BLOCK / HUGE * HUGE / 64);
+        block.as_ref().map_or(&[], |words| &words[first as usize..][..HUGE as usize / 64])
+    }
+
+    /// How many pages it has in the huge page that contains `page`.
+    pub fn count_in_huge_page(&self, page: u64) -> u64 {
+        self.huge_page_words(page).iter().map(|word| u64::from(word.count_ones())).sum()
+    }
+
+    /// The first page of each huge page in which it has any.
+    pub fn huge_pages(&self) -> impl Iterator<Item = u64> {
+        let from = |page| self.next(page, true).map(|page| page / HUGE * HUGE);
+        std::iter::successors(from(0), move |first| from(first + HUGE))
     }
 
     fn combine(mut self, other: &Self, how: impl Fn(u64, u64) -> u64) -> Self {
@@ -156,6 +175,11 @@ mod tests {
         fn behaves_like_a_btree_set((a, one) in both(), (b, other) in both()) {
             prop_assert_eq!(a.count(), one.len() as u64);
             prop_assert!(other.iter().all(|&page| a.has(page) == one.contains(&page)));
+            let huge_pages: BTreeSet<_> = one.iter().map(|page| page / HUGE * HUGE).collect();
+            prop_assert!(a.huge_pages().eq(huge_pages));
+            for first in a.huge_pages() {
+                prop_assert_eq!(a.count_in_huge_page(first + 7), one.range(first..first + HUGE).count() as u64);
+            }
             prop_assert!(a.clone().or(&b).pages().eq(&one | &other));
             prop_assert!(a.clone().and(&b).pages().eq(&one & &other));
             prop_assert!(a.without(&b).pages().eq(&one - &other));

@@ -8,11 +8,11 @@ use std::time::{Duration, Instant};
 
 use yagura_api::peer::Protection;
 use yagura_guest_ram::GuestRam;
-use yagura_introspect::{Owner, PageKind, PageOwners, Survey};
+use yagura_introspect::{Owner, PageKind, PageKinds, PageOwners, Survey};
 use yagura_wire::hold::{TICK_NS, is_same_start};
 
 use crate::policy::{ExemptRegion, ProcessSelector, Protect, Rule, Rules};
-use crate::{PAGE, lock};
+use crate::{PAGE, load_with, lock};
 
 /// If a guest makes a survey take longer than this, its pages are encrypted and nothing waits.
 const SURVEY_TIMEOUT: Duration = Duration::from_millis(100);
@@ -56,7 +56,7 @@ impl PageClassifier {
             _ => return sealed,
         };
         // The kernel's records of the classified pages stay mapped, so unmap them now and then.
-        if self.surveys.fetch_add(1, Ordering::Relaxed) % 1024 == 1023 {
+        if self.surveys.fetch_add(1, Ordering::Relaxed) % 128 == 127 {
             self.ram.end_sweep();
         }
         let mut protections = sealed.clone();
@@ -67,32 +67,45 @@ impl PageClassifier {
                 survey,
                 exemptions: BTreeMap::new(),
             };
+            let wanted = PageKinds { code: rules.code, anonymous: !rules.exempt.is_empty() };
             let mut users = Vec::new();
             for (page, protection) in pages.iter().zip(&mut protections) {
                 let address = self.ram.address_of(page * PAGE as u64);
                 if let Some(holding) =
-                    address.and_then(|address| survey.page_kind(address, &mut users))
+                    address.and_then(|address| survey.page_kind(address, wanted, &mut users))
                 {
                     *protection = evaluator.protection(&holding, &users);
                 }
             }
         });
-        if surveyed.is_err() || protections == sealed {
-            return sealed;
-        }
-        // A page that changed since it was read may have belonged to another process then.
-        let mut now = vec![0; contents.len()];
-        let read_at = |offset, part: &mut [u8]| self.ram.backing().load(offset, part);
-        if crate::load_with(read_at, pages, &mut now).is_err() {
-            return sealed;
-        }
-        let pairs = contents.chunks_exact(PAGE).zip(now.chunks_exact(PAGE));
-        for (protection, (then, now)) in protections.iter_mut().zip(pairs) {
-            if *protection != Protection::Sealed && then != now {
+        let confirmed =
+            surveyed.ok().and_then(|()| self.confirm(pages, contents, &mut protections).ok());
+        if confirmed.is_some() { protections } else { sealed }
+    }
+
+    /// Encrypts each page that has changed since it was read, since it may have belonged to another
+    /// process then.
+    fn confirm(
+        &self,
+        pages: &[u64],
+        contents: &[u8],
+        protections: &mut [Protection],
+    ) -> crate::Result<()> {
+        // Small enough for the CPU's first cache.
+        const STEP: usize = 8;
+        let mut now = [0; STEP * PAGE];
+        let parts = pages.chunks(STEP).zip(contents.chunks(STEP * PAGE));
+        for ((pages, contents), protections) in parts.zip(protections.chunks_mut(STEP)) {
+            if protections.iter().all(|&protection| protection == Protection::Sealed) {
+                continue;
+            }
+            load_with(|offset, part| self.ram.backing().load(offset, part), pages, &mut now)?;
+            let pairs = contents.chunks_exact(PAGE).zip(now.chunks_exact(PAGE));
+            for (protection, _) in protections.iter_mut().zip(pairs).filter(|(_, (a, b))| a != b) {
                 *protection = Protection::Sealed;
             }
         }
-        protections
+        Ok(())
     }
 }
 
@@ -191,7 +204,12 @@ mod tests {
         fn owners(&self) -> &[Owner] {
             &self.0
         }
-        fn page_kind(&self, _: GuestAddress, _: &mut Vec<(usize, u64)>) -> Option<PageKind> {
+        fn page_kind(
+            &self,
+            _: GuestAddress,
+            _: PageKinds,
+            _: &mut Vec<(usize, u64)>,
+        ) -> Option<PageKind> {
             None
         }
         fn code(&self, _: usize) -> Option<Range<u64>> {

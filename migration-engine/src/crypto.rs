@@ -11,9 +11,10 @@ use std::ops::RangeInclusive;
 use std::sync::atomic::{AtomicU64, Ordering};
 use std::sync::{Arc, Mutex};
 
-use ring::aead::{AES_256_GCM, Aad, LessSafeKey, Nonce, Tag, UnboundKey};
+use ring::aead::AES_256_GCM;
 use ring::hkdf::{HKDF_SHA256, Prk, Salt};
 use ring::rand::SystemRandom;
+use yagura_api::aes_gcm::{Key, Nonce};
 use yagura_api::peer::Protection;
 
 use crate::{PAGE, PageMeta, lock};
@@ -43,6 +44,11 @@ pub fn random_name() -> String {
     Secret::random().0[..16].iter().map(|byte| format!("{byte:02x}")).collect()
 }
 
+/// Whether a host with this version of the protocol knows [`Protection::Gmac`].
+pub fn has_gmac(protocol_version: u32) -> bool {
+    protocol_version >= 2
+}
+
 pub fn versions_of(epoch: u32) -> RangeInclusive<u64> {
     let first = u64::from(epoch) << COUNT_BITS;
     first..=first | ((1 << COUNT_BITS) - 1)
@@ -52,20 +58,16 @@ fn nonce(page: u64, version: u64) -> Nonce {
     let mut nonce = [0; 12];
     nonce[..7].copy_from_slice(&page.to_le_bytes()[..7]);
     nonce[7..].copy_from_slice(&version.to_le_bytes()[..5]);
-    Nonce::assume_unique_for_key(nonce)
+    nonce
 }
 
-fn encrypt(key: &LessSafeKey, page: u64, version: u64, data: &mut [u8]) -> u128 {
-    let tag = key.seal_in_place_separate_tag(nonce(page, version), Aad::empty(), data);
-    let tag = tag.expect("a page is not too long");
-    u128::from_le_bytes(tag.as_ref().try_into().expect("a tag has 16 bytes"))
-}
-
-/// The tag that a page would have if it were encrypted. GMAC alone would be several times slower.
-fn check_tag(key: &LessSafeKey, page: u64, version: u64, data: &[u8]) -> u128 {
-    let mut copy = [0; PAGE];
-    copy.copy_from_slice(data);
-    encrypt(key, page, version, &mut copy)
+/// The tag that a page gets, without changing the page.
+fn check_tag(key: &Key, meta: &PageMeta, data: &[u8]) -> u128 {
+    let nonce = nonce(meta.number, meta.version);
+    u128::from_le_bytes(match meta.protection() {
+        Protection::Gmac => key.gmac(&nonce, data),
+        _ => key.encrypt(&nonce, &mut <[u8; PAGE]>::try_from(data).expect("it is one page")),
+    })
 }
 
 fn tag_of(meta: &PageMeta) -> u128 {
@@ -74,7 +76,7 @@ fn tag_of(meta: &PageMeta) -> u128 {
 
 pub struct PageKeys {
     root: Prk,
-    derived: Mutex<BTreeMap<u32, Arc<LessSafeKey>>>,
+    derived: Mutex<BTreeMap<u32, Arc<Key>>>,
 }
 
 impl PageKeys {
@@ -83,25 +85,29 @@ impl PageKeys {
         Self { root, derived: Mutex::default() }
     }
 
-    fn key(&self, epoch: u32) -> Arc<LessSafeKey> {
+    fn key(&self, epoch: u32) -> Arc<Key> {
         let derive = || {
             let info: [&[u8]; 2] = [b"yagura page key 1", &epoch.to_le_bytes()];
-            let bytes = self.root.expand(&info, &AES_256_GCM).expect("a key is not too long");
-            Arc::new(LessSafeKey::new(UnboundKey::from(bytes)))
+            let mut bytes = Secret([0; 32]);
+            let derived =
+                self.root.expand(&info, &AES_256_GCM).and_then(|it| it.fill(&mut bytes.0));
+            derived.expect("a key has 32 bytes");
+            Arc::new(Key::new(&bytes.0))
         };
         lock(&self.derived).entry(epoch).or_insert_with(derive).clone()
     }
 
     /// `epoch` must be above zero, and never be given to a second encryptor.
     pub fn encryptor(&self, epoch: u32) -> PageEncryptor {
-        PageEncryptor { key: self.key(epoch), next: AtomicU64::new(*versions_of(epoch).start()) }
+        let next = AtomicU64::new(*versions_of(epoch).start());
+        PageEncryptor { key: self.key(epoch), next, unencrypted: Protection::Gmac }
     }
 
     /// The tag that `data` would have as this version of this page. That uses the nonce a second time, so
     /// only those who have the key may see the result.
     fn tag_for(&self, meta: &PageMeta, data: &[u8]) -> u128 {
         let key = self.key((meta.version >> COUNT_BITS) as u32);
-        check_tag(&key, meta.number, meta.version, data)
+        check_tag(&key, meta, data)
     }
 
     /// Whether the replica has exactly this data. An unprotected one needs [`Self::tag_bare`]
@@ -130,13 +136,11 @@ impl PageKeys {
                 let tag = tag_of(meta);
                 let good = match meta.protection() {
                     Protection::Bare => true,
-                    Protection::Checked => {
-                        check_tag(&key, meta.number, meta.version, data) ^ tag == 0
+                    Protection::Checked | Protection::Gmac => {
+                        check_tag(&key, meta, data) ^ tag == 0
                     }
                     Protection::Sealed => {
-                        let (nonce, tag) =
-                            (nonce(meta.number, meta.version), Tag::from(tag.to_le_bytes()));
-                        key.open_in_place_separate_tag(nonce, Aad::empty(), tag, data, 0..).is_ok()
+                        key.decrypt(&nonce(meta.number, meta.version), data, tag.to_le_bytes())
                     }
                 };
                 failed.extend((!good).then_some(index));
@@ -147,11 +151,18 @@ impl PageKeys {
 }
 
 pub struct PageEncryptor {
-    key: Arc<LessSafeKey>,
+    key: Arc<Key>,
     next: AtomicU64,
+    /// How it authenticates the pages that it does not encrypt.
+    unencrypted: Protection,
 }
 
 impl PageEncryptor {
+    /// Uses only what a destination with this version of the protocol can verify.
+    pub fn for_protocol(self, version: u32) -> Self {
+        if has_gmac(version) { self } else { Self { unencrypted: Protection::Checked, ..self } }
+    }
+
     pub fn next_version(&self) -> u64 {
         self.next.load(Ordering::Relaxed)
     }
@@ -169,20 +180,18 @@ impl PageEncryptor {
         let version = self.next.fetch_update(Ordering::Relaxed, Ordering::Relaxed, step);
         let version = version.expect("an epoch does not run out of versions");
         let protect = |((&number, &protection), data): ((&u64, &Protection), &mut [u8])| {
+            let protection =
+                if protection == Protection::Checked { self.unencrypted } else { protection };
+            let meta =
+                PageMeta { number, version, protection: protection.into(), ..PageMeta::default() };
             let tag = match protection {
-                Protection::Sealed => encrypt(&self.key, number, version, data),
-                Protection::Checked => check_tag(&self.key, number, version, data),
+                Protection::Sealed => {
+                    u128::from_le_bytes(self.key.encrypt(&nonce(number, version), data))
+                }
+                Protection::Checked | Protection::Gmac => check_tag(&self.key, &meta, data),
                 Protection::Bare => 0,
             };
-            let (tag_low, tag_high) = (tag as u64, (tag >> 64) as u64);
-            PageMeta {
-                number,
-                version,
-                tag_low,
-                tag_high,
-                protection: protection.into(),
-                ..PageMeta::default()
-            }
+            PageMeta { tag_low: tag as u64, tag_high: (tag >> 64) as u64, ..meta }
         };
         pages.iter().zip(protections).zip(data.chunks_exact_mut(PAGE)).map(protect).collect()
     }
@@ -190,16 +199,23 @@ impl PageEncryptor {
 
 #[cfg(test)]
 mod tests {
+    use Protection::{Checked, Gmac, Sealed};
+
     use super::*;
 
     #[test]
     fn a_replica_authenticates_only_for_its_own_vm_page_and_version() {
         let secret = Secret::random();
         let keys = PageKeys::new(&secret, "web");
-        for protection in [Protection::Sealed, Protection::Checked] {
-            let (writer, mut protected) = (keys.encryptor(1), [7; PAGE]);
+        for (protection, protocol, used) in
+            [(Sealed, 2, Sealed), (Checked, 1, Checked), (Checked, 2, Gmac)]
+        {
+            let (writer, mut protected) = (keys.encryptor(1).for_protocol(protocol), [7; PAGE]);
             let meta = writer.encrypt(&[5], &[protection], &mut protected)[0];
-            assert_eq!(protected == [7; PAGE], protection == Protection::Checked);
+            assert_eq!((protected == [7; PAGE], meta.protection()), (protection == Checked, used));
+            assert!(
+                keys.is_replica_of(&meta, &[7; PAGE]) && !keys.is_replica_of(&meta, &[8; PAGE])
+            );
             let decrypt = |keys: &PageKeys, meta: PageMeta, mut data: [u8; PAGE]| {
                 if keys.decrypt(&[meta], &mut data).is_empty() {
                     Ok(data)

@@ -24,7 +24,7 @@ use std::io;
 use std::sync::{Mutex, MutexGuard, PoisonError};
 
 pub use classifier::PageClassifier;
-pub use crypto::{PageEncryptor, PageKeys, Secret, random_name, versions_of};
+pub use crypto::{PageEncryptor, PageKeys, Secret, has_gmac, random_name, versions_of};
 pub use progress::Progress;
 pub use receive::{Receiver, Sink};
 pub use stores::{MAX_STORES, NamedStore, Stores};
@@ -32,6 +32,8 @@ pub use table::Table;
 pub use track::{ReadTracker, Tracker};
 
 pub const PAGE: usize = 4096;
+/// How many pages a huge page has.
+const HUGE: u64 = yagura_guest_ram::PAGES_PER_HUGE_PAGE;
 
 /// What is needed to find one version of a page in the stores, and to verify it.
 pub type PageMeta = yagura_api::peer::Page;
@@ -180,6 +182,11 @@ fn retain(pages: &mut Vec<u64>, contents: &mut [u8], mut wanted: impl FnMut(u64,
         (from, to) = (from + PAGE, to + usize::from(keep) * PAGE);
         keep
     });
+}
+
+/// The pages of the huge page that contains `page`.
+fn huge_page_of(page: u64) -> std::ops::Range<u64> {
+    page / HUGE * HUGE..(page / HUGE + 1) * HUGE
 }
 
 fn is_zero(page: &[u8]) -> bool {

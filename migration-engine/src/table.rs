@@ -8,6 +8,7 @@
 //!                    a page's number plus one or else zero, and the entry that it is getting
 //!   from word 16     the scrub's next page, the count of bad replicas, and for each of 32 stores the
 //!                    instance that is known to have all of its replicas, or else zero
+//!   word 50          one if the RAM file may have huge pages
 //! then for each page status | protection << 8 | unreadable << 16 | stores << 32, version, 2 words of tag
 //! ```
 //!
@@ -40,6 +41,7 @@ const PENDING: usize = 8;
 const SCRUB_PAGE: usize = 16;
 const BAD_COPIES: usize = 17;
 const VERIFIED: usize = 18;
+const HAS_HUGE_PAGES: usize = VERIFIED + MAX_STORES;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Status {
@@ -184,6 +186,14 @@ impl Table {
 
     pub(crate) fn bad_copies(&self) -> &AtomicU64 {
         &self.words()[BAD_COPIES]
+    }
+
+    pub(crate) fn has_huge_pages(&self) -> bool {
+        self.words()[HAS_HUGE_PAGES].load(Relaxed) != 0
+    }
+
+    pub(crate) fn set_has_huge_pages(&self) {
+        self.words()[HAS_HUGE_PAGES].store(1, Relaxed);
     }
 
     pub fn verification(&self) -> Verification {

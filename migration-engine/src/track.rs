@@ -201,31 +201,13 @@ impl Drop for Tracker {
 pub struct ReadTracker {
     pagemap: File,
     base: u64,
-    unmapping: Option<JoinHandle<bool>>,
-    unmapped: bool,
-}
-
-impl Drop for ReadTracker {
-    fn drop(&mut self) {
-        self.wait();
-    }
 }
 
 impl ReadTracker {
-    /// `unmap` makes QEMU unmap the pages, and returns whether it could. That is slow, so it runs
-    /// on its own thread.
-    pub fn start(pagemap: File, base: u64, unmap: impl FnOnce() -> bool + Send + 'static) -> Self {
-        Self { pagemap, base, unmapping: thread::Builder::new().spawn(unmap).ok(), unmapped: false }
-    }
-
-    /// Waits until tracking has begun. Returns false if it could not.
-    pub fn wait(&mut self) -> bool {
-        self.unmapped |= self.unmapping.take().is_some_and(|thread| thread.join().unwrap_or(false));
-        self.unmapped
-    }
-
-    pub(crate) fn is_pending(&self) -> bool {
-        self.unmapping.as_ref().is_some_and(|thread| !thread.is_finished())
+    /// QEMU must just have unmapped the pages. That has to come before a [`Tracker`] starts: the kernel
+    /// frees a page table whose pages have all been written and unmapped, and with it their record.
+    pub fn new(pagemap: File, base: u64) -> Self {
+        Self { pagemap, base }
     }
 
     /// The pages of `among` that QEMU has mapped.

@@ -49,6 +49,7 @@ static const struct {
 	{ "each", each },
 	{ "events", events },
 	{ "strain", strain },
+	{ "toil", toil },
 	{ "reread", reread },
 	{ "nest", nest },
 	{ "retitle", retitle },

@@ -51,4 +51,4 @@ int keep(char **args), spin(char **args), turns(char **args);
 int inherited(char **args), family(char **args), unseen(char **args), sentry(char **args), poke(char **args), kinds(char **args);
 int calls(char **args), drain(char **args), sleepy(char **args), echo(char **args);
 int each(char **args), events(char **args), strain(char **args);
-int reread(char **args), nest(char **args), retitle(char **args);
+int toil(char **args), reread(char **args), nest(char **args), retitle(char **args);

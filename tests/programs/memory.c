@@ -252,15 +252,60 @@ int keep(char **args)
 	return pause();
 }
 
-// strain MIB [shared|huge]: seconds for each page of a first touch and of a pass in order, and for a read at random.
+// toil MIB SET_MIB WRITE_PERCENT: leaves a process that holds so much random data, and works on a set of pages that are
+// scattered over it. Half of its accesses go to an eighth of the set. Each checks a page, and some rewrite it. It prints
+// the physical address of its count of accesses, which stops if a page is wrong.
+int toil(char **args)
+{
+	size_t pages = atol(args[0]) * MIB / PAGE, set = atol(args[1]) * MIB / PAGE;
+	uint64_t (*area)[WORDS] = map(pages * PAGE), *seeds = map(set * 8), rng = 1, entry;
+	volatile uint64_t *count = map(PAGE);
+	uint32_t *order = map(pages * 4);
+	unsigned writes = atoi(args[2]);
+	int ready[2];
+
+	CHECK(!pipe(ready));
+	if (fork()) {
+		close(ready[1]);
+		CHECK(read(ready[0], &entry, 8) == 8);
+		printf("%lu\n", (entry & ((1ul << 55) - 1)) * PAGE);
+		return 0;
+	}
+	for (size_t i = 0; i < pages; i++) {
+		size_t other = ((rng = next_random(rng)) >> 24) % (i + 1);
+
+		order[i] = order[other];
+		order[other] = i;
+		fill(area[i], i);
+	}
+	for (size_t i = 0; i < set; i++)
+		seeds[i] = order[i];
+	shared = map(PAGE);
+	*count = 0;
+	CHECK(!mlock((void *)count, PAGE));
+	CHECK(pread(open("/proc/self/pagemap", O_RDONLY), &entry, 8, (size_t)count / PAGE * 8) == 8);
+	CHECK(write(ready[1], &entry, 8) == 8);
+	for (; !shared->bad; ++*count) {
+		uint64_t random = (rng = next_random(rng)) >> 44, rank = (random * random * random >> 30) * set >> 30;
+
+		check(area[order[rank]], seeds[rank]);
+		if ((rng >> 24 & 0xfffff) % 100 < writes)
+			fill(area[order[rank]], seeds[rank] = rng);
+	}
+	return 1;
+}
+
+// strain MIB [huge|FILE]: seconds for each page of a first touch and of a pass in order, and for a read at random. With
+// an argument, it maps private memory or a RAM file as QEMU does.
 int strain(char **args)
 {
 	size_t pages = atol(args[0]) * MIB / PAGE, reads = 1 << 21;
-	int kind = args[1] && *args[1] == 's' ? MAP_SHARED : MAP_PRIVATE;
-	volatile uint64_t (*area)[WORDS] = mmap(NULL, pages * PAGE, PROT_READ | PROT_WRITE, kind | MAP_ANONYMOUS, -1, 0);
+	volatile uint64_t (*area)[WORDS] = (void *)(((size_t)map(pages * PAGE + 2 * MIB) + 2 * MIB - 1) & -(2 * MIB));
 	uint64_t rng = 0;
 
-	CHECK(area != MAP_FAILED && (!args[1] || kind == MAP_SHARED || !madvise((void *)area, pages * PAGE, MADV_HUGEPAGE)));
+	if (args[1] && *args[1] == '/')
+		CHECK(mmap((void *)area, pages * PAGE, PROT_READ | PROT_WRITE, MAP_SHARED | MAP_FIXED, open(args[1], O_RDWR), 0) == area);
+	CHECK(!args[1] || !madvise((void *)area, pages * PAGE, MADV_HUGEPAGE));
 	puts("started");
 	double start = seconds(CLOCK_MONOTONIC);
 

@@ -84,14 +84,19 @@ pub(crate) fn unpack_all(dir: &Path) {
         .for_each(|file| _ = Command::new("dpkg-deb").args(["-x", &file]).arg(dir).ok());
 }
 
+/// Unpacks packages of any suite, without their dependencies.
+pub(crate) fn unpack_from(suite: &str, packages: &[&str], into: &Path) {
+    apt_for(suite, into)("apt-get").arg("download").args(packages).ok();
+    unpack_all(into);
+}
+
 /// Unpacks a suite's QEMU, and returns the folder to put first on the PATH.
 pub fn unpack_qemu(suite: &str, into: &Path) -> PathBuf {
     let packages = ["qemu-system-x86", "qemu-system-data", "seabios"];
     // libvirt makes QEMU load every module, and QEMU aborts on a module from the machine's own
     // version.
     let modules = ["qemu-system-common", "qemu-system-modules-opengl", "qemu-system-modules-spice"];
-    apt_for(suite, into)("apt-get").arg("download").args(packages).args(modules).ok();
-    unpack_all(into);
+    unpack_from(suite, &[packages, modules].concat(), into);
     let (bin, usr) = (into.join("bin"), into.join("usr").display().to_string());
     let script = format!(
         "#!/bin/sh

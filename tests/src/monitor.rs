@@ -47,6 +47,14 @@ impl Monitor {
         }
     }
 
+    /// The 64-bit word at a guest-physical address.
+    pub fn read_word(&mut self, address: u64) -> u64 {
+        let line = json!({ "command-line": format!("xp /1gx {address:#x}") });
+        let answer = self.run("human-monitor-command", line);
+        let (_, digits) = answer.as_str().and_then(|it| it.trim().rsplit_once("0x")).unwrap();
+        u64::from_str_radix(digits, 16).unwrap()
+    }
+
     /// Waits for the next event of this name, and returns its time in seconds.
     pub fn event(&mut self, name: &str) -> f64 {
         loop {

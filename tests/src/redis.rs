@@ -1,6 +1,7 @@
-//! A real Redis server.
+//! A real Redis or Valkey server.
 
 use std::os::unix::process::CommandExt;
+use std::path::Path;
 use std::process::Command;
 
 use crate::{Lab, Run, Running};
@@ -18,6 +19,17 @@ impl Redis {
 
     /// Starts a server on the lab's own loopback address.
     pub fn start(lab: &Lab, port: u16, options: &str) -> Self {
+        Self::start_program("redis-check-rdb".as_ref(), lab, port, options)
+    }
+
+    /// Like [`Self::start`], with the Valkey of Debian 12's backports.
+    pub fn start_valkey(lab: &Lab, port: u16, options: &str) -> Self {
+        let dir = lab.scratch().join("valkey");
+        crate::apt::unpack_from("bookworm-backports", &["valkey-tools"], &dir);
+        Self::start_program(&dir.join("usr/bin/valkey-check-rdb"), lab, port, options)
+    }
+
+    fn start_program(program: &Path, lab: &Lab, port: u16, options: &str) -> Self {
         let (host, port) =
             (lab.address("a").split(':').next().unwrap().to_owned(), port.to_string());
         let line = format!(
@@ -25,7 +37,7 @@ impl Redis {
         );
         // redis-check-rdb is the same binary as redis-server, whose Debian package would also start
         // a service.
-        let mut command = Command::new("redis-check-rdb");
+        let mut command = Command::new(program);
         command.arg0("redis-server").current_dir(lab.scratch()).args(line.split(' ')).arg("");
         let mut process = command.args(options.split_whitespace()).start();
         process.expect("Ready to accept");
@@ -38,7 +50,7 @@ impl Redis {
         let [ca, certificate, key, password] = ["ca.pem", "tls.pem", "tls.key", "password"]
             .map(|name| lab.scratch().join(name).display().to_string());
         let host = lab.address("a").split(':').next().unwrap().to_owned();
-        if !std::path::Path::new(&ca).exists() {
+        if !Path::new(&ca).exists() {
             let new = "openssl req -x509 -newkey ec -pkeyopt ec_paramgen_curve:P-256 -nodes";
             let script = format!(
                 "{new} -subj /CN=ca -keyout {ca}.key -out {ca} && {new} -subj /CN=redis -keyout {key} -out {certificate} \

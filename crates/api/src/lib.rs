@@ -1,6 +1,7 @@
 //! The control API's types and client, and the protocol between hosts.
 #![forbid(unsafe_code)]
 
+pub mod aes_gcm;
 pub mod channel;
 mod gmac;
 pub mod identity;

@@ -3,12 +3,13 @@
 use std::fs::File;
 use std::io;
 use std::ops::Range;
-use std::os::unix::fs::FileExt;
+use std::os::unix::fs::{FileExt, MetadataExt};
 use std::path::{Path, PathBuf};
 use std::sync::atomic::{AtomicBool, Ordering};
 use std::sync::{Arc, PoisonError, RwLock, RwLockReadGuard, Weak};
 
 use rustix::fs::{FallocateFlags, SeekFrom, fallocate, seek};
+use yagura_huge_pages::{HUGE_PAGE, Splitter, Writer};
 
 use crate::file::{self, file_error, open};
 use crate::pins::Pins;
@@ -58,6 +59,7 @@ pub struct SharedRam {
     file: File,
     size: u64,
     view: View,
+    writer: Writer,
     pub(crate) pins: Arc<Pins>,
     /// Whether the file may lack pages. If not, reads take no lock.
     paged: AtomicBool,
@@ -87,10 +89,13 @@ impl SharedRam {
     }
 
     pub(crate) fn new(path: &Path, file: io::Result<File>) -> Result<Arc<Self>, Error> {
-        let parts = file.and_then(|file| Ok((file.metadata()?.len(), View::new(&file)?, file)));
-        let (size, view, file) = parts.map_err(file_error(path))?;
-        let (pins, paged, pager) = Default::default();
-        Ok(Arc::new(Self { path: path.into(), file, size, view, pins, paged, pager }))
+        let new = |file: File| {
+            let (size, view, writer) =
+                (file.metadata()?.len(), View::new(&file)?, Writer::new(&file)?);
+            let (pins, paged, pager) = Default::default();
+            Ok(Arc::new(Self { path: path.into(), file, size, view, writer, pins, paged, pager }))
+        };
+        file.and_then(new).map_err(file_error(path))
     }
 
     pub fn path(&self) -> &Path {
@@ -131,8 +136,7 @@ impl SharedRam {
         let (extent, pager) = (Extent::of(page..page + 1), self.suspend_eviction().pager()?);
         match pager {
             Some(pager) => pager.fetch(extent, Access::Read),
-            None => fallocate(&self.file, FallocateFlags::KEEP_SIZE, extent.offset, extent.len)
-                .map_err(|errno| self.error(errno)),
+            None => self.allocate(page..page + 1),
         }
     }
 
@@ -147,10 +151,51 @@ impl SharedRam {
 
     /// Writes to the file, without telling the pager or the dirty log.
     pub fn fill(&self, offset: u64, bytes: &[u8]) -> Result<(), Error> {
-        self.file.write_all_at(bytes, offset).map_err(|error| self.error(error))
+        self.writer.write(offset, bytes).map_err(|error| self.error(error))
     }
 
-    /// Frees pages, once those who found them resident have finished reading.
+    /// Lends `fill` the 2 MiB from an aligned page on. Returns `None` if they cannot be mapped.
+    ///
+    /// # Safety
+    ///
+    /// The guest must not have started, and no other thread may use these pages meanwhile.
+    pub unsafe fn fill_in_place<T>(
+        &self,
+        first: u64,
+        fill: impl FnOnce(&mut [u8]) -> T,
+    ) -> Option<T> {
+        // SAFETY: guaranteed by the caller.
+        unsafe { self.writer.fill_in_place(first * PAGE, fill) }
+    }
+
+    /// Tries to turn the 2 MiB from an aligned page on into a huge page. Any of their holes may be
+    /// filled, even after a failure.
+    pub fn make_huge(&self, first: u64) -> bool {
+        first * PAGE + HUGE_PAGE <= self.size && self.writer.make_huge(first * PAGE).is_ok()
+    }
+
+    /// Fills the holes among these pages with zeros.
+    pub fn allocate(&self, pages: Range<u64>) -> Result<(), Error> {
+        let Extent { offset, len } = Extent::of(pages);
+        fallocate(&self.file, FallocateFlags::KEEP_SIZE, offset, len).map_err(|it| self.error(it))
+    }
+
+    pub fn allocated_pages(&self) -> Result<u64, Error> {
+        Ok(self.file.metadata().map_err(|error| self.error(error))?.blocks() * 512 / PAGE)
+    }
+
+    /// Without one, no part of a huge page can be punched safely.
+    pub fn splitter(&self) -> Result<Splitter, Error> {
+        Splitter::new(&self.file).map_err(|error| self.error(error))
+    }
+
+    /// Drops this process's own page table entries, which would keep a huge page from being split.
+    pub fn unmap(&self, pages: Range<u64>) {
+        self.view.unmap_extent(Extent::of(pages));
+    }
+
+    /// Frees pages, once those who found them resident have finished reading. A part of a huge page may
+    /// only be zeroed: see [`Self::splitter`].
     pub fn punch(&self, runs: impl IntoIterator<Item = Range<u64>>) -> Result<(), Error> {
         drop(self.pager.write());
         file::punch(&self.file, runs).map_err(|errno| self.error(errno))

@@ -84,6 +84,10 @@ impl Uffd {
         Ok(Self::new(fd, map.as_ptr() as u64, (map.len() as u64).div_ceil(PAGE)))
     }
 
+    pub fn base(&self) -> u64 {
+        self.base
+    }
+
     pub fn pages(&self) -> u64 {
         self.pages
     }

@@ -34,8 +34,14 @@ impl View {
     }
 
     pub fn unmap(&self) {
-        // SAFETY: the mapping is shared, so reading it again gives the same.
-        let _ = unsafe { self.map.unchecked_advise(UncheckedAdvice::DontNeed) };
+        self.unmap_extent(Extent { offset: 0, len: self.map.len() as u64 });
+    }
+
+    pub fn unmap_extent(&self, extent: Extent) {
+        assert!(extent.end() <= self.map.len() as u64);
+        let (advice, Extent { offset, len }) = (UncheckedAdvice::DontNeed, extent);
+        // SAFETY: within the mapping, which is shared, so reading it again gives the same.
+        let _ = unsafe { self.map.unchecked_advise_range(advice, offset as usize, len as usize) };
     }
 
     #[cold]

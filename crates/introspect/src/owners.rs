@@ -44,14 +44,26 @@ pub enum PageKind {
     Anonymous,
 }
 
+/// The kinds of pages that a caller asks about. Ruling out a kind takes far less time than confirming it.
+#[derive(Clone, Copy)]
+pub struct PageKinds {
+    pub code: bool,
+    pub anonymous: bool,
+}
+
 /// The guest's processes and their pages, as far as resident memory shows them. Owners are
 /// identified by their index in [`Self::owners`]. `None` means that the answer is uncertain.
 pub trait Survey {
     fn owners(&self) -> &[Owner];
 
-    /// Classifies a page, and fills `users` with every owner that may map it and the address of
+    /// Classifies a page of a `wanted` kind, and fills `users` with every owner that may map it and the address of
     /// that mapping.
-    fn page_kind(&self, page: GuestAddress, users: &mut Vec<(usize, u64)>) -> Option<PageKind>;
+    fn page_kind(
+        &self,
+        page: GuestAddress,
+        wanted: PageKinds,
+        users: &mut Vec<(usize, u64)>,
+    ) -> Option<PageKind>;
 
     /// The address range of the code of an owner's main program.
     fn code(&self, owner: usize) -> Option<Range<u64>>;

@@ -5,19 +5,8 @@ use std::time::Instant;
 use crate::Result;
 
 pub trait Processes {
-    /// Visits every process as quickly as possible. Some may be visited twice.
-    fn walk(&self, deadline: Instant, visit: &mut dyn FnMut(ProcessSummary)) -> Result<()>;
-
     /// Every process, by pid.
     fn list(&self, deadline: Instant) -> Result<Vec<Process>>;
-}
-
-/// The fields of a process that [`Processes::walk`] reads.
-#[derive(Clone, Copy, Debug)]
-pub struct ProcessSummary<'a> {
-    pub pid: u32,
-    pub state: char,
-    pub name: &'a [u8],
 }
 
 #[derive(Clone, Debug)]

@@ -12,16 +12,18 @@
 use std::collections::BTreeSet;
 use std::fs::File;
 use std::io;
+use std::ops::Range;
 use std::os::unix::fs::{FileExt, MetadataExt};
 use std::path::Path;
-use std::sync::Mutex;
 use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
+use std::sync::{PoisonError, RwLock, RwLockReadGuard, RwLockWriteGuard};
 
 use rustc_hash::FxHashMap;
 use rustix::fs::{FallocateFlags, fallocate};
 use yagura_config::atomic::{AtomicFile, Durability};
+use yagura_huge_pages::{HUGE_PAGE, Writer};
 
-use crate::{Error, Key, PAGE, Result, lock};
+use crate::{Error, Key, PAGE, Result};
 
 /// Pages in a segment, the unit in which room is allocated and freed.
 pub const SLOTS: usize = 512;
@@ -29,15 +31,16 @@ const MAGIC: u64 = u64::from_le_bytes(*b"YAGURAST");
 const FORMAT: u64 = 1;
 const LABEL: usize = 16;
 const SEGMENT: usize = SLOTS * (LABEL + PAGE);
+/// A put of this many pages gets a segment to itself, so that it waits for no other.
+const LARGE_PUT: usize = SLOTS / 16 * 15;
 
 pub struct PageFile {
     file: File,
     pub reserved: AtomicU64,
     /// In segments, like `reserved`.
     pub used: AtomicU64,
-    index: Mutex<Index>,
-    /// The kernel allows one writer to a tmpfs file at a time, and makes the others spin.
-    writing: Mutex<()>,
+    index: RwLock<Index>,
+    writer: Writer,
 }
 
 #[derive(Default)]
@@ -50,6 +53,16 @@ struct Index {
     vacant: BTreeSet<usize>,
 }
 
+impl Index {
+    fn add_segment(&mut self) -> usize {
+        let segment = self.vacant.pop_first().unwrap_or(self.free.len());
+        self.free.resize_with(self.free.len().max(segment + 1), Vec::new);
+        self.free[segment] = (0..SLOTS as u16).rev().collect();
+        self.open.insert(segment);
+        segment
+    }
+}
+
 fn label_at(slot: usize) -> u64 {
     (PAGE + slot / SLOTS * SEGMENT + slot % SLOTS * LABEL) as u64
 }
@@ -58,13 +71,18 @@ fn page_at(slot: usize) -> u64 {
     (PAGE + slot / SLOTS * SEGMENT + SLOTS * LABEL + slot % SLOTS * PAGE) as u64
 }
 
-/// Groups slots whose labels are adjacent in one page. Yields each group's first slot and its index
-/// range in `slots`.
-fn runs(slots: &[usize]) -> impl Iterator<Item = (usize, std::ops::Range<usize>)> {
-    slots.chunk_by(|a, b| a + 1 == *b && b % (PAGE / LABEL) != 0).scan(0, |at, run| {
+/// Groups adjacent slots, but not across a multiple of `boundary`. Yields each group's first slot and
+/// its index range in `slots`.
+fn adjacent(slots: &[usize], boundary: usize) -> impl Iterator<Item = (usize, Range<usize>)> {
+    slots.chunk_by(move |a, b| a + 1 == *b && b % boundary != 0).scan(0, |at, run| {
         *at += run.len();
         Some((run[0], *at - run.len()..*at))
     })
+}
+
+/// Groups slots whose labels are adjacent in one page.
+fn runs(slots: &[usize]) -> impl Iterator<Item = (usize, Range<usize>)> {
+    adjacent(slots, PAGE / LABEL)
 }
 
 /// What a page file has reserved but not filled. `None` for any other file.
@@ -128,11 +146,11 @@ impl PageFile {
             }
         }
         let page_file = Self {
+            writer: Writer::new(&file)?,
             file,
             reserved: reserved.into(),
             used: (segments as u64).into(),
-            index: Mutex::default(),
-            writing: Mutex::default(),
+            index: RwLock::default(),
         };
         page_file.release(&mut index, unused)?;
         Ok(Self { index: index.into(), ..page_file })
@@ -144,8 +162,16 @@ impl PageFile {
             .map(|()| self.reserved.store(segments, Relaxed))
     }
 
+    fn index(&self) -> RwLockReadGuard<'_, Index> {
+        self.index.read().unwrap_or_else(PoisonError::into_inner)
+    }
+
+    fn index_mut(&self) -> RwLockWriteGuard<'_, Index> {
+        self.index.write().unwrap_or_else(PoisonError::into_inner)
+    }
+
     pub fn pages(&self) -> usize {
-        lock(&self.index).slots.len()
+        self.index().slots.len()
     }
 
     /// Slots whose labels cannot be cleared are not used again.
@@ -173,42 +199,67 @@ impl PageFile {
         Ok(())
     }
 
-    /// `grow` must count one more segment as used, or say that there is no room.
-    pub fn put(&self, keys: &[Key], data: &[u8], grow: impl Fn() -> bool) -> Result<()> {
-        let (mut slots, mut index) = (Vec::with_capacity(keys.len()), lock(&self.index));
-        while slots.len() < keys.len() {
-            match index.open.first().copied() {
-                Some(segment) => match index.free[segment].pop() {
-                    Some(slot) => slots.push(segment * SLOTS + usize::from(slot)),
-                    None => _ = index.open.remove(&segment),
-                },
-                None if grow() => {
-                    let segment = index.vacant.pop_first().unwrap_or(index.free.len());
-                    let count = index.free.len().max(segment + 1);
-                    index.free.resize_with(count, Vec::new);
-                    index.free[segment] = (0..SLOTS as u16).rev().collect();
-                    index.open.insert(segment);
-                }
+    /// Takes free slots. Also returns the segments that it has added at the end of the file.
+    fn take_slots(
+        &self,
+        count: usize,
+        grow: impl Fn() -> bool,
+    ) -> Result<(Vec<usize>, Range<usize>)> {
+        let (mut slots, mut index) = (Vec::with_capacity(count), self.index_mut());
+        let end = index.free.len();
+        while let left @ 1.. = count - slots.len() {
+            let is_large =
+                left >= LARGE_PUT && self.used.load(Relaxed) < self.reserved.load(Relaxed);
+            let segment = match index.open.first().copied() {
+                open if (is_large || open.is_none()) && grow() => index.add_segment(),
+                Some(segment) => segment,
                 None => {
-                    return self
-                        .release(&mut index, slots)
-                        .map_err(store_error)
-                        .and(Err(Error::Full));
+                    let released = self.release(&mut index, slots);
+                    return released.map_err(store_error).and(Err(Error::Full));
                 }
+            };
+            let free = &mut index.free[segment];
+            let taken = free.drain(free.len().saturating_sub(left)..).rev();
+            slots.extend(taken.map(|slot| segment * SLOTS + usize::from(slot)));
+            if free.is_empty() {
+                *free = Vec::new();
+                index.open.remove(&segment);
             }
         }
-        // So that a long put does not block gets.
-        drop(index);
+        Ok((slots, end..index.free.len()))
+    }
+
+    /// Tries to give huge pages to segments at the end of the file. Elsewhere, one would also fill a
+    /// part of a vacant segment, whose room may have gone to another space.
+    fn make_huge(&self, segments: Range<usize>) {
+        let [start, end] = [segments.start, segments.end].map(|segment| label_at(segment * SLOTS));
+        let is_after_vacant = self.index().vacant.contains(&segments.start.wrapping_sub(1));
+        let first = if is_after_vacant { start.div_ceil(HUGE_PAGE) } else { start / HUGE_PAGE };
+        // Backwards, since the put that has the previous segment is probably making the first.
+        for number in (first..end.div_ceil(HUGE_PAGE)).rev() {
+            let _ = self.writer.make_huge(number * HUGE_PAGE);
+        }
+    }
+
+    /// `grow` must count one more segment as used, or say that there is no room.
+    pub fn put(&self, keys: &[Key], data: &[u8], grow: impl Fn() -> bool) -> Result<()> {
+        let (mut slots, added) = self.take_slots(keys.len(), grow)?;
+        if !added.is_empty() {
+            self.make_huge(added);
+        }
         let labels: Vec<_> = keys
             .iter()
             .map(|key| [key.page.wrapping_add(1), key.version].map(u64::to_le_bytes))
             .collect();
-        let written = runs(&slots).try_for_each(|(first, run)| {
-            let _write_guard = lock(&self.writing);
-            self.file.write_all_at(&data[run.start * PAGE..run.end * PAGE], page_at(first))?;
-            self.file.write_all_at(labels[run].as_flattened().as_flattened(), label_at(first))
+        let written = adjacent(&slots, SLOTS).try_for_each(|(first, run)| {
+            self.writer.write(page_at(first), &data[run.start * PAGE..run.end * PAGE])
         });
-        let index = &mut *lock(&self.index);
+        let written = written.and_then(|()| {
+            runs(&slots).try_for_each(|(first, run)| {
+                self.writer.write(label_at(first), labels[run].as_flattened().as_flattened())
+            })
+        });
+        let index = &mut *self.index_mut();
         if written.is_ok() {
             // A repeated put replaces its first attempt.
             slots = keys
@@ -221,7 +272,7 @@ impl PageFile {
     }
 
     pub fn get(&self, keys: &[Key], data: &mut [u8]) -> Result<()> {
-        let index = lock(&self.index);
+        let index = self.index();
         let slots: Vec<_> = keys.iter().map_while(|key| index.slots.get(key).copied()).collect();
         if slots.len() < keys.len() {
             let missing = keys.iter().filter(|key| !index.slots.contains_key(key));
@@ -238,7 +289,7 @@ impl PageFile {
         &self,
         choose: impl FnOnce(&mut FxHashMap<Key, usize>) -> Vec<usize>,
     ) -> Result<()> {
-        let index = &mut *lock(&self.index);
+        let index = &mut *self.index_mut();
         let slots = choose(&mut index.slots);
         self.release(index, slots).map_err(store_error)
     }

@@ -1,5 +1,6 @@
 //! From a VM's description to QEMU's command line.
 
+use std::os::fd::{AsRawFd, BorrowedFd};
 use std::path::Path;
 
 use yagura_vmm::spec::{HoldBy, LinkKind, Machine, NetworkKind, VmSpec};
@@ -22,6 +23,8 @@ pub struct Launch<'a> {
     pub accel: Accel,
     pub dir: &'a VmDir,
     pub ram_file: &'a Path,
+    /// A RAM file without a path, which QEMU inherits and uses instead.
+    pub inherited_ram: Option<BorrowedFd<'a>>,
     /// The user that QEMU switches to once it has opened its files.
     pub user: Option<&'a str>,
     /// For an incoming migration, the VM's exact machine type on the source.
@@ -85,9 +88,13 @@ impl Launch<'_> {
         add("-accel", if single_threaded { "tcg,thread=single" } else { accel.name() });
         add("-cpu", spec.cpu.as_deref().unwrap_or("max"));
         add("-smp", &spec.cpus.to_string());
-        let (size, file) = (format!("{}M", spec.memory_bytes() >> 20), quote(self.ram_file));
+        let inherited = self.inherited_ram.map(|fd| format!("/proc/self/fd/{}", fd.as_raw_fd()));
+        let (size, file) =
+            (format!("{}M", spec.memory_bytes() >> 20), inherited.unwrap_or(quote(self.ram_file)));
+        // Only an aligned mapping can have huge pages. QEMU refuses one that is shorter than that.
+        let align = if spec.memory_bytes() >= 2 << 20 { ",align=2M" } else { "" };
         add("-m", &size);
-        let backend = format!("id={RAM_ID},size={size},mem-path={file},share=on");
+        let backend = format!("id={RAM_ID},size={size},mem-path={file},share=on{align}");
         add("-object", &format!("memory-backend-file,{backend}"));
 
         add("-chardev", &server("yagura-qmp", dir.monitor()));
@@ -189,6 +196,7 @@ mod tests {
             accel,
             dir: &VmDir("/d".into()),
             ram_file: Path::new("/r"),
+            inherited_ram: None,
             user: Some("qemu"),
             incoming: None,
         };

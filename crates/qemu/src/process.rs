@@ -2,11 +2,14 @@
 
 use std::fs::{self, File};
 use std::io;
-use std::os::fd::{AsFd, OwnedFd};
+use std::os::fd::{AsFd, AsRawFd, BorrowedFd, OwnedFd};
 use std::os::unix::fs::MetadataExt;
+use std::os::unix::process::CommandExt;
 use std::path::{Path, PathBuf};
+use std::sync::{Mutex, PoisonError};
 use std::time::Duration;
 
+use rustix::io::{FdFlags, fcntl_setfd};
 use rustix::process::{Pid, PidfdFlags, PidfdGetfdFlags, Signal, WaitId, WaitIdOptions};
 use tokio::io::unix::AsyncFd;
 use tokio::net::UnixStream;
@@ -23,8 +26,33 @@ pub struct Program {
     pub version: (u32, u32),
 }
 
+/// A device, an inode, and the time of its last change.
+type FileId = (u64, u64, i64, i64);
+
+/// `None` for a file so small that it may be a wrapper for another.
+fn binary_id(program: &Path) -> Option<FileId> {
+    let path = std::env::var_os("PATH")?;
+    let mut found = std::env::split_paths(&path).flat_map(|dir| dir.join(program).metadata());
+    let file = found.next().filter(|file| file.len() > 4 << 20)?;
+    Some((file.dev(), file.ino(), file.ctime(), file.ctime_nsec()))
+}
+
 impl Program {
+    /// Asking a QEMU for its version takes a fifth as long as starting it, so the answer is remembered
+    /// until the file changes.
     pub async fn find(path: &Path) -> Result<Self, Error> {
+        static LAST: Mutex<Option<(FileId, (u32, u32))>> = Mutex::new(None);
+        let (id, last) = (binary_id(path), || LAST.lock().unwrap_or_else(PoisonError::into_inner));
+        let known = last().filter(|&(last, _)| Some(last) == id);
+        let version = match known {
+            Some((_, version)) => version,
+            None => Self::ask_version(path).await?,
+        };
+        *last() = id.map(|id| (id, version));
+        Ok(Self { path: path.into(), version })
+    }
+
+    async fn ask_version(path: &Path) -> Result<(u32, u32), Error> {
         let program = path.display().to_string();
         let output = tokio::process::Command::new(path).arg("--version").output().await;
         let output =
@@ -34,7 +62,7 @@ impl Program {
             let mut numbers = text.split(|c: char| !c.is_ascii_digit()).map(str::parse);
             Some((numbers.next()?.ok()?, numbers.next()?.ok()?))
         };
-        Ok(Self { path: path.into(), version: version().ok_or(Error::NotQemu(program))? })
+        version().ok_or(Error::NotQemu(program))
     }
 }
 
@@ -43,7 +71,7 @@ pub struct Process {
     pid: Pid,
     fd: AsyncFd<OwnedFd>,
     /// Locked for a whole series of injected system calls, since a thread can have only one tracer.
-    pub(crate) tracing: std::sync::Mutex<()>,
+    pub(crate) tracing: Mutex<()>,
 }
 
 impl Process {
@@ -97,7 +125,7 @@ impl Process {
         Ok(self.open_files(start)?.into_iter().map(|(number, _)| number).collect())
     }
 
-    pub(crate) fn fd_path(&self, number: i32) -> PathBuf {
+    pub fn fd_path(&self, number: i32) -> PathBuf {
         format!("/proc/{}/fd/{number}", self.pid()).into()
     }
 
@@ -127,6 +155,14 @@ impl Process {
         let log = File::options().create(true).append(true).open(launch.dir.stderr())?;
         let mut command = std::process::Command::new(&qemu.path);
         command.args(launch.args(qemu)).stdout(log.try_clone()?).stderr(log);
+        if let Some(number) = launch.inherited_ram.map(|fd| fd.as_raw_fd()) {
+            // SAFETY: `launch` keeps the descriptor open until the child has been started.
+            let inherit = move || {
+                Ok(fcntl_setfd(unsafe { BorrowedFd::borrow_raw(number) }, FdFlags::empty())?)
+            };
+            // SAFETY: between fork and exec it neither allocates nor locks.
+            unsafe { command.pre_exec(inherit) };
+        }
         let mut child = pid_file(launch.dir).spawn(command)?;
         Ok(Self::open(Some(child.id() as i32)).inspect_err(|_| {
             let _ = child.kill().and_then(|()| child.wait());
@@ -146,7 +182,7 @@ impl Process {
             loop {
                 match UnixStream::connect(dir.monitor()).await {
                     Ok(socket) => return socket,
-                    Err(_) => sleep(Duration::from_millis(5)).await,
+                    Err(_) => sleep(Duration::from_millis(1)).await,
                 }
             }
         };

@@ -84,10 +84,30 @@ pub struct Pages<'a, M> {
     code: &'a [Range<u64>],
     /// The last translated range of the page array: its start, length and physical address.
     last_translation: Cell<(u64, u64, u64)>,
+    /// The last mapping that was found to have only one VMA, as most anonymous memory has.
+    sole_area: Cell<Option<(u64, Area)>>,
+}
+
+/// What is read of a VMA.
+#[derive(Clone, Copy)]
+struct Area {
+    first_index: u64,
+    start: u64,
+    end: u64,
+    mm: u64,
+    flags: u64,
+}
+
+impl Area {
+    #[inline(always)]
+    fn address_of(&self, index: u64) -> Option<u64> {
+        let pages_in = index.checked_sub(self.first_index)?;
+        Some(self.start.saturating_add(pages_in.saturating_mul(PAGE))).filter(|&it| it < self.end)
+    }
 }
 
 /// Where a page lies in a file or in anonymous memory.
-struct PageLocation {
+pub struct PageLocation {
     mapping: u64,
     /// The index of the large page that it is part of, and its own within that.
     index: u64,
@@ -97,9 +117,21 @@ struct PageLocation {
     mapped: bool,
 }
 
+impl PageLocation {
+    pub fn is_anonymous(&self) -> bool {
+        self.mapping & ANONYMOUS != 0
+    }
+}
+
 impl<'a, M: Memory> Pages<'a, M> {
     pub fn new(kernel: Kernel<'a, M>, offsets: &'a Offsets, code: &'a [Range<u64>]) -> Self {
-        Self { kernel, offsets, code, last_translation: Cell::new((0, 0, 0)) }
+        Self {
+            kernel,
+            offsets,
+            code,
+            last_translation: Cell::new((0, 0, 0)),
+            sole_area: Cell::new(None),
+        }
     }
 
     fn page(&self, frame: u64) -> u64 {
@@ -173,8 +205,8 @@ impl<'a, M: Memory> Pages<'a, M> {
         }
         let page = self.page(frame);
         let class = match self.location(page)? {
-            Some(location) if location.mapping & ANONYMOUS != 0 => Class::Anonymous,
-            Some(location) if location.mapped && self.is_executable(&location)? => Class::UserCode,
+            Some(location) if location.is_anonymous() => Class::Anonymous,
+            Some(location) if self.is_executable(&location)? => Class::UserCode,
             Some(_) => Class::PageCache,
             None => match self.code.get(self.code.partition_point(|code| code.end <= frame)) {
                 Some(code) if code.start <= frame => {
@@ -213,44 +245,82 @@ impl<'a, M: Memory> Pages<'a, M> {
         Ok(Some(PageLocation { mapping, index, within, large, mapped: mapcount != -1 || large }))
     }
 
-    fn is_executable(&self, location: &PageLocation) -> Result<bool> {
+    /// Whether some process maps a file's page as executable.
+    pub fn is_executable(&self, location: &PageLocation) -> Result<bool> {
+        if !location.mapped {
+            return Ok(false);
+        }
         let mut found = false;
         self.areas(location.mapping, at(location.index, location.within), |area, _| {
-            found = self.kernel.u64(area, self.offsets.flags)? & VM_EXEC != 0;
+            found = area.flags & VM_EXEC != 0;
             Ok(if found { ControlFlow::Break(()) } else { ControlFlow::Continue(()) })
         })?;
         Ok(found)
     }
 
-    /// Visits each address at which a frame may be mapped. Only page tables can tell whether it is,
+    /// Where a frame lies in a file or in anonymous memory, if it is in use as either.
+    #[inline]
+    pub fn locate(&self, frame: u64) -> Result<Option<PageLocation>> {
+        let page = self.page(frame);
+        let is_used = self.field(page, self.offsets.refcount)? as u32 != 0
+            || self.field(page, self.offsets.head)? & 1 != 0;
+        if is_used { self.location(page) } else { Ok(None) }
+    }
+
+    /// Visits each address at which a page may be mapped. Only page tables can tell whether it is,
     /// since a forked process may have made its own copy.
-    pub fn users(&self, frame: u64, mut visit: impl FnMut(User) -> Result<()>) -> Result<()> {
+    #[inline]
+    pub fn users(
+        &self,
+        location: &PageLocation,
+        mut visit: impl FnMut(User) -> Result<()>,
+    ) -> Result<()> {
         // A page that KSM has merged is in no tree.
-        let in_tree = |location: &PageLocation| location.mapping & MAPPING_KINDS != MAPPING_KINDS;
-        let Some(location) = self.location(self.page(frame))?.filter(in_tree) else {
+        if location.mapping & MAPPING_KINDS == MAPPING_KINDS {
             return Ok(());
-        };
+        }
         // Some kernels count a hugetlb page's index in pages of its own size.
         for &shift in &[0, 9, 18][..if location.large { 3 } else { 1 }] {
-            self.areas(
-                location.mapping,
-                at(location.index << shift, location.within),
-                |area, address| {
-                    let mm = self.kernel.u64(area, self.offsets.mm)?;
-                    let shared = self.kernel.u64(area, self.offsets.flags)? & VM_SHARED != 0;
-                    visit(User { mm, address, shared }).map(ControlFlow::Continue)
-                },
-            )?;
+            let index = at(location.index << shift, location.within);
+            self.areas(location.mapping, index, |area, address| {
+                visit(User { mm: area.mm, address, shared: area.flags & VM_SHARED != 0 })
+                    .map(ControlFlow::Continue)
+            })?;
         }
         Ok(())
     }
 
+    fn area(&self, area: u64, anonymous: bool) -> Result<Area> {
+        let (kernel, o) = (&self.kernel, self.offsets);
+        let half = |which: usize| kernel.u32(area, o.first_anon_index[which]).map(u64::from);
+        let first_index =
+            if anonymous { half(0)? | half(1)? << 32 } else { kernel.u64(area, o.first_index)? };
+        let [start, end, mm, flags] =
+            [o.start, o.end, o.mm, o.flags].map(|it| kernel.u64(area, it));
+        Ok(Area { first_index, start: start?, end: end?, mm: mm?, flags: flags? })
+    }
+
     /// Visits the VMAs that cover an index of a mapping, each with the index's address in that VMA.
+    #[inline(always)]
     fn areas(
         &self,
         mapping: u64,
         index: u64,
-        mut visit: impl FnMut(u64, u64) -> Result<ControlFlow<()>>,
+        mut visit: impl FnMut(&Area, u64) -> Result<ControlFlow<()>>,
+    ) -> Result<()> {
+        match self.sole_area.get().filter(|&(last, _)| last == mapping) {
+            Some((_, area)) => {
+                area.address_of(index).map_or(Ok(()), |at| visit(&area, at).map(drop))
+            }
+            None => self.search_areas(mapping, index, &mut visit),
+        }
+    }
+
+    fn search_areas(
+        &self,
+        mapping: u64,
+        index: u64,
+        visit: &mut dyn FnMut(&Area, u64) -> Result<ControlFlow<()>>,
     ) -> Result<()> {
         const RIGHT: Offset = 8;
         const LEFT: Offset = 16;
@@ -258,7 +328,8 @@ impl<'a, M: Memory> Pages<'a, M> {
         let (root, node) = if anonymous { (o.anon_root, o.chain) } else { (o.file_root, o.area) };
         // A red-black tree of any real size is shallower than this.
         let (mut pending, mut depth) = ([0; 64], 0);
-        let mut link = kernel.u64(mapping & !MAPPING_KINDS, root)?;
+        let top = kernel.u64(mapping & !MAPPING_KINDS, root)?;
+        let mut link = top;
         for _ in 0..1 << 20 {
             kernel.memory.tick()?;
             let member = link.wrapping_sub(node.link);
@@ -268,22 +339,21 @@ impl<'a, M: Memory> Pages<'a, M> {
                 continue;
             }
             let area = if anonymous { kernel.u64(member, o.chain_area)? } else { member };
-            let half = |which: usize| kernel.u32(area, o.first_anon_index[which]).map(u64::from);
-            let first = if anonymous {
-                half(0)? | half(1)? << 32
-            } else {
-                kernel.u64(area, o.first_index)?
-            };
-            if let Some(pages_in) = index.checked_sub(first) {
-                let address =
-                    kernel.u64(area, o.start)?.saturating_add(pages_in.saturating_mul(PAGE));
-                if address < kernel.u64(area, o.end)? && visit(area, address)?.is_break() {
-                    return Ok(());
-                }
-                *pending.get_mut(depth).ok_or(Fault::Broken(link))? = kernel.u64(link, RIGHT)?;
+            let area = self.area(area, anonymous)?;
+            let (left, right) = (kernel.u64(link, LEFT)?, kernel.u64(link, RIGHT)?);
+            if (link, left, right) == (top, 0, 0) {
+                self.sole_area.set(Some((mapping, area)));
+            }
+            if let Some(address) = area.address_of(index)
+                && visit(&area, address)?.is_break()
+            {
+                return Ok(());
+            }
+            if index >= area.first_index {
+                *pending.get_mut(depth).ok_or(Fault::Broken(link))? = right;
                 depth += 1;
             }
-            link = kernel.u64(link, LEFT)?;
+            link = left;
         }
         Err(Fault::Cycle(link))
     }

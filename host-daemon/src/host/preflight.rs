@@ -38,34 +38,49 @@ pub fn folder_of(place: &Path) -> String {
     real.parent().filter(|_| !real.is_dir()).unwrap_or(&real).display().to_string()
 }
 
+/// The mount options of the tmpfs that has a file or folder. `None` for any other file system.
+pub fn tmpfs_options(place: &Path) -> Option<Vec<String>> {
+    const TMPFS: i64 = 0x0102_1994;
+    rustix::fs::statfs(place).ok().filter(|stats| stats.f_type == TMPFS)?;
+    let device = place.metadata().ok()?.dev();
+    let device = format!("{}:{}", rustix::fs::major(device), rustix::fs::minor(device));
+    let mounts = fs::read("/proc/self/mountinfo").ok()?;
+    Some(mount_options(&String::from_utf8_lossy(&mounts), &device))
+}
+
 /// Why userfaultfd cannot track, or with `paging` cannot page, a RAM file, or one in a folder.
 pub fn ram_dir_obstacle(dir: &Path, paging: bool) -> Result<Option<String>, Error> {
-    const TMPFS: i64 = 0x0102_1994;
-    if rustix::fs::statfs(dir).at(dir)?.f_type != TMPFS {
+    dir.metadata().at(dir)?;
+    let Some(options) = tmpfs_options(dir) else {
         return Ok(Some(format!("{} is not a tmpfs", folder_of(dir))));
-    }
-    let device = dir.metadata().at(dir)?.dev();
-    let device = format!("{}:{}", rustix::fs::major(device), rustix::fs::minor(device));
-    let mounts = fs::read("/proc/self/mountinfo").at("/proc/self/mountinfo".as_ref())?;
+    };
     let forced = fs::read_to_string("/sys/kernel/mm/transparent_hugepage/shmem_enabled");
     let forced = forced.unwrap_or_default();
     let forced = forced.split(['[', ']']).nth(1).unwrap_or("never");
     // For a memfd, that setting applies instead of the mount option.
     let counts =
         forced == "force" || dir.canonicalize().is_err() && !["never", "deny"].contains(&forced);
-    let huge = huge_option(&String::from_utf8_lossy(&mounts), &device)
-        .or(counts.then(|| format!("shmem_enabled={forced}")));
-    // Punching a hole in part of a huge page can zero that part and leave it present, so no fault
-    // would follow.
+    let huge = options.into_iter().find(|it| it.starts_with("huge=") && it != "huge=never");
+    let huge = huge.or(counts.then(|| format!("shmem_enabled={forced}")));
+    // The kernel would make huge pages there without the pager's knowledge, and fill holes to do so.
     Ok(huge
         .filter(|_| paging)
         .map(|huge| format!("{} has huge pages ({huge}), which cannot be paged", folder_of(dir))))
 }
 
-fn huge_option(mountinfo: &str, device: &str) -> Option<String> {
-    let mount = mountinfo.lines().find(|line| line.split(' ').nth(2) == Some(device))?;
-    let mut options = mount.rsplit(' ').next()?.split(',');
-    options.find(|option| option.starts_with("huge=") && *option != "huge=never").map(Into::into)
+fn mount_options(mountinfo: &str, device: &str) -> Vec<String> {
+    let mount = mountinfo.lines().find(|line| line.split(' ').nth(2) == Some(device));
+    let mut options: Vec<String> = Vec::new();
+    for part in mount.and_then(|line| line.rsplit(' ').next()).iter().flat_map(|it| it.split(',')) {
+        match options.last_mut() {
+            // A list of NUMA nodes has commas of its own.
+            Some(last) if part.starts_with(|c: char| c.is_ascii_digit()) => {
+                *last += &format!(",{part}")
+            }
+            _ => options.push(part.into()),
+        }
+    }
+    options
 }
 
 /// The instruction sets of this host's CPU that a guest may have come to rely on.
@@ -124,9 +139,9 @@ mod tests {
     use super::*;
 
     #[test]
-    fn huge_pages_are_found_on_the_right_mount() {
-        let mounts = "30 1 0:25 / /dev/shm rw - tmpfs tmpfs rw,size=4k\n31 1 0:26 / /ram rw shared:2 - tmpfs none rw,huge=within_size\n";
-        assert_eq!(huge_option(mounts, "0:25"), None);
-        assert_eq!(huge_option(mounts, "0:26").unwrap(), "huge=within_size");
+    fn options_are_those_of_the_right_mount() {
+        let mounts = "30 1 0:25 / /dev/shm rw - tmpfs tmpfs rw,size=4k\n31 1 0:26 / /ram rw shared:2 - tmpfs none rw,mpol=bind:0,2,huge=within_size\n";
+        assert_eq!(mount_options(mounts, "0:25"), ["rw", "size=4k"]);
+        assert_eq!(mount_options(mounts, "0:26"), ["rw", "mpol=bind:0,2", "huge=within_size"]);
     }
 }

@@ -50,9 +50,9 @@ pub fn resume_pager(
     };
     let name = &record.spec.name;
     let file = backing.shared().about(name)?;
-    let mapping = process.ram_mapping(file.path()).about(name)?;
+    let mapping = process.clone().ram_mapping(file.path()).about(name)?;
     let table = Table::open(&split_marker(file.path()), file.size() / PAGE).about(name)?;
-    let uffd = (mapping.existing_userfaultfd().about(name)?, mapping.base());
+    let uffd = (mapping.existing_userfaultfd().about(name)?, mapping.base(), process.pid());
     Pager::resume(split, parts(config, record, split, file, table, uffd)?).map(Some).about(name)
 }
 
@@ -62,11 +62,12 @@ fn parts(
     split: &Split,
     file: &Arc<SharedRam>,
     table: Table,
-    (fd, base): (OwnedFd, u64),
+    (fd, base, pid): (OwnedFd, u64, u32),
 ) -> Result<Parts, Error> {
     Ok(Parts {
         file: file.clone(),
         uffd: Uffd::new(fd, base, file.size() / PAGE),
+        pid,
         table,
         stores: stores::connect(config, &split.space, &split.stores, split.replicas)?,
         // Each vCPU can wait for a page, and so can QEMU's own threads.
@@ -153,7 +154,7 @@ impl Paging {
         let table = Table::create(&split_marker(file.path()), file.size() / PAGE, secret, epoch)
             .about(name)?;
         mapping.allow_sharing(false).about(name)?;
-        let uffd = (mapping.new_userfaultfd().about(name)?, mapping.base());
+        let uffd = (mapping.new_userfaultfd().about(name)?, mapping.base(), vm.process.pid());
         let parts = parts(&vm.config, &vm.record(), &split, file, table, uffd)?;
         parts.stores.room().about(name)?;
         let pager = Pager::new(&split, parts).about(name)?;

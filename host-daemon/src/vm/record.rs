@@ -156,8 +156,11 @@ impl Record {
                     .about(name);
             }
             // The pager's table is created next to the symlink, in a folder that the daemon owns.
-            Some(memory) if !link.is_symlink() => {
-                let file = process.shared_file(memory.bytes).about(name)?;
+            memory
+                if link.symlink_metadata().is_err() || memory.is_some() && !link.is_symlink() =>
+            {
+                let bytes = memory.map_or(self.spec.memory_bytes(), |memory| memory.bytes);
+                let file = process.shared_file(bytes).about(name)?;
                 std::os::unix::fs::symlink(file, link).at(link)?
             }
             _ => {}

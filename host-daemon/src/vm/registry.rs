@@ -10,6 +10,7 @@
 
 use std::collections::BTreeMap;
 use std::fs;
+use std::path::Path;
 use std::sync::{Arc, Mutex};
 use std::time::Duration;
 
@@ -228,8 +229,10 @@ impl Registry {
     /// How much of the RAM folder the VMs may still fill.
     pub fn reserved(&self) -> u64 {
         let unfilled = |vm: yagura_api::Vm| {
-            let paging = vm.ram_file.and(vm.paging).filter(|_| vm.owner.is_none())?;
-            paging.keep_bytes.unwrap_or(vm.memory_bytes).checked_sub(paging.resident_bytes)
+            let (file, paging) = vm.ram_file.zip(vm.paging).filter(|_| vm.owner.is_none())?;
+            // A file with huge pages is only linked from there, but counts all the same.
+            let filled = if Path::new(&file).is_symlink() { 0 } else { paging.resident_bytes };
+            paging.keep_bytes.unwrap_or(vm.memory_bytes).checked_sub(filled)
         };
         self.list().into_iter().filter_map(unfilled).sum()
     }

@@ -1,5 +1,5 @@
-//! Eviction: write-protect, drain, copy, the store acknowledges, the table commits, the hole is
-//! punched, the old version is deleted. A write at any point before the commit keeps its page
+//! Eviction: write-protect, drain, split huge pages, copy, the store acknowledges, the table commits,
+//! the hole is punched, the old version is deleted. A write at any point before the commit keeps its page
 //! resident.
 
 use std::sync::{Arc, PoisonError};
@@ -16,9 +16,11 @@ const RETRY: Duration = Duration::from_millis(200);
 impl Shared {
     pub(super) fn evict(&self) {
         let mut buffer = vec![0; PART * PAGE];
-        while let Some((evictor, clean, dirty)) = self.next_victims() {
+        while let Some((evictor, mut clean, dirty)) = self.next_victims() {
+            let has_victims = clean.len() + dirty.len() > 0;
+            self.split_huge_pages(&mut clean);
             let outcome = self.commit(clean.iter().map(|&page| (page, self.table.meta(page))));
-            let outcome = outcome.and_then(|()| self.write_out(&evictor, &dirty, &mut buffer));
+            let outcome = outcome.and_then(|()| self.write_out(&evictor, dirty, &mut buffer));
 
             let mut state = self.state();
             state.busy.retain(|_, busy| !matches!(busy, Busy::Evicting | Busy::EvictionCancelled));
@@ -31,7 +33,9 @@ impl Shared {
             {
                 tracing::warn!(ram = %self.file.path().display(), error, "cannot evict pages. See `yagura vm show` and `yagura store list`");
             }
-            let is_stuck = eviction_error.is_some() || clean.len() + dirty.len() == 0;
+            let unsplittable = self.unsplittable(state.unsplit_victims, state.occupied);
+            let is_stuck = eviction_error.is_some() || !has_victims || unsplittable.is_some();
+            state.pinned = unsplittable.or(state.pinned.take());
             (state.eviction_error, state.evicting) = (eviction_error, false);
             self.settled.notify_all();
             if is_stuck {
@@ -98,12 +102,13 @@ impl Shared {
         drained
     }
 
-    fn write_out(&self, evictor: &Evictor, dirty: &[u64], buffer: &mut [u8]) -> Result<()> {
+    fn write_out(&self, evictor: &Evictor, mut dirty: Vec<u64>, buffer: &mut [u8]) -> Result<()> {
         if dirty.is_empty() {
             return Ok(());
         }
-        runs(dirty).try_for_each(|(_, run)| self.uffd.protect(run, true))?;
+        runs(&dirty).try_for_each(|(_, run)| self.uffd.protect(run, true))?;
         self.drain(&*evictor.drain)?;
+        self.split_huge_pages(&mut dirty);
         for part in dirty.chunks(PART) {
             let (mut pages, mut unsent, snapshot) =
                 (part.to_vec(), Vec::new(), self.stores.snapshot());
@@ -157,9 +162,9 @@ impl Shared {
         let punched = self.file.punch(runs(&gone).map(|(_, run)| run));
 
         let mut state = self.state();
+        state.unsplit_victims = 0;
         for &page in &gone {
             state.busy.remove(&page);
-
             state.clock.remove(page);
             let is_remote = u64::from(self.table.status(page) == Status::Remote);
             (state.occupied, state.remote) = (state.occupied - 1, state.remote + is_remote);

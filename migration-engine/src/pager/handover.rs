@@ -1,11 +1,11 @@
-//! The pager's part in a migration, on the source and on the destination.
+//! The pager's part in a migration, on the source.
 
-use yagura_api::peer::Pages;
+use yagura_api::peer::Protection;
 
 use super::{Busy, Pager};
 use crate::bitmap::Bitmap;
 use crate::table::Status;
-use crate::{Error, PAGE, PageMeta, Result, runs, versions_of};
+use crate::{Error, PAGE, PageMeta, Result};
 
 /// Where a split VM's page is.
 #[derive(Clone, Copy)]
@@ -17,38 +17,12 @@ pub(crate) enum PageLocation {
 }
 
 impl Pager {
-    /// Records pages from the sender with this `epoch`. The carried ones are in the file already.
-    pub(crate) fn record_incoming(&self, pages: &Pages, epoch: u32) -> Result<()> {
-        let (shared, mut holes, mut garbage) = (&self.shared, Vec::new(), Vec::new());
-        let carried = pages.carried.iter().map(|meta| (meta.number, Status::Dirty, None));
-        let stored = pages.stored.iter().map(|&meta| (meta.number, Status::Remote, Some(meta)));
-        let zero = pages.zero.iter().map(|&page| (page, Status::Zero, None));
-        let mut state = shared.state();
-        for (page, status, copy) in carried.chain(stored).chain(zero) {
-            if status != Status::Zero {
-                shared.table.make_room(page)?;
-            }
-            let was = shared.table.status(page);
-            // Older replicas belong to the source until the commit.
-            let old = shared.table.set(page, status, copy);
-            garbage.extend(old.filter(|old| versions_of(epoch).contains(&old.version)));
-            state.remote = state.remote + u64::from(status == Status::Remote)
-                - u64::from(was == Status::Remote);
-            state.occupied =
-                state.occupied + u64::from(status.is_resident()) - u64::from(was.is_resident());
-            if status.is_resident() {
-                state.clock.add(page);
-                if pages.hot {
-                    state.clock.was_hot(&shared.heat, page);
-                }
-            } else if was.is_resident() {
-                state.clock.remove(page);
-                holes.push(page);
-            }
-        }
-        drop(state);
-        shared.stores.discard(garbage);
-        Ok(shared.file.punch(runs(&holes).map(|(_, run)| run))?)
+    /// Whether any replica is, or may yet be, authenticated by [`Protection::Gmac`].
+    pub fn may_store_gmac(&self) -> bool {
+        let (table, evictor) = (&self.shared.table, self.shared.state().evictor.clone());
+        let mut metas = table.used().filter_map(|page| table.meta(page));
+        evictor.is_some_and(|evictor| evictor.classifier.is_selective())
+            || metas.any(|meta| meta.protection() == Protection::Gmac)
     }
 
     pub(crate) fn start_dirty_log(&self) -> Result<()> {

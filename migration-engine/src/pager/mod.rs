@@ -18,6 +18,8 @@ mod clock;
 mod evict;
 mod fault;
 mod handover;
+mod huge;
+mod incoming;
 mod latency;
 mod replicate;
 mod resize;
@@ -26,14 +28,16 @@ mod system_tests;
 mod verify;
 
 use std::collections::BTreeMap;
+use std::os::fd::OwnedFd;
 use std::sync::atomic::Ordering::Relaxed;
 use std::sync::{Arc, Condvar, Mutex, MutexGuard, PoisonError, Weak};
 use std::thread::{self, JoinHandle};
 use std::time::{Instant, SystemTime};
 
 use rustc_hash::FxHashMap;
+use rustix::process::{Pid, PidfdFlags, pidfd_open};
 use serde::{Deserialize, Serialize};
-use yagura_guest_ram::{Access, Extent, Mode, Presence, SharedRam, Uffd};
+use yagura_guest_ram::{Access, Extent, Mode, Presence, SharedRam, Splitter, Uffd};
 
 use self::clock::{Clock, Heat, ReadAhead};
 pub(crate) use self::handover::PageLocation;
@@ -43,8 +47,8 @@ use crate::bitmap::Bitmap;
 use crate::policy::Protect;
 use crate::table::Status;
 use crate::{
-    Drain, IoContext, PAGE, PageClassifier, PageEncryptor, PageKeys, Progress, Result, Stores,
-    Table, lock,
+    Drain, HUGE, IoContext, PAGE, PageClassifier, PageEncryptor, PageKeys, Progress, Result,
+    Stores, Table, huge_page_of, lock,
 };
 
 /// With less, a guest would do little but wait.
@@ -127,6 +131,10 @@ struct State {
     target: Option<Budget>,
     busy: FxHashMap<u64, Busy>,
     clock: Clock,
+    /// All pages of each aligned 2 MiB in which some may be part of a huge page.
+    huge: Bitmap,
+    /// How many victims have stayed in huge pages since a page was last evicted.
+    unsplit_victims: u64,
     ahead: ReadAhead,
     /// How many pages use memory, including those being fetched or evicted.
     occupied: u64,
@@ -144,7 +152,7 @@ struct State {
     replica_stats: Option<ReplicaStats>,
     /// When the drain in progress began.
     draining: Option<Instant>,
-    /// Why no drain can succeed. Nothing that may have been written is evicted, and no fault waits for room.
+    /// Why no drain can succeed, or no huge page can be split. No fault waits for room.
     pinned: Option<String>,
     /// The guest is paused, so only QEMU itself can fault.
     paused: bool,
@@ -160,6 +168,9 @@ struct State {
 struct Shared {
     file: Arc<SharedRam>,
     uffd: Uffd,
+    /// The pidfd of the process whose faults it serves.
+    process: OwnedFd,
+    splitter: Result<Splitter, yagura_guest_ram::Error>,
     table: Table,
     keys: PageKeys,
     stores: Stores,
@@ -229,6 +240,11 @@ impl Shared {
                 state.remote += 1;
             }
         }
+        if self.table.has_huge_pages() {
+            let whole =
+                filled.huge_pages().map(huge_page_of).filter(|it| it.end <= self.table.pages());
+            whole.for_each(|pages| state.huge.add_run(pages));
+        }
         // The earlier daemon may have read faults that it never answered.
         self.uffd.wake(0..self.table.pages());
         Ok(())
@@ -241,6 +257,8 @@ pub struct Parts {
     /// The faulting process must keep a duplicate. Otherwise holes read as zeros if the daemon
     /// dies.
     pub uffd: Uffd,
+    /// Of the faulting process.
+    pub pid: u32,
     pub table: Table,
     pub stores: Stores,
     /// How many faults are served at once.
@@ -259,13 +277,15 @@ impl Pager {
     }
 
     fn start(split: &Split, parts: Parts, prepare: fn(&Shared) -> Result<()>) -> Result<Arc<Self>> {
-        let Parts { file, uffd, table, stores, threads } = parts;
+        let Parts { file, uffd, pid, table, stores, threads } = parts;
         let (pages, budget) = (table.pages(), Budget::new(split.keep_bytes));
         let state = State {
             budget,
             target: None,
             busy: FxHashMap::default(),
             clock: Clock::new(pages, budget.max_pages, split.random_eviction),
+            huge: Bitmap::new(pages),
+            unsplit_victims: 0,
             ahead: ReadAhead::default(),
             occupied: 0,
             remote: 0,
@@ -286,7 +306,11 @@ impl Pager {
             eviction_error: None,
             dirty_log: None,
         };
+        let pid = Pid::from_raw(pid as i32).ok_or(rustix::io::Errno::SRCH);
+        let process = pid.and_then(|pid| pidfd_open(pid, PidfdFlags::empty()));
         let shared = Arc::new(Shared {
+            process: process.io_context("open the hypervisor's process")?,
+            splitter: file.splitter(),
             keys: PageKeys::new(&table.secret(), &split.space),
             queue: fault::Queue::new(&uffd)?,
             heat: Heat::new(pages),
@@ -408,6 +432,12 @@ impl Pager {
             .inspect_err(|_| self.suspend_eviction(false))?;
         shared.file.set_pager(None);
         self.stop();
+        // The guest runs faster on huge pages, and nothing is evicted from them any more.
+        let mut resident = Bitmap::new(shared.table.pages());
+        resident.extend(shared.state().clock.resident());
+        let full =
+            resident.huge_pages().filter(|&first| resident.count_in_huge_page(first) == HUGE);
+        full.for_each(|first| _ = shared.file.make_huge(first));
         Ok(())
     }
 

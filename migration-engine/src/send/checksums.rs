@@ -7,9 +7,11 @@ use rustc_hash::{FxBuildHasher, FxHashMap};
 use yagura_guest_ram::Backing;
 use yagura_vmm::RamChunk;
 
-use super::stream::BATCH;
 use crate::bitmap::Bitmap;
 use crate::{PAGE, Result, load_with};
+
+/// How many pages are read at a time: few enough to stay in the CPU's cache.
+const BATCH: usize = 64;
 
 /// A page that has none was zero. A guest that forges a collision harms only itself.
 #[derive(Default)]

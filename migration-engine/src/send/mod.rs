@@ -5,6 +5,7 @@
 //! free, which must still be free when the VM has stopped. Pages go to the main host in the order of
 //! their rank until it is full, and the rest to stores.
 
+mod batches;
 mod checksums;
 mod free;
 mod pace;
@@ -24,7 +25,7 @@ use self::free::PageScanner;
 use self::pace::bytes;
 pub use self::router::Route;
 pub use self::streamed::{StreamSender, StreamSource};
-pub use self::tracked::{Sender, Tracking, Unconfirmed};
+pub use self::tracked::{EssentialPages, Sender, Tracking, Unconfirmed};
 use crate::bitmap::Bitmap;
 use crate::pager::Pager;
 use crate::{IoContext, PAGE, Result};

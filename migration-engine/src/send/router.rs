@@ -8,12 +8,13 @@ use yagura_api::channel::Channel;
 use yagura_guest_ram::GuestRam;
 use yagura_introspect::GuestOs;
 
+use super::batches::{Batches, MIN_BATCH, Placement, Ranks};
 use super::free::PageScanner;
 use super::pace::bytes;
-use super::stream::{BATCH, Batch, Contents, Limiter, Placement, Round, Stream};
+use super::stream::{Contents, Limiter, Round, Stream};
 use crate::bitmap::Bitmap;
 use crate::pager::Budget;
-use crate::{PAGE, PageClassifier, PageEncryptor, Progress, Result, Stores, lock};
+use crate::{HUGE, PAGE, PageClassifier, PageEncryptor, Progress, Result, Stores, lock};
 
 /// What every sender needs.
 pub struct Route {
@@ -43,29 +44,18 @@ pub struct Shipment<'a> {
     pub contents: Contents<'a>,
     /// The pages that the destination does not believe to be zero.
     pub known: &'a Bitmap,
-    pub count: u64,
+    pub ranks: Ranks,
     /// With the VM stopped, the bandwidth is not limited.
     pub is_stopped: bool,
     /// Whether to wait until the pages are in place.
     pub flushes: bool,
 }
 
-/// Cuts sorted pages of one rank into batches.
-pub fn batches(
-    mut pages: impl Iterator<Item = u64>,
-    hot: bool,
-    limit: u64,
-) -> impl Iterator<Item = Batch> {
-    std::iter::from_fn(move || {
-        let pages: Vec<_> = pages.by_ref().take(BATCH).collect();
-        (!pages.is_empty()).then_some(Batch { pages, hot, limit })
-    })
-}
-
-/// Some of the main host's room is left for pages that turn out to be hot later.
-pub fn room_for_cold(room: u64) -> u64 {
-    room - room / 16
-}
+/// How many of its pages a huge page must get. A split VM pays for the others with its `--keep`.
+const DENSE_IF_SPLIT: u64 = HUGE / 8 * 7;
+const DENSE_IF_WHOLE: u64 = HUGE / 2;
+/// In bytes a second. Below this, large batches would leave the destination waiting for too long.
+const MIN_BANDWIDTH_FOR_LARGE_BATCHES: u64 = 4 << 20;
 
 impl Router {
     pub fn new(mut route: Route, tracking: &str) -> Self {
@@ -73,12 +63,10 @@ impl Router {
             job.tracking = Some(tracking.into());
             job.history = route.split.as_ref().map(|_| "writes".into());
         });
-        let empty = || Bitmap::new(route.ram.size() / PAGE as u64);
         let limiter = |bytes_a_second| Limiter { bytes_a_second, free_at: Instant::now().into() };
         Self {
             scanner: PageScanner { ram: route.ram.clone(), os: route.os.clone() },
-            placement: Placement { main: empty(), stored: empty(), handed_over: empty(), used: 0 }
-                .into(),
+            placement: Placement::new(route.ram.size() / PAGE as u64).into(),
             limiter: route.bandwidth.map(limiter),
             started: Instant::now(),
             streams: route.streams.drain(..).map(Stream::new).collect(),
@@ -106,9 +94,21 @@ impl Router {
 
     pub fn send(
         &mut self,
-        Shipment { contents, known, count, is_stopped, flushes }: Shipment,
-        batches: impl Iterator<Item = Batch> + Send,
+        Shipment { contents, known, ranks, is_stopped, flushes }: Shipment,
     ) -> Result<()> {
+        let is_fast = self.route.bandwidth.is_none_or(|it| it >= MIN_BANDWIDTH_FOR_LARGE_BATCHES);
+        let dense = match (self.room(), contents) {
+            _ if is_stopped || !is_fast => None,
+            (Some(_), _) => Some(DENSE_IF_SPLIT),
+            // The destination's hypervisor allocates its memory itself.
+            (None, Contents::Chunk(_)) => None,
+            (None, _) => Some(DENSE_IF_WHOLE),
+        };
+        let (count, room) = (ranks.count(), self.room().unwrap_or(u64::MAX));
+        let batches = Batches::new(ranks, &lock(&self.placement), known, room, dense);
+        // Several batches for each stream, so that the destination works while the source does.
+        let size = if is_fast { count / (4 * self.streams.len() as u64) } else { 0 };
+        let batches = batches.iter(size.clamp(MIN_BATCH, HUGE) as usize);
         let round = Round {
             contents,
             stores: self.route.split.as_ref().map(|(stores, _)| stores),
@@ -132,7 +132,7 @@ impl Router {
         thread::scope(|scope| {
             let (first, others) = self.streams.split_first_mut().expect("there is a stream");
             // One that cannot be started leaves more for the others.
-            for stream in others.iter_mut().take(count as usize / BATCH) {
+            for stream in others.iter_mut().take((count / MIN_BATCH) as usize) {
                 let _ = thread::Builder::new()
                     .name("stream".into())
                     .spawn_scoped(scope, || work(stream));

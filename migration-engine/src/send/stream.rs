@@ -1,5 +1,6 @@
 //! One of the parallel streams: read, classify, encrypt, send.
 
+use std::mem::take;
 use std::sync::Mutex;
 use std::time::{Duration, Instant};
 
@@ -8,34 +9,18 @@ use yagura_api::peer::{Pages, Protection, request};
 use yagura_guest_ram::Backing;
 use yagura_vmm::RamChunk;
 
+use super::batches::{Batch, MIN_BATCH, Placement};
 use super::pace::bytes;
 use crate::bitmap::Bitmap;
 use crate::pager::{PageLocation, Pager};
 use crate::protocol::{receive_reply, send_request};
 use crate::{
-    PAGE, PageClassifier, PageEncryptor, Progress, Result, Stores, is_zero, load_with, lock, retain,
+    HUGE, PAGE, PageClassifier, PageEncryptor, PageMeta, Progress, Result, Stores, is_zero,
+    load_with, lock, retain,
 };
 
-/// How many pages a stream handles at a time: few enough to stay in the CPU's cache.
-pub const BATCH: usize = 64;
-
-/// Where the destination believes each page to be. Those in no set, it believes to be zero.
-pub struct Placement {
-    pub main: Bitmap,
-    pub stored: Bitmap,
-    /// Those of `stored` whose replicas were written by the source's pager.
-    pub handed_over: Bitmap,
-    /// How many pages the main host has been given.
-    pub used: u64,
-}
-
-/// Sorted pages of one rank.
-pub struct Batch {
-    pub pages: Vec<u64>,
-    pub hot: bool,
-    /// How full they may make the main host.
-    pub limit: u64,
-}
+/// A store has only a second to answer a put, so a slow network gets smaller ones.
+const PUT_TIME: Duration = Duration::from_millis(20);
 
 /// Where the contents of pages are read.
 #[derive(Clone, Copy)]
@@ -96,16 +81,21 @@ impl Limiter {
 pub struct Stream {
     channel: Channel,
     buffer: Vec<u8>,
+    /// How many pages go to a store at a time.
+    put_pages: usize,
     unflushed: bool,
 }
 
 impl Stream {
     pub fn new(channel: Channel) -> Self {
-        Self { channel, buffer: vec![0; BATCH * PAGE], unflushed: false }
+        let buffer = vec![0; HUGE as usize * PAGE];
+        Self { channel, buffer, put_pages: MIN_BATCH as usize, unflushed: false }
     }
 
-    pub fn send(&mut self, round: &Round, Batch { mut pages, hot, limit }: Batch) -> Result<()> {
-        let (mut message, mut copies) = (Pages { hot, ..Pages::default() }, Vec::new());
+    pub fn send(&mut self, round: &Round, mut batch: Batch) -> Result<()> {
+        let (mut pages, hot_pages) = (take(&mut batch.pages), take(&mut batch.hot_pages));
+        let mut message = Pages { hot: batch.hot, hot_pages, ..Pages::default() };
+        let mut copies = Vec::new();
         let found = round.contents.read(&pages, &mut self.buffer, round.stores.is_none())?;
         let (all, mut found) = (pages.len() as u64, found.into_iter());
         retain(&mut pages, &mut self.buffer, |page, data| {
@@ -120,29 +110,22 @@ impl Stream {
             false
         });
 
+        // Pages that stay in their stores leave no room for a huge page.
+        batch.dense.take_if(|_| !message.stored.is_empty());
         let carried = {
             let mut placement = lock(round.placement);
-            let carried = limit.saturating_sub(placement.used).min(pages.len() as u64) as usize;
-            placement.used += carried as u64;
-            placement.main.extend(pages[..carried].iter().copied());
+            let carried;
+            (carried, message.huge_page) = placement.admit(&pages, &batch);
             // Of the others, those that a store has already need not go there again.
-            let mut copies = copies.into_iter().enumerate();
-            retain(&mut pages, &mut self.buffer, |_, _| {
-                let copy =
-                    copies.next().and_then(|(index, copy)| copy.filter(|_| index >= carried));
-                message.stored.extend(copy);
-                copy.is_none()
-            });
-            placement.handed_over.extend(message.stored.iter().map(|copy| copy.number));
-            placement.stored.extend(
-                message
-                    .stored
-                    .iter()
-                    .map(|copy| copy.number)
-                    .chain(pages[carried..].iter().copied()),
-            );
+            copies[..carried].fill(None);
+            message.stored.extend(copies.iter().flatten());
+            let handed_over = || message.stored.iter().map(|copy| copy.number);
+            placement.handed_over.extend(handed_over());
+            placement.stored.extend(handed_over().chain(pages[carried..].iter().copied()));
             carried
         };
+        let mut copies = copies.into_iter();
+        retain(&mut pages, &mut self.buffer, |_, _| copies.next().flatten().is_none());
 
         let contents = &mut self.buffer[..pages.len() * PAGE];
         let protections = round.classifier.protections(&pages, contents);
@@ -152,8 +135,7 @@ impl Stream {
         let (for_main, for_store) = contents.split_at(carried * PAGE);
         if let Some(stores) = round.stores.filter(|_| !for_store.is_empty()) {
             let mut metas = message.carried.split_off(carried);
-            // The source still has the pages, so fail rather than leave them with one replica.
-            stores.put(&mut metas, for_store, stores.replicas().min(2))?;
+            put(stores, &mut metas, for_store, &mut self.put_pages)?;
             message.stored.extend(metas);
         }
         if message.carried.len() + message.stored.len() + message.zero.len() > 0 {
@@ -184,10 +166,30 @@ impl Stream {
 
     /// Waits until all that was sent is in place.
     pub fn flush(&mut self) -> Result<()> {
-        if std::mem::take(&mut self.unflushed) {
+        if take(&mut self.unflushed) {
             send_request(&mut self.channel, request::Request::Flush(true), &[])?;
             receive_reply(&mut self.channel)?;
         }
         Ok(())
     }
+}
+
+/// Stores pages, `size` at a time, and adapts that to the time that it takes.
+fn put(
+    stores: &Stores,
+    mut metas: &mut [PageMeta],
+    mut data: &[u8],
+    size: &mut usize,
+) -> Result<()> {
+    while !metas.is_empty() {
+        let (count, started) = (metas.len().min(*size), Instant::now());
+        let (part, contents);
+        ((part, metas), (contents, data)) =
+            (metas.split_at_mut(count), data.split_at(count * PAGE));
+        // The source still has the pages, so fail rather than leave them with one replica.
+        stores.put(part, contents, stores.replicas().min(2))?;
+        let fitting = count as f64 * PUT_TIME.div_duration_f64(started.elapsed());
+        *size = (fitting as u64).clamp(MIN_BATCH, HUGE).min(4 * *size as u64) as usize;
+    }
+    Ok(())
 }

@@ -13,9 +13,10 @@ use std::time::{Duration, Instant};
 use yagura_guest_ram::Backing;
 use yagura_vmm::{RamChunk, RamStream};
 
+use super::batches::{Ranks, room_for_cold};
 use super::checksums::Checksums;
 use super::pace::{Next, Pace, bytes};
-use super::router::{Route, Router, Shipment, batches, room_for_cold};
+use super::router::{Route, Router, Shipment};
 use super::stream::Contents;
 use super::{Machine, touched, with_throttle};
 use crate::bitmap::Bitmap;
@@ -85,9 +86,7 @@ impl StreamSender {
             let used = touched.clone().without(&scanner.sweep_free(&touched));
             if let Backing::Private(ram) = ram.backing() {
                 ram.written(|run| hot.add_run(run))?;
-            } else if let Some(mut reads) = reads
-                && reads.wait()
-            {
+            } else if let Some(reads) = reads {
                 hot = reads.mapped(&used)?;
                 progress.update(|job| job.history = Some("reads and writes".into()));
             }
@@ -247,7 +246,7 @@ impl StreamSender {
         for page in pages {
             self.skipped.remove(page);
             if placement.main.remove(page) {
-                placement.used -= 1;
+                placement.used -= u64::from(!placement.huge.has(page));
                 had_room.add(page);
             }
             if placement.stored.remove(page) || had_room.has(page) {
@@ -269,32 +268,24 @@ impl StreamSender {
         let zero = chunk.zero.iter().copied().chain(free.pages());
         self.router.clear(zero.filter(|&page| known.has(page)))?;
 
-        let room = self.router.room().unwrap_or(u64::MAX);
-        let mut ranks = [(true, room), (true, room), (false, room_for_cold(room)), (false, 0)]
-            .map(|rank| (Vec::new(), rank));
+        let mut ranks = Ranks::empty(&all);
         for page in pages().filter(|&page| !free.has(page)) {
             let rank = match () {
-                () if had_room.has(page) => 0,
-                () if self.passes > 0 => 1,
-                () if self.excess.has(page) => 3,
-                () if self.hot.has(page) => 1,
-                () => 2,
+                () if had_room.has(page) => &mut ranks.had_room,
+                () if self.passes > 0 => &mut ranks.hot,
+                () if self.excess.has(page) => &mut ranks.excess,
+                () if self.hot.has(page) => &mut ranks.hot,
+                () => &mut ranks.cold,
             };
-            ranks[rank].0.push(page);
+            rank.add(page);
         }
         if self.passes == 0 && self.router.room().is_none() {
             let progress = &self.router.route.progress;
             progress
                 .update(|job| job.bytes_left = job.bytes_left.saturating_sub(bytes(free.count())));
         }
-        let count = ranks.iter().map(|(pages, _)| pages.len() as u64).sum();
         let (contents, is_stopped) = (Contents::Chunk(chunk), chunk.is_stopped);
-        self.router.send(
-            Shipment { contents, known: &known, count, is_stopped, flushes: false },
-            ranks
-                .into_iter()
-                .flat_map(|(pages, (hot, limit))| batches(pages.into_iter(), hot, limit)),
-        )
+        self.router.send(Shipment { contents, known: &known, ranks, is_stopped, flushes: false })
     }
 
     /// Sends pages that the stream has passed, and returns once all pages are in place.
@@ -302,16 +293,8 @@ impl StreamSender {
         self.router.flush()?;
         let ([known, had_room], ram) =
             (self.withdraw(pages.pages()), self.router.route.ram.clone());
-        let (contents, count) = (Contents::Memory(ram.backing()), pages.count());
-        let (room, others) =
-            (self.router.room().unwrap_or(u64::MAX), pages.clone().without(&had_room));
-        self.router.send(
-            Shipment { contents, known: &known, count, is_stopped, flushes: true },
-            batches(had_room.pages(), true, room).chain(batches(
-                others.pages(),
-                false,
-                room_for_cold(room),
-            )),
-        )
+        let (contents, cold) = (Contents::Memory(ram.backing()), pages.clone().without(&had_room));
+        let ranks = Ranks { had_room, cold, ..Ranks::empty(pages) };
+        self.router.send(Shipment { contents, known: &known, ranks, is_stopped, flushes: true })
     }
 }

@@ -5,10 +5,13 @@
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
+use yagura_guest_ram::GuestRam;
 use yagura_introspect::GuestOs;
 
+use super::batches::{Ranks, room_for_cold};
+use super::free::PageScanner;
 use super::pace::{Next, Pace, bytes};
-use super::router::{Route, Router, Shipment, batches, room_for_cold};
+use super::router::{Route, Router, Shipment};
 use super::stream::Contents;
 use super::{Machine, touched, with_throttle};
 use crate::bitmap::Bitmap;
@@ -23,6 +26,18 @@ pub struct Tracking {
     pub drain: Box<dyn Drain>,
     /// Whether the guest can have holes punched, which no tracker sees.
     pub balloon: bool,
+    pub essential: EssentialPages,
+}
+
+/// The guest's kernel and code pages, which a split keeps on the main host if it can. Finding them
+/// takes a while, and needs nothing of the destination.
+pub struct EssentialPages(Bitmap);
+
+impl EssentialPages {
+    /// Without `os`, there are none.
+    pub fn find(ram: Arc<GuestRam>, os: Option<Arc<dyn GuestOs>>) -> Self {
+        Self(PageScanner { ram, os }.essential())
+    }
 }
 
 pub struct Sender {
@@ -30,16 +45,15 @@ pub struct Sender {
     tracking: Tracking,
     /// Left out as free, and not written since.
     skipped: Bitmap,
-    /// The pages that the guest was seen to use, and its kernel and code pages.
+    /// The pages that the guest was seen to use.
     hot: Bitmap,
-    essential: Bitmap,
 }
 
 impl Sender {
     pub fn new(route: Route, tracking: Tracking) -> Self {
         let router = Router::new(route, tracking.tracker.name());
-        let [skipped, hot, essential] = [(); 3].map(|()| router.scanner.empty());
-        Self { router, tracking, skipped, hot, essential }
+        let [skipped, hot] = [(); 2].map(|()| router.scanner.empty());
+        Self { router, tracking, skipped, hot }
     }
 
     fn take_written(&mut self) -> Result<Bitmap> {
@@ -73,12 +87,9 @@ impl Sender {
             .take_written()?
             .or(&touched(&self.router.route.ram, self.tracking.tracker.pager())?);
         self.router.started = Instant::now();
-        if let Some(room) = self.router.room() {
-            self.essential = self.router.scanner.essential();
-            // A VM that is split already has its cold pages in stores.
-            if self.tracking.tracker.pager().is_none() {
-                pending = self.spill(&pending, room)?;
-            }
+        // A VM that is split already has its cold pages in stores.
+        if let (Some(room), None) = (self.router.room(), self.tracking.tracker.pager()) {
+            pending = self.spill(&pending, room)?;
         }
         let mut number = 0;
         loop {
@@ -131,9 +142,7 @@ impl Sender {
     }
 
     fn record_reads(&mut self, among: &Bitmap) -> Result<()> {
-        if let Some(reads) =
-            self.tracking.reads.as_mut().and_then(|reads| reads.wait().then_some(reads))
-        {
+        if let Some(reads) = &self.tracking.reads {
             self.hot = self.hot.take().or(&reads.mapped(among)?);
             self.router.route.progress.update(|job| job.history = Some("reads and writes".into()));
         }
@@ -145,12 +154,10 @@ impl Sender {
     fn spill(&mut self, pending: &Bitmap, room: u64) -> Result<Bitmap> {
         self.router.route.progress.phase("copying cold pages");
         let used = self.in_use(pending)?;
-        if !self.tracking.reads.as_ref().is_some_and(ReadTracker::is_pending) {
-            self.record_reads(&used)?;
-        }
+        self.record_reads(&used)?;
         let excess = used.count().saturating_sub(room_for_cold(room));
         let (cold, mut first) =
-            (used.clone().without(&self.hot).without(&self.essential), used.like());
+            (used.clone().without(&self.hot).without(&self.tracking.essential.0), used.like());
         first.extend(cold.pages().take(excess as usize));
         let rest = used.without(&first);
         self.round(&first, Pass::Spill { after: rest.count() })?;
@@ -163,7 +170,7 @@ impl Sender {
             let placement = lock(&self.router.placement);
             let stored =
                 placement.stored.clone().without(&placement.handed_over).without(&self.skipped);
-            let main = placement.main.clone();
+            let main = placement.main.clone().or(&placement.huge);
             drop(placement);
             // The first two rounds cover nearly all of the time, and later ones must be quick.
             if number <= 2 {
@@ -217,36 +224,39 @@ impl Sender {
             for set in [&mut placement.main, &mut placement.stored, &mut placement.handed_over] {
                 *set = set.take().without(&changed);
             }
-            placement.used = placement.main.count();
+            placement.used = placement.main.clone().or(&placement.huge).count();
             (known, had_room)
         };
         // With init_on_free the guest relies on a free page being zero.
         self.router.clear(known.clone().and(&self.skipped).pages())?;
 
-        let (room, after) = match pass {
-            Pass::Spill { after } => (0, after),
-            _ => (self.router.room().unwrap_or(u64::MAX), 0),
+        let (ranks, after) = match pass {
+            Pass::Spill { after } => {
+                (Ranks { excess: pages.clone(), ..Ranks::empty(pages) }, after)
+            }
+            _ => {
+                let rest = pages.clone().without(&had_room);
+                let (hot, rest) = (rest.clone().and(&self.hot), rest.without(&self.hot));
+                let (essential, cold) = (
+                    rest.clone().and(&self.tracking.essential.0),
+                    rest.without(&self.tracking.essential.0),
+                );
+                (Ranks { had_room, hot, essential, cold, excess: pages.like() }, 0)
+            }
         };
-        let hot = pages.clone().and(&self.hot).without(&had_room);
-        let rest = pages.clone().without(&self.hot).without(&had_room);
-        let (essential, cold) = (rest.clone().and(&self.essential), rest.without(&self.essential));
-        let ranks = [
-            (&had_room, true, room),
-            (&hot, true, room),
-            (&essential, false, room_for_cold(room)),
-            (&cold, false, room_for_cold(room)),
-        ];
-        let count = pages.count();
-        self.router.route.progress.update(|job| job.bytes_left = bytes(count + after));
+        self.router.route.progress.update(|job| job.bytes_left = bytes(pages.count() + after));
 
         let ram = self.router.route.ram.clone();
         let contents =
             self.tracking.tracker.pager().map_or(Contents::Memory(ram.backing()), Contents::Pager);
         let is_stopped = pass == Pass::Last;
-        let sent = self.router.send(
-            Shipment { contents, known: &known, count, is_stopped, flushes: true },
-            ranks.into_iter().flat_map(|(pages, hot, limit)| batches(pages.pages(), hot, limit)),
-        );
+        let sent = self.router.send(Shipment {
+            contents,
+            known: &known,
+            ranks,
+            is_stopped,
+            flushes: true,
+        });
         self.router.report(&self.skipped);
         sent
     }

@@ -72,8 +72,9 @@ const QUERIES: [fn(&Image, u64); 6] = [
         let pages =
             || (0..64).map(|index| GuestAddress((at + index * 97 * PAGE) % image.ram.size()));
         pages().take(4).for_each(|page| drop(image.os.page_users(page, new_deadline())));
+        let wanted = yagura_introspect::PageKinds { code: true, anonymous: true };
         let _ = image.os.survey(new_deadline(), &mut |survey| {
-            pages().for_each(|page| _ = survey.page_kind(page, &mut Vec::new()));
+            pages().for_each(|page| _ = survey.page_kind(page, wanted, &mut Vec::new()));
             for owner in 0..survey.owners().len().min(8) {
                 survey.code(owner).map(|code| survey.read(owner, code.start, &mut [0; 64]));
             }

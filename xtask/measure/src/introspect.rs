@@ -6,17 +6,16 @@ use std::path::{Path, PathBuf};
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
-use anyhow::{Result, anyhow};
-use ring::aead::{AES_256_GCM, Aad, LessSafeKey, Nonce, UnboundKey};
+use anyhow::Result;
 use yagura_api::peer::Protection;
-use yagura_introspect::{PageClass, PageRun, open_file};
+use yagura_introspect::{PageClass, open_file};
 use yagura_migration::policy::{Protect, Rules};
-use yagura_migration::{PAGE, PageClassifier};
+use yagura_migration::{PAGE, PageClassifier, PageKeys, Secret};
 
 use crate::{deadline, inspect, median};
 
 /// Pages per batch, as in a migration.
-const BATCH: usize = 64;
+const BATCH: usize = 512;
 
 fn median_of(rounds: usize, mut work: impl FnMut() -> Result<()>) -> Result<f64> {
     let time = |_| {
@@ -29,11 +28,10 @@ fn median_of(rounds: usize, mut work: impl FnMut() -> Result<()>) -> Result<f64>
 pub fn walk(rams: &[PathBuf]) -> Result<()> {
     let (deadline, mut processes) = (deadline(), 0);
     let guests = rams.iter().map(|ram| open_file(ram, deadline)).collect::<Result<Vec<_>, _>>()?;
-    let walk = median_of(501, || {
+    let walk = median_of(101, || {
         processes = 0;
         for os in &guests {
-            os.processes()?
-                .walk(deadline, &mut |process| processes += black_box(process).pid.min(1))?;
+            processes += black_box(os.processes()?.list(deadline)?).len();
         }
         Ok(())
     })?;
@@ -41,34 +39,19 @@ pub fn walk(rams: &[PathBuf]) -> Result<()> {
     Ok(())
 }
 
-pub fn classify(ram: &Path) -> Result<()> {
-    // Free pages come in blocks and cost next to nothing, so they are left out of the count.
-    let (os, mut used) = (open_file(ram, deadline())?, 0);
-    let classify = median_of(9, || {
-        used = 0;
-        let mut count = |run: PageRun| used += run.pages * u64::from(run.class != PageClass::Free);
-        Ok(os.page_usage()?.classify(deadline(), &mut count)?)
-    })?;
-    println!("classify {}", classify / used as f64);
-    time_encryption()
-}
-
 fn time_encryption() -> Result<()> {
-    let key = UnboundKey::new(&AES_256_GCM, &[7; 32]).map_err(|_| anyhow!("bad key"))?;
-    let (key, mut pages) = (LessSafeKey::new(key), vec![[1; PAGE]; 64]);
-    let seal = median_of(501, || {
-        for page in &mut pages {
-            let nonce = Nonce::assume_unique_for_key([0; 12]);
-            let _ = black_box(key.seal_in_place_separate_tag(nonce, Aad::empty(), page));
-        }
+    let encryptor = PageKeys::new(&Secret::random(), "bench").encryptor(1);
+    let (pages, mut contents) = (Vec::from_iter(0..BATCH as u64), vec![1; BATCH * PAGE]);
+    let encrypt = median_of(101, || {
+        black_box(encryptor.encrypt(&pages, &[Protection::Sealed; BATCH], &mut contents));
         Ok(())
     })?;
-    println!("seal {}", seal / pages.len() as f64);
+    println!("encrypt {}", encrypt / BATCH as f64);
     Ok(())
 }
 
 /// Times page classification under each policy. Results are named after the policy file's stem.
-pub fn classify_by_policy(path: &Path, policies: &[PathBuf]) -> Result<()> {
+pub fn classify(path: &Path, policies: &[PathBuf]) -> Result<()> {
     let (os, ram) = (open_file(path, deadline())?, Arc::new(inspect(path)?));
     let all = path.metadata()?.len() / PAGE as u64;
     let free = median_of(9, || {

@@ -7,6 +7,7 @@ mod isolation;
 mod page_in;
 mod store;
 
+use std::os::fd::AsRawFd;
 use std::path::{Path, PathBuf};
 use std::time::{Duration, Instant};
 
@@ -16,22 +17,23 @@ use yagura_guest_ram::{Extent, GuestAddress, GuestRam, Region};
 
 #[derive(Parser)]
 enum Task {
-    /// Time a walk of the process lists in guest RAM files
+    /// Time listing the processes in guest RAM files, as `yagura ps` does
     Walk {
         /// Guest RAM files
         rams: Vec<PathBuf>,
     },
-    /// Time classifying a page that is in use, and encrypting a page
+    /// Time finding free pages, classifying the other pages under each protection policy, and
+    /// encrypting a page
     Classify {
-        /// Guest RAM file
-        ram: PathBuf,
-    },
-    /// Time finding free pages, and classifying the other pages under each protection policy
-    Judge {
         /// Guest RAM file
         ram: PathBuf,
         /// Protection policy files
         policies: Vec<PathBuf>,
+    },
+    /// Create a RAM file as `yagura vm start` does, print its path, and wait
+    RamFile {
+        /// Size of the file in MiB
+        mib: u64,
     },
     /// Time the watch monitor at each isolation level
     Isolation {
@@ -68,13 +70,21 @@ enum Task {
 fn main() -> Result<()> {
     match Task::parse() {
         Task::Walk { rams } => introspect::walk(&rams),
-        Task::Classify { ram } => introspect::classify(&ram),
-        Task::Judge { ram, policies } => introspect::classify_by_policy(&ram, &policies),
+        Task::Classify { ram, policies } => introspect::classify(&ram, &policies),
+        Task::RamFile { mib } => hold_ram_file(mib),
         Task::Isolation { yagura, ram } => isolation::run(&yagura, &ram),
         Task::PageIn { store, identity } => page_in::run(&store, &identity),
         Task::Echo => page_in::echo(),
         Task::Faults { qemu, ram } => faults::run(qemu, &ram),
         Task::Store { identity, dir } => store::serve(&identity, &dir),
+    }
+}
+
+fn hold_ram_file(mib: u64) -> Result<()> {
+    let file = yagura_guest_ram::create_huge_file(mib << 20, [])?;
+    println!("/proc/{}/fd/{}", std::process::id(), file.as_raw_fd());
+    loop {
+        std::thread::park();
     }
 }
 

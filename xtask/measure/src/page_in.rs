@@ -77,7 +77,14 @@ pub fn run(store: &str, identity: &Path) -> Result<()> {
     let table = Table::create(&split_marker(&path), PAGES, &Secret::random(), 0)?;
     let pager = Pager::new(
         &split,
-        Parts { file: ram.shared()?.clone(), uffd, table, stores: stores()?, threads: 4 },
+        Parts {
+            file: ram.shared()?.clone(),
+            uffd,
+            pid: std::process::id(),
+            table,
+            stores: stores()?,
+            threads: 4,
+        },
     )?;
     pager.start_evicting(0, PageClassifier::new(Protect::All, ram).into(), Box::new(NoDevices))?;
     // SAFETY: within the mapping.

@@ -9,7 +9,7 @@ use yagura_testkit::{Guest, Lab, Run};
 use super::Args;
 use super::measurements::{Measurements, bytes_in, cpu_seconds};
 use super::papers::Experiment;
-use super::results::{MIB, MICROS, PERCENT, Results, Sample, Target};
+use super::results::{MIB, MICROS, PERCENT, Results, Sample};
 
 /// A process and its descendants, including monitors but excluding QEMUs.
 fn process_tree(pid: u32) -> Vec<u32> {
@@ -82,6 +82,7 @@ fn walks(args: &Args, guests: &[Guest], rounds: usize, results: &mut Results) {
                 MICROS,
                 &times.pairs(&count.to_string(), "1"),
             )
+            .mark_derived()
             .at("A walk of 300 processes", "VMs", count as f64);
     }
 }
@@ -99,18 +100,15 @@ pub fn run(args: &Args, results: &mut Results) {
     };
     let all: Vec<_> = (1..=rounds).map(round).collect();
     for (which, (what, unit)) in [("CPU", PERCENT), ("memory", MIB)].into_iter().enumerate() {
-        for (name, less, target) in [
-            (format!("{what} for each of {count} VMs, and for 1"), 0.0, Target::RatioAtMost(1.2)),
-            (format!("{what} for each, beyond an empty daemon's"), empty[which], Target::None),
-        ] {
-            let each = |[many, one]: &[[f64; 2]; 2]| {
-                Sample::new((many[which] - less) / f64::from(count), one[which] - less)
-            };
-            results
-                .begin(Experiment::Fleet)
-                .add(name, unit, &all.iter().map(each).collect::<Vec<_>>())
-                .target(target);
-        }
+        // Dividing a daemon's fixed cost by the number of VMs would make any figure look good.
+        let each = |[many, one]: &[[f64; 2]; 2]| {
+            Sample::new((many[which] - empty[which]) / f64::from(count), one[which] - empty[which])
+        };
+        let name = format!("{what} beyond an empty daemon's, for each of {count} VMs and for 1");
+        let samples: Vec<_> = all.iter().map(each).collect();
+        results.begin(Experiment::Fleet).add(name, unit, &samples).mark_derived();
+        let totals = all.iter().map(|[many, one]| Sample::new(many[which], one[which]));
+        results.add(format!("{what} with {count} VMs, and with 1"), unit, &Vec::from_iter(totals));
     }
     many.yagura("sched clear").ok();
     walks(args, &guests[0][..guests[0].len().min(5)], rounds, results);

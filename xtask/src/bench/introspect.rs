@@ -95,10 +95,11 @@ pub fn run(args: &Args, results: &mut Results) {
         };
         let walks: Vec<_> = (0..rounds).map(walk).collect();
         (results.begin(Experiment::WalkProcesses).add(
-            format!("walk of {count}, against drgn"),
+            format!("list of {count} processes, against drgn"),
             MICROS,
             &walks,
         ))
+        .mark_derived()
         .target(if count == 400 { RatioAtMost(0.02) } else { Target::None })
         .paper("5.1", (count == 400).then_some(Value(15.0)))
         .at("A walk", "processes", count);
@@ -112,7 +113,6 @@ pub fn run(args: &Args, results: &mut Results) {
             times.push("ours", seconds(lab.yagura("ps --ram").arg(&ram)));
             times.push("after", resident());
             times.push("drgn", seconds(&mut drgn.run("first", &core, &drgn.vmlinux)));
-            times.read("", &args.measure("classify").arg(&ram).ok());
         }
         results.begin(Experiment::Introspect);
         results
@@ -121,19 +121,11 @@ pub fn run(args: &Args, results: &mut Results) {
         results
             .add("resident after it, and before", MIB, &times.pairs("after", "before"))
             .target(RatioAtMost(1.0));
-        (results.begin(Experiment::Classify).add(
-            "classify a page, against seal",
-            NANOS,
-            &times.pairs("classify", "seal"),
-        ))
-        .target(RatioAtMost(0.1))
-        .paper("5.3", Value(104.0));
     }
     fs::remove_file(core).unwrap();
     let samples = each.pairs(&most.to_string(), "400");
-    results.begin(Experiment::WalkProcesses).add(
-        format!("a process of {most}, of 400"),
-        NANOS,
-        &samples,
-    );
+    results
+        .begin(Experiment::WalkProcesses)
+        .add(format!("a process of {most}, of 400"), NANOS, &samples)
+        .mark_derived();
 }

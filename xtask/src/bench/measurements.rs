@@ -8,7 +8,7 @@ use std::time::Instant;
 
 use yagura_testkit::Run;
 
-use super::results::Sample;
+use super::results::{Sample, median};
 
 /// Values by name, each in the order of its rounds.
 #[derive(Default)]
@@ -37,6 +37,16 @@ impl Measurements {
         self.0.get(name).map(Vec::as_slice)
     }
 
+    /// Pairs one of our measurements with the baseline that has the lowest median. Also returns its name.
+    pub fn against_best(
+        &self,
+        ours: &str,
+        baselines: impl Iterator<Item = String>,
+    ) -> (Vec<Sample>, String) {
+        let best = baselines.min_by(|a, b| median(&self[a]).total_cmp(&median(&self[b]))).unwrap();
+        (self.pairs(ours, &best), best)
+    }
+
     #[track_caller]
     pub fn pairs(&self, ours: &str, baseline: &str) -> Vec<Sample> {
         Sample::pairs(&self[ours], &self[baseline])
@@ -59,6 +69,18 @@ pub fn last_number(text: &str) -> f64 {
     last.parse().unwrap_or_else(|_| panic!("no number at the end of {text:?}"))
 }
 
+/// The arms of a comparison in the order for one round: it starts one later in each round, and every
+/// other round runs backwards.
+pub fn in_turn<T: Clone>(round: usize, arms: &[T]) -> Vec<T> {
+    let mut arms = arms.to_vec();
+    let by = round / 2 % arms.len();
+    arms.rotate_left(by);
+    if round % 2 == 1 {
+        arms.reverse();
+    }
+    arms
+}
+
 /// Returns the result of `work`, and the seconds that it took.
 pub fn timed<T>(work: impl FnOnce() -> T) -> (T, f64) {
     let start = Instant::now();
@@ -78,4 +100,14 @@ pub fn bytes_in(file: &str, key: &str) -> f64 {
     let text = fs::read_to_string(file).unwrap();
     let line = text.lines().find_map(|line| line.strip_prefix(key)).unwrap();
     last_number(line.trim_end_matches("kB")) * 1024.0
+}
+
+#[cfg(test)]
+mod tests {
+    #[test]
+    fn each_arm_goes_first_as_often_as_any_other() {
+        let mut firsts: Vec<_> = (0..6).map(|round| super::in_turn(round, &[1, 2, 3])[0]).collect();
+        firsts.sort_unstable();
+        assert_eq!(firsts, [1, 1, 2, 2, 3, 3]);
+    }
 }

@@ -22,7 +22,7 @@ use std::{env, fs};
 
 use anyhow::{Result, ensure};
 use clap::builder::PossibleValuesParser;
-use yagura_testkit::Lab;
+use yagura_testkit::{Lab, unpack_qemu};
 
 use self::report::Record;
 use self::results::Results;
@@ -30,9 +30,13 @@ use crate::{build, setup};
 
 type Benchmark = fn(&Args, &mut Results);
 
-const BENCHMARKS: [(&str, Benchmark); 13] = [
+/// This benchmark runs with the QEMU of Debian 12's backports first on the PATH.
+const WITH_QEMU_10: &str = "migrate-qemu10";
+
+const BENCHMARKS: [(&str, Benchmark); 14] = [
     ("bpf", bpf::run),
     ("migrate", migrate::against_qemu::usual),
+    (WITH_QEMU_10, migrate::against_qemu::usual),
     ("domain", migrate::domain::run),
     ("large", migrate::against_qemu::large),
     ("link", migrate::against_qemu::slow_link),
@@ -130,13 +134,24 @@ pub fn run(args: &Args) -> Result<()> {
             .into_iter()
             .chain(options.iter().map(String::as_str));
         let (line, start): (Vec<_>, _) = (line.collect(), Instant::now());
-        let mut own = setup::as_root(env::current_exe()?);
-        own.arg("bench").args(&line).arg("--programs").args(&programs).stderr(Stdio::inherit());
+        let qemu_dir = tempfile::Builder::new().prefix("yagura-qemu-").tempdir()?;
+        let mut path = env::var("PATH")?;
+        if name == WITH_QEMU_10 {
+            path =
+                format!("{}:{path}", unpack_qemu("bookworm-backports", qemu_dir.path()).display());
+        }
+        let mut own = setup::as_root(format!("PATH={path}"));
+        own.arg(env::current_exe()?)
+            .arg("bench")
+            .args(&line)
+            .arg("--programs")
+            .args(&programs)
+            .stderr(Stdio::inherit());
         let output = own.output()?;
         let record = Record {
             name: name.into(),
             command: format!("cargo xtask bench {}", line.join(" ")),
-            machine: report::machine(),
+            machine: report::machine(&path),
             seconds: start.elapsed().as_secs(),
             failed: !output.status.success(),
             rows: serde_json::from_slice(&output.stdout).unwrap_or_default(),

@@ -113,7 +113,8 @@ papers! {
         Large: "", "A large guest", "As above, with half of what is in use going to a store, with one replica.";
         SlowLink: "", "A slow network", "The same, with all traffic through one kernel token bucket filter.";
         Faults: "", "A page fault", "Faults in a real QEMU are caused from the host, so no emulation is in them. Post-copy is with or without its channel for faults. Its background copy is either throttled, which in QEMU 7.2 holds up faults too, or competes with them as it does by default. Yagura has no background copy.";
-        Redis: "", "Redis as the store", "The baseline is Yagura's own store.";
+        WorkingSet: "", "A split guest's throughput", "Its working set is scattered over its memory, skewed, and fits --keep. The baseline is the same guest, whole.";
+        Valkey: "", "Valkey as the store", "The baseline is Yagura's own store.";
         Hosts: "", "Real hosts", "The operator's VM, migrated back and forth. The baseline is no protection.";
         Introspect: "", "A first look at a guest", "From the start of the process, with nothing cached.";
         Pass: "", "A watch's pass over a kernel", "At each level of isolation.";

@@ -5,9 +5,10 @@ use std::process::Command;
 use yagura_testkit::{Run, build_client};
 
 use super::Args;
-use super::measurements::{Measurements, timed};
+use super::measurements::{Measurements, in_turn, timed};
+use super::migrate::warm_up;
 use super::papers::Experiment;
-use super::results::{MILLIS, NANOS, Results};
+use super::results::{MILLIS, NANOS, Results, Target};
 
 /// The phases that `client strain` times.
 const PARTS: [&str; 3] = ["first touch", "pass", "random read"];
@@ -45,20 +46,27 @@ pub fn run(args: &Args, results: &mut Results) {
     let (mut times, rounds) = (Measurements::default(), args.pick(7, 2));
     for round in 1..=rounds {
         eprintln!("measuring: round {round} of {rounds}");
-        for (kind, backend) in [
-            ("shared", "memory-backend-file,mem-path=/dev/shm,share=on"),
-            ("huge", "memory-backend-ram"),
-        ] {
-            let mut guest = boot(backend);
+        for kind in in_turn(round, &["shared", "huge"]) {
+            // What the workload maps, and the process that has a new RAM file open.
+            let new_memory = || {
+                let mut owner = args.measure("ram-file").arg(memory.to_string()).start();
+                let file = owner.expect("/proc");
+                warm_up(memory);
+                (if kind == "shared" { file } else { kind.into() }, owner)
+            };
+            let (file, _owner) = new_memory();
+            let mut guest = boot(&match kind {
+                "shared" => format!("memory-backend-file,mem-path={file},share=on,align=2M"),
+                _ => "memory-backend-ram".into(),
+            });
             times.push(format!("guest {kind} boot"), timed(|| guest.expect("started")).1);
             PARTS
                 .into_iter()
                 .for_each(|part| times.read(&format!("guest {kind} "), &guest.expect(part)));
             drop(guest);
-            times.read(
-                &format!("host {kind} "),
-                &Command::new(&client).args(["strain", &used, kind]).ok(),
-            );
+            let (file, _owner) = new_memory();
+            let on_host = Command::new(&client).args(["strain", &used, &file]).ok();
+            times.read(&format!("host {kind} "), &on_host);
         }
     }
     results.begin(Experiment::SharedRam);
@@ -70,6 +78,7 @@ pub fn run(args: &Args, results: &mut Results) {
         results
             .add(format!("{part}, in the guest"), NANOS, &samples("guest", part))
             .mark_emulation_bias();
-        results.add(format!("{part}, on the host"), NANOS, &samples("host", part));
+        let target = if part == "first touch" { Target::RatioAtMost(2.0) } else { Target::None };
+        results.add(format!("{part}, on the host"), NANOS, &samples("host", part)).target(target);
     }
 }

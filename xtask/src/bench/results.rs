@@ -12,6 +12,7 @@ pub const NANOS: Unit = ("ns", 1e9);
 pub const MICROS: Unit = ("us", 1e6);
 pub const MILLIS: Unit = ("ms", 1e3);
 pub const MIB: Unit = ("MiB", 1.0 / 1048576.0);
+pub const THOUSANDS: Unit = ("k/s", 1e-3);
 pub const PERCENT: Unit = ("%", 100.0);
 
 /// What must hold for a target to be met.
@@ -75,6 +76,9 @@ pub struct Row {
     /// Emulation makes the ratio look better than it is.
     #[serde(rename = "flattered")]
     pub emulation_biased: bool,
+    /// Ours or the baseline is computed from other measurements, and not measured itself.
+    #[serde(default)]
+    pub derived: bool,
     /// `ours` minus `baseline`.
     pub added: f64,
     /// The guest CPU time that the proxy used, in the same unit.
@@ -163,6 +167,7 @@ impl Results {
             range,
             baseline_range,
             emulation_biased: false,
+            derived: false,
             added: ours - baseline,
             proxy_cpu: samples[0].proxy_cpu.map(|_| of(|s| s.proxy_cpu.unwrap_or(0.0)).0),
             paper: None,
@@ -212,6 +217,11 @@ impl Row {
     /// emulated.
     pub fn mark_emulation_bias(&mut self) -> &mut Self {
         self.emulation_biased = self.accel != "kvm";
+        self
+    }
+
+    pub fn mark_derived(&mut self) -> &mut Self {
+        self.derived = true;
         self
     }
 

@@ -13,10 +13,11 @@
 mod error;
 mod listener;
 mod setup;
+mod tcp;
 mod tunnel;
 
 use std::io::{self, BufReader, IoSlice, Read, Write};
-use std::net::{Shutdown, SocketAddr, TcpStream, ToSocketAddrs};
+use std::net::{Shutdown, SocketAddr, TcpStream};
 use std::ops::RangeInclusive;
 use std::time::{Duration, Instant};
 
@@ -37,10 +38,6 @@ const HEADER: usize = 8;
 const MAX_MESSAGE_BYTES: usize = 1 << 20;
 /// How much bulk a frame has in TLS: little enough to stay in the cache from one copy to the next.
 const TLS_PIECE: usize = 128 << 10;
-/// Over so short a round trip, buffers of this size carry more than a core can encrypt. Auto-tuned
-/// buffers grow until pages fall out of the CPU's cache on their way through, which costs 10%.
-const NEAR_ROUND_TRIP: Duration = Duration::from_micros(300);
-const NEAR_BUFFER: usize = 384 << 10;
 /// How long to wait for a reply from a peer.
 pub const TIMEOUT: Duration = Duration::from_secs(10);
 
@@ -55,6 +52,8 @@ pub struct Channel {
     /// How many bytes of the last frame's bulk are still unread.
     bulk: usize,
     bulk_in_tls: bool,
+    /// The highest that both sides have.
+    version: u32,
     /// What the last frame's bulk must hash to.
     tag: Option<gmac::Tag>,
     /// Authenticates the client's bulk. It is created when first needed.
@@ -82,16 +81,10 @@ impl Channel {
         role: Role,
         timeout: Duration,
     ) -> Result<Self, Error> {
-        let started = Instant::now();
-        let mut socket = Err(io::Error::other("the host name resolves to no address"));
-        for address in address.to_socket_addrs()? {
-            socket =
-                socket.or_else(|_| TcpStream::connect_timeout(&address, timeout.min(TIMEOUT / 2)));
-        }
-        let near = started.elapsed() < NEAR_ROUND_TRIP;
+        let (socket, near) = tcp::connect(address, timeout.min(TIMEOUT / 2))?;
         let tls = ClientConnection::new(identity.current().client, role.server_name());
         let options = Hello { near, wants_bulk_in_tls: identity.bulk_in_tls, ..Hello::default() };
-        Self::handshake(socket?, tls.map_err(Error::Tls)?.into(), role, options, timeout)
+        Self::handshake(socket, tls.map_err(Error::Tls)?.into(), role, options, timeout)
     }
 
     /// Accepts only peers with a host certificate.
@@ -126,6 +119,7 @@ impl Channel {
             plain: vec![],
             bulk: 0,
             bulk_in_tls: false,
+            version: 0,
             tag: None,
             gmac: None,
         };
@@ -153,13 +147,17 @@ impl Channel {
         if oldest > *VERSIONS.end() || newest < *VERSIONS.start() {
             return Err(Error::Version(oldest, newest));
         }
+        channel.version = newest.min(*VERSIONS.end());
         channel.bulk_in_tls = newest == 1 || wants_bulk_in_tls || options.wants_bulk_in_tls;
         if near || options.near {
-            let socket = channel.socket.get_ref();
-            let _ = sockopt::set_socket_recv_buffer_size(socket, NEAR_BUFFER)
-                .and(sockopt::set_socket_send_buffer_size(socket, NEAR_BUFFER));
+            tcp::limit_buffers(channel.socket.get_ref());
         }
         sent.map(|()| channel)
+    }
+
+    /// The version of the protocol that is in use.
+    pub fn version(&self) -> u32 {
+        self.version
     }
 
     /// How long [`Self::receive`] waits.

@@ -8,19 +8,12 @@ use yagura_walk::{Fault, PAGE};
 
 use super::{Budget, Linux};
 use crate::query::Query;
-use crate::{Error, Process, ProcessMemory, ProcessSummary, Processes, Result, Thread};
+use crate::{Error, Process, ProcessMemory, Processes, Result, Thread};
 
 const MAX_TEXT_LEN: usize = 4096;
 const ATTEMPTS: usize = 8;
 
 impl Processes for Linux {
-    fn walk(&self, deadline: Instant, visit: &mut dyn FnMut(ProcessSummary)) -> Result<()> {
-        Ok(self.tasks(&Query::new(&self.ram, deadline))?.processes(|task| {
-            visit(ProcessSummary { pid: task.pid, state: task.state.into(), name: task.name() });
-            Ok(())
-        })?)
-    }
-
     fn list(&self, deadline: Instant) -> Result<Vec<Process>> {
         list(&self.tasks(&Query::new(&self.ram, deadline))?)
     }

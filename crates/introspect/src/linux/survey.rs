@@ -5,14 +5,14 @@ use std::ops::Range;
 use std::time::Instant;
 
 use yagura_guest_ram::GuestAddress;
-use yagura_walk::pages::{self, Class, Pages};
+use yagura_walk::pages::{self, Pages};
 use yagura_walk::tasks::Tasks;
 use yagura_walk::{Fault, PAGE};
 
 use super::Linux;
 use super::processes::leaders;
 use crate::query::Query;
-use crate::{Error, Owner, PageKind, PageOwners, PageUser, Result, Survey};
+use crate::{Error, Owner, PageKind, PageKinds, PageOwners, PageUser, Result, Survey};
 
 /// A page with more users than this is treated as uncertain.
 const MAX_USERS: usize = 4096;
@@ -21,15 +21,16 @@ impl PageOwners for Linux {
     fn page_users(&self, page: GuestAddress, deadline: Instant) -> Result<Vec<PageUser>> {
         let (memory, frame) = (Query::new(&self.ram, deadline), page.0 / PAGE);
         let (tasks, mut spaces) = (self.tasks(&memory)?, BTreeMap::new());
-        let pages = self.page_walker(&memory, &[])?;
-        let mut search = || {
-            pages.users(frame, |pages::User { mm, address, .. }| {
+        let mut search = || -> Result<()> {
+            let pages = self.page_walker(&memory, &[])?;
+            let Some(location) = pages.locate(frame)? else { return Ok(()) };
+            Ok(pages.users(&location, |pages::User { mm, address, .. }| {
                 let mapped = tasks.tables(mm).and_then(|tables| tables.translate(&memory, address));
                 if mapped == Ok(frame * PAGE) {
                     spaces.entry(mm).or_insert(address);
                 }
                 Ok(())
-            })
+            })?)
         };
         // A concurrent unmap can change the tree during the walk, so retry.
         search().or_else(|_| search()).or_else(|_| search())?;
@@ -85,20 +86,26 @@ impl Survey for ResidentSurvey<'_> {
         &self.owners
     }
 
-    fn page_kind(&self, page: GuestAddress, users: &mut Vec<(usize, u64)>) -> Option<PageKind> {
+    fn page_kind(
+        &self,
+        page: GuestAddress,
+        wanted: PageKinds,
+        users: &mut Vec<(usize, u64)>,
+    ) -> Option<PageKind> {
         let frame = page.0 / PAGE;
         users.clear();
         if self.text.contains(&frame) {
-            return Some(PageKind::KernelCode);
+            return wanted.code.then_some(PageKind::KernelCode);
         }
-        let page_kind = match self.pages.classify(frame).ok()?.0 {
-            Class::UserCode => PageKind::UserCode,
-            Class::Anonymous => PageKind::Anonymous,
+        let location = self.pages.locate(frame).ok()??;
+        let page_kind = match location.is_anonymous() {
+            true if wanted.anonymous => PageKind::Anonymous,
+            false if wanted.code && self.pages.is_executable(&location).ok()? => PageKind::UserCode,
             _ => return None,
         };
         // Until it is mapped, a page may still hold what its last user left in it.
         let mut mapped = false;
-        let search = self.pages.users(frame, |user| {
+        let search = self.pages.users(&location, |user| {
             let first = self.spaces.partition_point(|&mm| mm < user.mm);
             let sharers = self.spaces[first..].iter().take_while(|&&mm| mm == user.mm).count();
             if sharers == 0 || user.shared || users.len() > MAX_USERS {

@@ -295,8 +295,8 @@ impl Reception for Checked {
             (Err(_), StreamTarget::Libvirt(_, stream)) => Sink::Stream(stream.clone()),
             (file, _) => Sink::File { file: file.about(name)?.clone(), pager },
         };
-        let receiver =
-            Arc::new(Receiver::new(PageKeys::new(secret, &offer.space), offer.epoch, sink));
+        let receiver = Receiver::new(PageKeys::new(secret, &offer.space), offer.epoch, sink);
+        let receiver = Arc::new(receiver.about(name)?);
         let receivers = Receivers { pages: receiver.clone(), disks: self.disks.servers.clone() };
         lock(&host.receivers).insert(offer.id.clone(), receivers);
         let pages = PageStreams { host: host.clone(), id: offer.id.clone(), receiver };
@@ -333,6 +333,7 @@ impl Reception for Checked {
     fn load(mut self, load: Load) -> Result<()> {
         let Load { cookie, kernel_hint, verification, holds, definition, .. } = load;
         let Started { vm, target, buffered, pages } = self.started.expect(NOT_STARTED);
+        pages.receiver.finish().about(vm.name())?;
         drop(pages);
         self.disks.finish()?;
         vm.pager().zip(verification).inspect(|(pager, known)| pager.set_verification(known));

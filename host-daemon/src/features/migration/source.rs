@@ -17,8 +17,8 @@ use yagura_introspect::GuestOs;
 use yagura_migration::protocol::{
     self, CHECKING, Copies, OutgoingMigration, Result, Transfer, receive_reply, send_request,
 };
-use yagura_migration::send::{Machine, Route, Sender, StreamSender, Tracking};
-use yagura_migration::{Drain, MAX_STORES, PageKeys, Progress, ReadTracker, Tracker};
+use yagura_migration::send::{EssentialPages, Machine, Route, Sender, StreamSender, Tracking};
+use yagura_migration::{Drain, MAX_STORES, PageKeys, Progress, ReadTracker, Tracker, has_gmac};
 use yagura_vmm::LibvirtMigration;
 
 use super::disks::{self, OutgoingDisks};
@@ -74,6 +74,7 @@ pub fn migrate(
             copied: None,
         };
         let control = source.connect()?;
+        source.check_replicas_are_readable(control.version())?;
         match protocol::migrate(host, &LocalVm(vm.clone()), control, &migration, &mut source) {
             Ok(()) => return Ok((vm.clone(), source.copied.map(|copied| copied.memory))),
             Err(error) => other_images.push(source.plan.dispensable_image(&error).ok_or(error)?),
@@ -101,6 +102,7 @@ struct Prepared {
     drain: Box<dyn Drain>,
     tracker: Option<Tracker>,
     reads: Option<ReadTracker>,
+    essential: EssentialPages,
 }
 
 pub enum Memory {
@@ -135,6 +137,17 @@ impl Source<'_> {
         self.progress.disconnect_on_cancel(&channel).about(self.vm.name()).map(|()| channel)
     }
 
+    /// The destination must be able to verify the pages that stay in their stores.
+    fn check_replicas_are_readable(&self, protocol_version: u32) -> Result<(), Error> {
+        let pager = self.vm.pager().filter(|_| self.options.keep_bytes.is_some());
+        if has_gmac(protocol_version) || !pager.is_some_and(|pager| pager.may_store_gmac()) {
+            return Ok(());
+        }
+        let why = "the destination's release cannot verify the stored pages that --protect \
+            selective has left unencrypted. Upgrade Yagura there, or migrate without --keep";
+        Err(Error::CannotMigrate(self.vm.name().into(), why.into()))
+    }
+
     fn open_page_stream(&self) -> Result<Channel> {
         let (mut stream, join) = (self.connect()?, Request::Join(self.offer.id.clone()));
         send_request(&mut stream, join, &[]).map(|()| stream).map_err(|error| self.error(error))
@@ -159,7 +172,7 @@ impl Source<'_> {
     /// Starts tracking if that has not begun, and opens the streams.
     fn new_sender(
         &mut self,
-        Prepared { os, drain, tracker, mut reads }: Prepared,
+        Prepared { os, drain, tracker, mut reads, essential }: Prepared,
     ) -> Result<Memory> {
         let Self { vm, options, offer, progress, .. } = *self;
         let name = vm.name();
@@ -169,33 +182,33 @@ impl Source<'_> {
         }
         let tracker = match tracker {
             None if !self.plan.is_streamed => {
-                let tracker = track_writes(self.vm, self.options)?;
                 reads = track_use(self.vm, self.options)?;
-                Some(tracker)
+                Some(track_writes(self.vm, self.options)?)
             }
             tracker => tracker,
         };
         if options.keep_bytes.is_some() && !options.observe.is_zero() {
             progress.phase("watching which pages the guest uses");
-            reads.as_mut().map(ReadTracker::wait);
             progress.sleep(options.observe).about(name)?;
         }
         let classifier = vm.paging.new_classifier(self.plan.protect.clone());
         classifier.set_guest(os.clone().and_then(|os| os.page_owners().ok()), vm.announced());
+        let streams: Vec<_> =
+            (0..options.streams).map(|_| self.open_page_stream()).collect::<Result<_>>()?;
+        let encryptor = PageKeys::new(&self.plan.secret, &offer.space).encryptor(offer.epoch);
         let mut route = Route {
             ram: vm.ram.clone(),
             os,
             classifier,
-            encryptor: PageKeys::new(&self.plan.secret, &offer.space).encryptor(offer.epoch),
+            encryptor: encryptor.for_protocol(streams[0].version()),
             split: self.plan.split.take().map(|split| (split.stores, split.budget)),
-            streams: (0..options.streams)
-                .map(|_| self.open_page_stream())
-                .collect::<Result<_>>()?,
+            streams,
             bandwidth: options.bandwidth,
             progress: progress.clone(),
         };
         if let Some(tracker) = tracker {
-            let tracking = Tracking { tracker, reads, drain, balloon: self.plan.balloon };
+            let tracking =
+                Tracking { tracker, reads, drain, balloon: self.plan.balloon, essential };
             return Ok(Memory::Tracked(Sender::new(route, tracking)));
         }
         // The hypervisor may stop the guest at any time from here on, and does not see the host's writes.
@@ -216,6 +229,7 @@ impl Transfer for Source<'_> {
         let os = tokio::spawn(async move { vm.introspector.os().await });
         // A vhost-user back end's writes cannot be tracked, so such a link must be swapped first.
         let can_track = !self.plan.swaps_link && !self.options.dry_run && !self.plan.is_streamed;
+        let reads = if self.plan.swaps_link { None } else { track_use(self.vm, self.options)? };
         let tracker = can_track.then(|| track_writes(self.vm, self.options)).transpose()?;
         let os = block_on(os).map_err(Error::from)?.inspect_err(|error| {
             self.progress.warn(format!(
@@ -224,8 +238,10 @@ impl Transfer for Source<'_> {
             ));
         });
         let drain = drain::for_vm(&self.vm.machine)?;
-        let reads = if self.plan.swaps_link { None } else { track_use(self.vm, self.options)? };
-        self.prepared = Some(Prepared { os: os.ok(), drain, tracker, reads });
+        let (os, is_tracked_split) = (os.ok(), self.plan.split.is_some() && !self.plan.is_streamed);
+        let essential =
+            EssentialPages::find(self.vm.ram.clone(), os.clone().filter(|_| is_tracked_split));
+        self.prepared = Some(Prepared { os, drain, tracker, reads, essential });
         Ok(())
     }
 

@@ -28,7 +28,8 @@ pub fn track_writes(vm: &Vm, options: &MigrateOptions) -> Result<Tracker, Error>
 }
 
 /// For a split, starts tracking which pages the guest uses. This keeps QEMU's main loop busy for a
-/// while. Private RAM shows only writes, and keeps track of those itself.
+/// while. Private RAM shows only writes, and keeps track of those itself. It must come before
+/// [`track_writes`].
 pub fn track_use(vm: &Vm, options: &MigrateOptions) -> Result<Option<ReadTracker>, Error> {
     if options.keep_bytes.is_none() || options.dry_run {
         return Ok(None);
@@ -37,10 +38,8 @@ pub fn track_use(vm: &Vm, options: &MigrateOptions) -> Result<Option<ReadTracker
         return ram.forget_writes().map(|()| None).about(vm.name());
     }
     let mapping = vm.ram_mapping()?;
-    Ok(mapping.pagemap().ok().map(|pagemap| {
-        let base = mapping.base();
-        ReadTracker::start(pagemap, base, move || mapping.drop_page_table_entries().is_ok())
-    }))
+    let pagemap = mapping.drop_page_table_entries().and_then(|()| mapping.pagemap());
+    Ok(pagemap.ok().map(|pagemap| ReadTracker::new(pagemap, mapping.base())))
 }
 
 pub fn machine_error(error: impl ToString) -> yagura_migration::Error {

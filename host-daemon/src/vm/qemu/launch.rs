@@ -1,7 +1,9 @@
 //! Starting a VM, so that a failure at any step leaves nothing behind.
 
-use std::fs;
+use std::fs::{self, File};
 use std::hash::{BuildHasher, RandomState};
+use std::os::fd::{AsFd, AsRawFd};
+use std::os::unix::fs::symlink;
 use std::sync::Arc;
 
 use yagura_migration::protocol::PendingMigration;
@@ -89,7 +91,7 @@ pub async fn launch(
     choose_link(&mut spec);
 
     let ram_file = config.ram_file(&name);
-    if ram_file.exists() {
+    if ram_file.symlink_metadata().is_ok() {
         // Recovery would have removed a file of this daemon's, so it may belong to another daemon's
         // VM.
         return Err(Error::Io(
@@ -104,8 +106,7 @@ pub async fn launch(
     let migration = incoming.map(|new| PendingMigration::In(new.id.clone()));
     let record = Record { migration, ..Record::new(spec, accel, obstacle, ram_file) };
     let _ = fs::remove_dir_all(&dir.0);
-    let machine_type = incoming.map(|new| &*new.machine_type);
-    match start(config, &qemu, &record, dir, machine_type) {
+    match start(config, &qemu, &record, dir, incoming) {
         Ok(process) => Ok(Launched { record, process: process.into() }),
         Err(error) => {
             remove_files(&record, dir);
@@ -135,7 +136,7 @@ fn start(
     qemu: &Program,
     record: &Record,
     dir: &VmDir,
-    incoming: Option<&str>,
+    incoming: Option<&IncomingVm>,
 ) -> Result<Process, Error> {
     let Record { spec, accel, ram_file, .. } = record;
     let name = spec.name.clone();
@@ -144,10 +145,36 @@ fn start(
     if incoming.is_none() {
         PauseJournal::of(dir).add(Reason::Boot)?;
     }
-    yagura_guest_ram::create_file(ram_file, spec.memory_bytes()).about(&name)?;
+    // A split VM's file must have small pages, and `overcommit` relies on the limit of `ram_dir`.
+    let may_be_huge = !spec.overcommit && incoming.is_none_or(|new| new.keep_bytes.is_none());
+    let huge = may_be_huge.then(|| create_huge_file(config, spec)).flatten();
+    if huge.is_none() {
+        yagura_guest_ram::create_file(ram_file, spec.memory_bytes()).about(&name)?;
+    }
 
     let spec = &initramfs::prepare(spec, dir, config.proxy)?;
     let user = config.qemu_user(&name)?;
-    let launch = Launch { spec, accel: *accel, dir, ram_file, user: user.as_deref(), incoming };
-    Process::spawn(qemu, &launch).about(&name)
+    let launch = Launch {
+        spec,
+        accel: *accel,
+        dir,
+        ram_file,
+        inherited_ram: huge.as_ref().map(AsFd::as_fd),
+        user: user.as_deref(),
+        incoming: incoming.map(|new| &*new.machine_type),
+    };
+    let process = Process::spawn(qemu, &launch).about(&name)?;
+    // If this fails, `Record::open_ram` tries again and reports it.
+    huge.inspect(|file| _ = symlink(process.fd_path(file.as_raw_fd()), ram_file));
+    Ok(process)
+}
+
+/// A RAM file like one in `ram_dir`, but with huge pages, if that is a tmpfs and the daemon can mount one.
+fn create_huge_file(config: &Config, spec: &VmSpec) -> Option<File> {
+    let options = preflight::tmpfs_options(&config.ram_dir)?;
+    let is_kept = |option: &&str| option.starts_with("mpol=") || *option == "noswap";
+    let options = options.iter().map(String::as_str).filter(is_kept);
+    yagura_guest_ram::create_huge_file(spec.memory_bytes(), options)
+        .inspect_err(|error| tracing::debug!(vm = spec.name, %error, "the VM gets no huge pages"))
+        .ok()
 }

@@ -89,7 +89,14 @@ impl Guest {
             .ignoring_machines(true);
         let pager = how(
             &self.split,
-            Parts { file: self.ram.shared().unwrap().clone(), uffd, table, stores, threads: 4 },
+            Parts {
+                file: self.ram.shared().unwrap().clone(),
+                uffd,
+                pid: std::process::id(),
+                table,
+                stores,
+                threads: 4,
+            },
         )
         .unwrap();
         self.evict(&pager, Protect::All, None);

@@ -76,7 +76,7 @@ impl Bench<'_> {
                     PERCENT,
                     &samples,
                 );
-                row.paper("5.2", Value(stated)).mark_emulation_bias();
+                row.paper("5.2", Value(stated)).mark_emulation_bias().mark_derived();
             }
         }
 

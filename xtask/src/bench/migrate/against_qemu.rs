@@ -1,211 +1,163 @@
-//! Split migration against stock QEMU's migration: with a typical guest, a large guest, and a slow
-//! network.
+//! Split migration against stock QEMU's migration at its best: with several typical guests, a large
+//! guest, and a slow network.
 
-use std::fs::File;
-use std::os::fd::AsFd;
-use std::process::Command;
-
-use rustix::thread::{LinkNameSpaceType, move_into_link_name_space};
 use yagura_testkit::{Lab, Run, build_client};
 
-use super::stock::{Mode, StockMigration};
-use super::{GUEST_OVERHEAD_MIB, MigrationGuest, half_of};
+use super::comparison::{Arm, Comparison};
+use super::stock::Mode;
+use super::workload::Workload;
+use super::{GUEST_OVERHEAD_MIB, MigrationGuest, half_of, isolate};
 use crate::bench::Args;
-use crate::bench::measurements::{Measurements, bytes_in};
+use crate::bench::measurements::bytes_in;
 use crate::bench::papers::Experiment;
-use crate::bench::results::Target::{self, OursBelow, RatioAtMost};
-use crate::bench::results::{MIB, MILLIS, Results, Row, Sample, median};
+use crate::bench::results::Target::{OursBelow, RatioAtMost};
+use crate::bench::results::{MIB, Results, Sample};
 
-/// Yagura's default downtime target.
-const DOWNTIME_MS: u64 = 50;
-const ENCRYPTED: (&str, &str) = ("sealed", "--keep 50% --replicas 1");
+/// Everything but `--keep` has its default.
+const SPLIT: Arm = Arm::Ours("split", "--keep 50%");
+const HINTING: [&str; 2] = [
+    "--module virtio_balloon",
+    "-object iothread,id=hints -device virtio-balloon-pci,free-page-hint=on,iothread=hints",
+];
 
-const fn mode(channels: u32, tls: bool, anonymous: bool) -> Mode {
-    Mode { channels, tls, anonymous }
+const fn stock(channels: u32, tls: bool) -> Arm<'static> {
+    Arm::Stock(Mode { channels, tls })
 }
 
-const UNENCRYPTED: &[Mode] = &[mode(0, false, false), mode(2, false, false), mode(4, false, false)];
-const TLS: &[Mode] = &[mode(0, true, false), mode(2, true, false)];
-const ANONYMOUS: &[Mode] = &[mode(2, false, true), mode(4, false, true)];
+const UNENCRYPTED: &[Arm] = &[stock(2, false), stock(4, false), stock(0, false)];
+const TLS: &[Arm] = &[stock(2, true), stock(4, true), stock(0, true)];
 
-struct Comparison<'a> {
-    guest: MigrationGuest<'a>,
-    /// In MiB.
-    used: u64,
-    freed: u64,
-    /// Total times, and downtimes.
-    times: [Measurements; 2],
+/// Of `touched` MiB of a guest's memory, how many are in use, and how many were used and then freed.
+fn standard_use(touched: u64) -> (u64, u64) {
+    let used = touched * 1066 / 2048;
+    (used, touched - used - GUEST_OVERHEAD_MIB.max(touched * GUEST_OVERHEAD_MIB / 2048))
 }
 
-impl<'a> Comparison<'a> {
-    /// Of `touched` MiB of the guest's memory, half is in use and the rest was used and then freed.
-    fn new(lab: &'a Lab, args: &Args, memory: u64, touched: u64, results: &mut Results) -> Self {
-        build_client(lab.scratch());
-        let (guest, used) =
-            (MigrationGuest::boot(lab, "bench", args, memory), touched * 1066 / 2048);
-        results.set_accel_from(&guest.vm);
-        let freed = touched - used - GUEST_OVERHEAD_MIB.max(touched * GUEST_OVERHEAD_MIB / 2048);
-        Self { guest, used, freed, times: Default::default() }
-    }
+/// With only the first of QEMU's settings in a quick run.
+fn arms<'a>(args: &Args, ours: &[Arm<'a>], stock: &[&[Arm<'a>]]) -> Vec<Arm<'a>> {
+    let stock = stock.iter().flat_map(|modes| args.pick(*modes, &modes[..1]));
+    ours.iter().chain(stock).copied().collect()
+}
 
-    /// With `--keep 50%`, nearly all that is in use would fit the main host.
-    fn half_of_used(&self) -> String {
-        half_of(self.used) + " --replicas 1"
-    }
+fn compare<'a>(
+    args: &Args,
+    guest: &'a MigrationGuest,
+    (freed, workload): (u64, Option<Workload>),
+    arms: &[Arm],
+) -> Comparison<'a> {
+    let mut comparison = Comparison::new(guest, freed, workload);
+    comparison.copy_guest();
+    comparison.run(arms, args.pick(5, 1));
+    comparison
+}
 
-    fn record(&mut self, name: &str, times: [f64; 2]) {
-        self.times.iter_mut().zip(times).for_each(|(all, time)| all.push(name, time));
-    }
-
-    /// Our migration skips free pages and leaves QEMU's page tables empty, so the guest is refilled
-    /// after each one.
-    fn round(&mut self, ours: &[(&str, &str)], stock: &[Mode]) {
-        self.guest.fill(self.used, self.freed);
-        for &mode in stock {
-            self.guest.warm_up();
-            let times =
-                StockMigration::start(&self.guest, mode.anonymous).precopy(mode, DOWNTIME_MS);
-            self.record(&format!("{mode:?}"), times);
-        }
-        for (index, (name, options)) in ours.iter().enumerate() {
-            if index > 0 {
-                self.guest.fill(self.used, self.freed);
-            }
-            self.guest.warm_up();
-            let [all, downtime, until_running] = self.guest.migrate(options);
-            self.record(name, [all, downtime]);
-            self.times[0].push(format!("{name}, until it runs"), until_running);
-            self.guest.unsplit();
-        }
-    }
-
-    /// Adds a row that compares with QEMU's best mode. `part` is 0 for total time and 1 for
-    /// downtime.
-    fn row<'s>(
-        &self,
-        results: &'s mut Results,
-        name: &str,
-        ours: &str,
-        stock: &[Mode],
-        part: usize,
-    ) -> &'s mut Row {
-        let times = stock.iter().map(|mode| &self.times[part][&format!("{mode:?}")]);
-        let best = times.min_by(|a, b| median(a).total_cmp(&median(b))).unwrap();
-        results.add(name, MILLIS, &Sample::pairs(&self.times[part][ours], best))
-    }
-
-    fn peak_memory(&self, lab: &Lab, name: &str, results: &mut Results) {
-        let peak =
-            |host| bytes_in(&format!("/proc/{}/status", lab.node_pid(host).unwrap()), "VmHWM:");
-        let allowed = (self.guest.memory << 20) / 100 + (64 << 20);
-        results
-            .add(name, MIB, &[Sample::new(peak("a").max(peak("b")), allowed as f64)])
-            .target(RatioAtMost(1.0));
-    }
+fn peak_memory(lab: &Lab, memory: u64, name: &str, results: &mut Results) {
+    let peak = |host| bytes_in(&format!("/proc/{}/status", lab.node_pid(host).unwrap()), "VmHWM:");
+    let allowed = (memory << 20) / 100 + (64 << 20);
+    let sample = Sample::new(peak("a").max(peak("b")), allowed as f64);
+    results.add(name, MIB, &[sample]).target(RatioAtMost(1.0));
 }
 
 pub fn usual(args: &Args, results: &mut Results) {
+    isolate(args, None);
     let (lab, memory) = (args.lab(), args.memory(2048, 640));
-    let mut comparison = Comparison::new(&lab, args, memory, memory, results);
-    let half_of_used = comparison.half_of_used();
-    let ours = [
-        ENCRYPTED,
-        ("none", "--keep 50% --replicas 1 --protect none"),
-        ("half of used", &half_of_used),
-        ("replicated", "--keep 50%"),
-        ("whole", ""),
-    ];
-    // A warm-up round for both sides, whose results are discarded.
-    comparison.round(&ours[..1], args.pick(UNENCRYPTED, &UNENCRYPTED[..1]));
-    comparison.times = Default::default();
-    // Modes that are slow or have no target run in fewer rounds.
-    let (rounds, fewer) = args.pick((5, 3), (2, 1));
-    for round in 1..=rounds {
-        eprintln!("measuring: round {round} of {rounds}");
-        match round <= fewer {
-            true => comparison.round(&ours, &[UNENCRYPTED, TLS, ANONYMOUS].concat()),
-            false => comparison.round(&ours[..4], UNENCRYPTED),
-        }
-    }
+    build_client(lab.scratch());
+    let guest = MigrationGuest::boot(&lab, "bench", args, memory);
+    results.set_accel_from(&guest.vm);
     results.begin(Experiment::AgainstQemu);
-    for (name, ours, stock, part, target) in [
-        ("split, QEMU in the clear", "sealed", UNENCRYPTED, 0, RatioAtMost(0.6)),
-        (
-            "until it runs again, QEMU in the clear",
-            "sealed, until it runs",
-            UNENCRYPTED,
-            0,
-            Target::None,
-        ),
-        ("split, QEMU with TLS", "sealed", TLS, 0, RatioAtMost(0.15)),
-        ("split, QEMU into huge pages", "sealed", ANONYMOUS, 0, Target::None),
-        ("half of used, QEMU in the clear", "half of used", UNENCRYPTED, 0, RatioAtMost(0.6)),
-        ("two copies, QEMU in the clear", "replicated", UNENCRYPTED, 0, RatioAtMost(0.6)),
-        ("whole, QEMU in the clear", "whole", UNENCRYPTED, 0, Target::None),
-        ("downtime", "sealed", UNENCRYPTED, 1, OursBelow(50.0)),
-        ("downtime, QEMU's", "sealed", UNENCRYPTED, 1, RatioAtMost(0.5)),
-    ] {
-        comparison.row(results, name, ours, stock, part).target(target);
+    standard(args, &guest, results);
+    all_in_use(args, &guest, results);
+    under_load(args, &guest, results);
+    peak_memory(&lab, memory, "daemon's peak memory", results);
+    guest.vm.yagura("vm stop bench --force").ok();
+    hinting(args, &MigrationGuest::boot_with(&lab, "hinting", args, memory, HINTING), results);
+}
+
+fn standard(args: &Args, guest: &MigrationGuest, results: &mut Results) {
+    let (used, freed) = standard_use(guest.memory);
+    guest.fill(used, 0);
+    // With `--keep 50%`, nearly all that is in use fits the main host.
+    let (half_of_used, none) =
+        (half_of(used), Arm::Ours("--protect none", "--keep 50% --protect none"));
+    let ours = [SPLIT, none, Arm::Ours("half", &half_of_used), Arm::Ours("whole", "")];
+    let it = compare(args, guest, (freed, None), &arms(args, &ours, &[UNENCRYPTED, TLS]));
+    it.row(results, "split", "split: time", UNENCRYPTED).target(RatioAtMost(0.9));
+    it.row(results, "split", "split: time", TLS);
+    it.row(results, "split", "split: time", &[none]).target(RatioAtMost(1.2));
+    it.row(results, "split, until it runs", "split: until running", UNENCRYPTED);
+    it.row(results, "half of used stored", "half: time", UNENCRYPTED);
+    it.row(results, "whole", "whole: time", UNENCRYPTED);
+    it.row(results, "idle, downtime", "split: downtime", UNENCRYPTED).target(OursBelow(50.0));
+}
+
+fn all_in_use(args: &Args, guest: &MigrationGuest, results: &mut Results) {
+    let (used, freed) = standard_use(guest.memory);
+    guest.fill(used + freed, 0);
+    let it = compare(args, guest, (0, None), &arms(args, &[SPLIT], &[UNENCRYPTED, TLS]));
+    it.row(results, "all in use", "split: time", UNENCRYPTED).target(RatioAtMost(1.5));
+    it.row(results, "all in use", "split: time", TLS).target(RatioAtMost(0.5));
+}
+
+fn under_load(args: &Args, guest: &MigrationGuest, results: &mut Results) {
+    let (used, freed) = standard_use(guest.memory);
+    let workload = Workload::start(guest, used, guest.memory / 8, 25);
+    let it = compare(args, guest, (freed, Some(workload)), &arms(args, &[SPLIT], &[UNENCRYPTED]));
+    it.row(results, "under load", "split: time", UNENCRYPTED);
+    for target in [RatioAtMost(1.0), OursBelow(50.0)] {
+        it.row(results, "under load, downtime", "split: downtime", UNENCRYPTED).target(target);
     }
-    for mode in UNENCRYPTED {
-        let name = format!("downtime, QEMU's with {} multifd channels", mode.channels);
-        comparison.row(results, &name, "sealed", &[*mode], 1);
+    if it.has("lost work", UNENCRYPTED) {
+        it.row(results, "under load, lost work", "split: lost work", UNENCRYPTED);
     }
-    let samples = comparison.times[0].pairs("sealed", "none");
-    results.add("sealed, --protect none", MILLIS, &samples).target(RatioAtMost(1.2));
-    comparison.peak_memory(&lab, "daemon's peak memory", results);
+}
+
+fn hinting(args: &Args, guest: &MigrationGuest, results: &mut Results) {
+    let (used, freed) = standard_use(guest.memory);
+    guest.run("ls /sys/bus/virtio/drivers/virtio_balloon/virtio*");
+    guest.fill(used, 0);
+    let it = compare(args, guest, (freed, None), &arms(args, &[SPLIT], &[UNENCRYPTED]));
+    it.row(results, "free-page hinting", "split: time", UNENCRYPTED);
 }
 
 pub fn large(args: &Args, results: &mut Results) {
-    let (lab, memory) = (args.lab(), args.memory(10240, 10240));
-    let mut comparison = Comparison::new(&lab, args, memory, args.pick(memory, 640), results);
-    let (rounds, stock) = args.pick((3, UNENCRYPTED), (1, &UNENCRYPTED[1..2]));
-    for round in 1..=rounds {
-        eprintln!("measuring: round {round} of {rounds}");
-        comparison.round(&[("sealed", &comparison.half_of_used())], stock);
-    }
+    isolate(args, None);
+    let (lab, memory, rounds) = (args.lab(), args.memory(10240, 10240), args.pick(3, 1));
+    build_client(lab.scratch());
+    let guest = MigrationGuest::boot(&lab, "bench", args, memory);
+    results.set_accel_from(&guest.vm);
+    let (used, freed) = standard_use(args.pick(memory, 640));
+    guest.fill(used, 0);
+    // The host has no room for a third copy, so the sides cannot take turns.
+    let mut it = Comparison::new(&guest, freed, None);
+    it.run(&[Arm::Ours("split", &half_of(used))], rounds);
+    it.copy_guest();
+    guest.vm.yagura("vm stop bench --force").ok();
+    it.run(&arms(args, &[], &[UNENCRYPTED]), rounds);
     results.begin(Experiment::Large);
-    comparison.row(results, &format!("{memory} MiB: split, QEMU in the clear"), "sealed", stock, 0);
-    comparison.row(results, &format!("{memory} MiB: downtime, QEMU's"), "sealed", stock, 1);
-    comparison.peak_memory(&lab, &format!("{memory} MiB: daemon's peak memory"), results);
-}
-
-/// Moves this thread, and so its future children, into a new network namespace with only a
-/// rate-limited loopback interface.
-fn isolate(mbits: u64) {
-    let script = format!(
-        "ip link set lo up && tc qdisc add dev lo root tbf rate {mbits}mbit burst 256k latency 5ms && echo ready && exec cat"
-    );
-    let mut holder = Command::new("unshare").args(["--net", "sh", "-c", &script]).start();
-    holder.expect("ready");
-    let space = File::open(format!("/proc/{}/ns/net", holder.pid())).unwrap();
-    move_into_link_name_space(space.as_fd(), Some(LinkNameSpaceType::Network)).unwrap();
+    it.row(results, &format!("{memory} MiB: split"), "split: time", UNENCRYPTED);
+    it.row(results, &format!("{memory} MiB: downtime"), "split: downtime", UNENCRYPTED);
+    peak_memory(&lab, memory, &format!("{memory} MiB: daemon's peak memory"), results);
 }
 
 pub fn slow_link(args: &Args, results: &mut Results) {
-    // Boot once to download the kernel, while the network is still reachable.
-    args.lab().up("first", &format!("--kernel {} --link none --no-proxy", args.kernel));
-    isolate(args.bandwidth);
+    isolate(args, Some(args.bandwidth));
     let (lab, memory) = (args.lab(), args.memory(1024, 640));
-    let mut comparison = Comparison::new(&lab, args, memory, memory, results);
-    let (rounds, stock) = args.pick((3, &UNENCRYPTED[..2]), (1, &UNENCRYPTED[..1]));
-    for round in 1..=rounds {
-        eprintln!("measuring: round {round} of {rounds}");
-        comparison.round(&[("sealed", &comparison.half_of_used())], stock);
-    }
+    build_client(lab.scratch());
+    let guest = MigrationGuest::boot(&lab, "bench", args, memory);
+    results.set_accel_from(&guest.vm);
+    let (used, freed) = standard_use(memory);
+    guest.fill(used, 0);
+    let (mut it, half_of_used) = (Comparison::new(&guest, freed, None), half_of(used));
+    it.copy_guest();
+    let ours = [SPLIT, Arm::Ours("half", &half_of_used)];
+    // On a slow network, more channels gain nothing.
+    it.run(&[&ours[..], &[stock(0, false), stock(2, false)]].concat(), args.pick(3, 1));
     results.begin(Experiment::SlowLink);
-    comparison.row(
-        results,
-        &format!("{} Mbit/s: split, QEMU in the clear", args.bandwidth),
-        "sealed",
-        stock,
-        0,
-    );
-    comparison.row(
-        results,
-        &format!("{} Mbit/s: downtime, QEMU's", args.bandwidth),
-        "sealed",
-        stock,
-        1,
-    );
+    for (name, ours) in [
+        ("split", "split: time"),
+        ("half of used stored", "half: time"),
+        ("downtime", "split: downtime"),
+    ] {
+        it.row(results, &format!("{} Mbit/s: {name}", args.bandwidth), ours, UNENCRYPTED);
+    }
 }

@@ -7,26 +7,18 @@ use std::{fs, thread};
 use rustix::process::{Pid, WaitOptions, getpid, set_child_subreaper, waitpid};
 use yagura_testkit::{Image, Lab, Libvirt, Run, Virsh, build_client, eventually, unpack_qemu};
 
+use super::stock::make_certificates;
 use super::{GUEST_OVERHEAD_MIB, warm_up};
 use crate::bench::Args;
-use crate::bench::measurements::{Measurements, timed};
+use crate::bench::measurements::{Measurements, in_turn, timed};
 use crate::bench::papers::Experiment;
 use crate::bench::results::Target::{self, RatioAtMost};
-use crate::bench::results::{MIB, MILLIS, Results, Sample, median};
+use crate::bench::results::{MIB, MILLIS, Results};
 
 /// The options of `virsh migrate` that may make QEMU faster.
 const CHANNELS: [&str; 3] =
     ["", "--parallel --parallel-connections 2", "--parallel --parallel-connections 4"];
 const DISK: &str = "<disk type='file'><driver type='qcow2'/><source file='/var/opt/disk'/><target dev='vda'/></disk>";
-
-const MAKE_CERTIFICATES: &str = "set -e; cd \"$0\"
-    key='-newkey ec -pkeyopt ec_paramgen_curve:P-256 -nodes'
-    openssl req -x509 $key -subj /CN=ca -keyout ca-key.pem -out ca-cert.pem
-    for end in server client; do
-        openssl req -x509 $key -subj /CN=localhost -CA ca-cert.pem -CAkey ca-key.pem \\
-            -addext basicConstraints=CA:FALSE -keyout $end-key.pem -out $end-cert.pem
-    done
-    chmod a+r *.pem";
 
 struct Bench<'a> {
     lab: &'a Lab,
@@ -99,15 +91,6 @@ impl Bench<'_> {
                 .push(format!("{name} {part}"), millis.trim().parse::<f64>().unwrap() / 1e3);
         }
     }
-
-    /// Pairs one of our measurements with the best of QEMU's.
-    fn against(&self, ours: &str, stock: impl Iterator<Item = String>) -> Vec<Sample> {
-        let all = stock.map(|name| &self.measured[&name]);
-        Sample::pairs(
-            &self.measured[ours],
-            all.min_by(|a, b| median(a).total_cmp(&median(b))).unwrap(),
-        )
-    }
 }
 
 pub fn run(args: &Args, results: &mut Results) {
@@ -117,7 +100,7 @@ pub fn run(args: &Args, results: &mut Results) {
     // Under emulation, QEMU 7.2's own migration loses writes, and so could crash the guest.
     let qemu = unpack_qemu("bookworm-backports", image.path("qemu").as_ref());
     image.emulator = qemu.join("qemu-system-x86_64").display().to_string();
-    Command::new("sh").args(["-c", MAKE_CERTIFICATES, &image.path("")]).ok();
+    make_certificates(image.path("").as_ref());
     let hosts = ["a", "b"].map(|host| {
         let mut libvirt = Libvirt::for_host(&lab, host, "");
         libvirt.configure_qemu(&format!("migrate_tls_x509_cert_dir = {:?}", image.path("")));
@@ -152,15 +135,17 @@ fn private_ram(args: &Args, bench: &mut Bench, image: &Image, results: &mut Resu
         if round == 1 {
             bench.measured = Measurements::default();
         }
-        for options in CHANNELS {
+        for arm in in_turn(round, &[&["whole", "split"], &CHANNELS[..]].concat()) {
             refill(bench);
-            bench.stock(&format!("QEMU {options}"), options);
+            match arm {
+                "whole" => bench.ours("whole", ""),
+                "split" => {
+                    bench.ours("split", "--keep 50%");
+                    bench.ours("back", "");
+                }
+                options => bench.stock(&format!("QEMU {options}"), options),
+            }
         }
-        refill(bench);
-        bench.ours("whole", "");
-        refill(bench);
-        bench.ours("split", "--keep 50% --replicas 1");
-        bench.ours("back", "");
     }
     for (name, unit, ours, part, target) in [
         ("private RAM, whole", MILLIS, "whole", "", RatioAtMost(1.0)),
@@ -171,7 +156,7 @@ fn private_ram(args: &Args, bench: &mut Bench, image: &Image, results: &mut Resu
         ("private RAM, downtime", MILLIS, "whole downtime", " downtime", Target::None),
     ] {
         let stock = CHANNELS.iter().map(|options| format!("QEMU {options}{part}"));
-        results.add(name, unit, &bench.against(ours, stock)).target(target);
+        results.add(name, unit, &bench.measured.against_best(ours, stock).0).target(target);
     }
 }
 

@@ -7,13 +7,17 @@ use yagura_testkit::{Lab, Run, Running, build_client};
 
 use super::{GUEST_OVERHEAD_MIB, MigrationGuest, half_of};
 use crate::bench::Args;
-use crate::bench::measurements::{Measurements, cpu_seconds, timed};
+use crate::bench::measurements::{Measurements, cpu_seconds, in_turn, timed};
 use crate::bench::papers::Experiment;
 use crate::bench::results::PaperResult::{Added, Ratio, Value};
+use crate::bench::results::Target::{self, RatioAtMost};
 use crate::bench::results::{MILLIS, NANOS, PERCENT, Results};
 
-/// The paper's baseline.
+/// The paper's first baseline, but without the free pages.
 const UNIFORM: &str = "uniform";
+/// The paper's baselines as it has them, which also encrypt and send the free pages.
+const UNIFORM_WITH_FREE: &str = "uniform with free pages";
+const SEALED_WITH_FREE: &str = "sealed with free pages";
 const HOSTS: [&str; 3] = ["source", "main host", "store"];
 const PROCESS: &str = "process = 'client'";
 const RULES: [(&str, &str); 5] = [
@@ -29,6 +33,8 @@ struct Fixture<'a> {
     guest: MigrationGuest<'a>,
     /// The re-encrypting store, and its address.
     encrypting: (Running, String),
+    /// How many MiB the guest has used and freed.
+    freed: u64,
     measurements: Measurements,
 }
 
@@ -45,6 +51,7 @@ pub fn run(args: &Args, results: &mut Results) {
         lab: &lab,
         guest,
         encrypting: (store, address),
+        freed: memory - used - GUEST_OVERHEAD_MIB,
         measurements: Measurements::default(),
     };
     for (name, rules) in RULES {
@@ -52,15 +59,16 @@ pub fn run(args: &Args, results: &mut Results) {
         fs::write(fixture.policy(name), format!("exempt = [{rules}]")).unwrap();
     }
 
-    fixture.guest.fill(used, memory - used - GUEST_OVERHEAD_MIB);
+    fixture.guest.fill(used, fixture.freed);
     fixture.classify(args, results);
     fixture.split("sealed", &half_of(used), true);
     fixture.measurements = Measurements::default();
-    let rounds = args.pick(5, 1);
-    for round in 1..=rounds {
-        eprintln!("measuring: round {round} of {rounds}");
-        for mode in ["none", UNIFORM, "sealed"].into_iter().chain(RULES.map(|(name, _)| name)) {
-            fixture.split(mode, &half_of(used), true);
+    let baselines = ["none", UNIFORM, UNIFORM_WITH_FREE, SEALED_WITH_FREE, "sealed"];
+    let (modes, rounds) = ([baselines, RULES.map(|(name, _)| name)].concat(), args.pick(9, 1));
+    for round in 0..rounds {
+        eprintln!("measuring: round {} of {rounds}", round + 1);
+        for mode in in_turn(round, &modes) {
+            fixture.split(mode, &half_of(used), round < 5 && !mode.ends_with("free pages"));
         }
     }
     fixture.times(results);
@@ -73,15 +81,19 @@ impl Fixture<'_> {
         self.lab.scratch().join(name).with_extension("toml")
     }
 
-    /// Splits the guest, optionally runs the workload, and unsplits it.
+    /// Splits the guest, optionally runs the workload, and makes it whole again.
     fn split(&mut self, mode: &str, keep: &str, run_workload: bool) {
         let (lab, guest, (encrypting, address)) = (self.lab, &self.guest, &self.encrypting);
         let (options, store) = match mode {
-            UNIFORM => (format!("--replicas 1 --store {address} --protect none"), encrypting.pid()),
+            UNIFORM | UNIFORM_WITH_FREE => {
+                (format!("--replicas 1 --store {address} --protect none"), encrypting.pid())
+            }
             "none" => {
                 ("--replicas 1 --store s1 --protect none".into(), lab.node_pid("s1").unwrap())
             }
-            "sealed" => ("--replicas 1 --store s1".into(), lab.node_pid("s1").unwrap()),
+            "sealed" | SEALED_WITH_FREE => {
+                ("--replicas 1 --store s1".into(), lab.node_pid("s1").unwrap())
+            }
             rule => (
                 format!(
                     "--replicas 1 --store s1 --protect selective --policy {}",
@@ -91,9 +103,9 @@ impl Fixture<'_> {
             ),
         };
         let hosts = [guest.vm.host(), guest.vm.other_host()];
-        hosts
-            .iter()
-            .for_each(|host| lab.configure(host, &format!("pages_in_tls = {}", mode == UNIFORM)));
+        hosts.iter().for_each(|host| {
+            lab.configure(host, &format!("pages_in_tls = {}", mode.starts_with(UNIFORM)))
+        });
         let pids = [lab.node_pid(hosts[0]).unwrap(), lab.node_pid(hosts[1]).unwrap(), store];
         let mut measure = |phase: &str, work: &dyn Fn() -> f64| {
             let before = pids.map(cpu_seconds);
@@ -106,12 +118,21 @@ impl Fixture<'_> {
         };
         // Make QEMU map every page again, since a migration leaves them unmapped.
         guest.sweep();
+        // No option makes Yagura send free pages. So for those baselines, a process keeps them.
+        let sends_free = mode.ends_with("free pages");
+        match sends_free {
+            true => _ = guest.run(&format!("client keep {}", self.freed)),
+            false => guest.spend(self.freed),
+        }
         guest.warm_up();
         measure("split", &|| guest.migrate(&format!("{keep} {options}"))[0]);
         if run_workload {
             measure("workload", &|| guest.sweep());
         }
-        guest.unsplit();
+        if sends_free {
+            guest.run("kill $(pidof client | tr ' ' '\\n' | sort -n | tail -1)");
+        }
+        guest.make_whole();
     }
 
     fn times(&self, results: &mut Results) {
@@ -122,13 +143,17 @@ impl Fixture<'_> {
             (UNIFORM, "none", stated("2.2", 2.7), stated("2.2", 1.6)),
             ("sealed", UNIFORM, stated("5.1", 0.89), stated("5.1", 0.93)),
             ("sealed", "none", unstated, unstated),
+            ("code", "sealed", unstated, unstated),
+            ("process", "sealed", unstated, unstated),
+            ("range", "sealed", unstated, unstated),
+            ("unchecked", "sealed", unstated, unstated),
             ("code", UNIFORM, unstated, unstated),
             ("process", UNIFORM, stated("5.2.1", 0.89), stated("5.2.2", 0.85)),
             ("range", UNIFORM, unstated, stated("5.2.2", 0.88)),
             ("range", "process", stated("5.2.1", 1.04), unstated),
             ("unchecked", UNIFORM, unstated, unstated),
-            ("selective", UNIFORM, stated("5.2.1", 0.57), stated("5.2.2", 0.81)),
-            ("selective", "sealed", stated("5.2.1", 0.65), stated("5.2.2", 0.87)),
+            ("selective", UNIFORM, unstated, stated("5.2.2", 0.81)),
+            ("selective", "sealed", unstated, stated("5.2.2", 0.87)),
             ("selective", "none", stated("5.2.1", 1.54), stated("5.2.2", 1.28)),
         ] {
             for (phase, experiment, (section, stated)) in
@@ -140,11 +165,25 @@ impl Fixture<'_> {
                 let row = (results.begin(if ours == UNIFORM { Uniform } else { experiment }))
                     .add(format!("{phase}: {ours}, against {baseline}"), MILLIS, &samples)
                     .paper(section, stated);
+                if phase == "split" && baseline == "sealed" {
+                    row.target(RatioAtMost(1.0));
+                }
                 // The slow, emulated part of the time is in both measurements.
                 if phase == "workload" && baseline == "none" {
                     row.mark_emulation_bias();
                 }
             }
+        }
+        for (baseline, stated, target) in
+            [(SEALED_WITH_FREE, 0.65, RatioAtMost(0.65)), (UNIFORM_WITH_FREE, 0.57, Target::None)]
+        {
+            let samples = self.measurements.pairs("selective split", &format!("{baseline} split"));
+            let name = format!("split: selective, against {baseline}");
+            results
+                .begin(Split)
+                .add(name, MILLIS, &samples)
+                .paper("5.2.1", Ratio(stated))
+                .target(target);
         }
     }
 
@@ -183,7 +222,8 @@ impl Fixture<'_> {
             for (mode, used) in
                 levels.map(|used| ("selective", used)).into_iter().chain([(UNIFORM, full)])
             {
-                self.guest.fill(used, full - used);
+                self.guest.fill(used, 0);
+                self.freed = full - used;
                 self.split(mode, "--keep 50%", false);
                 times.push(
                     format!("{mode} {used}"),
@@ -206,7 +246,7 @@ impl Fixture<'_> {
     }
 
     fn classify(&self, args: &Args, results: &mut Results) {
-        let (mut classifier, mut times) = (args.measure("judge"), Measurements::default());
+        let (mut classifier, mut times) = (args.measure("classify"), Measurements::default());
         classifier.arg(self.guest.vm.ram_file()).args(RULES.map(|(name, _)| self.policy(name)));
         (0..args.pick(5, 2)).for_each(|_| times.read("", &classifier.ok()));
         for (kind, stated) in [
@@ -222,12 +262,14 @@ impl Fixture<'_> {
                 "the {kind} policy exempts too few pages: {}",
                 exempt.map_or(0.0, |pages| pages[0])
             );
-            (results.begin(Experiment::Classify).add(
-                format!("judge a page: {kind}"),
-                NANOS,
-                &times.pairs(kind, "seal"),
-            ))
-            .paper("5.3", stated.map(Value));
+            let (name, samples) =
+                (format!("classify a page: {kind}"), times.pairs(kind, "encrypt"));
+            let row = results.begin(Experiment::Classify).add(name, NANOS, &samples);
+            row.paper("5.3", stated.map(Value)).target(if kind == "free" {
+                Target::None
+            } else {
+                RatioAtMost(0.1)
+            });
         }
     }
 }

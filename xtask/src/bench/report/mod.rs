@@ -48,10 +48,11 @@ pub fn write(names: &[&str]) -> Result<PathBuf> {
     Ok(path)
 }
 
-pub fn machine() -> String {
+/// `path` is the PATH on which QEMU is found.
+pub fn machine(path: &str) -> String {
     let cpus = fs::read_to_string("/proc/cpuinfo").unwrap_or_default();
     let model = cpus.lines().find_map(|line| line.strip_prefix("model name")?.split_once(": "));
-    let qemu = Command::new("qemu-system-x86_64").arg("--version").output();
+    let qemu = Command::new("qemu-system-x86_64").env("PATH", path).arg("--version").output();
     let qemu = qemu.map(|output| String::from_utf8_lossy(&output.stdout).into_owned());
     format!(
         "{} cores of {}, {:.0} GiB, Linux {}, QEMU {}",
@@ -72,6 +73,10 @@ fn digits(value: f64) -> String {
 impl Row {
     fn spread([least, most]: [f64; 2]) -> String {
         if least == most { String::new() } else { format!("({}-{})", digits(least), digits(most)) }
+    }
+
+    fn title(&self) -> String {
+        format!("{}{}", self.name, if self.derived { " (derived)" } else { "" })
     }
 
     fn ratio_text(&self) -> String {
@@ -111,7 +116,7 @@ pub fn table(record: &Record) -> String {
         target,
     ]: [&str; 10]| {
         let line = format!(
-            "{name:56} {unit:>4} {ours:>7} {spread:15} {baseline:>8} {baseline_spread:15} {ratio:>7} {added:>8}  {paper:20} {target}"
+            "{name:60} {unit:>4} {ours:>7} {spread:15} {baseline:>8} {baseline_spread:15} {ratio:>7} {added:>8}  {paper:20} {target}"
         );
         let _ = writeln!(text, "{}", line.trim_end());
     };
@@ -119,7 +124,7 @@ pub fn table(record: &Record) -> String {
     line([&title, "", "ours", "", "baseline", "", "ratio", "added", "paper", "target"]);
     for row in &record.rows {
         line([
-            &row.name,
+            &row.title(),
             &row.unit,
             &digits(row.ours),
             &Row::spread(row.range),
@@ -153,16 +158,21 @@ mod tests {
         row.paper("5.3", PaperResult::Ratio(19.0))
             .target(Target::RatioAtMost(1.2))
             .at("curve", "VMs", 1);
-        results.add("two", MILLIS, &[Sample::new(0.0, 0.0)]).at("curve", "VMs", 2);
+        results.add("two", MILLIS, &[Sample::new(0.0, 0.0)]).mark_derived().at("curve", "VMs", 2);
         let [name, command, machine] = ["bpf", "its command", "its machine"].map(String::from);
         let record =
             Record { name, command, machine, seconds: 1, failed: true, rows: results.take() };
         let record = serde_json::from_value(serde_json::to_value(record).unwrap()).unwrap();
 
         let (text, page) = (table(&record), page::render(&[record]));
-        for part in
-            ["19.0x (§5.3)", "not stated", "1.50*", "at most 1.2x: MISSED", EMULATION_CAVEAT]
-        {
+        for part in [
+            "19.0x (§5.3)",
+            "not stated",
+            "1.50*",
+            "two (derived)",
+            "at most 1.2x: MISSED",
+            EMULATION_CAVEAT,
+        ] {
             assert!(text.contains(part) && page.contains(part), "{part}\n{text}\n{page}");
         }
         for part in [

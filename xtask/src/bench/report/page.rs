@@ -31,7 +31,7 @@ pub fn render(records: &[Record]) -> String {
                 h2 { "Targets: " (judged - missed.len()) " of " (judged) " are met" }
                 @if records.iter().any(|record| record.command.contains("--quick")) { p { (QUICK_CAVEAT) } }
                 ul { @for row in missed {
-                    li { (row.name) ": " (digits(row.ours)) " " (row.unit) ", or " (row.ratio_text()) " of the baseline; " (row.verdict()) }
+                    li { (row.title()) ": " (digits(row.ours)) " " (row.unit) ", or " (row.ratio_text()) " of the baseline; " (row.verdict()) }
                 } }
                 @for paper in PAPERS {
                     h2 { (paper.name) }
@@ -89,7 +89,7 @@ fn line(row: &Row) -> Markup {
         |value, range| html! { (digits(value)) " " (row.unit) br; small { (Row::spread(range)) } };
     html! {
         tr.biased[row.emulation_biased] {
-            td { (row.name) br; small { "n = " (row.rounds) } }
+            td { (row.title()) br; small { "n = " (row.rounds) } }
             td { (bars(row)) }
             td { (row.paper_text()) }
             td { (figure(row.baseline, row.baseline_range)) }
