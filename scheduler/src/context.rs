@@ -25,6 +25,8 @@ pub struct ProcessSet {
     /// A process in any of these sets is excluded from this one.
     pub except: SetMask,
     pub totals: Totals,
+    /// The totals at the last decision.
+    decided: Totals,
     /// The totals at the start of each recent quantum, the latest first.
     history: VecDeque<Totals>,
     /// How many of its processes wanted a CPU when they last ran.
@@ -72,6 +74,7 @@ impl PolicyContext {
             selector,
             except,
             totals: Totals::default(),
+            decided: Totals::default(),
             history: VecDeque::new(),
             runnable: 0,
         });
@@ -85,11 +88,30 @@ impl PolicyContext {
             .ok_or("the quantum must be between 1ms and 1s".into())
     }
 
-    pub fn start_quantum(&mut self) {
-        for set in &mut self.sets {
-            set.history.push_front(set.totals);
-            set.history.truncate(self.period);
+    /// Comes before the totals are brought up to date.
+    pub fn start_reading(&mut self) {
+        self.sets.iter_mut().for_each(|set| set.decided = set.totals);
+    }
+
+    /// Spreads what has been read evenly over the quanta since the last decision.
+    pub fn end_reading(&mut self, quanta: u32) {
+        for ProcessSet { totals, decided, history, .. } in &mut self.sets {
+            for quantum in 0..quanta {
+                let between = |then: u64, now: u64| {
+                    then + (now - then) / u64::from(quanta) * u64::from(quantum)
+                };
+                history.push_front(Totals {
+                    used_ns: between(decided.used_ns, totals.used_ns),
+                    waited_ns: between(decided.waited_ns, totals.waited_ns),
+                });
+            }
+            history.truncate(self.period);
         }
+    }
+
+    /// The CPU time that a set has used since the last decision.
+    pub fn newly_used_ns(&self, set: usize) -> u64 {
+        self.sets[set].totals.used_ns - self.sets[set].decided.used_ns
     }
 
     /// What a set has used in the last quanta, of which there must be at least one.

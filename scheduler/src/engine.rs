@@ -17,6 +17,11 @@ const AUTONOMOUS_CYCLE: Duration = Duration::from_millis(500);
 /// How long a process runs after `max_hold`, at least: enough to give up a lock.
 const MIN_RUN_AFTER_MAX_HOLD: Duration = Duration::from_millis(20);
 
+/// For each such time in which nothing has changed, the interval between decisions grows by a quantum.
+const BACKOFF_STEP: Duration = Duration::from_millis(500);
+const MAX_INTERVAL_QUANTA: usize = 4;
+const MAX_INTERVAL: Duration = Duration::from_millis(40);
+
 struct ScheduledVm {
     guest: Box<dyn Guest>,
     accounting: CpuAccounting,
@@ -98,6 +103,8 @@ pub struct Engine {
     known_sets: usize,
     first_tick: Option<Instant>,
     last_tick: Option<Instant>,
+    /// Since when the policy has held the same sets, unless something has changed since the last tick.
+    stable_since: Option<Instant>,
     events: Vec<GuestEvent>,
 }
 
@@ -125,6 +132,21 @@ impl Engine {
 
     pub fn quantum(&self) -> Duration {
         self.policy.quantum()
+    }
+
+    /// How many quanta after the last tick the next one is due. Waking up is most of a tick's cost,
+    /// so that is more than one while decisions are stable.
+    pub fn quanta_to_next_tick(&self) -> u32 {
+        let Some((since, now)) = self.stable_since.zip(self.last_tick) else { return 1 };
+        let limit = self.policy.longest_interval().min(MAX_INTERVAL_QUANTA);
+        let context = self.policy.context();
+        if context.autonomous > 0.0 && context.held != 0 {
+            return 1;
+        }
+        let updates = self.vms.values().filter_map(|scheduled| scheduled.next_update);
+        let longest = updates.map(|at| at - now).fold(MAX_INTERVAL, Duration::min);
+        let backoff = 1 + (now - since).div_duration_f64(BACKOFF_STEP) as usize;
+        backoff.min(longest.div_duration_f64(context.quantum) as usize).min(limit).max(1) as u32
     }
 
     pub fn has(&self, vm: &str) -> bool {
@@ -166,7 +188,7 @@ impl Engine {
             scheduled.accounting.assign_sets(vm, &mut context);
             scheduled.computed_for = None;
         }
-        self.known_sets = context.sets.len();
+        (self.known_sets, self.stable_since) = (context.sets.len(), None);
     }
 
     /// Manually holds or releases the processes that match now, from the next quantum on. Returns them.
@@ -216,9 +238,10 @@ impl Engine {
 
     /// A policy that fails is dropped, and its holds are released.
     pub fn tick(&mut self, now: Instant) -> Result<(), FileError> {
+        let quanta = self.quanta_to_next_tick();
         let elapsed = self.last_tick.replace(now).map_or(Duration::ZERO, |last| now - last);
         let (mut context, decay) = (self.policy.context(), CpuAccounting::decay(elapsed));
-        context.start_quantum();
+        context.start_reading();
         for scheduled in self.vms.values_mut() {
             // The events of a VM that has not run can wait.
             let has_run = scheduled.accounting.record_host_time(
@@ -231,6 +254,10 @@ impl Engine {
                 scheduled.read_events(now, needs_all, &mut self.events, &mut context);
             }
         }
+        let held_before = context.held;
+        // A manual hold can bring a tick forward.
+        let passed = elapsed.div_duration_f64(context.quantum).round() as u32;
+        context.end_reading(passed.clamp(1, quanta));
         drop(context);
 
         let decided = self.policy.decide(elapsed).inspect_err(|_| self.apply(None, false));
@@ -238,6 +265,7 @@ impl Engine {
             self.assign_sets();
         }
         let context = self.policy.context();
+        self.stable_since = self.stable_since.filter(|_| context.held == held_before).or(Some(now));
         let cycle = AUTONOMOUS_CYCLE.max(10 * context.quantum).as_nanos();
         let phase =
             ((now - *self.first_tick.get_or_insert(now)).as_nanos() % cycle) as f64 / cycle as f64;

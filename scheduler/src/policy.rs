@@ -49,6 +49,12 @@ impl Policy {
         self.context().quantum
     }
 
+    /// How many quanta may pass between two decisions. A script may count its calls.
+    pub(crate) fn longest_interval(&self) -> usize {
+        let of_rules = self.rules.iter().map(Rule::longest_interval).min().unwrap_or(usize::MAX);
+        if self.script.is_some() { 1 } else { of_rules }
+    }
+
     pub(crate) fn context(&self) -> MutexGuard<'_, PolicyContext> {
         lock(&self.context)
     }

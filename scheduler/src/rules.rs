@@ -51,9 +51,20 @@ pub fn share_window(context: &PolicyContext) -> usize {
 }
 
 impl Rule {
-    /// `elapsed` is how long the last quantum really was.
+    /// How many quanta may pass between two decisions without making the rule react late.
+    pub fn longest_interval(&self) -> usize {
+        match self {
+            Self::Priority { busy: window, .. } | Self::Yield { waiting: window, .. } => {
+                window.quanta / 2
+            }
+            // They make up for what was used in between.
+            Self::Share(_) | Self::Cap { .. } => usize::MAX,
+        }
+    }
+
+    /// `elapsed` is the time since the last decision.
     pub fn decide(&mut self, context: &PolicyContext, elapsed: Duration) -> SetMask {
-        let used = |set| context.recent(set, 1).used_ns as f64;
+        let used = |set| context.newly_used_ns(set) as f64;
         match self {
             Self::Priority { order, busy } => {
                 let mut above = 0;

@@ -49,6 +49,9 @@ struct Host {
     engine: Engine,
     vms: BTreeMap<&'static str, Arc<Mutex<SimulatedGuest>>>,
     now: Instant,
+    /// How many quanta have passed since the last tick, and how many ticks there have been.
+    waited: u32,
+    ticks: u32,
 }
 
 fn parse(name: &str, text: &str) -> Result<Policy, String> {
@@ -74,8 +77,13 @@ fn profile(pid: u32, name: &str) -> ProcessInfo {
 impl Host {
     /// Each VM has one spinner, with pid 9.
     fn new(policy: Policy, spinners: &[(&'static str, &str)]) -> Self {
-        let mut host =
-            Self { engine: Engine::default(), vms: BTreeMap::new(), now: Instant::now() };
+        let mut host = Self {
+            engine: Engine::default(),
+            vms: BTreeMap::new(),
+            now: Instant::now(),
+            waited: 0,
+            ticks: 0,
+        };
         host.engine.apply(Some(policy), false);
         spinners.iter().for_each(|(vm, name)| host.start(vm, profile(9, name)));
         host
@@ -119,7 +127,11 @@ impl Host {
             }
             drop(guests);
             self.now += Duration::from_nanos(QUANTUM);
-            self.engine.tick(self.now).unwrap();
+            self.waited += 1;
+            if self.waited >= self.engine.quanta_to_next_tick() {
+                self.engine.tick(self.now).unwrap();
+                (self.waited, self.ticks) = (0, self.ticks + 1);
+            }
         }
         let take = |guest: &Arc<Mutex<SimulatedGuest>>| -> Vec<u64> {
             let mut guest = guest.lock().unwrap();
@@ -159,6 +171,21 @@ fn an_idle_process_runs_only_when_nothing_else_does() {
         host.make_idle("web");
         assert_eq!(host.run(), [99, 0], "{policy}");
     }
+}
+
+#[test]
+fn stable_decisions_are_made_less_often_unless_the_policy_needs_every_quantum() {
+    let brief = parse("a.toml", "[[idle]]\nprocess = 'indexer'\ndelay = '20ms'").unwrap();
+    for (policy, ticks) in
+        [(example("idle.toml"), 250..400), (example("idle.lua"), 1000..1001), (brief, 1000..1001)]
+    {
+        let mut host = Host::new(policy, &[("files", "indexer"), ("web", "lighttpd")]);
+        assert_eq!(host.run(), [0, 100]);
+        assert!(ticks.contains(&host.ticks), "{}", host.ticks);
+    }
+    let mut host = Host::new(example("share.toml"), &[("mail", "scanner"), ("media", "encoder")]);
+    host.run();
+    assert!(host.ticks > 900, "{}", host.ticks);
 }
 
 #[test]

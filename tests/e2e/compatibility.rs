@@ -1,11 +1,12 @@
 //! Runs each tool in the guest and from the host, against the same activity, and compares their reports.
 //!
 //! Counts and times differ from run to run. What must agree is how the tool ends, its headings, and
-//! which traces of the activity it shows.
+//! which traces of the activity it shows. A tool must show some, unless it is listed as only starting.
 
 use std::collections::BTreeSet;
 use std::fmt::Write;
 use std::fs;
+use std::os::unix::process::ExitStatusExt;
 use std::path::Path;
 use std::process::Command;
 use std::thread::sleep;
@@ -19,7 +20,7 @@ use crate::{YAGURA, new_lab, with_test_tools};
 const ACTIVITY: &str = r#"
     cd /tmp; cp /bin/busybox yg-actor; ln -sf yg-actor ash
     su carol -c "/tmp/ash -c 'cat /etc/yg-missing; /bin/sleep 0.02'"
-    echo data >yg-file; stat yg-file; cat yg-file; sync; rm yg-file
+    echo data >yg-file; stat yg-file; stat -f yg-file; cat yg-file; sync; rm yg-file
     dd if=/dev/vda of=/dev/vda bs=4k count=8 iflag=direct oflag=direct conv=notrunc,fsync
     mkdir -p yg-mount; mount -t tmpfs none yg-mount; umount yg-mount
     nc -l -p 4711 & until echo data | nc 127.0.0.1 4711; do sleep 0.05; done; wait
@@ -39,6 +40,32 @@ const ACTIVITY_MARKERS: &[&str] = &[
     "|*",
 ];
 
+/// For tools that show none of those: texts that one line of the output must all contain.
+const OWN_EVIDENCE: &[(&str, &[&str])] = &[
+    ("capable", &["umount", "CAP_SYS_ADMIN"]),
+    ("capable.bt", &["umount", "CAP_SYS_ADMIN"]),
+    ("exitsnoop", &["umount"]),
+    ("hardirqs", &["virtio"]),
+    ("killsnoop", &["sh", " 10 "]),
+    ("killsnoop.bt", &["sh", " 10 "]),
+    ("ksnoop", &["tcp_sendmsg("]),
+    ("offcputime", &["do_nanosleep"]),
+    ("pidpersec.bt", &["PIDs/sec", "@: "]),
+    ("runqslower", &["sh"]),
+    ("setuids.bt", &["4242"]),
+    ("sigsnoop", &["sh", " 10 "]),
+    ("slabratetop", &["mnt_cache"]),
+    ("softirqs", &["net_rx"]),
+    ("syncsnoop.bt", &["sys_enter_sync"]),
+    ("syscount", &["umount2"]),
+    ("syscount.bt", &["@process[sh]"]),
+    ("vfscount.bt", &["vfs_unlink"]),
+    ("vfsstat.bt", &["vfs_open"]),
+    ("wakeuptime", &["hrtimer_wakeup"]),
+];
+/// The activity causes no event that these report, or none that can be told from any other.
+const ONLY_STARTED: &str = "biolatency.bt biotop drsnoop ext4dist ext4slower fsdist fsslower gethostlatency klockstat llcstat loads.bt naptime.bt numamove oomkill swapin.bt vfsstat writeback.bt";
+
 /// The libbpf tools that need arguments.
 const LIBBPF_ARGUMENTS: &[(&str, &str)] = &[
     ("biotop", "-C"),
@@ -47,8 +74,10 @@ const LIBBPF_ARGUMENTS: &[(&str, &str)] = &[
     ("fsdist", "-t ext4"),
     ("fsslower", "-t ext4"),
     ("funclatency", "/usr/bin/client:probed"),
-    ("ksnoop", "trace udp_sendmsg"),
-    ("slabratetop", "-C"),
+    ("ksnoop", "trace tcp_sendmsg"),
+    ("runqslower", "10"),
+    ("slabratetop", "-C -r 500"),
+    ("syscount", "-T 500"),
     ("tcptop", "-C"),
 ];
 const BPFTOOL: &[&str] = &[
@@ -82,7 +111,7 @@ struct Report {
     succeeded: bool,
     /// The first line of output, without numbers.
     heading: String,
-    markers: BTreeSet<&'static str>,
+    markers: BTreeSet<String>,
 }
 
 struct Comparison<'a> {
@@ -133,7 +162,8 @@ impl<'a> Comparison<'a> {
                 0
             };
         }
-        if is_alive(tool.pid()) {
+        let is_interrupted = is_alive(tool.pid());
+        if is_interrupted {
             self.vm
                 .sh(&format!("for round in 1 2; do ({ACTIVITY}) >/dev/null 2>&1; sleep 0.6; done"))
                 .ok();
@@ -167,16 +197,22 @@ impl<'a> Comparison<'a> {
             }),
             Err(_) => output.contains(marker),
         };
-        let markers = ACTIVITY_MARKERS.iter().copied().filter(is_shown).collect();
-        let succeeded = status.success() || matches!(status.code(), None | Some(130));
+        let has_line =
+            |texts: &[&str]| output.lines().any(|line| texts.iter().all(|it| line.contains(it)));
+        let own =
+            OWN_EVIDENCE.iter().filter(|(tool, texts)| *tool == program(name) && has_line(texts));
+        let own = own.flat_map(|(_, texts)| texts.iter().map(|text| text.trim()));
+        let markers = ACTIVITY_MARKERS.iter().copied().filter(is_shown).chain(own);
+        let markers = markers.map(Into::into).collect();
+        // A shell reports a signal as 128 plus its number.
+        let signal = status.signal().or(status.code().map(|code| code - 128));
+        let succeeded = status.success() || is_interrupted && signal == Some(Signal::INT.as_raw());
         (Report { succeeded, heading, markers }, errors)
     }
 
-    fn record_result(&mut self, name: &str, works: bool, same: Result<String, String>) {
-        let (guest, verdict) = (
-            if works { "works" } else { "fails" },
-            same.as_ref().map_or("**differs**", |_| "the same"),
-        );
+    /// `guest` is how the tool does in the guest.
+    fn record_result(&mut self, name: &str, guest: &str, same: Result<String, String>) {
+        let verdict = same.as_ref().map_or("**differs**", |_| "the same");
         let shown = same.as_deref().unwrap_or_default().replace('|', "\\|");
         writeln!(self.page, "| `{name}` | {guest} | {verdict} | {shown} |").unwrap();
         eprintln!("{name}: {guest}, {verdict} {}", same.as_ref().unwrap_or_else(|how| how));
@@ -193,7 +229,7 @@ impl<'a> Comparison<'a> {
 
     fn compare_as(&mut self, name: &str, in_guest: &str, mut on_host: Command) {
         if selected_tools()
-            .is_some_and(|names| !names.split(',').any(|wanted| name.starts_with(wanted)))
+            .is_some_and(|names| !names.split(',').any(|wanted| program(name) == wanted))
         {
             return;
         }
@@ -209,7 +245,7 @@ impl<'a> Comparison<'a> {
             self.observe(name, on_host.env("PYTHONUNBUFFERED", "1").start(), |tool| {
                 signal(tool.pid(), Signal::INT)
             });
-        let shown = |marker: &&str| {
+        let shown = |marker: &String| {
             if marker.starts_with('|') { "a histogram".into() } else { format!("`{marker}`") }
         };
         let both = match guest_result.succeeded {
@@ -221,7 +257,15 @@ impl<'a> Comparison<'a> {
         } else {
             Err(format!("{host_result:?}\n{errors:.900}\nagainst {guest_result:?}\n{stderr:.900}"))
         };
-        self.record_result(name, guest_result.succeeded, same);
+        let outcome = match (guest_result.succeeded, guest_result.markers.is_empty()) {
+            (false, _) => "fails",
+            (true, true) => "only starts",
+            (true, false) => "works",
+        };
+        if outcome == "only starts" && !ONLY_STARTED.split(' ').any(|tool| tool == program(name)) {
+            self.differences.push(format!("{name}: shows nothing of the activity"));
+        }
+        self.record_result(name, outcome, same);
     }
 
     /// bpftool's output must be identical on both sides.
@@ -256,7 +300,18 @@ impl<'a> Comparison<'a> {
             } else {
                 Err(format!("{first:?}, {} against {}", host_result.0, guest_result.0))
             };
-            self.record_result(&line, guest_result.0, same);
+            let outcome = match (
+                guest_result.0,
+                guest_result
+                    .1
+                    .lines()
+                    .any(|it| !it.is_empty() && !it.ends_with(':') && !it.starts_with("ID ")),
+            ) {
+                (false, _) => "fails",
+                (true, false) => "only starts",
+                (true, true) => "works",
+            };
+            self.record_result(&line, outcome, same);
         }
         self.vm.sh("rm -r /sys/fs/bpf/m /sys/fs/bpf/compared").ok();
     }
@@ -282,6 +337,10 @@ impl<'a> Comparison<'a> {
         assert!(self.differences.is_empty(), "{}", self.differences.join("\n\n"));
         self.page.clone()
     }
+}
+
+fn program(line: &str) -> &str {
+    line.split(' ').next().unwrap()
 }
 
 /// A comma-separated list of tools, for a quick run. Only their rows of the page are rewritten.
@@ -397,7 +456,11 @@ fn every_tool_reports_the_same_from_host_and_guest() {
                 .filter(|name| !["bpftool", "yagura"].contains(&&**name))
         };
         let renewed = |old| {
-            page.lines().find(|new| tool(new).is_some() && tool(new) == tool(old)).unwrap_or(old)
+            let is_same = |new: &&str| match tool(old) {
+                None => new.split(" | ").next() == old.split(" | ").next(),
+                name => tool(new) == name,
+            };
+            page.lines().find(is_same).unwrap_or(old)
         };
         let before = fs::read_to_string(&file).unwrap();
         page = before.lines().map(|old| format!("{}\n", renewed(old))).collect();

@@ -83,6 +83,39 @@ fn busy_guest_migrates_both_ways_whole_and_split() {
     verify_workload(&vm);
 }
 
+/// How much of its RAM file QEMU maps as huge pages.
+fn huge_bytes(vm: &Guest) -> u64 {
+    let counts = std::fs::read_to_string(format!("/proc/{}/smaps_rollup", vm.qemu_pid())).unwrap();
+    let line = counts.lines().find_map(|line| line.strip_prefix("ShmemPmdMapped:")).unwrap();
+    line.trim_end_matches("kB").trim().parse::<u64>().unwrap() << 10
+}
+
+#[test]
+fn guest_runs_on_huge_pages_until_they_must_be_split_for_eviction() {
+    let lab = new_lab();
+    let vm = lab.up("web", &with_test_tools("--link serial"));
+    vm.sh("client keep 200 /tmp/sweep").ok();
+    // Checks and changes each page.
+    let sweep = || vm.sh("timeout 200 cat /tmp/sweep").ok().trim().parse::<f64>().unwrap();
+    assert!(huge_bytes(&vm) > 200 * MIB);
+    // Its monitor maps some of them too.
+    vm.yagura("watch start web").ok();
+    vm.migrate("--keep 400M");
+    sweep();
+    assert!(huge_bytes(&vm) > 150 * MIB && paging_counter(&vm, "page_outs") == 0);
+
+    lab.kill("b");
+    lab.yagura("lab start b").ok();
+    vm.yagura("keep web 96M").ok();
+    sweep();
+    wait_for_page_ins(&vm, 0);
+    assert!(paging_counter(&vm, "page_ins") > 25_000 && huge_bytes(&vm) < 50 * MIB);
+
+    vm.yagura("unsplit web").ok();
+    sweep();
+    assert!(huge_bytes(&vm) > 150 * MIB);
+}
+
 #[test]
 fn tools_work_on_a_split_guest_and_migration_leaves_remote_pages_in_the_store() {
     let lab = new_lab();

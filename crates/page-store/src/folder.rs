@@ -248,6 +248,40 @@ mod tests {
     }
 
     #[test]
+    fn concurrent_puts_of_any_size_survive_a_restart_and_take_little_more_than_their_room() {
+        let dir = tempfile::tempdir_in("/dev/shm").unwrap();
+        let (open, sizes) =
+            (|| Folder::open(dir.path(), 1 << 30).unwrap(), [512, 490, 1024, 3, 64, 300]);
+        let keys = |version: usize| {
+            let pages = 0..sizes[version % sizes.len()];
+            Vec::from_iter(pages.map(|page| Key { page, version: version as u64 }))
+        };
+        let contents = |keys: &[Key]| {
+            let page = |key: &Key| (key.page << 16 | key.version).to_le_bytes().repeat(PAGE / 8);
+            keys.iter().flat_map(page).collect::<Vec<_>>()
+        };
+        let store = open();
+        store.reserve("a", 64 * SEGMENT).unwrap();
+        std::thread::scope(|scope| {
+            for keys in (0..24).map(keys) {
+                let store = &store;
+                scope.spawn(move || store.put("a", &keys, &contents(&keys)).unwrap());
+            }
+        });
+        let allocated = || dir.path().join("a.pages").metadata().unwrap().blocks() / 8;
+        assert!(allocated() <= store.pages() as u64 + 4 * SEGMENT, "{}", allocated());
+        drop(store);
+        let store = open();
+        for keys in (0..24).map(keys) {
+            let mut read = vec![0; keys.len() * PAGE];
+            store.get("a", &keys, &mut read).unwrap();
+            assert!(read == contents(&keys));
+        }
+        store.purge("a", 0..=24).unwrap();
+        assert!(allocated() <= SEGMENT, "{}", allocated());
+    }
+
+    #[test]
     fn saved_pages_come_back_after_a_reboot_and_never_replace_newer_ones() {
         let dir = tempfile::tempdir().unwrap();
         let (path, saved) = (dir.path().join("pages"), dir.path().join("saved"));

@@ -51,9 +51,9 @@ papers! {
 
     "SEmigrate", "複数ホストにまたがる VM のメモリデータ保護の最適化手法" {
         Uniform: "figures 2 and 3", "What uniform protection costs",
-            "The paper's baseline against no protection: TLS on every hop, and a store that re-encrypts each page. Ours leaves free pages out even then, which makes it faster than the paper's.";
+            "The paper's baseline against no protection: TLS on every hop, and a store that re-encrypts each page. Ours leaves free pages out even then, unless a row says that it is with them.";
         Split: "figures 8, 12 and 14", "Time for a split migration",
-            "Half of what is in use goes to a store. The baseline is uniform protection, unless the row names another.";
+            "Half of what is in use goes to a store. The paper's baselines also encrypt and send free pages. For those rows, a guest process keeps the pages that are otherwise freed.";
         SplitCpu: "figures 9 and 13", "CPU use of each host during it",
             "Each daemon's share of a core, against uniform protection. A migration that does the same work faster shows a larger share.";
         InUse: "figure 15", "Time against memory in use",
@@ -71,11 +71,11 @@ papers! {
 
     "Monarch Scheduler 2.0", "実用性を考慮した仮想マシン間プロセススケジューラ" {
         WalkProcesses: "figure 4", "A walk against the number of processes",
-            "The baseline is drgn with debug symbols, on a copy of the same RAM. Both run on the host.";
+            "Ours is all that `yagura ps` reads. The baseline is drgn with debug symbols, which reads only each PID, state and name from a copy of the same RAM. Both run on the host, and are scaled to the same number of processes.";
         WalkVms: "figure 5", "A walk against the number of VMs",
             "The VMs have about 300 processes in total, and times are scaled to exactly 300. The baseline is one VM.";
         Quantum: "figure 7", "A web server's cost against the quantum",
-            "lighttpd's throughput under a policy that holds nothing, against no policy. The daemon shares the guests' core.";
+            "lighttpd under a policy that holds nothing, against no policy. The daemon shares the guests' core.";
         Interval: "section 5.3", "Accuracy of the interval",
             "A quantum of 10 ms, against a thread that sleeps for 10 ms at a time.";
         Charge: "figure 8", "Accuracy of CPU time",
@@ -83,17 +83,15 @@ papers! {
         Stop: "figure 9", "Time to stop a process",
             "From the start of the quantum that decides it, until the process last runs or first runs again. The baseline is one quantum. Section 5.5 gives no such time, but that 93% of tries stop a process that does I/O within a second.";
         Idle: "figure 10", "Idle-time scheduling",
-            "lighttpd in one VM and an indexer in another share one core. Throughput is against that with the indexer stopped.";
+            "lighttpd in one VM and an indexer in another share one core. The baseline is the indexer stopped. Rows with caps or weights have no policy, and use the host's cgroups in place of Xen's credit scheduler.";
         Priority: "figure 11", "Priority and shares",
             "Encoders in one VM and an indexer in another share one core. The baseline is no policy.";
         Hybrid: "figures 13 to 15", "Hybrid scheduling",
-            "The policy holds nothing for a share of the time. The baseline is the step before, or for throughput the indexer stopped.";
+            "The policy holds nothing for a share of the time. The baseline is 100%, or for lighttpd the indexer stopped.";
     } [
         ("Figure 6, and the other figures' bars for the first Monarch Scheduler", "It is a process in Xen's domain 0, and works only there."),
         ("Figure 7's quantum of 0.1 ms, and its 36 processes", "Our shortest quantum is 1 ms, and two guests' kernels alone have more threads."),
-        ("Response times", "With ten clients that each wait for their answer, the mean is ten divided by the throughput."),
         ("Figure 15's sweep of hybrid shares", "Only its point at 50% is run, for which the paper gives a number. The sweep is of the idle-time policy."),
-        ("Xen's caps and weights as baselines", "They belong to its credit scheduler."),
         ("Figure 12, and all else on Windows guests", "Yagura has no back end for Windows."),
     ];
 
@@ -107,10 +105,10 @@ papers! {
     "Yagura's own", "" {
         Hooks: "", "Other overheads of a tool", "Calls that stay on the host, waking the proxy, and a tool that is idle.";
         AgainstQemu: "", "A split against QEMU's own migration",
-            "Ours is the wall time of the command. QEMU's runs until a copy that was already waiting resumes, and the best of its settings counts. Half of the guest is kept, and the rest stored with one replica, unless the row says otherwise.";
+            "Ours is the wall time of the command, with --keep 50% and every other option at its default, which is encryption and two replicas. QEMU has private huge pages at both ends, and its time runs until a copy that was already waiting resumes. Each row names the best of its settings, which counts.";
         DefaultDomain: "", "A default domain against virsh migrate",
             "The domain has private RAM on both hosts. Both times are the wall time of the command, but in a row for the job time, the baseline is the time that libvirt reports, without stopping the source's QEMU. QEMU uses TLS with x509 certificates, and the best of its settings counts. Bytes are counted on the network interface.";
-        Large: "", "A large guest", "As above, with half of what is in use going to a store, with one replica.";
+        Large: "", "A large guest", "As above, with half of what is in use going to stores.";
         SlowLink: "", "A slow network", "The same, with all traffic through one kernel token bucket filter.";
         Faults: "", "A page fault", "Faults in a real QEMU are caused from the host, so no emulation is in them. Post-copy is with or without its channel for faults. Its background copy is either throttled, which in QEMU 7.2 holds up faults too, or competes with them as it does by default. Yagura has no background copy.";
         WorkingSet: "", "A split guest's throughput", "Its working set is scattered over its memory, skewed, and fits --keep. The baseline is the same guest, whole.";
@@ -118,9 +116,9 @@ papers! {
         Hosts: "", "Real hosts", "The operator's VM, migrated back and forth. The baseline is no protection.";
         Introspect: "", "A first look at a guest", "From the start of the process, with nothing cached.";
         Pass: "", "A watch's pass over a kernel", "At each level of isolation.";
-        Loop: "", "The scheduler's loop", "Its share of a core, against a thread that only wakes as often.";
+        Loop: "", "The scheduler's loop", "Its share of a core, against a thread that only wakes once a quantum.";
         Fleet: "", "Cost per VM, with many VMs", "The daemon and its monitors, under a watch, a policy and a ps each second.";
         SharedRam: "", "Shared against anonymous RAM",
-            "A guest on a RAM file against one on QEMU's default, private memory with huge pages. Emulation hides the cost of small pages, so the same work is also done on the host.";
+            "A guest on a RAM file against one on QEMU's default, private memory with huge pages. Emulation hides the cost of page faults, so the same work is also done on the host.";
     } [];
 }

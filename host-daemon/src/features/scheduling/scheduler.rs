@@ -76,38 +76,47 @@ impl Loop {
     fn run(mut self, tasks: &mpsc::Receiver<Task>, active: &watch::Sender<bool>, file: &Path) {
         // Raise the priority so that busy vCPUs do not delay the loop. This only works for root.
         let _ = rustix::process::setpriority_process(Some(rustix::thread::gettid()), -20);
-        let (mut next, mut was_active) = (Instant::now(), false);
+        // When the last tick was due, so that delays do not add up.
+        let (mut last, mut was_active) = (None::<Instant>, false);
+        // A task can shorten the interval, which does not make the next tick late.
+        let mut has_timed_out = false;
         loop {
             let now = Instant::now();
             let is_active =
                 self.engine.is_active() || self.wanted_until.is_some_and(|until| now < until);
             if is_active != std::mem::replace(&mut was_active, is_active) {
                 active.send_replace(is_active);
-                next = now;
+                last = None;
             }
+            let next = |engine: &Engine, last: Option<Instant>| {
+                last.map_or(now, |last| last + engine.quantum() * engine.quanta_to_next_tick())
+            };
+            let due = next(&self.engine, last);
             if !is_active {
                 self.engine.clear();
-            } else if now >= next {
+            } else if now >= due {
+                let is_late = due + self.engine.quantum() <= now;
                 self.tick(now, file);
-                next += self.engine.quantum();
-                if next <= now {
-                    (next, self.late_quanta) = (now + self.engine.quantum(), self.late_quanta + 1);
-                }
+                last = Some(if is_late { now } else { due });
+                self.late_quanta += u64::from(is_late && has_timed_out);
             }
             match tasks.recv_timeout(if is_active {
-                next.saturating_duration_since(Instant::now())
+                next(&self.engine, last).saturating_duration_since(Instant::now())
             } else {
                 Duration::MAX
             }) {
-                Ok(task) => task(&mut self),
-                Err(mpsc::RecvTimeoutError::Timeout) => {}
+                Ok(task) => {
+                    task(&mut self);
+                    has_timed_out = false;
+                }
+                Err(mpsc::RecvTimeoutError::Timeout) => has_timed_out = true,
                 Err(mpsc::RecvTimeoutError::Disconnected) => return,
             }
         }
     }
 
     pub fn tick(&mut self, now: Instant, file: &Path) {
-        self.quanta += 1;
+        self.quanta += u64::from(self.engine.quanta_to_next_tick());
         if let Err(error) = self.engine.tick(now) {
             let failure = yagura_wire::text::printable(&error.to_string());
             tracing::error!(

@@ -1,5 +1,6 @@
 //! A real pager over this process's own mapping. It takes the right to use userfaultfd.
 
+mod huge;
 mod replicas;
 mod resize;
 

@@ -7,7 +7,7 @@ use std::time::{Duration, Instant};
 use serde_json::Value;
 use yagura_testkit::Run;
 
-use super::{Fixture, IDLE, SECOND, WorkCounter, rates};
+use super::{EVERY_QUANTUM, Fixture, SECOND, WorkCounter, rates};
 use crate::bench::measurements::timed;
 use crate::bench::papers::Experiment::{Charge, Interval, Stop};
 use crate::bench::results::{MILLIS, PERCENT, PaperResult, Sample, Target};
@@ -102,7 +102,7 @@ impl Fixture<'_> {
     }
 
     pub fn interval(&mut self) {
-        self.apply("idle.toml", IDLE);
+        self.apply("interval.lua", EVERY_QUANTUM);
         let (rounds, length) = self.args.pick((3, 4), (1, 2));
         for (name, spinners) in [("interval, idle host", 0), ("interval, busy host", 2)] {
             let round = |_| {

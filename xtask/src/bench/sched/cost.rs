@@ -6,11 +6,10 @@ use std::time::{Duration, Instant};
 use rustix::time::{ClockId, clock_gettime};
 use yagura_testkit::Run;
 
-use super::{Fixture, IDLE, SECOND, pin, rates};
+use super::{EVERY_QUANTUM, Fixture, IDLE, SECOND, SHARE, pin, rates};
 use crate::bench::introspect::add_processes;
-use crate::bench::measurements::Measurements;
 use crate::bench::papers::Experiment::{Loop, Quantum};
-use crate::bench::results::{PERCENT, PaperResult, Sample, Target};
+use crate::bench::results::{PERCENT, Sample, Target};
 
 const QUANTA_MS: [u32; 3] = [1, 10, 100];
 
@@ -23,7 +22,8 @@ fn bare_loop() -> f64 {
 
 impl Fixture<'_> {
     pub fn costs(&mut self) {
-        for (count, most, stated) in [(500, 0.3, 0.3), (2000, 1.0, 1.5)] {
+        for (count, most, stated) in [(500, 0.3, ("5.2", 0.3, 0.3)), (2000, 1.0, ("5.2", 1.5, 1.3))]
+        {
             add_processes(&self.web, count, 0);
             self.loop_cost(count, most);
             self.signal_spinners("STOP");
@@ -37,50 +37,44 @@ impl Fixture<'_> {
         self.batch.sh(&format!("killall -{signal} indexer")).ok();
     }
 
-    /// Against a thread that only wakes as often. Both guests run, so both are read in each quantum.
+    /// Against a thread that only wakes once a quantum. Both guests run, so both are read each time.
     fn loop_cost(&mut self, count: u32, most: f64) {
-        self.apply("idle.toml", IDLE);
-        sleep(SECOND);
-        let (rounds, length) = self.args.pick((3, 5), (1, 2));
-        let round = |_| {
-            Sample::new(
-                rates(length * SECOND, || [self.count("loop_cpu_ns") / 1e9])[0],
-                bare_loop(),
-            )
-        };
-        let samples: Vec<_> = (0..rounds).map(round).collect();
-        self.clear();
-        self.row(Loop, &format!("the loop at {count} processes"), PERCENT, &samples)
-            .target(Target::OursBelow(most));
+        for (name, policy, target) in
+            [("stable", IDLE, Target::OursBelow(most)), ("changing", SHARE, Target::None)]
+        {
+            self.apply("cost.toml", policy);
+            sleep(2 * SECOND);
+            let (rounds, length) = self.args.pick((3, 5), (1, 2));
+            let round = |_| {
+                let [ours] = rates(length * SECOND, || [self.count("loop_cpu_ns") / 1e9]);
+                Sample::new(ours, bare_loop())
+            };
+            let samples: Vec<_> = (0..rounds).map(round).collect();
+            self.clear();
+            let name = format!("the loop at {count} processes, {name} decisions");
+            self.row(Loop, &name, PERCENT, &samples).target(target);
+        }
     }
 
-    /// `stated` is the paper's throughput loss at a quantum of 10 ms, in percent.
-    fn web_cost(&mut self, count: u32, stated: f64) {
-        let (daemon, mut shares) = (self.lab.node_pid("a").unwrap(), Measurements::default());
+    /// `stated` is the paper's loss at a quantum of 10 ms, in throughput and in response time.
+    fn web_cost(&mut self, count: u32, stated: (&str, f64, f64)) {
+        let (daemon, mut pairs) = (self.lab.node_pid("a").unwrap(), QUANTA_MS.map(|_| Vec::new()));
         pin(daemon, self.cores[1]);
-        let mut before = self.server.throughput(SECOND);
-        for quantum in (0..self.args.pick(7, 1)).flat_map(|_| QUANTA_MS) {
-            self.apply(
-                "quantum.toml",
-                &format!("quantum = '{quantum}ms'\n[[idle]]\nprocess = 'nothing'"),
-            );
-            let ours = self.server.throughput(SECOND);
-            self.clear();
-            let after = self.server.throughput(SECOND);
-            shares.push(quantum, ours / std::mem::replace(&mut before, after).midpoint(after));
-            shares.push("none", 1.0);
+        let mut before = self.server.load(SECOND);
+        for _ in 0..self.args.pick(7, 1) {
+            for (quantum, pairs) in QUANTA_MS.into_iter().zip(&mut pairs) {
+                // A script, since the loop then wakes in every quantum, as in the paper.
+                self.apply("quantum.lua", &format!("set_quantum({quantum}); {EVERY_QUANTUM}"));
+                let ours = self.server.load(SECOND);
+                self.clear();
+                let after = self.server.load(SECOND);
+                pairs.push([ours, std::mem::replace(&mut before, after).midpoint(after)]);
+            }
         }
         pin(daemon, self.cores[0]);
-        for quantum in QUANTA_MS {
-            let samples = shares.pairs(&quantum.to_string(), "none");
-            (self.row(
-                Quantum,
-                &format!("lighttpd's throughput, {count} processes, {quantum} ms"),
-                PERCENT,
-                &samples,
-            ))
-            .paper("5.2", (quantum == 10).then_some(PaperResult::Value(100.0 - stated)))
-            .at(
+        for (quantum, pairs) in QUANTA_MS.into_iter().zip(pairs) {
+            let name = format!("{count} processes, {quantum} ms");
+            self.web_rows(Quantum, &name, &pairs, (quantum == 10).then_some(stated)).at(
                 &format!("Throughput, with {count} processes"),
                 "quantum in ms",
                 quantum,

@@ -1,6 +1,7 @@
 //! The scheduler, with two QEMUs on one core and everything else on another.
 
 mod accuracy;
+mod cgroup;
 mod cost;
 mod counter;
 mod policies;
@@ -16,13 +17,17 @@ use serde_json::Value;
 use yagura_testkit::{Guest, Lab, Run, build_client, eventually};
 
 use self::counter::WorkCounter;
-use self::web::Web;
+use self::web::{Load, Web};
 use super::Args;
 use super::papers::Experiment;
-use super::results::{Results, Row, Sample, Unit};
+use super::results::{MILLIS, PERCENT, PaperResult, Results, Row, Sample, Unit};
 
 const SECOND: Duration = Duration::from_secs(1);
 const IDLE: &str = "[[idle]]\nprocess = 'indexer'";
+const SHARE: &str = "[[share]]
+groups = [{ vm = 'web', process = 'encoder.*', weight = 8 }, { vm = 'batch', process = 'indexer', weight = 1 }]";
+/// A policy that holds nothing, and for which the loop never backs off.
+const EVERY_QUANTUM: &str = "sched_loop(function() end)";
 
 struct Fixture<'a> {
     args: &'a Args,
@@ -65,6 +70,35 @@ impl Fixture<'_> {
         );
         eprintln!("{}: {:.2} against {:.2}", row.name, row.ours, row.baseline);
         row
+    }
+
+    /// Adds rows for lighttpd's response times and its throughput, and returns the latter. Each pair is
+    /// a measurement and its baseline. `stated` is the paper's section, with the percentages by which
+    /// it has the throughput fall and the response time rise.
+    fn web_rows(
+        &mut self,
+        experiment: Experiment,
+        name: &str,
+        pairs: &[[Load; 2]],
+        stated: Option<(&str, f64, f64)>,
+    ) -> &mut Row {
+        let samples = |of: fn(&Load) -> f64| {
+            Vec::from_iter(pairs.iter().map(|[ours, baseline]| Sample::new(of(ours), of(baseline))))
+        };
+        let section = stated.map_or("", |(section, ..)| section);
+        let title = |what| format!("lighttpd's {what}, {name}");
+        self.row(experiment, &title("mean response"), MILLIS, &samples(|it| it.mean_response))
+            .paper(section, stated.map(|(.., rise)| PaperResult::Ratio(1.0 + rise / 100.0)));
+        self.row(experiment, &title("99th percentile"), MILLIS, &samples(|it| it.slow_response));
+        let share =
+            |[ours, baseline]: &[Load; 2]| Sample::new(ours.throughput / baseline.throughput, 1.0);
+        self.row(
+            experiment,
+            &title("throughput"),
+            PERCENT,
+            &Vec::from_iter(pairs.iter().map(share)),
+        )
+        .paper(section, stated.map(|(_, fall, _)| PaperResult::Value(100.0 - fall)))
     }
 
     fn status(&self) -> Value {
@@ -116,7 +150,7 @@ pub fn run(args: &Args, results: &mut Results) {
         [&web, &batch].into_iter().for_each(|vm| pin(vm.qemu_pid(), theirs));
         results.set_accel_from(&web);
         server.start(&web);
-        server.throughput(3 * SECOND);
+        server.load(3 * SECOND);
         let indexer = WorkCounter::spin(&batch, "indexer");
         let mut fixture = Fixture {
             args,
@@ -133,6 +167,7 @@ pub fn run(args: &Args, results: &mut Results) {
         let in_full = hold_method == "proxy";
         fixture.idle_time();
         if in_full {
+            fixture.idle_time_by_cgroups();
             fixture.hybrid_throughput();
         }
         let encoder = WorkCounter::spin(&fixture.web, "encoder");

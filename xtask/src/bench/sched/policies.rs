@@ -6,14 +6,13 @@ use std::time::Duration;
 
 use yagura_testkit::{Guest, Run};
 
-use super::{Fixture, IDLE, SECOND, WorkCounter, rates};
+use super::cgroup::CpuGroup;
+use super::{Fixture, IDLE, Load, SECOND, SHARE, WorkCounter, rates};
 use crate::bench::measurements::Measurements;
 use crate::bench::papers::Experiment::{Hybrid, Idle, Priority};
 use crate::bench::results::PaperResult::Value;
 use crate::bench::results::{PERCENT, Sample, Target};
 
-const SHARE: &str = "[[share]]
-groups = [{ vm = 'web', process = 'encoder.*', weight = 8 }, { vm = 'batch', process = 'indexer', weight = 1 }]";
 const ORDER: &str = "[[priority]]\norder = [{ process = 'encoder.*' }, { process = 'indexer' }]";
 const AUTONOMOUS: [u32; 5] = [0, 25, 50, 75, 100];
 
@@ -28,40 +27,63 @@ fn vcpu_time(qemu: u32) -> f64 {
 }
 
 impl Fixture<'_> {
-    /// lighttpd's throughput with the indexer stopped.
-    fn alone(&self) -> f64 {
+    /// lighttpd's performance with the indexer stopped.
+    fn alone(&self) -> Load {
         self.batch.sh("killall -STOP indexer").ok();
-        let throughput = self.server.throughput(SECOND);
+        let load = self.server.load(SECOND);
         self.batch.sh("killall -CONT indexer").ok();
-        throughput
+        load
     }
 
     pub fn idle_time(&mut self) {
         // The machine's speed drifts, so these are many and short.
-        let ([mut with, mut without, mut while_idle], qemu) =
-            ([const { Vec::new() }; 3], self.batch.qemu_pid());
-        let mut before = self.alone();
+        let ([mut with, mut without], mut while_idle) = ([const { Vec::new() }; 2], Vec::new());
+        let (mut before, qemu) = (self.alone(), self.batch.qemu_pid());
         for round in 0..self.args.pick(41, 3) {
             self.apply("idle.toml", IDLE);
-            let ours = self.server.throughput(SECOND);
+            let ours = self.server.load(SECOND);
             let share = (round % 8 == 0).then(|| rates(3 * SECOND, || [vcpu_time(qemu)])[0]);
             self.clear();
             let after = self.alone();
-            let baseline = f64::midpoint(std::mem::replace(&mut before, after), after);
-            with.push(Sample::new(ours / baseline, 1.0));
+            with.push([ours, std::mem::replace(&mut before, after).midpoint(after)]);
             if let Some(share) = share {
-                without.push(Sample::new(self.server.throughput(SECOND) / after, 1.0));
+                without.push([self.server.load(SECOND), after]);
                 while_idle.push(Sample::new(share, rates(3 * SECOND, || [vcpu_time(qemu)])[0]));
                 before = self.alone();
             }
         }
-        (self.row(Idle, "lighttpd's throughput, idle policy", PERCENT, &with))
-            .target(Target::RatioAtLeast(0.98))
-            .paper("5.6.1", Value(100.0 - 2.4));
-        self.row(Idle, "lighttpd's throughput, no policy", PERCENT, &without)
-            .paper("5.6.1", Value(100.0 - 24.0));
+        self.web_rows(Idle, "idle policy", &with, Some(("5.6.1", 2.4, 2.5)))
+            .target(Target::RatioAtLeast(0.98));
+        self.web_rows(Idle, "no policy", &without, Some(("5.6.1", 24.0, 32.0)));
         self.row(Idle, "indexer's core once lighttpd rests", PERCENT, &while_idle)
             .target(Target::OursAtLeast(90.0));
+    }
+
+    /// The paper's baselines, and the setting that suits this case best.
+    pub fn idle_time_by_cgroups(&mut self) {
+        type Setting = fn([CpuGroup; 2]) -> [CpuGroup; 2];
+        let settings: [(_, Setting, _); 3] = [
+            ("weights 1:1", |both| both.map(|it| it.weight(100)), Some(("5.6.1", 24.0, 32.0))),
+            ("caps of 50%", |both| both.map(|it| it.cap(50)), Some(("5.6.1", 52.0, 52.0))),
+            ("weights 100:1", |[batch, web]| [batch.weight(100), web.weight(10_000)], None),
+        ];
+        for (name, set, stated) in settings {
+            let (mut pairs, mut while_idle, qemus) = (Vec::new(), Vec::new(), self.qemus());
+            for _ in 0..self.args.pick(5, 1) {
+                let (before, groups) = (self.alone(), set(qemus.map(CpuGroup::new)));
+                let ours = self.server.load(SECOND);
+                while_idle.push(Sample::new(rates(SECOND, || [vcpu_time(qemus[0])])[0], 1.0));
+                drop(groups);
+                pairs.push([ours, before.midpoint(self.alone())]);
+            }
+            self.web_rows(Idle, name, &pairs, stated);
+            self.row(
+                Idle,
+                &format!("indexer's core once lighttpd rests, {name}"),
+                PERCENT,
+                &while_idle,
+            );
+        }
     }
 
     /// The loop iterations of the indexer, and of an encoder.
@@ -118,6 +140,10 @@ impl Fixture<'_> {
             (Measurements::default(), self.args.pick((3, 5), (1, 2)));
         for _ in 0..rounds {
             shares.push("none", self.time_share(SECOND));
+            let [batch, web] = self.qemus().map(CpuGroup::new);
+            let groups = [batch.weight(100), web.weight(800)];
+            shares.push("weights", self.time_share(length * SECOND));
+            drop(groups);
             for (_, name, policy, ..) in policies {
                 self.apply("priority.toml", policy);
                 shares.push(name, self.time_share(length * SECOND));
@@ -125,6 +151,12 @@ impl Fixture<'_> {
             self.clear();
         }
         self.web.sh("killall encoder2 encoder3 encoder4").ok();
+        self.row(
+            Priority,
+            "weights 8:1, against 4 encoders",
+            PERCENT,
+            &shares.pairs("weights", "none"),
+        );
         for (experiment, name, _, section, stated) in policies {
             let baseline = if experiment == Hybrid { policies[0].1 } else { "none" };
             self.row(experiment, name, PERCENT, &shares.pairs(name, baseline))
@@ -137,30 +169,26 @@ impl Fixture<'_> {
     }
 
     pub fn hybrid_throughput(&mut self) {
-        let mut shares = Measurements::default();
+        let mut pairs = AUTONOMOUS.map(|_| Vec::new());
         for _ in 0..self.args.pick(5, 1) {
             let alone = self.alone();
-            for percent in AUTONOMOUS {
+            for (percent, pairs) in AUTONOMOUS.into_iter().zip(&mut pairs) {
                 self.apply_hybrid(percent);
-                shares.push(percent, self.server.throughput(SECOND) / alone);
+                pairs.push([self.server.load(SECOND), alone]);
             }
             self.clear();
-            shares.push("alone", 1.0);
         }
-        for percent in AUTONOMOUS {
-            let samples = shares.pairs(&percent.to_string(), "alone");
-            (self.row(
-                Hybrid,
-                &format!("lighttpd's throughput, {percent}% autonomous"),
-                PERCENT,
-                &samples,
-            ))
-            .paper("5.8", (percent == 50).then_some(Value(100.0 - 9.7)))
-            .at("lighttpd's throughput", "% autonomous", percent);
+        for (percent, pairs) in AUTONOMOUS.into_iter().zip(pairs) {
+            let stated = (percent == 50).then_some(("5.8", 9.7, 8.8));
+            self.web_rows(Hybrid, &format!("{percent}% autonomous"), &pairs, stated).at(
+                "lighttpd's throughput",
+                "% autonomous",
+                percent,
+            );
         }
     }
 
-    /// Compares each `autonomous` percentage with the previous one.
+    /// Compares each `autonomous` percentage with 100%, at which the policy holds nothing.
     pub fn hybrid(&mut self, encoder: &WorkCounter) {
         let (mut parts, (rounds, length)) =
             (Measurements::default(), self.args.pick((3, 2), (1, 1)));
@@ -171,16 +199,8 @@ impl Fixture<'_> {
         }
         self.clear();
         for percent in AUTONOMOUS {
-            let samples =
-                parts.pairs(&percent.to_string(), &percent.saturating_sub(25).to_string());
-            let row = self.row(
-                Hybrid,
-                &format!("indexer's work, {percent}% autonomous"),
-                PERCENT,
-                &samples,
-            );
-            let more = Target::OursAtLeast((10.0 * row.baseline).floor() / 10.0 + 0.1);
-            row.target(if percent == 0 { Target::None } else { more }).at(
+            let name = format!("indexer's work, {percent}% autonomous");
+            self.row(Hybrid, &name, PERCENT, &parts.pairs(&percent.to_string(), "100")).at(
                 "The indexer's part",
                 "% autonomous",
                 percent,

@@ -13,6 +13,26 @@ const PAGE_BYTES: usize = 1024;
 
 type Client = BufReader<TcpStream>;
 
+#[derive(Clone, Copy)]
+pub struct Load {
+    /// Requests per second.
+    pub throughput: f64,
+    /// In seconds: the mean, and the 99th percentile.
+    pub mean_response: f64,
+    pub slow_response: f64,
+}
+
+impl Load {
+    /// For a baseline from before and after a measurement, since the machine's speed drifts.
+    pub fn midpoint(self, other: Self) -> Self {
+        Self {
+            throughput: self.throughput.midpoint(other.throughput),
+            mean_response: self.mean_response.midpoint(other.mean_response),
+            slow_response: self.slow_response.midpoint(other.slow_response),
+        }
+    }
+}
+
 pub struct Web {
     program: PathBuf,
     address: SocketAddr,
@@ -53,22 +73,31 @@ impl Web {
         request_page(&mut client).map(|()| client)
     }
 
-    /// Requests per second, after a short warm-up.
-    pub fn throughput(&self, length: Duration) -> f64 {
+    /// Measures after a short warm-up.
+    pub fn load(&self, length: Duration) -> Load {
         // One after the other, since QEMU's listener has a backlog of one.
         let clients = [(); CLIENTS].map(|()| self.connect().unwrap());
         let start = Instant::now() + Duration::from_millis(250);
-        let count = |mut client| {
-            let times = std::iter::repeat_with(|| {
-                request_page(&mut client).map(|()| Instant::now()).unwrap()
+        let run = |mut client| {
+            let requests = std::iter::repeat_with(|| {
+                let asked = Instant::now();
+                request_page(&mut client).map(|()| (asked, Instant::now())).unwrap()
             });
-            times.take_while(|&time| time < start + length).filter(|&time| time >= start).count()
+            let counted = requests.take_while(|&(_, answered)| answered < start + length);
+            let counted = counted.filter(|&(_, answered)| answered >= start);
+            counted.map(|(asked, answered)| (answered - asked).as_secs_f64()).collect::<Vec<_>>()
         };
-        let total: usize = thread::scope(|scope| {
-            let clients = clients.map(|client| scope.spawn(move || count(client)));
-            clients.into_iter().map(|client| client.join().unwrap()).sum()
+        let mut times: Vec<f64> = thread::scope(|scope| {
+            let clients = clients.map(|client| scope.spawn(move || run(client)));
+            clients.into_iter().flat_map(|client| client.join().unwrap()).collect()
         });
-        total as f64 / length.as_secs_f64()
+        times.sort_by(f64::total_cmp);
+        let count = times.len() as f64;
+        Load {
+            throughput: count / length.as_secs_f64(),
+            mean_response: times.iter().sum::<f64>() / count,
+            slow_response: times[times.len() * 99 / 100],
+        }
     }
 }
 
