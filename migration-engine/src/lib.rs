@@ -129,8 +129,12 @@ pub trait Drain: Send + Sync {
 /// learns to keep them, in each of the many threads that migrations start, so the daemon would keep
 /// growing.
 pub fn return_large_buffers() {
-    // SAFETY: it only sets a parameter of the allocator.
-    unsafe { libc::mallopt(libc::M_MMAP_THRESHOLD, 512 << 10) };
+    // SAFETY: it only sets parameters of the allocator.
+    unsafe {
+        libc::mallopt(libc::M_MMAP_THRESHOLD, 512 << 10);
+        // Smaller buffers stay, or each request to Valkey would fault its own in again.
+        libc::mallopt(libc::M_TRIM_THRESHOLD, 1 << 20);
+    }
 }
 
 trait IoContext<T> {

@@ -13,7 +13,8 @@ use std::time::Duration;
 
 use redis::cluster::{ClusterClient, ClusterConnection, cluster_pipe};
 use redis::{
-    Cmd, Connection, ErrorKind, FromRedisValue, InfoDict, RedisError, RedisResult, Value, cmd,
+    Cmd, Connection, ConnectionLike, ErrorKind, FromRedisValue, InfoDict, RedisError, RedisResult,
+    Value, cmd,
 };
 use yagura_api::channel;
 use yagura_wire::text::printable;
@@ -25,6 +26,7 @@ use crate::{ATTEMPTS, Error, Instance, Key, Machine, PAGE, Result, Store, lock};
 const HASHES: u64 = 64;
 /// This many consecutive pages share a hash, and so a command.
 const RUN: u64 = 64;
+const PUT_PAGES: usize = 64;
 /// The server's memory for one page: the allocator's next size class, and the hash entry.
 const PAGE_COST: u64 = 5 * 1024 + 96;
 
@@ -37,7 +39,8 @@ pub struct Valkey {
 }
 
 enum Link {
-    Single(Box<Connection>),
+    /// With the buffer for its requests.
+    Single(Box<Connection>, Vec<u8>),
     Cluster(Box<ClusterConnection>),
 }
 
@@ -73,8 +76,10 @@ fn field(key: &Key) -> Vec<u8> {
 /// One command for each run of keys that share a hash. `more` adds what goes with each field.
 fn by_hash(verb: &str, space: &str, keys: &[Key], mut more: impl FnMut(&mut Cmd)) -> Vec<Cmd> {
     let command = |run: &[Key]| {
-        let mut command = cmd(verb);
-        command.arg(hash(space, run[0].page / RUN % HASHES));
+        let page_bytes = if verb == "HSET" { PAGE } else { 0 };
+        let mut command =
+            Cmd::with_capacity(2 * run.len() + 2, run.len() * (page_bytes + 16) + 128);
+        command.arg(verb).arg(hash(space, run[0].page / RUN % HASHES));
         run.iter().for_each(|key| more(command.arg(field(key))));
         command
     };
@@ -96,10 +101,14 @@ fn for_each_hash(
 impl Link {
     fn run<T: FromRedisValue>(&mut self, commands: &[Cmd]) -> RedisResult<Vec<T>> {
         match self {
-            Self::Single(link) => commands
-                .iter()
-                .fold(&mut redis::pipe(), |all, one| all.add_command(one.clone()))
-                .query(&mut **link),
+            // A pipeline would copy the pages twice more, into memory that is new each time.
+            Self::Single(link, packed) => {
+                packed.clear();
+                commands.iter().for_each(|command| command.write_packed_command(packed));
+                let answers = link.req_packed_commands(packed, 0, commands.len())?;
+                let parse = |answer: Value| Ok(T::from_redis_value(answer.extract_error()?)?);
+                answers.into_iter().map(parse).collect()
+            }
             Self::Cluster(link) => commands
                 .iter()
                 .fold(&mut cluster_pipe(), |all, one| all.add_command(one.clone()))
@@ -128,7 +137,7 @@ impl Valkey {
     fn connect(&self) -> Result<Link> {
         let mut link = self.open(&self.address)?;
         if !is_cluster(&mut link)? {
-            return Ok(Link::Single(link.into()));
+            return Ok(Link::Single(link.into(), Vec::new()));
         }
         let mut cluster = ClusterClient::builder([self.address.login()?])
             .retries(3)
@@ -184,6 +193,15 @@ impl Valkey {
         Ok(all)
     }
 
+    fn put_part(&self, space: &str, keys: &[Key], data: &[u8]) -> Result<()> {
+        for _ in 0..ATTEMPTS {
+            if self.try_put(space, keys, data)? {
+                return Ok(());
+            }
+        }
+        Err(channel::Error::Damaged.into())
+    }
+
     /// Returns whether the server has the pages as they were sent.
     fn try_put(&self, space: &str, keys: &[Key], data: &[u8]) -> Result<bool> {
         let mut pages = data.chunks_exact(PAGE);
@@ -226,7 +244,7 @@ impl Store for Valkey {
     fn instance(&self) -> Result<Instance> {
         let (host, port) = self.address.host_and_port();
         let masters: Vec<(Option<String>, InfoDict)> = self.with_link(|link| match link {
-            Link::Single(link) => Ok(vec![(None, cmd("INFO").query(&mut **link)?)]),
+            Link::Single(link, _) => Ok(vec![(None, cmd("INFO").query(&mut **link)?)]),
             Link::Cluster(link) => cmd("INFO").query(&mut **link),
         })?;
         let number = |info: &InfoDict, name| {
@@ -278,15 +296,16 @@ impl Store for Valkey {
     }
 
     fn put(&self, space: &str, keys: &[Key], data: &[u8]) -> Result<()> {
-        let mut attempts = (0..ATTEMPTS).map(|_| self.try_put(space, keys, data));
-        match attempts.find(|attempt| !matches!(attempt, Ok(false))) {
-            Some(Ok(_)) => Ok(()),
+        // For larger parts, both sides' allocators fault in new buffers each time.
+        let mut parts = keys.chunks(PUT_PAGES).zip(data.chunks(PUT_PAGES * PAGE));
+        let outcome = match keys {
+            [] => self.put_part(space, keys, data),
+            _ => parts.try_for_each(|(keys, data)| self.put_part(space, keys, data)),
+        };
+        match outcome {
             // Some pages may have been stored, and nothing else would delete them.
-            Some(Err(error @ (Error::Unknown | Error::Full))) => {
-                self.delete(space, keys).and(Err(error))
-            }
-            Some(Err(error)) => Err(error),
-            None => Err(channel::Error::Damaged.into()),
+            Err(error @ (Error::Unknown | Error::Full)) => self.delete(space, keys).and(Err(error)),
+            outcome => outcome,
         }
     }
 

@@ -6,7 +6,7 @@ use yagura_testkit::{Lab, Run, build_client};
 use super::comparison::{Arm, Comparison};
 use super::stock::Mode;
 use super::workload::Workload;
-use super::{GUEST_OVERHEAD_MIB, MigrationGuest, half_of, isolate};
+use super::{MigrationGuest, half_of, isolate, standard_use};
 use crate::bench::Args;
 use crate::bench::measurements::bytes_in;
 use crate::bench::papers::Experiment;
@@ -26,12 +26,6 @@ const fn stock(channels: u32, tls: bool) -> Arm<'static> {
 
 const UNENCRYPTED: &[Arm] = &[stock(2, false), stock(4, false), stock(0, false)];
 const TLS: &[Arm] = &[stock(2, true), stock(4, true), stock(0, true)];
-
-/// Of `touched` MiB of a guest's memory, how many are in use, and how many were used and then freed.
-fn standard_use(touched: u64) -> (u64, u64) {
-    let used = touched * 1066 / 2048;
-    (used, touched - used - GUEST_OVERHEAD_MIB.max(touched * GUEST_OVERHEAD_MIB / 2048))
-}
 
 /// With only the first of QEMU's settings in a quick run.
 fn arms<'a>(args: &Args, ours: &[Arm<'a>], stock: &[&[Arm<'a>]]) -> Vec<Arm<'a>> {
@@ -93,7 +87,9 @@ fn standard(args: &Args, guest: &MigrationGuest, results: &mut Results) {
 fn all_in_use(args: &Args, guest: &MigrationGuest, results: &mut Results) {
     let (used, freed) = standard_use(guest.memory);
     guest.fill(used + freed, 0);
-    let it = compare(args, guest, (0, None), &arms(args, &[SPLIT], &[UNENCRYPTED, TLS]));
+    let ours = [SPLIT, Arm::Ours("one replica", "--keep 50% --replicas 1")];
+    let it = compare(args, guest, (0, None), &arms(args, &ours, &[UNENCRYPTED, TLS]));
+    it.row(results, "all in use, one replica", "one replica: time", UNENCRYPTED);
     it.row(results, "all in use", "split: time", UNENCRYPTED).target(RatioAtMost(1.5));
     it.row(results, "all in use", "split: time", TLS).target(RatioAtMost(0.5));
 }

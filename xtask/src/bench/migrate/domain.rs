@@ -8,7 +8,7 @@ use rustix::process::{Pid, WaitOptions, getpid, set_child_subreaper, waitpid};
 use yagura_testkit::{Image, Lab, Libvirt, Run, Virsh, build_client, eventually, unpack_qemu};
 
 use super::stock::make_certificates;
-use super::{GUEST_OVERHEAD_MIB, warm_up};
+use super::{standard_use, warm_up};
 use crate::bench::Args;
 use crate::bench::measurements::{Measurements, in_turn, timed};
 use crate::bench::papers::Experiment;
@@ -118,8 +118,7 @@ pub fn run(args: &Args, results: &mut Results) {
 
 fn private_ram(args: &Args, bench: &mut Bench, image: &Image, results: &mut Results) {
     let memory = args.memory(2048, 640);
-    let used = memory * 1066 / 2048;
-    let freed = memory - used - GUEST_OVERHEAD_MIB.max(memory * GUEST_OVERHEAD_MIB / 2048);
+    let (used, freed) = standard_use(memory);
     let xml = image.xml("bench", "", "").replace(">320<", &format!(">{memory}<"));
     bench.source().start("bench", &xml);
     bench.source().domain("bench").sh(&format!("client keep {used}"));

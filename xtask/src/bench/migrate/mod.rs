@@ -108,6 +108,12 @@ impl<'a> MigrationGuest<'a> {
     }
 }
 
+/// Of `touched` MiB of a guest's memory, how many are in use, and how many were used and then freed.
+fn standard_use(touched: u64) -> (u64, u64) {
+    let used = touched * 1066 / 2048;
+    (used, touched - used - GUEST_OVERHEAD_MIB.max(touched * GUEST_OVERHEAD_MIB / 2048))
+}
+
 /// The `--keep` option that sends half of the used memory to stores.
 fn half_of(used: u64) -> String {
     format!("--keep {}M", (used + 102) / 2)

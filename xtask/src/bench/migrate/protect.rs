@@ -5,7 +5,7 @@ use std::path::PathBuf;
 
 use yagura_testkit::{Lab, Run, Running, build_client};
 
-use super::{GUEST_OVERHEAD_MIB, MigrationGuest, half_of};
+use super::{GUEST_OVERHEAD_MIB, MigrationGuest, half_of, standard_use};
 use crate::bench::Args;
 use crate::bench::measurements::{Measurements, cpu_seconds, in_turn, timed};
 use crate::bench::papers::Experiment;
@@ -39,8 +39,8 @@ struct Fixture<'a> {
 }
 
 pub fn run(args: &Args, results: &mut Results) {
-    let (lab, memory) = (args.lab(), args.memory(1024, 640));
-    let (client, used) = (build_client(lab.scratch()).program, memory / 2);
+    let (lab, memory) = (args.lab(), args.memory(2048, 640));
+    let (client, (used, freed)) = (build_client(lab.scratch()).program, standard_use(memory));
     let guest = MigrationGuest::boot(&lab, "bench", args, memory);
     results.set_accel_from(&guest.vm);
     let identity = lab.scratch().join("encrypting.pem");
@@ -51,7 +51,7 @@ pub fn run(args: &Args, results: &mut Results) {
         lab: &lab,
         guest,
         encrypting: (store, address),
-        freed: memory - used - GUEST_OVERHEAD_MIB,
+        freed,
         measurements: Measurements::default(),
     };
     for (name, rules) in RULES {
@@ -64,16 +64,16 @@ pub fn run(args: &Args, results: &mut Results) {
     fixture.split("sealed", &half_of(used), true);
     fixture.measurements = Measurements::default();
     let baselines = ["none", UNIFORM, UNIFORM_WITH_FREE, SEALED_WITH_FREE, "sealed"];
-    let (modes, rounds) = ([baselines, RULES.map(|(name, _)| name)].concat(), args.pick(9, 1));
+    let (modes, rounds) = ([baselines, RULES.map(|(name, _)| name)].concat(), args.pick(7, 1));
     for round in 0..rounds {
         eprintln!("measuring: round {} of {rounds}", round + 1);
         for mode in in_turn(round, &modes) {
-            fixture.split(mode, &half_of(used), round < 5 && !mode.ends_with("free pages"));
+            fixture.split(mode, &half_of(used), round < 3 && !mode.ends_with("free pages"));
         }
     }
     fixture.times(results);
     fixture.cpu_use(results);
-    fixture.in_use(args.pick(3, 1), results);
+    fixture.in_use(args.pick(2, 1), results);
 }
 
 impl Fixture<'_> {
@@ -174,16 +174,14 @@ impl Fixture<'_> {
                 }
             }
         }
-        for (baseline, stated, target) in
-            [(SEALED_WITH_FREE, 0.65, RatioAtMost(0.65)), (UNIFORM_WITH_FREE, 0.57, Target::None)]
-        {
+        for (baseline, stated) in [(SEALED_WITH_FREE, 0.65), (UNIFORM_WITH_FREE, 0.57)] {
             let samples = self.measurements.pairs("selective split", &format!("{baseline} split"));
             let name = format!("split: selective, against {baseline}");
             results
                 .begin(Split)
                 .add(name, MILLIS, &samples)
                 .paper("5.2.1", Ratio(stated))
-                .target(target);
+                .target(RatioAtMost(0.65));
         }
     }
 
