@@ -2,6 +2,9 @@
 //!
 //! A guest counts the time that the host took from a vCPU as its process's. So its counts are scaled
 //! by the ratio of the time that the vCPUs really ran recently to the time that the guest reports.
+//!
+//! The guest's counts lag by a tick or so. For a VM that has just become busy, that keeps the ratio
+//! too high for many quanta, so no more is charged than the vCPUs have run.
 
 use std::collections::BTreeMap;
 use std::time::{Duration, Instant};
@@ -11,6 +14,8 @@ use crate::{GuestEvent, HostTime, ProcessInfo};
 
 /// The two clocks are compared over about this long, since each is brought up to date only now and then.
 const DECAY_TIME: Duration = Duration::from_millis(200);
+/// A VM whose vCPUs run for less of the time is idle, and that time is mostly no process's.
+const IDLE_SHARE: f64 = 0.1;
 /// Bounds the walk up the process tree, since the parents that a guest reports can form a cycle.
 const MAX_ANCESTORS: usize = 64;
 
@@ -36,6 +41,8 @@ pub struct CpuAccounting {
     /// Exponentially decaying sums of the time that the vCPUs ran, and of the time that the guest reports.
     real_ns: f64,
     reported_ns: f64,
+    /// The time that the vCPUs have run, and that no process has been charged for yet.
+    uncharged_ns: f64,
 }
 
 impl CpuAccounting {
@@ -65,22 +72,21 @@ impl CpuAccounting {
         }
     }
 
-    /// The factor by which the decaying sums shrink in `elapsed`.
-    pub fn decay(elapsed: Duration) -> f64 {
-        (-elapsed.div_duration_f64(DECAY_TIME)).exp()
-    }
-
     /// Records the host's vCPU times. Returns whether the VM has run since the last call.
     pub fn record_host_time(
         &mut self,
         now: HostTime,
-        decay: f64,
+        elapsed: Duration,
         context: &mut PolicyContext,
     ) -> bool {
         let Some(then) = self.host.replace(now) else { return true };
         let ran = now.running_ns.saturating_sub(then.running_ns);
+        let decay = (-elapsed.div_duration_f64(DECAY_TIME)).exp();
         (self.real_ns, self.reported_ns) =
             (self.real_ns * decay + ran as f64, self.reported_ns * decay);
+        let is_idle = (ran as f64) < IDLE_SHARE * elapsed.as_nanos() as f64;
+        let earlier = self.uncharged_ns * if is_idle { decay } else { 1.0 };
+        self.uncharged_ns = self.real_ns.min(earlier + ran as f64);
         let waited = now.waiting_ns.saturating_sub(then.waiting_ns);
         set_indices(self.covered).for_each(|set| context.sets[set].totals.waited_ns += waited);
         ran > 0
@@ -95,8 +101,11 @@ impl CpuAccounting {
         let reported = |event: &GuestEvent| {
             if let GuestEvent::Ran { ns, .. } = event { *ns as f64 } else { 0.0 }
         };
-        self.reported_ns += events.iter().map(reported).sum::<f64>();
-        let (scale, mut changed) = ((self.real_ns / self.reported_ns).min(1.0), false);
+        let new_ns = events.iter().map(reported).sum::<f64>();
+        self.reported_ns += new_ns;
+        let scale = (self.real_ns / self.reported_ns).min(self.uncharged_ns / new_ns).min(1.0);
+        self.uncharged_ns = (self.uncharged_ns - scale * new_ns).max(0.0);
+        let mut changed = false;
         for event in events.drain(..) {
             changed |= !matches!(event, GuestEvent::Ran { .. });
             match event {

@@ -240,13 +240,13 @@ impl Engine {
     pub fn tick(&mut self, now: Instant) -> Result<(), FileError> {
         let quanta = self.quanta_to_next_tick();
         let elapsed = self.last_tick.replace(now).map_or(Duration::ZERO, |last| now - last);
-        let (mut context, decay) = (self.policy.context(), CpuAccounting::decay(elapsed));
+        let mut context = self.policy.context();
         context.start_reading();
         for scheduled in self.vms.values_mut() {
             // The events of a VM that has not run can wait.
             let has_run = scheduled.accounting.record_host_time(
                 scheduled.guest.host_time(),
-                decay,
+                elapsed,
                 &mut context,
             );
             let needs_all = !scheduled.is_complete && !scheduled.manual_holds.is_empty();

@@ -164,6 +164,28 @@ fn steal_time_is_not_charged() {
 }
 
 #[test]
+fn a_process_that_runs_in_bursts_is_charged_no_more_than_it_ran() {
+    let mut host = Host::new(Policy::default(), &[("a", "x")]);
+    host.engine.tick(host.now).unwrap();
+    for quantum in 0..1000 {
+        // It gets half of a core for ten quanta in fifty, and the guest's counts are one behind.
+        let mut guest = host.vms["a"].lock().unwrap();
+        guest.time.running_ns += if quantum % 50 < 10 { QUANTUM / 2 } else { 1 };
+        let is_reported = (1..=10).contains(&(quantum % 50));
+        guest.events.extend(is_reported.then_some(GuestEvent::Ran {
+            pid: 9,
+            ns: QUANTUM,
+            runnable: true,
+        }));
+        drop(guest);
+        host.now += Duration::from_nanos(QUANTUM);
+        host.engine.tick(host.now).unwrap();
+    }
+    let charged = host.engine.rows(true).next().unwrap().used_ns;
+    assert!(charged.abs_diff(100 * QUANTUM) < 2 * QUANTUM, "{charged}");
+}
+
+#[test]
 fn an_idle_process_runs_only_when_nothing_else_does() {
     for policy in ["idle.toml", "idle.lua"] {
         let mut host = Host::new(example(policy), &[("files", "indexer"), ("web", "lighttpd")]);

@@ -9,7 +9,7 @@ use std::sync::atomic::{AtomicBool, Ordering};
 use std::sync::{Arc, PoisonError, RwLock, RwLockReadGuard, Weak};
 
 use rustix::fs::{FallocateFlags, SeekFrom, fallocate, seek};
-use yagura_huge_pages::{HUGE_PAGE, Splitter, Writer};
+use yagura_huge_pages::{HUGE_PAGE, PAGES_PER_HUGE_PAGE, Splitter, Writer};
 
 use crate::file::{self, file_error, open};
 use crate::pins::Pins;
@@ -182,6 +182,21 @@ impl SharedRam {
 
     pub fn allocated_pages(&self) -> Result<u64, Error> {
         Ok(self.file.metadata().map_err(|error| self.error(error))?.blocks() * 512 / PAGE)
+    }
+
+    /// Whether its file system has the space for all of it. If not, a split VM stalls rather than exceed
+    /// its limit, so that it cannot fill the host at the expense of other VMs.
+    pub fn can_be_filled(&self) -> bool {
+        let growth = self.size.saturating_sub(crate::allocated_bytes(&self.path));
+        crate::free_bytes(&self.path).is_ok_and(|free| free >= growth)
+    }
+
+    /// Turns each aligned 2 MiB that has no hole into a huge page, if it can. It must not be paged.
+    pub fn make_full_ranges_huge(&self) -> Result<(), Error> {
+        self.filled(|run| {
+            let numbers = run.start.div_ceil(PAGES_PER_HUGE_PAGE)..run.end / PAGES_PER_HUGE_PAGE;
+            numbers.for_each(|number| _ = self.make_huge(number * PAGES_PER_HUGE_PAGE));
+        })
     }
 
     /// Without one, no part of a huge page can be punched safely.

@@ -41,6 +41,9 @@ pub struct PageFile {
     pub used: AtomicU64,
     index: RwLock<Index>,
     writer: Writer,
+    /// Write-locked to punch a hole, and read-locked to make a huge page. Some kernels drop all of a
+    /// huge page that appears during a punch.
+    punching: RwLock<()>,
 }
 
 #[derive(Default)]
@@ -151,6 +154,7 @@ impl PageFile {
             reserved: reserved.into(),
             used: (segments as u64).into(),
             index: RwLock::default(),
+            punching: RwLock::default(),
         };
         page_file.release(&mut index, unused)?;
         Ok(Self { index: index.into(), ..page_file })
@@ -181,6 +185,7 @@ impl PageFile {
             let (segment, start) = (first / SLOTS, (first % SLOTS) as u16);
             if index.free[segment].len() + run.len() == SLOTS {
                 let flags = FallocateFlags::PUNCH_HOLE | FallocateFlags::KEEP_SIZE;
+                let _guard = self.punching.write();
                 fallocate(&self.file, flags, label_at(segment * SLOTS), SEGMENT as u64)?;
                 index.free[segment] = Vec::new();
                 index.open.remove(&segment);
@@ -235,6 +240,7 @@ impl PageFile {
         let [start, end] = [segments.start, segments.end].map(|segment| label_at(segment * SLOTS));
         let is_after_vacant = self.index().vacant.contains(&segments.start.wrapping_sub(1));
         let first = if is_after_vacant { start.div_ceil(HUGE_PAGE) } else { start / HUGE_PAGE };
+        let _guard = self.punching.read();
         // Backwards, since the put that has the previous segment is probably making the first.
         for number in (first..end.div_ceil(HUGE_PAGE)).rev() {
             let _ = self.writer.make_huge(number * HUGE_PAGE);

@@ -156,9 +156,10 @@ impl Process {
         let mut command = std::process::Command::new(&qemu.path);
         command.args(launch.args(qemu)).stdout(log.try_clone()?).stderr(log);
         if let Some(number) = launch.inherited_ram.map(|fd| fd.as_raw_fd()) {
-            // SAFETY: `launch` keeps the descriptor open until the child has been started.
             let inherit = move || {
-                Ok(fcntl_setfd(unsafe { BorrowedFd::borrow_raw(number) }, FdFlags::empty())?)
+                // SAFETY: `launch` keeps the descriptor open until the child has been started.
+                let file = unsafe { BorrowedFd::borrow_raw(number) };
+                Ok(fcntl_setfd(file, FdFlags::empty())?)
             };
             // SAFETY: between fork and exec it neither allocates nor locks.
             unsafe { command.pre_exec(inherit) };

@@ -4,7 +4,6 @@
 use std::sync::{Arc, Weak};
 
 use tokio::runtime::Handle;
-use yagura_guest_ram::{allocated_bytes, free_bytes};
 use yagura_migration::{Drain, Error, Result};
 use yagura_vmm::Pinning;
 
@@ -22,18 +21,12 @@ fn failed(error: impl ToString) -> Error {
     Error::Machine(error.to_string())
 }
 
-/// A pager handles [`Error::Pinned`] by letting the VM grow, which needs space for all of its
-/// memory. Without that space, the guest stalls instead, so that it cannot fill the host at the
-/// expense of other VMs.
+/// A pager handles [`Error::Pinned`] by letting the VM grow, which needs space for all of its memory.
 fn pinned(vm: &Machine, why: String) -> Error {
-    let file = match vm.ram.shared() {
-        Ok(file) => file,
-        Err(error) => return error.into(),
-    };
-    let growth = file.size().saturating_sub(allocated_bytes(file.path()));
-    match Error::Pinned(why) {
-        error if free_bytes(file.path()).is_ok_and(|free| free >= growth) => error,
-        error => failed(error),
+    match vm.ram.shared() {
+        Ok(file) if file.can_be_filled() => Error::Pinned(why),
+        Ok(_) => failed(Error::Pinned(why)),
+        Err(error) => error.into(),
     }
 }
 

@@ -27,15 +27,18 @@ impl Shared {
             if let Err(Error::Store(_, yagura_page_store::Error::Full)) = outcome {
                 self.discard_resident_replicas(&mut state);
             }
-            let eviction_error = outcome.err().map(|error| error.to_string());
+            let mut eviction_error = outcome.err().map(|error| error.to_string());
+            state.unsplittable = self.unsplittable(state.unsplit_victims, state.occupied);
+            let is_unsplittable = state.unsplittable.is_some();
+            if is_unsplittable && !self.file.can_be_filled() {
+                eviction_error = state.unsplittable.take();
+            }
             if let (None, Some(error), false) =
                 (&state.eviction_error, &eviction_error, state.stopping)
             {
                 tracing::warn!(ram = %self.file.path().display(), error, "cannot evict pages. See `yagura vm show` and `yagura store list`");
             }
-            let unsplittable = self.unsplittable(state.unsplit_victims, state.occupied);
-            let is_stuck = eviction_error.is_some() || !has_victims || unsplittable.is_some();
-            state.pinned = unsplittable.or(state.pinned.take());
+            let is_stuck = eviction_error.is_some() || !has_victims || is_unsplittable;
             (state.eviction_error, state.evicting) = (eviction_error, false);
             self.settled.notify_all();
             if is_stuck {

@@ -314,6 +314,7 @@ impl State {
         let is_stuck = |since: Instant| since.elapsed() > 5 * DRAIN_TIMEOUT;
         self.eviction_suspended
             || self.pinned.is_some()
+            || self.unsplittable.is_some()
             || self.paused && self.draining.is_some_and(is_stuck)
     }
 

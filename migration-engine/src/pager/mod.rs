@@ -47,8 +47,8 @@ use crate::bitmap::Bitmap;
 use crate::policy::Protect;
 use crate::table::Status;
 use crate::{
-    Drain, HUGE, IoContext, PAGE, PageClassifier, PageEncryptor, PageKeys, Progress, Result,
-    Stores, Table, huge_page_of, lock,
+    Drain, IoContext, PAGE, PageClassifier, PageEncryptor, PageKeys, Progress, Result, Stores,
+    Table, huge_page_of, lock,
 };
 
 /// With less, a guest would do little but wait.
@@ -135,6 +135,8 @@ struct State {
     huge: Bitmap,
     /// How many victims have stayed in huge pages since a page was last evicted.
     unsplit_victims: u64,
+    /// Why no huge page can be split. No fault waits for room.
+    unsplittable: Option<String>,
     ahead: ReadAhead,
     /// How many pages use memory, including those being fetched or evicted.
     occupied: u64,
@@ -152,7 +154,7 @@ struct State {
     replica_stats: Option<ReplicaStats>,
     /// When the drain in progress began.
     draining: Option<Instant>,
-    /// Why no drain can succeed, or no huge page can be split. No fault waits for room.
+    /// Why no drain can succeed. Nothing that may have been written is evicted, and no fault waits for room.
     pinned: Option<String>,
     /// The guest is paused, so only QEMU itself can fault.
     paused: bool,
@@ -286,6 +288,7 @@ impl Pager {
             clock: Clock::new(pages, budget.max_pages, split.random_eviction),
             huge: Bitmap::new(pages),
             unsplit_victims: 0,
+            unsplittable: None,
             ahead: ReadAhead::default(),
             occupied: 0,
             remote: 0,
@@ -392,7 +395,7 @@ impl Pager {
             latency,
             page_outs,
             uploads,
-            pinned: state.pinned.clone(),
+            pinned: state.pinned.clone().or(state.unsplittable.clone()),
             stall,
             stalled_since,
             short_bytes: bytes(under_replicated),
@@ -432,12 +435,6 @@ impl Pager {
             .inspect_err(|_| self.suspend_eviction(false))?;
         shared.file.set_pager(None);
         self.stop();
-        // The guest runs faster on huge pages, and nothing is evicted from them any more.
-        let mut resident = Bitmap::new(shared.table.pages());
-        resident.extend(shared.state().clock.resident());
-        let full =
-            resident.huge_pages().filter(|&first| resident.count_in_huge_page(first) == HUGE);
-        full.for_each(|first| _ = shared.file.make_huge(first));
         Ok(())
     }
 

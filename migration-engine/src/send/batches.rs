@@ -84,6 +84,8 @@ pub struct Batch {
     pub limit: u64,
     /// If set, they make a huge page, provided that it gets this many pages that are not zero.
     pub dense: Option<u64>,
+    /// Whether even those that are in a store already must go to the main host.
+    pub must_fetch: bool,
 }
 
 /// Some of the main host's room is left for pages that turn out to be hot later.
@@ -150,6 +152,7 @@ impl Batches {
     pub fn iter(&self, size: usize) -> impl Iterator<Item = Batch> + Send {
         let (Ranks { had_room, hot, essential, cold, excess }, room) = (&self.sparse, self.room);
         cut(&self.in_huge, size, true, u64::MAX)
+            .map(|batch| Batch { must_fetch: true, ..batch })
             .chain(cut(had_room, size, true, room))
             .chain(cut(hot, size, true, room))
             .chain(cut(essential, size, false, room_for_cold(room)))
@@ -163,7 +166,7 @@ impl Batches {
         among.huge_pages().map(move |first| {
             let pages: Vec<_> = huge_page_of(first).filter(|&page| among.has(page)).collect();
             let hot_pages = pages.iter().copied().filter(|&page| self.hot.has(page)).collect();
-            Batch { pages, hot: false, hot_pages, limit, dense: self.dense }
+            Batch { pages, hot: false, hot_pages, limit, dense: self.dense, must_fetch: false }
         })
     }
 }
@@ -198,6 +201,8 @@ mod tests {
         placement.used = placement.main.clone().or(&placement.huge).count();
         let mut sent = Vec::new();
         for batch in Batches::new(ranks, placement, &known, room, Some(DENSE)).iter(100) {
+            // The source's pager may have evicted any page by now.
+            assert!(batch.must_fetch || !batch.pages.iter().any(|&page| placement.huge.has(page)));
             let (carried, _) = placement.admit(&batch.pages, &batch);
             placement.stored.extend(batch.pages[carried..].iter().copied());
             sent.extend(batch.pages);

@@ -45,6 +45,8 @@ pub struct Shipment<'a> {
     /// The pages that the destination does not believe to be zero.
     pub known: &'a Bitmap,
     pub ranks: Ranks,
+    /// If so, no message about an earlier version of any page may still be on its way.
+    pub makes_huge_pages: bool,
     /// With the VM stopped, the bandwidth is not limited.
     pub is_stopped: bool,
     /// Whether to wait until the pages are in place.
@@ -94,16 +96,11 @@ impl Router {
 
     pub fn send(
         &mut self,
-        Shipment { contents, known, ranks, is_stopped, flushes }: Shipment,
+        Shipment { contents, known, ranks, makes_huge_pages, is_stopped, flushes }: Shipment,
     ) -> Result<()> {
         let is_fast = self.route.bandwidth.is_none_or(|it| it >= MIN_BANDWIDTH_FOR_LARGE_BATCHES);
-        let dense = match (self.room(), contents) {
-            _ if is_stopped || !is_fast => None,
-            (Some(_), _) => Some(DENSE_IF_SPLIT),
-            // The destination's hypervisor allocates its memory itself.
-            (None, Contents::Chunk(_)) => None,
-            (None, _) => Some(DENSE_IF_WHOLE),
-        };
+        let dense = if self.room().is_some() { DENSE_IF_SPLIT } else { DENSE_IF_WHOLE };
+        let dense = (makes_huge_pages && is_fast).then_some(dense);
         let (count, room) = (ranks.count(), self.room().unwrap_or(u64::MAX));
         let batches = Batches::new(ranks, &lock(&self.placement), known, room, dense);
         // Several batches for each stream, so that the destination works while the source does.

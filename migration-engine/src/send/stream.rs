@@ -96,7 +96,8 @@ impl Stream {
         let (mut pages, hot_pages) = (take(&mut batch.pages), take(&mut batch.hot_pages));
         let mut message = Pages { hot: batch.hot, hot_pages, ..Pages::default() };
         let mut copies = Vec::new();
-        let found = round.contents.read(&pages, &mut self.buffer, round.stores.is_none())?;
+        let must_fetch = batch.must_fetch || round.stores.is_none();
+        let found = round.contents.read(&pages, &mut self.buffer, must_fetch)?;
         let (all, mut found) = (pages.len() as u64, found.into_iter());
         retain(&mut pages, &mut self.buffer, |page, data| {
             match found.next().unwrap_or(PageLocation::Contents(None)) {

@@ -285,7 +285,16 @@ impl StreamSender {
                 .update(|job| job.bytes_left = job.bytes_left.saturating_sub(bytes(free.count())));
         }
         let (contents, is_stopped) = (Contents::Chunk(chunk), chunk.is_stopped);
-        self.router.send(Shipment { contents, known: &known, ranks, is_stopped, flushes: false })
+        // For a whole VM, the destination's hypervisor allocates the memory itself.
+        let makes_huge_pages = self.passes == 0 && !is_stopped && self.router.room().is_some();
+        self.router.send(Shipment {
+            contents,
+            known: &known,
+            ranks,
+            makes_huge_pages,
+            is_stopped,
+            flushes: false,
+        })
     }
 
     /// Sends pages that the stream has passed, and returns once all pages are in place.
@@ -295,6 +304,13 @@ impl StreamSender {
             (self.withdraw(pages.pages()), self.router.route.ram.clone());
         let (contents, cold) = (Contents::Memory(ram.backing()), pages.clone().without(&had_room));
         let ranks = Ranks { had_room, cold, ..Ranks::empty(pages) };
-        self.router.send(Shipment { contents, known: &known, ranks, is_stopped, flushes: true })
+        self.router.send(Shipment {
+            contents,
+            known: &known,
+            ranks,
+            makes_huge_pages: false,
+            is_stopped,
+            flushes: true,
+        })
     }
 }

@@ -254,6 +254,7 @@ impl Sender {
             contents,
             known: &known,
             ranks,
+            makes_huge_pages: !is_stopped,
             is_stopped,
             flushes: true,
         });

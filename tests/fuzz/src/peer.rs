@@ -83,7 +83,7 @@ pub fn peer(bytes: &[u8]) {
             let (path, len) = (dir.path().join("ram"), 64 * PAGE as u64);
             create_file(&path, len).unwrap();
             let sink = Sink::File { file: SharedRam::open(&path).unwrap(), pager: None };
-            let receiver = Receiver::new(PageKeys::new(&Secret([1; 32]), "a"), 1, sink);
+            let receiver = Receiver::new(PageKeys::new(&Secret([1; 32]), "a"), 1, sink).unwrap();
             send_messages(
                 input,
                 |channel| receiver.serve(channel),

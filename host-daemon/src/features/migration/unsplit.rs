@@ -46,5 +46,8 @@ pub fn unsplit(host: &Migrations, vm: &Vm, progress: &Progress) -> Result<(), Er
     Table::destroy(&split_marker(&record.ram_file));
     progress.update(|job| job.main_bytes = yagura_guest_ram::allocated_bytes(&record.ram_file));
     let mapping = vm.ram_mapping()?;
-    mapping.close_userfaultfds().and_then(|()| mapping.allow_sharing(true)).about(vm.name())
+    mapping.close_userfaultfds().and_then(|()| mapping.allow_sharing(true)).about(vm.name())?;
+    // Only now, since a pager that came back after a crash would not know of them.
+    progress.phase("making huge pages");
+    vm.ram.shared().and_then(|file| file.make_full_ranges_huge()).about(vm.name())
 }

@@ -8,7 +8,7 @@ use rustix::pipe::{SpliceFlags, splice};
 use yagura_api::peer::Pages;
 
 use super::*;
-use crate::PageMeta;
+use crate::{HUGE, PageMeta};
 
 /// Receives every page as part of a huge page, with each of its words set to `word`.
 fn arrive(word: u64) -> (Guest, Arc<Pager>) {
