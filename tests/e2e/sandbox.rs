@@ -64,7 +64,9 @@ fn check_every_event_is_received_or_counted_as_lost(vm: &Guest, mode: Mode) {
     let mut trace = vm.yagura(&format!("trace web open {copy}"));
     let mut trace = trace.stdout(Stdio::piped()).stderr(Stdio::piped()).spawn().unwrap();
     trace.stdout.as_mut().unwrap().read_exact(&mut [0]).unwrap();
-    vm.sh("exec client opens 30000").ok();
+    // The command does not end yet, since any file that the lab's agent opened then would be lost too.
+    let mut opens = vm.sh("mkfifo /tmp/idle; exec 3<>/tmp/idle; rm /tmp/idle; client opens 30000; echo done; read line <&3").start();
+    opens.expect("done");
     signal(trace.id(), Signal::INT);
     let Output { stdout, stderr, .. } = trace.wait_with_output().unwrap();
     let received = String::from_utf8(stdout).unwrap().matches("/counted").count();
