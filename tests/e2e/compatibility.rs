@@ -64,7 +64,7 @@ const OWN_EVIDENCE: &[(&str, &[&str])] = &[
     ("wakeuptime", &["hrtimer_wakeup"]),
 ];
 /// The activity causes no event that these report, or none that can be told from any other.
-const ONLY_STARTED: &str = "biolatency.bt biotop drsnoop ext4dist ext4slower fsdist fsslower gethostlatency klockstat llcstat loads.bt naptime.bt numamove oomkill swapin.bt vfsstat writeback.bt";
+const ONLY_STARTED: &str = "biolatency.bt biotop drsnoop ext4dist ext4slower fsdist fsslower gethostlatency klockstat llcstat loads.bt naptime.bt numamove oomkill statsnoop swapin.bt vfsstat writeback.bt";
 
 /// The libbpf tools that need arguments.
 const LIBBPF_ARGUMENTS: &[(&str, &str)] = &[
