@@ -103,7 +103,8 @@ impl CpuAccounting {
         };
         let new_ns = events.iter().map(reported).sum::<f64>();
         self.reported_ns += new_ns;
-        let scale = (self.real_ns / self.reported_ns).min(self.uncharged_ns / new_ns).min(1.0);
+        let limit = (self.uncharged_ns / new_ns.max(1.0)).min(1.0);
+        let scale = (self.real_ns / self.reported_ns).min(limit);
         self.uncharged_ns = (self.uncharged_ns - scale * new_ns).max(0.0);
         let mut changed = false;
         for event in events.drain(..) {
