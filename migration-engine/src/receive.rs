@@ -136,7 +136,7 @@ impl Receiver {
             None => {
                 self.read_pages(pages, channel, contents)?;
                 for (at, run) in runs(&carried) {
-                    let data = &contents[at * PAGE..][..run.clone().count() * PAGE];
+                    let data = &contents[at * PAGE..][..(run.end - run.start) as usize * PAGE];
                     file.fill(run.start * PAGE as u64, data)?;
                 }
             }

@@ -35,8 +35,7 @@ pub use pins::{Access, Pin};
 pub use private::PrivateRam;
 pub use process::Piece;
 pub use ram::{
-    GuestRam, Hotplugged, allocated_bytes, create_file, create_huge_file, free_bytes,
-    has_open_grant, split_marker,
+    GuestRam, Hotplugged, allocated_bytes, create_file, free_bytes, has_open_grant, split_marker,
 };
 pub use read_cache::with_read_cache;
 pub use read_only::{HoleFaultHandler, ReadOnlyMapping};
@@ -44,7 +43,7 @@ pub use shared::{EvictionGuard, Pager, Presence, SharedRam};
 pub use uffd::{Fault, Mode, Uffd, UffdError};
 pub use vm_memory::GuestAddress;
 pub use window::Window;
-pub use yagura_huge_pages::{PAGES_PER_HUGE_PAGE, Splitter};
+pub use yagura_huge_pages::{PAGES_PER_HUGE_PAGE, Splitter, create_file as create_huge_file};
 
 /// The size of a page frame.
 pub const PAGE: u64 = 4096;

@@ -20,15 +20,6 @@ pub fn create_file(path: &Path, len: u64) -> Result<(), Error> {
     file.and_then(|file| file.set_len(len)).map_err(file_error(path))
 }
 
-/// Creates a RAM file that has no path, and in which QEMU gets huge pages as it does in private memory.
-/// It cannot be paged, since the kernel may fill its holes. `options` are for the tmpfs that it lies on.
-pub fn create_huge_file<'a>(
-    len: u64,
-    options: impl IntoIterator<Item = &'a str>,
-) -> io::Result<File> {
-    yagura_huge_pages::create_file(len, options)
-}
-
 /// How much of a RAM file has been touched, and so takes up room.
 pub fn allocated_bytes(path: &Path) -> u64 {
     path.metadata().map_or(0, |metadata| metadata.blocks() * 512)

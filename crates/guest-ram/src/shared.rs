@@ -187,7 +187,7 @@ impl SharedRam {
     /// Whether its file system has the space for all of it. If not, a split VM stalls rather than exceed
     /// its limit, so that it cannot fill the host at the expense of other VMs.
     pub fn can_be_filled(&self) -> bool {
-        let growth = self.size.saturating_sub(crate::allocated_bytes(&self.path));
+        let growth = self.size.saturating_sub(self.allocated_pages().unwrap_or(0) * PAGE);
         crate::free_bytes(&self.path).is_ok_and(|free| free >= growth)
     }
 

@@ -7,7 +7,8 @@ use rustix::fs::{Mode, OFlags, openat};
 use rustix::mount::{self, FsMountFlags, FsOpenFlags, MountAttrFlags};
 
 /// Creates a sparse file in which a mapping with `MADV_HUGEPAGE` allocates huge pages. `options` are
-/// more mount options, such as `noswap`. It needs `CAP_SYS_ADMIN`.
+/// more mount options, such as `noswap`. It needs `CAP_SYS_ADMIN`. The file cannot be paged, since the
+/// kernel may fill its holes.
 pub fn create_file<'a>(len: u64, options: impl IntoIterator<Item = &'a str>) -> io::Result<File> {
     let tmpfs = mount::fsopen("tmpfs", FsOpenFlags::FSOPEN_CLOEXEC)?;
     // The file's length is limit enough.

@@ -39,19 +39,21 @@ pub fn folder_of(place: &Path) -> String {
 }
 
 /// The mount options of the tmpfs that has a file or folder. `None` for any other file system.
-pub fn tmpfs_options(place: &Path) -> Option<Vec<String>> {
+pub fn tmpfs_options(place: &Path) -> Result<Option<Vec<String>>, Error> {
     const TMPFS: i64 = 0x0102_1994;
-    rustix::fs::statfs(place).ok().filter(|stats| stats.f_type == TMPFS)?;
-    let device = place.metadata().ok()?.dev();
+    if rustix::fs::statfs(place).at(place)?.f_type != TMPFS {
+        return Ok(None);
+    }
+    let device = place.metadata().at(place)?.dev();
     let device = format!("{}:{}", rustix::fs::major(device), rustix::fs::minor(device));
-    let mounts = fs::read("/proc/self/mountinfo").ok()?;
-    Some(mount_options(&String::from_utf8_lossy(&mounts), &device))
+    let mountinfo = Path::new("/proc/self/mountinfo");
+    let mounts = fs::read(mountinfo).at(mountinfo)?;
+    Ok(Some(mount_options(&String::from_utf8_lossy(&mounts), &device)))
 }
 
 /// Why userfaultfd cannot track, or with `paging` cannot page, a RAM file, or one in a folder.
 pub fn ram_dir_obstacle(dir: &Path, paging: bool) -> Result<Option<String>, Error> {
-    dir.metadata().at(dir)?;
-    let Some(options) = tmpfs_options(dir) else {
+    let Some(options) = tmpfs_options(dir)? else {
         return Ok(Some(format!("{} is not a tmpfs", folder_of(dir))));
     };
     let forced = fs::read_to_string("/sys/kernel/mm/transparent_hugepage/shmem_enabled");
@@ -137,6 +139,13 @@ pub fn cpu_flags() -> Vec<String> {
 #[cfg(test)]
 mod tests {
     use super::*;
+
+    #[test]
+    fn folder_that_cannot_be_examined_is_not_taken_for_another_file_system() {
+        assert_eq!(tmpfs_options("/proc".as_ref()).unwrap(), None);
+        let error = tmpfs_options("/proc/missing".as_ref()).unwrap_err();
+        assert!(error.to_string().starts_with("/proc/missing: No such file"), "{error}");
+    }
 
     #[test]
     fn options_are_those_of_the_right_mount() {

@@ -59,11 +59,11 @@ impl Shared {
 
     /// Why the VM must exceed its budget, if every resident page has been tried in vain.
     pub(super) fn unsplittable(&self, unsplit_victims: u64, occupied: u64) -> Option<String> {
-        let cause = match &self.splitter {
-            Ok(_) => "another process maps them, or a device has pinned them".into(),
-            Err(error) => format!("the daemon cannot read /proc/kpageflags: {error}"),
-        };
         (unsplit_victims >= occupied).then(|| {
+            let cause = match &self.splitter {
+                Ok(_) => "another process maps them, or a device has pinned them".into(),
+                Err(error) => format!("the daemon cannot read /proc/kpageflags: {error}"),
+            };
             format!("no page can be evicted, because the VM's huge pages cannot be split: {cause}")
         })
     }

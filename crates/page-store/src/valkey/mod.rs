@@ -73,14 +73,15 @@ fn field(key: &Key) -> Vec<u8> {
     [key.page, key.version].map(u64::to_le_bytes).concat()
 }
 
-/// One command for each run of keys that share a hash. `more` adds what goes with each field.
-fn by_hash(verb: &str, space: &str, keys: &[Key], mut more: impl FnMut(&mut Cmd)) -> Vec<Cmd> {
+/// One command for each run of keys that share a hash. If there are `pages`, one follows each field.
+fn by_hash(verb: &str, space: &str, keys: &[Key], pages: Option<&[u8]>) -> Vec<Cmd> {
+    let page_bytes = pages.map_or(0, |_| PAGE);
+    let mut pages = pages.unwrap_or_default().chunks_exact(PAGE);
     let command = |run: &[Key]| {
-        let page_bytes = if verb == "HSET" { PAGE } else { 0 };
         let mut command =
             Cmd::with_capacity(2 * run.len() + 2, run.len() * (page_bytes + 16) + 128);
         command.arg(verb).arg(hash(space, run[0].page / RUN % HASHES));
-        run.iter().for_each(|key| more(command.arg(field(key))));
+        run.iter().for_each(|key| _ = command.arg(field(key)).arg(pages.next()));
         command
     };
     keys.chunk_by(|a, b| a.page / RUN == b.page / RUN).map(command).collect()
@@ -204,8 +205,7 @@ impl Valkey {
 
     /// Returns whether the server has the pages as they were sent.
     fn try_put(&self, space: &str, keys: &[Key], data: &[u8]) -> Result<bool> {
-        let mut pages = data.chunks_exact(PAGE);
-        let mut commands = by_hash("HSET", space, keys, |command| _ = command.arg(pages.next()));
+        let mut commands = by_hash("HSET", space, keys, Some(data));
         let (sets, is_used) = (commands.len(), |number: &u64| {
             keys.is_empty() || keys.iter().any(|key| key.page / RUN % HASHES == *number)
         });
@@ -213,7 +213,7 @@ impl Valkey {
         let tests = commands.len();
         // Without TLS, only reading the pages back detects corruption in transit.
         if !self.address.is_tls() {
-            commands.extend(by_hash("HMGET", space, keys, |_| {}));
+            commands.extend(by_hash("HMGET", space, keys, None));
         }
         let answers = self.run::<Value>(&commands)?;
         if answers[sets..tests].contains(&Value::Int(0)) {
@@ -310,7 +310,7 @@ impl Store for Valkey {
     }
 
     fn get(&self, space: &str, keys: &[Key], data: &mut [u8]) -> Result<()> {
-        let found = self.run::<Vec<Option<Vec<u8>>>>(&by_hash("HMGET", space, keys, |_| {}))?;
+        let found = self.run::<Vec<Option<Vec<u8>>>>(&by_hash("HMGET", space, keys, None))?;
         let (mut found, mut missing) = (found.into_iter().flatten(), Vec::new());
         for (key, page) in keys.iter().zip(data.chunks_exact_mut(PAGE)) {
             match found.next().flatten().filter(|value| value.len() == PAGE) {
@@ -323,7 +323,7 @@ impl Store for Valkey {
 
     fn delete(&self, space: &str, keys: &[Key]) -> Result<()> {
         keys.chunks(4096)
-            .try_for_each(|keys| self.run::<()>(&by_hash("HDEL", space, keys, |_| {})).map(drop))
+            .try_for_each(|keys| self.run::<()>(&by_hash("HDEL", space, keys, None)).map(drop))
     }
 
     fn purge(&self, space: &str, versions: RangeInclusive<u64>) -> Result<()> {

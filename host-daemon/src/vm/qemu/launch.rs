@@ -147,7 +147,7 @@ fn start(
     }
     // A split VM's file must have small pages, and `overcommit` relies on the limit of `ram_dir`.
     let may_be_huge = !spec.overcommit && incoming.is_none_or(|new| new.keep_bytes.is_none());
-    let huge = may_be_huge.then(|| create_huge_file(config, spec)).flatten();
+    let huge = if may_be_huge { create_huge_file(config, spec)? } else { None };
     if huge.is_none() {
         yagura_guest_ram::create_file(ram_file, spec.memory_bytes()).about(&name)?;
     }
@@ -170,11 +170,11 @@ fn start(
 }
 
 /// A RAM file like one in `ram_dir`, but with huge pages, if that is a tmpfs and the daemon can mount one.
-fn create_huge_file(config: &Config, spec: &VmSpec) -> Option<File> {
-    let options = preflight::tmpfs_options(&config.ram_dir)?;
+fn create_huge_file(config: &Config, spec: &VmSpec) -> Result<Option<File>, Error> {
+    let Some(options) = preflight::tmpfs_options(&config.ram_dir)? else { return Ok(None) };
     let is_kept = |option: &&str| option.starts_with("mpol=") || *option == "noswap";
     let options = options.iter().map(String::as_str).filter(is_kept);
-    yagura_guest_ram::create_huge_file(spec.memory_bytes(), options)
-        .inspect_err(|error| tracing::debug!(vm = spec.name, %error, "the VM gets no huge pages"))
-        .ok()
+    let file = yagura_guest_ram::create_huge_file(spec.memory_bytes(), options)
+        .inspect_err(|error| tracing::debug!(vm = spec.name, %error, "the VM gets no huge pages"));
+    Ok(file.ok())
 }
