@@ -55,18 +55,24 @@ fn monitoring_tool_sees_the_guest_and_every_attach_point_fires() {
             vm.sh(&format!("bpftool map dump pinned /sys/fs/bpf/{mode:?}")).ok(),
             "value: 2a",
         );
-        check_every_event_is_received_or_counted_as_lost(&vm, mode);
     }
 }
 
-fn check_every_event_is_received_or_counted_as_lost(vm: &Guest, mode: Mode) {
+/// Any other open in the guest would be counted too. So it needs a guest that has had no orphans:
+/// BusyBox's init reaps them up to a second late, and opens utmp for each.
+#[test]
+fn every_event_is_received_or_counted_as_lost() {
+    let lab = new_lab();
+    let vm = lab.up("web", &with_test_tools("--kernel 6.12"));
+    Mode::BOTH.into_iter().for_each(|mode| check_every_event_is_counted(&vm, mode));
+}
+
+fn check_every_event_is_counted(vm: &Guest, mode: Mode) {
     let copy = if mode == Mode::Copied { "--copy" } else { "" };
     let mut trace = vm.yagura(&format!("trace web open {copy}"));
     let mut trace = trace.stdout(Stdio::piped()).stderr(Stdio::piped()).spawn().unwrap();
     trace.stdout.as_mut().unwrap().read_exact(&mut [0]).unwrap();
-    // The command does not end yet, since any file that the lab's agent opened then would be lost too.
-    let mut opens = vm.sh("mkfifo /tmp/idle; exec 3<>/tmp/idle; rm /tmp/idle; client opens 30000; echo done; read line <&3").start();
-    opens.expect("done");
+    vm.sh("exec client opens 30000").ok();
     signal(trace.id(), Signal::INT);
     let Output { stdout, stderr, .. } = trace.wait_with_output().unwrap();
     let received = String::from_utf8(stdout).unwrap().matches("/counted").count();
