@@ -74,7 +74,11 @@ fn wait_for_status(qemu: &mut Monitor, command: &str, status: &str) {
 impl Qemu {
     fn template(guest: &MigrationGuest) -> (Vec<String>, String) {
         let line = fs::read_to_string(format!("/proc/{}/cmdline", guest.vm.qemu_pid())).unwrap();
-        let words = line.split_terminator('\0').skip(1).map(Into::into).collect();
+        let mut words: Vec<String> = line.split_terminator('\0').skip(1).map(Into::into).collect();
+        // The guest's own is removed when the guest stops.
+        let initrd = guest.monitor.with_extension("initrd").display().to_string();
+        let at = words.iter().position(|word| word == "-initrd").unwrap() + 1;
+        fs::copy(std::mem::replace(&mut words[at], initrd.clone()), initrd).unwrap();
         (words, guest.monitor.display().to_string())
     }
 
@@ -88,7 +92,7 @@ impl Qemu {
             // It stays root, because post-copy needs userfaultfd.
             if ["-incoming", "-runas", "-run-with"].contains(&&**word) {
                 words.next();
-            } else if word.contains(&template.1) {
+            } else if word.starts_with(&format!("unix:{},", template.1)) {
                 args.push(format!("unix:{},server=on,wait=off", at("monitor")));
             } else if let Some((start, _)) = word.split_once(",path=") {
                 let socket = at(&args.len().to_string());
