@@ -19,8 +19,8 @@ const MIN_RUN_AFTER_MAX_HOLD: Duration = Duration::from_millis(20);
 
 /// For each such time in which nothing has changed, the interval between decisions grows by a quantum.
 const BACKOFF_STEP: Duration = Duration::from_millis(500);
-const MAX_INTERVAL_QUANTA: usize = 4;
-const MAX_INTERVAL: Duration = Duration::from_millis(40);
+const MAX_INTERVAL_QUANTA: usize = 5;
+const MAX_INTERVAL: Duration = Duration::from_millis(50);
 
 struct ScheduledVm {
     guest: Box<dyn Guest>,

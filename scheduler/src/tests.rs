@@ -199,7 +199,7 @@ fn an_idle_process_runs_only_when_nothing_else_does() {
 fn stable_decisions_are_made_less_often_unless_the_policy_needs_every_quantum() {
     let brief = parse("a.toml", "[[idle]]\nprocess = 'indexer'\ndelay = '20ms'").unwrap();
     for (policy, ticks) in
-        [(example("idle.toml"), 250..400), (example("idle.lua"), 1000..1001), (brief, 1000..1001)]
+        [(example("idle.toml"), 200..300), (example("idle.lua"), 1000..1001), (brief, 1000..1001)]
     {
         let mut host = Host::new(policy, &[("files", "indexer"), ("web", "lighttpd")]);
         assert_eq!(host.run(), [0, 100]);
@@ -219,10 +219,11 @@ fn priorities_follow_users_and_ancestors() {
     host.start("jobs", ProcessInfo { ppid: 9, ..profile(10, "sh") });
     host.start("jobs", ProcessInfo { ppid: 10, ..profile(11, "gzip") });
     assert_eq!(host.run(), [0, 0, 0, 0, 100]);
+    // Each release comes a `delay` and at most one interval late, which is just over 1% of a run.
     host.make_idle("web");
     assert_eq!(host.run(), [99, 0, 0, 0, 0]);
     host.make_idle("db");
-    assert_eq!(host.run(), [0, 0, 50, 50, 0]);
+    assert_eq!(host.run(), [0, 0, 49, 49, 0]);
 }
 
 #[test]
