@@ -164,7 +164,7 @@ fn domain_keeps_an_edit_from_during_the_copy_and_does_without_a_base_image_that_
 fn domain_with_two_numa_nodes_moves_whole_is_split_and_comes_back() {
     let lab = new_lab();
     let hosts = Hosts::new(&lab);
-    hosts.start(|xml| xml.replace("</cpu>", TWO_NODES).replace("<os>", "<vcpu>2</vcpu><os>"));
+    hosts.start(|xml| xml.replace("</cpu>", TWO_NODES).replace("current='1'", ""));
     hosts.move_whole_split_and_back(&[
         "its RAM becomes a shared file",
         "its 2 NUMA nodes become one",

@@ -33,11 +33,14 @@ pub fn write_pattern_disk(path: &Path) {
 }
 
 /// Makes such a disk in the lab, and returns QEMU's arguments for it.
+///
+/// They leave room for a second vCPU, for the reason given at [`yagura_testkit::Image::xml`].
 pub fn direct_io_disk(lab: &Lab) -> String {
     let path = lab.scratch().join("disk");
     write_pattern_disk(&path);
     format!(
-        "-drive id=d,if=none,format=raw,cache=none,file={} -device virtio-blk-pci,drive=d",
+        "-drive id=d,if=none,format=raw,cache=none,file={} -device virtio-blk-pci,drive=d \
+         -smp maxcpus=2",
         path.display()
     )
 }

@@ -78,9 +78,13 @@ impl Image {
     }
 
     /// Domain XML with what virt-install would give it. `more` goes at the top level.
+    ///
+    /// It has room for a second vCPU, since QEMU otherwise emulates no memory barriers, and a busy
+    /// virtio disk then hangs about once in a million requests.
     pub fn xml(&self, name: &str, more: &str, devices: &str) -> String {
         format!(
             "<domain type='qemu'><name>{name}</name><memory unit='MiB'>320</memory>{more}
+              <vcpu current='1'>2</vcpu>
               <os><type arch='x86_64' machine='q35'>hvm</type><kernel>{}</kernel><initrd>{}</initrd>
                 <cmdline>console=ttyS0 quiet no_timer_check {}</cmdline></os>
               <features><acpi/></features>
