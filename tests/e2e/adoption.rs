@@ -5,7 +5,7 @@ use std::time::Duration;
 
 use rustix::process::Signal;
 use serde_json::Value;
-use yagura_testkit::{Domain, Image, Lab, Libvirt, Mode, Run, Virsh, eventually, signal};
+use yagura_testkit::{Domain, Image, Lab, Libvirt, Mode, Run, Virsh, eventually, kill_all, signal};
 
 use crate::sched::parse_spin_counters;
 use crate::workload::as_u64;
@@ -94,7 +94,7 @@ fn unmodified_domain_can_be_adopted_introspected_given_a_proxy_and_forgotten() {
     eventually("the process is held", || !job_makes_progress(&libvirt.domain("web 1")));
     lab.yagura("release web-1 job").ok();
     eventually("the process runs", || job_makes_progress(&libvirt.domain("web 1")));
-    libvirt.domain("web 1").sh("killall job");
+    libvirt.domain("web 1").sh(&kill_all("TERM", "job"));
 
     // The adoption survives a restart of Yagura or libvirt, and the proxy returns after a reboot.
     lab.kill("a");

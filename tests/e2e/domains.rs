@@ -4,7 +4,7 @@ use std::fs;
 use std::process::Command;
 use std::time::Duration;
 
-use yagura_testkit::{Domain, Image, Lab, Libvirt, Mode, Relay, Run, Virsh, eventually};
+use yagura_testkit::{Domain, Image, Lab, Libvirt, Mode, Relay, Run, Virsh, eventually, kill_all};
 
 use crate::adoption::{doctor_problem, job_makes_progress};
 use crate::migration::wait_for_page_ins;
@@ -233,7 +233,7 @@ fn stopped_tool_cannot_corrupt_a_domain_after_save_snapshot_reset_or_migration()
     let lab = new_lab();
     let ([a, b], image) =
         start_busy_domain_with_append(&lab, "adopt_all = 'proxy'", PAGE_POISONING);
-    a.domain("web").sh("killall client");
+    a.domain("web").sh(&kill_all("TERM", "client"));
     let check_after = |libvirt_after: &Libvirt, lines: &[&str]| {
         eventually("the domain is ready", || is_ready(&lab, "a"));
         let vm = lab.guest("web");

@@ -4,7 +4,7 @@ use std::collections::BTreeSet;
 use std::fs;
 use std::sync::{Arc, Mutex};
 
-use yagura_testkit::{Lab, Relay, Run, eventually};
+use yagura_testkit::{Lab, Relay, Run, eventually, kill_all};
 
 use crate::workload::{MIB, StoreFault, TestStore, as_u64, verify_workload};
 use crate::{CLIENT, assert_contains, new_lab, with_test_tools};
@@ -129,14 +129,14 @@ fn policy_exempts_only_the_matching_pages_from_encryption() {
     assert_eq!((take_marks(&marks), &report["store_bytes"]), (format!("code {exempt}"), &0.into()));
     // A page is encrypted if the kernel's metadata for it was evicted first, which happens unless
     // the metadata is in use. Reading smaps uses the metadata, but not the pages.
-    vm.sh("killall name").ok();
+    vm.sh(&kill_all("TERM", "name")).ok();
     eventually("exempt pages are paged out unencrypted", || {
         let keep_records = "while grep -q VmFlags /proc/$pid/smaps; do wc /proc/$pid/smaps; done";
         vm.sh(&format!(
             "client plant name >/tmp/pid; read pid </tmp/pid; {keep_records} >/dev/null 2>&1 &"
         ))
         .ok();
-        vm.sh("client spend 300; killall name").ok();
+        vm.sh(&format!("client spend 300; {}", kill_all("TERM", "name"))).ok();
         marks.lock().unwrap().iter().any(|mark| mark.starts_with("name"))
     });
     let allowed = format!("code {exempt}");

@@ -2,7 +2,7 @@
 
 use std::fs;
 
-use yagura_testkit::{Mode, Run, eventually};
+use yagura_testkit::{Mode, Run, eventually, kill_all};
 use yagura_wire::endpoints::VSOCK_PORT;
 
 use crate::lifetimes::start_map_holder;
@@ -43,7 +43,7 @@ fn link_reconnects_after_the_proxy_restarts() {
             start_map_holder(&vm, Mode::Mapped, "served");
             let refused = vm.bpf(Mode::Mapped, "cat /proc/kallsyms").fails();
             assert_contains(refused, "proxy does not allow /proc/kallsyms");
-            vm.sh("killall -9 yagura-proxy").ok();
+            vm.sh(&kill_all("KILL", "yagura-proxy")).ok();
             eventually("the proxy is reported as disconnected", || !connected());
         }
     }

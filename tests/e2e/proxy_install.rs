@@ -4,9 +4,9 @@ use std::fs::{self, Permissions};
 use std::os::unix::fs::PermissionsExt;
 use std::path::PathBuf;
 
-use yagura_testkit::{Guest, Lab, Mode, Run, eventually};
+use yagura_testkit::{Guest, Lab, Mode, Run, eventually, kill_all};
 
-use crate::sched::wait_until_held;
+use crate::sched::{PROXY_PID, wait_until_held};
 use crate::{assert_contains, new_lab, with_test_tools};
 
 fn write_executable(lab: &Lab, name: &str, contents: &[u8]) -> PathBuf {
@@ -35,7 +35,8 @@ echo real >/new/which; exec busybox switch_root /new /init";
 fn proxy_from_the_initramfs_survives_switch_root() {
     let lab = new_lab();
     let vm = boot_with_switch_root(&lab, "initramfs");
-    vm.sh("kill -9 $(pidof yagura-proxy | tr ' ' '\\n' | sort -n | tail -1)").ok();
+    // The oldest process restarts the proxy, which is its child. The newest may be an exiting worker.
+    vm.sh(&format!("pid={PROXY_PID}; kill -9 $(cat /proc/$pid/task/$pid/children)")).ok();
     eventually("the proxy is back", || {
         vm.bpf(Mode::Mapped, "bpftool btf list").start().finish().0.success()
     });
@@ -85,7 +86,7 @@ fn older_proxy_is_upgraded_unless_its_options_forbid_it() {
         });
         assert_contains(vm.bpf(Mode::Mapped, "bpftool btf list").ok(), "vmlinux");
         assert_eq!(vm.show()["proxy"]["version"], expected);
-        vm.sh("killall -9 yagura-proxy").ok();
+        vm.sh(&kill_all("KILL", "yagura-proxy")).ok();
         eventually("the outage is reported", || vm.show()["proxy"]["connected"] == false);
     }
 }

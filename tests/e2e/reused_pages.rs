@@ -4,7 +4,7 @@ use std::thread::sleep;
 use std::time::Duration;
 
 use rustix::process::{Pid, Signal, kill_process};
-use yagura_testkit::{Guest, Lab, Mode, Run, Running, eventually, signal};
+use yagura_testkit::{Guest, Lab, Mode, Run, Running, eventually, kill_all, signal};
 
 use crate::workload::as_u64;
 use crate::{client, new_lab, with_test_tools};
@@ -101,7 +101,7 @@ fn stopped_tool_cannot_corrupt_the_guest_after_its_worker_is_killed() {
     // exited.
     let vm =
         lab.up_with_append("web", &with_test_tools("--link serial --memory 256M"), PAGE_POISONING);
-    check_stopped_tool_across(&lab, &vm, || drop(vm.sh("killall -9 yagura-proxy").ok()));
+    check_stopped_tool_across(&lab, &vm, || drop(vm.sh(&kill_all("KILL", "yagura-proxy")).ok()));
 }
 
 #[test]
@@ -131,7 +131,10 @@ fn stopped_tool_cannot_corrupt_the_guest_after_kexec_hibernation_or_reset() {
         )
     };
     check_stopped_tool_across(&lab, &vm, || {
-        drop(vm.sh(&format!("{}; killall -9 yagura-proxy", hibernate("test_resume"))).ok())
+        drop(
+            vm.sh(&format!("{}; {}", hibernate("test_resume"), kill_all("KILL", "yagura-proxy")))
+                .ok(),
+        )
     });
 
     eventually("the proxy is connected", || vm.show()["proxy"]["connected"] == true);

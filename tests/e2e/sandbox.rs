@@ -9,7 +9,7 @@ use std::process::{Command, Output, Stdio};
 
 use rustix::process::Signal;
 use serde_json::Value;
-use yagura_testkit::{Guest, Mode, Run, Running, eventually, signal};
+use yagura_testkit::{Guest, Mode, Run, Running, eventually, kill_all, signal};
 
 use crate::lifetimes::start_map_holder;
 use crate::workload::as_u64;
@@ -227,7 +227,7 @@ fn built_in_probes_work_on_an_opaque_vm_over_tcp() {
     assert_contains(lab.yagura("hold web init").fails(), "never held");
 
     fs::write(lab.dir().join("guests/web/key"), "some other key, long enough").unwrap();
-    vm.sh("killall -9 yagura-proxy").ok();
+    vm.sh(&kill_all("KILL", "yagura-proxy")).ok();
     eventually("the wrong key is reported", || {
         vm.show()["proxy"]["problem"].to_string().contains("a different key")
     });

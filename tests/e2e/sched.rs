@@ -3,12 +3,12 @@
 use std::fs;
 
 use serde_json::Value;
-use yagura_testkit::{Guest, Lab, Run, eventually};
+use yagura_testkit::{Guest, Lab, Run, eventually, kill_all};
 
 use crate::workload::as_u64;
 use crate::{assert_contains, new_lab, with_test_tools};
 
-const PROXY_PID: &str = "$(pidof yagura-proxy | tr ' ' '\\n' | sort -n | head -1)";
+pub const PROXY_PID: &str = "$(pidof yagura-proxy | tr ' ' '\\n' | sort -n | head -1)";
 
 /// Parses the output of `client turns`: the iterations of the two threads of `client spin`, its
 /// interrupted waits, and the signals that it and its parent received.
@@ -119,7 +119,7 @@ fn policy_applies_across_vms_and_daemon_restarts() {
     wait_until_running(&files, "indexer");
     lab.yagura("lab start a").ok();
     wait_until_held(&files, "indexer");
-    web.sh("killall server").ok();
+    web.sh(&kill_all("TERM", "server")).ok();
     wait_until_running(&files, "indexer");
 
     // When a script fails, its holds are released.
@@ -163,7 +163,7 @@ fn manual_hold_lasts_until_released_and_each_interruption_is_logged() {
 
     vm.sh(&format!("kill -STOP {PROXY_PID}")).ok();
     wait_until_running(&vm, "job");
-    vm.sh("killall -CONT yagura-proxy").ok();
+    vm.sh(&kill_all("CONT", "yagura-proxy")).ok();
     wait_for_log("lease was not renewed in time");
     wait_until_held(&vm, "job");
 
@@ -175,7 +175,7 @@ fn manual_hold_lasts_until_released_and_each_interruption_is_logged() {
     wait_until_running(&vm, "job");
     wait_for_log("the link to the proxy is lost");
     assert_contains(vm.yagura("sched status").ok(), "cannot hold all processes: no proxy answers");
-    vm.sh("killall job").ok();
+    vm.sh(&kill_all("TERM", "job")).ok();
     wait_for_log("the process has ended");
 }
 
@@ -228,7 +228,7 @@ fn opaque_vm_is_metered_and_held_through_its_proxy() {
     eventually("exited processes are counted", || {
         as_u64(&status_row(&lab, "(exited)")["cpu_ns"]) > 200_000_000
     });
-    vm.sh("killall server").ok();
+    vm.sh(&kill_all("TERM", "server")).ok();
     wait_until_running(&vm, "indexer");
 
     lab.yagura("sched clear").ok();

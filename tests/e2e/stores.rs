@@ -8,7 +8,7 @@ use std::sync::{Arc, OnceLock};
 use rustix::process::Signal;
 use serde_json::Value;
 use yagura_page_store::Store;
-use yagura_testkit::{Guest, Lab, Relay, Run, eventually, signal};
+use yagura_testkit::{Guest, Lab, Relay, Run, eventually, kill_all, signal};
 
 use crate::migration::wait_for_page_ins;
 use crate::sched::{threads_make_progress, wait_until_held};
@@ -83,7 +83,7 @@ fn no_page_is_lost_to_bit_flips_a_store_rollback_or_a_store_reboot() {
     let file = fs::read_dir(lab.store_dir("s1")).unwrap().next().unwrap().unwrap().path();
     let older = fs::read(&file).unwrap();
     wait_for_page_ins(&vm, 3000);
-    vm.sh("killall -STOP client").ok();
+    vm.sh(&kill_all("STOP", "client")).ok();
     lab.kill("s1");
     fs::write(&file, older).unwrap();
     lab.yagura("lab start s1").ok();
@@ -95,7 +95,7 @@ fn no_page_is_lost_to_bit_flips_a_store_rollback_or_a_store_reboot() {
     eventually("the store has stopped", || lab.node_pid("s1").is_none());
     fs::remove_dir_all(lab.store_dir("s1")).unwrap();
     lab.yagura("lab start s1").ok();
-    vm.sh("killall -CONT client").ok();
+    vm.sh(&kill_all("CONT", "client")).ok();
     verify_workload(&vm);
 }
 

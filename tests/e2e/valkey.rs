@@ -1,6 +1,6 @@
 //! A real Redis, and a real cluster of three, as stores.
 
-use yagura_testkit::{Redis, Run, eventually};
+use yagura_testkit::{Redis, Run, eventually, kill_all};
 
 use crate::migration::wait_for_page_ins;
 use crate::stores::{boot_paging_guest, paging, wait_for_re_replication, wait_until_redundant};
@@ -55,13 +55,13 @@ fn redis_server_and_cluster_work_as_page_stores() {
     wait_until_redundant(&vm, &names[0]);
     single.cli("save");
     wait_for_page_ins(&vm, 2000);
-    vm.sh("killall -STOP client").ok();
+    vm.sh(&kill_all("STOP", "client")).ok();
     let bad_copies = as_u64(&paging(&vm)["bad_copies"]);
     drop(single);
     let (single, _) = Redis::start_with_tls(&lab, 7098, "");
     wait_for_re_replication(&vm, bad_copies);
     nodes.iter().for_each(|node| _ = node.cli("flushall"));
-    vm.sh("killall -CONT client").ok();
+    vm.sh(&kill_all("CONT", "client")).ok();
     verify_workload(&vm);
 
     let logs = ["a", "b"]

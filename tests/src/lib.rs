@@ -52,6 +52,14 @@ pub fn is_alive(pid: u32) -> bool {
     stat.rsplit_once(") ").is_some_and(|(_, rest)| !rest.starts_with('Z'))
 }
 
+/// A guest's shell command that signals every process called `name`, and fails if there is none.
+/// `killall` also fails if one of them exits first, as a proxy's worker or a short-lived child may.
+pub fn kill_all(signal: &str, name: &str) -> String {
+    format!(
+        "(status=1; for pid in $(pidof {name}); do kill -{signal} $pid && status=0; done; exit $status)"
+    )
+}
+
 /// Signals a process that the caller started.
 #[track_caller]
 pub fn signal(pid: u32, signal: rustix::process::Signal) {
