@@ -79,7 +79,7 @@ impl Image {
 
     /// Domain XML with what virt-install would give it. `more` goes at the top level.
     ///
-    /// It has room for a second vCPU, since QEMU otherwise emulates no memory barriers, and a busy
+    /// It has room for a second vCPU, since QEMU 7.2 otherwise emulates no memory barriers, and a busy
     /// virtio disk then hangs about once in a million requests.
     pub fn xml(&self, name: &str, more: &str, devices: &str) -> String {
         format!(
