@@ -6,20 +6,34 @@ use yagura_wire::session::{Block, Flow, Kind, Object, Patch, Response, Syscall};
 use yagura_wire::tables::syscalls::{self, Arg};
 use yagura_wire::tables::{bpf, paths, perf, sockets, u32_at, u64_at};
 
+use crate::namespaces::Namespaces;
 use crate::options::Options;
 use crate::sys;
-use crate::worker::{answer, refuse};
 
 /// An address at which every access faults.
 const BAD_POINTER: u64 = 8;
 /// Put at the start of a log, to tell an empty one from an untouched one.
 const UNTOUCHED: u8 = 0xff;
 
-pub fn run(call: Syscall, options: &Options) -> Response {
-    if let Err(refusal) = check(&call, options) {
+/// The proxy's own refusal, with a reason for the tool's user.
+pub fn refuse(errno: Errno, refusal: String) -> Response {
+    Response { refusal, ..answer(Err(errno)) }
+}
+
+pub fn answer(result: Result<i64, Errno>) -> Response {
+    let result = result.unwrap_or_else(|errno| -i64::from(errno.raw_os_error()));
+    Response { result, ..Response::default() }
+}
+
+pub fn run(call: &Syscall, options: &Options, namespaces: &Namespaces) -> Response {
+    if let Err(refusal) = check(call, options) {
         return refusal;
     }
-    execute(&call).unwrap_or_else(|errno| answer(Err(errno)))
+    let outcome = match call.thread {
+        Some(thread) => namespaces.run_in(thread, || execute(call)).flatten(),
+        None => execute(call),
+    };
+    outcome.unwrap_or_else(|errno| answer(Err(errno)))
 }
 
 /// Allows only calls from the tables, on the tool's own descriptors and on allowed paths.
@@ -202,7 +216,24 @@ fn install(syscall: i64, fd: i32, wanted: i32) -> Result<Object, Errno> {
     Ok(match kind {
         Kind::Map => bpf::described_map(&info::<20>(wanted)),
         Kind::Link => Object { subtype: u32_at(&info::<4>(wanted), 0), ..plain },
+        Kind::File => Object { can_read_ahead: can_read_ahead(wanted) == Ok(true), ..plain },
         _ => plain,
+    })
+}
+
+/// Reading from tracefs, debugfs or /proc/kmsg may take data away from other readers. The files of a
+/// process's memory are read at scattered offsets, and reading more would fault in its pages.
+fn can_read_ahead(fd: i32) -> Result<bool, Errno> {
+    let file = sys::tool_fd(fd)?;
+    let stat = rustix::fs::fstat(file)?;
+    if stat.st_mode & libc::S_IFMT != libc::S_IFREG {
+        return Ok(false);
+    }
+    Ok(match rustix::fs::fstatfs(file)?.f_type {
+        libc::TRACEFS_MAGIC | libc::DEBUGFS_MAGIC | libc::BPF_FS_MAGIC => false,
+        // Of the files in /proc, those that anyone may read are plain listings.
+        libc::PROC_SUPER_MAGIC => stat.st_mode & libc::S_IROTH != 0,
+        _ => true,
     })
 }
 
@@ -241,11 +272,12 @@ mod tests {
     fn calls_outside_the_tables_are_refused() {
         let options = Options::parse(vec!["--serial".into()]).unwrap();
         let execve = Syscall { number: libc::SYS_execve as u32, ..Syscall::default() };
-        assert_eq!(run(execve, &options).result, -i64::from(libc::ENOSYS));
+        assert_eq!(run(&execve, &options, &Namespaces::default()).result, -i64::from(libc::ENOSYS));
 
         let path = Block { len: 12, ..block(Flow::In, b"/etc/passwd") };
         let (number, args) = (libc::SYS_rmdir as u32, vec![0]);
         let rmdir = Syscall { number, args, blocks: vec![path], ..Syscall::default() };
-        assert!(run(rmdir, &options).refusal.contains("does not allow /etc/passwd"));
+        let response = run(&rmdir, &options, &Namespaces::default());
+        assert!(response.refusal.contains("does not allow /etc/passwd"));
     }
 }

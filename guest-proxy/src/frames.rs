@@ -1,17 +1,12 @@
 //! Finds the physical page frames that back our mappings.
 
 use std::fs::File;
-use std::io;
-use std::num::NonZeroU64;
-use std::os::fd::OwnedFd;
 use std::os::unix::fs::FileExt;
 
-use rustix::pipe::{IoSliceRaw, PipeFlags, SpliceFlags};
 use yagura_wire::PAGE;
-use yagura_wire::queue::{self, QUEUE_BYTES};
 use yagura_wire::session::Frames;
 
-use crate::sys::{self, Region};
+use crate::sys::Region;
 
 /// The frames of a populated region, or `None` if the kernel does not reveal them.
 pub fn of(region: &Region) -> Option<Frames> {
@@ -37,33 +32,4 @@ pub fn of(region: &Region) -> Option<Frames> {
         next = frame + 1;
     }
     Some(frames)
-}
-
-/// The pages of the call queue.
-///
-/// mlock() does not stop compaction from moving a page, but an extra reference does, so the pages
-/// sit in a pipe that nobody reads. A BPF array would stay put too, but show up in map listings.
-pub struct QueuePages {
-    pub region: Region,
-    pub guard: NonZeroU64,
-    _pinning_pipe: OwnedFd,
-}
-
-impl QueuePages {
-    pub fn new(guard: NonZeroU64) -> io::Result<Self> {
-        let region = Region::anonymous(QUEUE_BYTES)?;
-        // SAFETY: the region is new, and of that size.
-        unsafe { queue::prepare(region.start, guard) };
-        let (read, write) = rustix::pipe::pipe_with(PipeFlags::NONBLOCK)?;
-        rustix::pipe::fcntl_setpipe_size(&write, QUEUE_BYTES)?;
-        // SAFETY: the region is initialised, and shared with nobody while this slice lives.
-        let spliced = unsafe {
-            let bytes = std::slice::from_raw_parts(region.start.as_ptr(), region.len);
-            rustix::pipe::vmsplice(&write, &[IoSliceRaw::from_slice(bytes)], SpliceFlags::NONBLOCK)?
-        };
-        if spliced != region.len {
-            return Err(io::ErrorKind::OutOfMemory.into());
-        }
-        Ok(Self { region, guard, _pinning_pipe: sys::dup_above_tool_fds(read)? })
-    }
 }

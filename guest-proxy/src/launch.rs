@@ -64,5 +64,6 @@ pub fn detach() -> io::Result<bool> {
 /// Removes the files of a detached proxy when it exits.
 pub fn remove_runtime_files() {
     let _ = fs::remove_dir(crate::announce::DIR);
+    let _ = fs::remove_dir(crate::queue_pages::DIR);
     let _ = fs::remove_file(LOCK);
 }

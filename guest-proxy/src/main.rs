@@ -1,18 +1,25 @@
 //! The guest's half of `yagura bpf`: one small supervisor, and one worker for each host process.
 
 mod announce;
+mod clock;
 mod cpus;
 mod execute;
 mod frames;
 mod holds;
 mod init;
+mod lane;
 mod launch;
 mod listeners;
 mod mapping;
+mod mounts;
+mod namespaces;
+mod operations;
 mod options;
 mod park;
+mod queue_pages;
 mod relay;
 mod stat;
+mod stubs;
 mod supervisor;
 mod sys;
 mod transport;

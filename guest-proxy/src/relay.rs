@@ -18,20 +18,26 @@ pub struct Relay {
     sent: u64,
 }
 
+pub fn consumer_position(ring_buffer: i32) -> Result<u64, Errno> {
+    let page = Region::map(sys::tool_fd(ring_buffer)?, 0, PAGE, ProtFlags::READ, MapFlags::SHARED)?;
+    // SAFETY: readable, and the view ends with this expression.
+    Ok(unsafe { page.view() }.load(0))
+}
+
 impl Relay {
     pub fn new(memory: SharedMemory, map: &Map) -> Result<Self, Errno> {
         let shape = map.shape();
-        let sent = match shape {
-            Shape::Plain | Shape::UserRing => 0,
-            Shape::PerfRing => memory.load(PERF_TAIL),
-            Shape::Ring => {
-                let fd = sys::tool_fd(map.fd)?;
-                let consumer = Region::map(fd, 0, PAGE, ProtFlags::READ, MapFlags::SHARED)?;
-                // SAFETY: readable, and the view ends with this expression.
-                unsafe { consumer.view() }.load(0)
-            }
+        let sent = match (shape, map.resume_from) {
+            (_, Some(position)) => position,
+            (Shape::Plain | Shape::UserRing, _) => 0,
+            (Shape::PerfRing, _) => memory.load(PERF_TAIL),
+            (Shape::Ring, _) => consumer_position(map.fd)?,
         };
-        Ok(Self { mirror: Mirror::new(memory, shape), shape, sent })
+        let mut mirror = Mirror::new(memory, shape);
+        if map.resume_from.is_some() {
+            mirror.forget_peer_values();
+        }
+        Ok(Self { mirror, shape, sent })
     }
 
     pub fn apply(&mut self, changes: &Changes) {
@@ -59,10 +65,10 @@ impl Relay {
             self.mirror.copy(head, self.sent, changes);
         } else {
             // Beyond the size, records were overwritten and their boundaries are lost.
-            if ahead > budget && ahead <= self.mirror.ring_size() {
+            if ahead > budget && ahead <= self.mirror.memory.ring_size() {
                 end = self.sent;
                 while end - self.sent < budget {
-                    end += (self.mirror.header(end) >> 48).max(8);
+                    end += (self.mirror.memory.header(end) >> 48).max(8);
                 }
                 end = end.min(head);
             }

@@ -1,7 +1,7 @@
 //! Accepts the host's streams, and forks a worker for each session.
 //!
-//! A worker that shared pages outlives its streams, because the host may still read them. Only
-//! the daemon's `release` ends it. On SIGTERM the supervisor asks its workers to hang up, and stays
+//! A worker outlives its streams, because its tool may resume, or may still read its pages. The
+//! daemon's `release` ends it. On SIGTERM the supervisor asks its workers to hang up, and stays
 //! until they have been released.
 
 use std::collections::BTreeMap;
@@ -10,7 +10,7 @@ use std::os::fd::{AsFd, OwnedFd};
 use std::time::Duration;
 
 use rustix::event::{PollFd, PollFlags, Timespec, poll};
-use rustix::process::{Pid, Resource, Rlimit, Signal, WaitOptions, kill_process};
+use rustix::process::{Resource, Rlimit, Signal, WaitOptions, kill_process};
 use rustix::time::ClockId;
 use vsock::{VMADDR_CID_ANY, VsockListener};
 use yagura_wire::endpoints::VSOCK_PORT;
@@ -21,7 +21,8 @@ use yagura_wire::{FD_LIMIT, VERSIONS, common_version};
 use crate::holds::Holds;
 use crate::options::Options;
 use crate::transport::Stream;
-use crate::{announce, cpus, launch, listeners, sys, worker};
+use crate::worker::Worker;
+use crate::{announce, cpus, execute, launch, listeners, queue_pages, sys};
 
 /// One contiguous string, so that the version can be found by searching the binary.
 const NAME: &str = concat!("yagura-proxy/", env!("CARGO_PKG_VERSION"));
@@ -34,7 +35,7 @@ struct Supervisor<'a> {
     control: Option<Stream>,
     /// CALLS streams whose EVENTS stream is still to come.
     pending_sessions: BTreeMap<u64, Stream>,
-    workers: BTreeMap<u64, Pid>,
+    workers: BTreeMap<u64, Worker>,
     stopping: bool,
     holds: Holds,
     confirmed: u64,
@@ -45,7 +46,7 @@ pub fn run(options: &Options) -> io::Result<()> {
     let context = |what: &'static str| move |e: io::Error| io::Error::other(format!("{what}: {e}"));
     // After an upgrade, the process is named after the descriptor that it was executed from.
     let _ = rustix::thread::set_name(c"yagura-proxy");
-    let files = Some(FD_LIMIT as u64 + 64);
+    let files = Some(FD_LIMIT as u64 + 1024);
     rustix::process::setrlimit(Resource::Nofile, Rlimit { current: files, maximum: files })
         .map_err(io::Error::from)
         .map_err(context("cannot raise the descriptor limit (the proxy must run as root)"))?;
@@ -137,7 +138,7 @@ impl Supervisor<'_> {
     fn stop(&mut self) {
         self.stopping = true;
         self.holds.set(&Processes::default());
-        self.workers.values().for_each(|&pid| _ = kill_process(pid, Signal::TERM));
+        self.workers.values().for_each(|worker| _ = kill_process(worker.pid, Signal::TERM));
     }
 
     fn handle_signal(&mut self, signals: &OwnedFd) -> io::Result<()> {
@@ -147,7 +148,7 @@ impl Supervisor<'_> {
             self.stop();
         }
         while let Ok(Some((pid, _))) = rustix::process::wait(WaitOptions::NOHANG) {
-            self.workers.retain(|_, worker| *worker != pid);
+            self.workers.retain(|_, worker| worker.pid != pid);
             self.holds.handle_exit(pid);
         }
         Ok(())
@@ -158,9 +159,10 @@ impl Supervisor<'_> {
         match frame::read::<Order>(control, MAX_SMALL_FRAME) {
             Ok(Order { order: Some(order::Order::Release(session)) }) => {
                 self.pending_sessions.remove(&session);
-                if let Some(&pid) = self.workers.get(&session) {
-                    let _ = kill_process(pid, Signal::KILL);
+                if let Some(worker) = self.workers.get(&session) {
+                    let _ = kill_process(worker.pid, Signal::KILL);
                 }
+                queue_pages::remove_files(session);
             }
             Ok(Order { order: Some(order::Order::Hold(processes)) }) => {
                 if self.holds.set(&processes) {
@@ -214,13 +216,19 @@ impl Supervisor<'_> {
                     "the guest proxy already serves {MAX_WORKERS} host processes, which is its \
                      limit; stop another tool"
                 );
-                frame::write(&stream, &worker::refuse(rustix::io::Errno::AGAIN, refusal))?;
+                frame::write(&stream, &execute::refuse(rustix::io::Errno::AGAIN, refusal))?;
             }
             Ok(Purpose::Events) => {
                 if let Some(calls) = self.pending_sessions.remove(&hello.session) {
                     calls.set_read_timeout(None)?;
-                    let pid = worker::spawn(calls, stream, self.options)?;
-                    self.workers.insert(hello.session, pid);
+                    let worker = Worker::spawn(hello.session, calls, stream, self.options)?;
+                    self.workers.insert(hello.session, worker);
+                }
+            }
+            Ok(Purpose::Join) => {
+                if let Some(worker) = self.workers.get(&hello.session) {
+                    stream.set_read_timeout(None)?;
+                    worker.join(hello.lane, &stream)?;
                 }
             }
             Ok(Purpose::Upgrade)
@@ -250,9 +258,15 @@ impl Supervisor<'_> {
             can_upgrade: self.options.can_upgrade(),
             is_transient: self.options.transient,
             kernel: rustix::system::uname().release().to_string_lossy().into(),
-            sessions: self.workers.keys().copied().collect(),
+            sessions: self
+                .workers
+                .keys()
+                .copied()
+                .chain(queue_pages::sessions_with_files())
+                .collect(),
             announced: announce::list(),
             can_hold: true,
+            can_resume: true,
             confirmed: self.confirmed,
             cpu_onlinings: self.cpu_onlinings,
             needs_program: false,

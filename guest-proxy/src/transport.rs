@@ -6,7 +6,7 @@ use std::time::{Duration, Instant};
 
 use rustix::io::retry_on_intr;
 use rustix::net::sockopt::{Timeout, set_socket_timeout};
-use yagura_wire::queue::Doorbell;
+use yagura_wire::queue::{Doorbell, PollingBackoff};
 
 /// A vsock connection, or a stream of the serial port.
 pub struct Stream(pub OwnedFd);
@@ -41,8 +41,15 @@ impl Write for &Stream {
 
 /// Waits for the host by polling, and then on the CALLS stream.
 pub struct GuestDoorbell<'a> {
-    pub stream: &'a Stream,
-    pub spin: Duration,
+    stream: &'a Stream,
+    spin: Duration,
+    backoff: PollingBackoff,
+}
+
+impl<'a> GuestDoorbell<'a> {
+    pub fn new(stream: &'a Stream, spin: Duration) -> Self {
+        Self { stream, spin, backoff: PollingBackoff::default() }
+    }
 }
 
 impl Doorbell for GuestDoorbell<'_> {
@@ -50,15 +57,21 @@ impl Doorbell for GuestDoorbell<'_> {
     fn spin(&mut self, ready: impl Fn() -> bool) -> bool {
         // No PAUSE and few clock readings: under emulation either costs more than a call.
         const POLLS_PER_CLOCK_READ: usize = 2000;
-        let mut started = None;
-        loop {
-            if (0..POLLS_PER_CLOCK_READ).any(|_| ready()) {
-                return true;
-            }
-            if started.get_or_insert_with(Instant::now).elapsed() >= self.spin {
-                return false;
-            }
+        if !self.backoff.should_poll() {
+            return false;
         }
+        let mut started = None::<Instant>;
+        let is_in_time = loop {
+            let is_ready = (0..POLLS_PER_CLOCK_READ).any(|_| ready());
+            // A call that arrives only because this vCPU was preempted is no success.
+            let is_in_time = started.is_none_or(|started| started.elapsed() < self.spin);
+            if is_ready || !is_in_time {
+                break is_in_time;
+            }
+            started.get_or_insert_with(Instant::now);
+        };
+        self.backoff.record(is_in_time);
+        is_in_time
     }
 
     fn sleep(&mut self) -> io::Result<()> {

@@ -54,7 +54,7 @@ pub async fn run(
         .transpose()?;
     let daemon = Arc::new(Daemon::recover(config.clone(), &commands).await?);
     let registry = &daemon.registry;
-    peer_listener.map(|listener| listener.serve(daemon.migrations.clone())).transpose()?;
+    peer_listener.map(|listener| listener.serve(daemon.clone())).transpose()?;
     tokio::spawn(adopt::follow::follow(registry.clone()));
     let (tools, tool_file) = sockets::listen(&config, TOOL_SOCKET)?;
     let (control, control_file) = sockets::listen(&config, CONTROL_SOCKET)?;

@@ -3,7 +3,7 @@
 use yagura_forward::{INTEREST, Interest, OWNERS};
 
 use crate::exec::Exec;
-use crate::{gate, signals};
+use crate::{gate, signals, timeouts};
 
 #[repr(C)]
 struct Outcome {
@@ -11,13 +11,21 @@ struct Outcome {
     handled: u64,
 }
 
-unsafe extern "C" fn enter(number: i64, args: &[u64; 6]) -> Outcome {
+unsafe extern "C" fn enter(number: i64, args: &mut [u64; 6]) -> Outcome {
     // SAFETY: the registers of a call that the program is making.
     let outcome = unsafe {
         match number {
             // libc's first call in every new thread.
             libc::SYS_set_robust_list => {
                 gate::enable_trapping();
+                None
+            }
+            libc::SYS_futex | libc::SYS_clock_nanosleep | libc::SYS_timerfd_settime => {
+                if timeouts::may_need_conversion(number, args)
+                    && let Some((index, timeout)) = timeouts::convert(number, args)
+                {
+                    args[index] = timeout;
+                }
                 None
             }
             libc::SYS_execve | libc::SYS_execveat => {
@@ -42,7 +50,7 @@ unsafe extern "C" fn enter(number: i64, args: &[u64; 6]) -> Outcome {
 /// Called with the registers of a system call. Returns with `rcx` non-zero and the result in `rax`,
 /// or with `rcx` zero for the caller to make the call itself.
 ///
-/// Like `syscall`, it keeps every register but `rax`, `rcx` and `r11`. Of the vector state only the
+/// Like `syscall`, it keeps every register but `rax`, `rcx`, `r11` and a converted timeout's. Of the vector state only the
 /// SSE registers are saved: compilers keep nothing wider alive across libc's system calls.
 #[unsafe(naked)]
 pub unsafe extern "C" fn hook() {

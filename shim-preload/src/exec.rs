@@ -1,7 +1,8 @@
 //! Makes exec pass the shim, and the inherited guest descriptors, on to the next program.
 
-use std::ffi::{CStr, CString};
+use std::ffi::{CStr, CString, OsString};
 use std::os::unix::ffi::OsStringExt;
+use std::path::PathBuf;
 use std::sync::OnceLock;
 use std::sync::atomic::{AtomicUsize, Ordering::Relaxed};
 
@@ -16,7 +17,8 @@ const PRELOAD: &[u8] = b"LD_PRELOAD=";
 static SHIM_ENVIRONMENT: OnceLock<(Vec<u8>, Vec<Vec<u8>>)> = OnceLock::new();
 static LIBC_VFORK: AtomicUsize = AtomicUsize::new(0);
 
-pub fn remember_environment() {
+/// Returns the shim's path.
+pub fn remember_environment() -> PathBuf {
     let is_shim_variable = |entry: &Vec<u8>| {
         let starts = |name: &str| entry.starts_with(name.as_bytes());
         starts("YAGURA_") && !starts(names::LOAD) && !starts(names::FOLDER)
@@ -33,6 +35,8 @@ pub fn remember_environment() {
         ));
         LIBC_VFORK.store(libc::dlsym(libc::RTLD_NEXT, c"vfork".as_ptr()) as usize, Relaxed);
     }
+    OsString::from_vec(SHIM_ENVIRONMENT.get().map(|(shim, _)| shim.clone()).unwrap_or_default())
+        .into()
 }
 
 /// Becomes fork() if the process has guest descriptors, since a child that shares its parent's

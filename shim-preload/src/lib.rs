@@ -6,10 +6,13 @@
 //! that is loaded later or in a static program ([`load`]), raises a signal through Syscall User
 //! Dispatch and is handled there ([`trap`]). The seccomp backstop catches what both miss.
 
+mod breakpoints;
 mod clock;
+mod drop_in;
 mod entry;
 mod exec;
 mod gate;
+mod handlers;
 mod heap;
 mod image;
 mod load;
@@ -17,7 +20,9 @@ mod rewrite;
 mod signals;
 mod sites;
 mod stacks;
+mod timeouts;
 mod trap;
+mod vdso;
 
 use std::env;
 use std::ffi::c_char;
@@ -70,6 +75,8 @@ enum Error {
          directories, or choose the tool's user with --user."
     )]
     Unreadable(std::io::Error),
+    #[error("it needs `yagura bpf`, but {0} cannot be run: {1}. Run `yagura shim-path` again.")]
+    NoLauncher(String, std::io::Error),
 }
 
 #[cfg_attr(not(test), used, unsafe(link_section = ".init_array"))]
@@ -99,8 +106,12 @@ unsafe extern "C" fn on_load(_: i32, arguments: *mut *mut c_char) {
 fn hook() -> Result<Option<load::Program>, Error> {
     let libc = Image::libc().ok_or(Error::NoLibc)?;
     let gate = gate::find(&libc).ok_or(Error::NoLibc)?;
+    let shim = exec::remember_environment();
+    let static_program = env::var_os(names::LOAD).filter(|path| !path.is_empty());
+    let path = std::fs::canonicalize(static_program.unwrap_or("/proc/self/exe".into()))
+        .unwrap_or_default();
+    drop_in::restart_if_needed(&shim, &path)?;
     let program = load::map_requested()?;
-    exec::remember_environment();
     trap::install(&libc).map_err(Error::Backstop)?;
     let exempt = match &*env::var(names::HOOK).unwrap_or_default() {
         _ if program.is_some() => Some(libc.text),
@@ -110,9 +121,10 @@ fn hook() -> Result<Option<load::Program>, Error> {
         "trap" => Some(gate),
         other => return Err(Error::NoSuchHook(other.into())),
     };
-    yagura_forward::init();
+    yagura_forward::init(path);
     heap::register_fork_handlers();
     clock::init();
+    breakpoints::init();
     if exempt.is_some_and(|exempt| !gate::trap_all_except(exempt)) {
         return Err(Error::NoDispatch);
     }

@@ -2,13 +2,14 @@
 //! traps. The program's own handler is emulated, and gets each SIGSYS that is not meant for the
 //! shim.
 
+use std::arch::naked_asm;
 use std::ffi::c_void;
 use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
 
 use yagura_forward::{is_vfork_child, memory};
 
-use crate::Args;
-use crate::gate::host;
+use crate::gate::{GATE, host};
+use crate::{Args, handlers};
 
 const SIGSYS: u64 = 1 << (libc::SIGSYS - 1);
 const EFAULT: i64 = -(libc::EFAULT as i64);
@@ -54,12 +55,22 @@ pub fn change_mask(how: i32, set: u64) -> u64 {
     old
 }
 
-/// Installs the shim's SIGSYS handler, which runs with all other signals blocked.
-pub fn install_handler(handler: usize, restorer: usize) {
+#[unsafe(naked)]
+unsafe extern "C" fn restore() {
+    naked_asm!("mov eax, {number}", "jmp qword ptr [rip + {gate}]", number = const libc::SYS_rt_sigreturn, gate = sym GATE);
+}
+
+/// Installs one of the shim's handlers, which runs with all signals but SIGSYS blocked. Returns the
+/// program's action.
+pub fn take_over(signal: i32, handler: usize) -> Action {
     const SA_RESTORER: i32 = 0x0400_0000;
     let flags = libc::SA_SIGINFO | libc::SA_NODEFER | libc::SA_ONSTACK | SA_RESTORER;
-    let old =
-        swap_action(libc::SIGSYS, Some(&[handler as u64, flags as u64, restorer as u64, !SIGSYS]));
+    swap_action(signal, Some(&[handler as u64, flags as u64, restore as *const () as u64, !SIGSYS]))
+}
+
+/// Installs the shim's SIGSYS handler.
+pub fn install_handler(handler: usize) {
+    let old = take_over(libc::SIGSYS, handler);
     PROGRAM_ACTION.iter().zip(old).for_each(|(word, old)| word.store(old, Relaxed));
     change_mask(libc::SIG_UNBLOCK, SIGSYS);
 }
@@ -70,7 +81,15 @@ pub fn install_handler(handler: usize, restorer: usize) {
 ///
 /// The arguments must be those of our handler.
 pub unsafe fn deliver_to_program(signal: i32, info: *const c_void, context: *mut c_void) {
-    match PROGRAM_ACTION[0].load(Relaxed) as usize {
+    // SAFETY: passed on to the caller.
+    unsafe { deliver_to(PROGRAM_ACTION[0].load(Relaxed) as usize, signal, info, context) }
+}
+
+/// # Safety
+///
+/// `handler` must be the program's action for the signal, and the rest the arguments of our handler.
+pub unsafe fn deliver_to(handler: usize, signal: i32, info: *const c_void, context: *mut c_void) {
+    match handler {
         libc::SIG_IGN => {}
         // SAFETY: no pointers.
         libc::SIG_DFL => unsafe {
@@ -107,10 +126,22 @@ pub unsafe fn protect_sigsys(number: i64, args: &Args) -> Option<i64> {
             return Some(unsafe { write(args[2], old) });
         }
         libc::SYS_rt_sigaction => {
-            let mut action = read::<4>(args[1]).filter(|action| action[3] & SIGSYS != 0)?;
-            action[3] &= !SIGSYS;
-            // SAFETY: the program's call, with a copy.
-            return Some(unsafe { host(number, with(action.as_ptr() as u64)) });
+            let action = read::<4>(args[1]).map(|[a, b, c, mask]| [a, b, c, mask & !SIGSYS]);
+            if action.is_none() && args[1] != 0 {
+                return None;
+            }
+            let ((action, before), mut old) = (handlers::wrap(args[0] as i32, action), [0; 4]);
+            let new = action.as_ref().map_or(0, |action| action.as_ptr() as u64);
+            // SAFETY: the program's call with copies, and then where it asked for the old action.
+            return Some(
+                match unsafe {
+                    host(number, [args[0], new, old.as_mut_ptr() as u64, args[3], 0, 0])
+                } {
+                    // SAFETY: as above.
+                    0 => unsafe { write(args[2], handlers::unwrap(old, before)) },
+                    errno => errno,
+                },
+            );
         }
         libc::SYS_rt_sigprocmask => {
             let set = read::<1>(args[1]).filter(|[set]| set & SIGSYS != 0)?[0] & !SIGSYS;

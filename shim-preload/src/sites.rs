@@ -4,7 +4,7 @@ use iced_x86::{
     Code, Decoder, DecoderOptions, FlowControl, Instruction, InstructionInfoFactory, Mnemonic,
     OpAccess, Register,
 };
-use yagura_forward::{INTEREST, Interest};
+use yagura_forward::{INTEREST, Interest, TIMED_WAITS};
 
 use crate::Error;
 
@@ -47,7 +47,12 @@ pub fn find(bytes: &[u8], address: u64) -> Result<Vec<Site>, Error> {
         let is_ignored =
             |number: u64| INTEREST.get(number as usize).is_none_or(|&i| i == Interest::Never);
         if instruction.code() == Code::Syscall && !function.number(at).is_some_and(is_ignored) {
-            let site = function.site(at, free_from).ok_or(Error::Unhookable(instruction.ip()))?;
+            // Most futex calls have no timeout, and none is worth refusing the program for.
+            let is_optional = |number| TIMED_WAITS.contains(&(number as i64));
+            let site = match function.site(at, free_from) {
+                None if function.number(at).is_some_and(is_optional) => continue,
+                site => site.ok_or(Error::Unhookable(instruction.ip()))?,
+            };
             free_from = at + 1 + site.after.as_ref().map_or(0, Vec::len);
             sites.push(site);
         }

@@ -12,13 +12,14 @@ use std::sync::OnceLock;
 use std::sync::atomic::Ordering::Relaxed;
 
 use libc::{REG_R8, REG_R9, REG_R10, REG_RAX, REG_RCX, REG_RDI, REG_RDX, REG_RIP, REG_RSI};
-use yagura_forward::{INTEREST, Interest, OWNERS, RESTART_CALL, backstop, memory};
+use yagura_forward::{INTEREST, Interest, OWNERS, RESTART_CALL, TIMED_WAITS, backstop, memory};
 
 use crate::gate::{self, GATE, host};
 use crate::image::{self, Image};
 use crate::stacks::{self, run_on_shim_stack};
-use crate::{Args, exec, heap, load, signals};
+use crate::{Args, exec, heap, load, signals, timeouts};
 
+const ARGUMENTS: [i32; 6] = [REG_RDI, REG_RSI, REG_RDX, REG_R10, REG_R8, REG_R9];
 const BY_DISPATCH: i32 = 2;
 const ENOSYS: i64 = -(libc::ENOSYS as i64);
 
@@ -63,13 +64,8 @@ pub fn install(libc: &Image) -> io::Result<()> {
         }
     });
     let _ = CODE_RANGES.set(ranges);
-    signals::install_handler(on_sigsys as *const () as usize, restore as *const () as usize);
+    signals::install_handler(on_sigsys as *const () as usize);
     backstop::install()
-}
-
-#[unsafe(naked)]
-unsafe extern "C" fn restore() {
-    naked_asm!("mov eax, {number}", "jmp qword ptr [rip + {gate}]", number = const libc::SYS_rt_sigreturn, gate = sym GATE);
 }
 
 /// Steps over the red zone.
@@ -111,9 +107,14 @@ unsafe extern "C" fn on_sigsys(signal: i32, info: &Info, context: *mut c_void) {
         let context = context.cast::<libc::ucontext_t>();
         (&mut (*context).uc_mcontext.gregs, &mut *(&raw mut (*context).uc_sigmask).cast::<u64>())
     };
-    let args = [REG_RDI, REG_RSI, REG_RDX, REG_R10, REG_R8, REG_R9]
-        .map(|at| registers[at as usize] as u64);
+    let args = ARGUMENTS.map(|at| registers[at as usize] as u64);
     let (number, after) = (i64::from(info.number), registers[REG_RIP as usize]);
+    if timeouts::may_need_conversion(number, &args)
+        && let Some((index, timeout)) =
+            without_trapping(|| run_on_shim_stack(|| timeouts::convert(number, &args)))
+    {
+        registers[ARGUMENTS[index] as usize] = timeout as i64;
+    }
     let next = match CODE_RANGES.get().filter(|_| info.arch == backstop::ARCH_X86_64) {
         // SAFETY: the call that the program is making.
         Some(ranges) => unsafe { handle(ranges, number, &args, after as usize, mask) },
@@ -128,7 +129,7 @@ unsafe extern "C" fn on_sigsys(signal: i32, info: &Info, context: *mut c_void) {
 }
 
 /// The shim's own calls must not trap, whatever selector this thread has.
-fn without_trapping<T>(work: impl FnOnce() -> T) -> T {
+pub fn without_trapping<T>(work: impl FnOnce() -> T) -> T {
     gate::disable_trapping();
     let outcome = work();
     gate::enable_trapping();
@@ -148,7 +149,7 @@ unsafe fn handle(
         Some(Interest::ByDescriptor) => {
             OWNERS.get(args[0] as u32 as usize).is_some_and(|owner| owner.load(Relaxed) != 0)
         }
-        interest => interest == Some(&Interest::Always),
+        interest => interest == Some(&Interest::Always) && !TIMED_WAITS.contains(&number),
     };
     match number {
         libc::SYS_rt_sigreturn => Next::Jump(GATE.load(Relaxed)),

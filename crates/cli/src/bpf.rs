@@ -14,8 +14,9 @@ use goblin::elf::{Elf, ProgramHeader};
 use nix::unistd::{Gid, Uid};
 use yagura_api::AwaitProxyRequest;
 use yagura_forward::{CARRIER, backstop, names};
-use yagura_sandbox::{Broker, Sandbox, User};
+use yagura_sandbox::{Broker, Sandbox, User, continue_in_child, run_client};
 use yagura_wire::endpoints::TOOL_SOCKET;
+use yagura_wire::tables::tools;
 
 use crate::{block_on, embedded};
 
@@ -44,10 +45,12 @@ pub struct Args {
     /// repeated
     #[arg(long, value_name = "DIR", value_parser = existing_dir)]
     scratch: Vec<PathBuf>,
-    /// Show the tool the guest's wall-clock time. Sleeps until an absolute time are then off by the
-    /// difference between the guest's and the host's clocks
+    /// Show the tool the guest's wall-clock time. This is the default
     #[arg(long)]
     guest_time: bool,
+    /// Show the tool the host's wall-clock time instead of the guest's
+    #[arg(long, conflicts_with = "guest_time")]
+    host_time: bool,
     /// Print the tool's syslog messages on standard output, and kill the tool when standard output
     /// is no longer read
     #[arg(long)]
@@ -65,6 +68,10 @@ pub struct Args {
     /// Run the tool without the sandbox, with your own privileges and namespaces
     #[arg(long, conflicts_with_all = ["user", "scratch", "syslog"])]
     no_sandbox: bool,
+    /// Internal: run a tool that the shim was preloaded into, with the caller's user and network,
+    /// and return when its first process exits
+    #[arg(long, hide = true)]
+    drop_in: bool,
     /// The eBPF tool to run, and its arguments
     #[arg(last = true, required = true)]
     command: Vec<OsString>,
@@ -92,6 +99,17 @@ impl Args {
         Self { vm, copy, command, ..Self::default() }
     }
 
+    /// Fails if the tool's program is not installed.
+    pub fn find_program(&self) -> Result<PathBuf> {
+        let name = &self.command[0];
+        yagura_lab::find_program(name).ok_or_else(|| {
+            anyhow!(
+                "{}: command not found. Install it on this host, or give its path.",
+                name.display()
+            )
+        })
+    }
+
     fn tool(&self, program: &Path, shim: &Path) -> Result<Command> {
         let name = program.display();
         let metadata = program.metadata().map_err(|error| anyhow!("{name}: {error}"))?;
@@ -113,7 +131,12 @@ impl Args {
         command.arg0(&self.command[0]).args(&self.command[1..]);
         command.env("LD_PRELOAD", preload.join(OsStr::new(":"))).env(names::VM, &self.vm);
         command.envs(self.hook.iter().map(|hook| (names::HOOK, hook)));
-        let switches = [(names::COPY, self.copy), (names::EXPLAIN, self.explain)];
+        let switches = [
+            (names::COPY, self.copy),
+            (names::EXPLAIN, self.explain),
+            (names::HOST_TIME, self.host_time),
+            (names::NO_SANDBOX, self.no_sandbox),
+        ];
         command.envs(switches.into_iter().filter(|(_, is_on)| *is_on).map(|(name, _)| (name, "1")));
         let host_paths = [&self.host_path[..], &self.scratch].concat();
         for (name, paths) in [
@@ -134,6 +157,9 @@ impl Args {
             );
             return Ok(None);
         }
+        if self.drop_in {
+            return Ok(Some(User { uid: Uid::from_raw(0), gid: Gid::from_raw(0) }));
+        }
         let Some(name) = &self.user else {
             let id = vm_user_id.context("cannot choose a user for the tool: the running daemon is older than this command. Restart the daemon, or pass --user.")?;
             return Ok(Some(User { uid: Uid::from_raw(id), gid: Gid::from_raw(id) }));
@@ -151,11 +177,7 @@ impl Args {
 
 pub fn run(args: Args, run_dir: &Path) -> Result<ExitCode> {
     let name = &args.command[0];
-    let Some(program) = yagura_lab::find_program(name) else {
-        eprintln!(
-            "yagura: {}: command not found. Install it on this host, or give its path.",
-            name.display()
-        );
+    let Ok(program) = args.find_program().inspect_err(|error| eprintln!("yagura: {error}")) else {
         return Ok(127.into());
     };
     let shim = if args.no_sandbox { embedded::shim_path()? } else { yagura_sandbox::SHIM.into() };
@@ -166,14 +188,14 @@ pub fn run(args: Args, run_dir: &Path) -> Result<ExitCode> {
             name: args.vm.clone(),
             timeout_ms: 0,
             for_tool: true,
-            clocks: !args.no_sandbox || args.guest_time,
+            clocks: true,
         };
         Ok::<_, yagura_api::Error>(yagura_api::connect(run_dir).await?.await_proxy(request).await?)
     })?
     .into_inner();
     command.env(names::KERNEL, proxy.kernel());
     let clocks = proxy.clocks.unwrap_or_default();
-    command.envs(args.guest_time.then(|| (names::TIME_SHIFT, clocks.realtime_ns.to_string())));
+    command.env(names::TIME_SHIFT, clocks.realtime_ns.to_string());
     // The shim installs this filter too, but may never get to run in some programs.
     backstop::install().map_err(|e| {
         anyhow!(
@@ -192,18 +214,37 @@ pub fn run(args: Args, run_dir: &Path) -> Result<ExitCode> {
     }
 
     command.env(names::BROKER, yagura_sandbox::BROKER);
+    let real_program = program.canonicalize()?;
+    let tool = tools::find(&real_program);
+    let client_of = tool.filter(|tool| tool.is_client(&real_program, &args.command[1..]));
+    let (user, broker) = (
+        args.user(proxy.tool_user_id)?,
+        Broker { daemon: run_dir.join(TOOL_SOCKET), vm: args.vm, copy: args.copy },
+    );
     let files = args.command[1..].iter().map(PathBuf::from).filter(|word| word.is_file());
-    let sandbox = Sandbox {
-        user: args.user(proxy.tool_user_id)?,
-        shim: embedded::SHIM,
-        clock_shifts: [clocks.monotonic_ns, clocks.boottime_ns],
-        exposed_paths: args.host_path.iter().cloned().chain([program]).chain(files).collect(),
-        scratch: args.scratch,
-        syslog: args.syslog,
-        network: args.network,
-        broker: Broker { daemon: run_dir.join(TOOL_SOCKET), vm: args.vm, copy: args.copy },
+    let exposed_paths = args.host_path.iter().cloned().chain([program]).chain(files).collect();
+    let run = || {
+        if let Some(tool) = client_of
+            && let Some(status) = run_client(&broker, tool.program, &command, name)?
+        {
+            return Ok(status);
+        }
+        let sandbox = Sandbox {
+            user,
+            shim: embedded::SHIM,
+            instance: tool.filter(|_| client_of.is_none()).map(|tool| tool.program),
+            program: real_program,
+            early_status: args.drop_in.then(continue_in_child).transpose()?,
+            clock_shifts: [clocks.monotonic_ns, clocks.boottime_ns],
+            exposed_paths,
+            scratch: args.scratch,
+            syslog: args.syslog,
+            network: args.network || args.drop_in,
+            broker,
+        };
+        sandbox.run(command)
     };
-    let ended = sandbox.run(command).map_err(|error| eprintln!("yagura: {error}"));
+    let ended = run().map_err(|error| eprintln!("yagura: {error}"));
     ended.map_or(Ok(126.into()), |status| yagura_sandbox::exit_with_status(status))
 }
 

@@ -8,6 +8,7 @@ use std::path::{Path, PathBuf};
 
 use anyhow::{Result, anyhow, ensure};
 use yagura_config::atomic::{AtomicFile, Durability};
+use yagura_forward::names;
 use yagura_lab::Embedded;
 
 pub const SHIM: &[u8] = include_bytes!(concat!(env!("OUT_DIR"), "/libyagura_shim.so"));
@@ -26,7 +27,23 @@ pub fn shim_path() -> Result<PathBuf> {
         "cannot use {} in LD_PRELOAD: the path contains a space or a colon. Set XDG_CACHE_HOME to a path without either.",
         path.display()
     );
+    link_launcher(&path.with_file_name(names::LAUNCHER_LINK)).map_err(|error| {
+        anyhow!(
+            "cannot write beside {}: {error}. Set XDG_CACHE_HOME to a writable directory.",
+            path.display()
+        )
+    })?;
     Ok(path)
+}
+
+/// The shim restarts some tools under `yagura bpf`, and finds this program by the link.
+fn link_launcher(link: &Path) -> io::Result<()> {
+    let program = std::env::current_exe()?;
+    if link.read_link().is_ok_and(|found| found == program) {
+        return Ok(());
+    }
+    let new = link.with_added_extension(std::process::id().to_string());
+    std::os::unix::fs::symlink(program, &new).and_then(|()| fs::rename(new, link))
 }
 
 pub fn proxy_path() -> Result<PathBuf> {

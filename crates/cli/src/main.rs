@@ -236,15 +236,19 @@ fn run_dir(host: Option<&str>) -> Result<PathBuf> {
 fn check_config(config: Option<PathBuf>) -> Result<()> {
     let config = yagura_daemon::Config::load(config.as_deref())?;
     for (name, line) in config.tool_lines() {
-        if let Err(error) = Cli::try_parse_from(["yagura".into()].into_iter().chain(line)) {
-            let error = error.to_string();
-            let why = error.split("\n\nUsage").next().unwrap_or_default();
-            let why = why.split("\n\nFor more information").next().unwrap_or_default();
-            anyhow::bail!(
-                "[[tool]] {name:?}: invalid options: {}\nCorrect `options` in the daemon's \
+        let parsed =
+            Cli::try_parse_from(["yagura".into()].into_iter().chain(line)).map_err(|error| {
+                let error = error.to_string();
+                let why = error.split("\n\nUsage").next().unwrap_or_default();
+                let why = why.split("\n\nFor more information").next().unwrap_or_default();
+                anyhow::anyhow!(
+                    "[[tool]] {name:?}: invalid options: {}\nCorrect `options` in the daemon's \
                  config. `yagura bpf --help` lists them.",
-                why.trim_start_matches("error: ")
-            );
+                    why.trim_start_matches("error: ")
+                )
+            })?;
+        if let Command::Bpf(args) = parsed.command {
+            args.find_program().map_err(|error| anyhow::anyhow!("[[tool]] {name:?}: {error}"))?;
         }
     }
     Ok(config.check()?)

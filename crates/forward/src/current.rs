@@ -101,11 +101,7 @@ fn attach() -> Result<Arc<Session>, String> {
                 .into(),
         );
     }
-    let (session, queue) = Session::connect()?;
-    event_thread::start(session.clone()).map_err(|error| format!("{vm}: {error}"))?;
-    if let Some(offer) = queue {
-        // If the queue cannot be set up, calls use the stream.
-        let _ = session.use_queue(offer);
-    }
-    Ok(session)
+    let (session, stream) = Session::start()?;
+    let connected = session.connect_first_lane(stream, || event_thread::start(session.clone()));
+    connected.map(|()| session).map_err(|error| format!("{vm}: {error}"))
 }

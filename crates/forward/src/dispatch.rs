@@ -6,11 +6,12 @@ use rustix::io::Errno;
 use yagura_wire::tables::syscalls::{self, Arg};
 
 use crate::calls::{
-    bpf, descriptors, files, mapping, paths, perf, privilege, signals, sockets, tickets, waits,
+    bpf, descriptors, files, mapping, mounts, namespaces, paths, perf, privilege, signals, sockets,
+    tickets, waits,
 };
 use crate::owners::is_guest;
 use crate::reentrancy::run_as_shim;
-use crate::report::{explain, fail, syscall_name};
+use crate::report::{explain, syscall_name};
 use crate::settings::settings;
 use crate::{Args, Result, current};
 
@@ -47,6 +48,7 @@ pub static INTEREST: [Interest; 512] = {
     let by_fd =
         [libc::SYS_close, libc::SYS_dup, libc::SYS_fcntl, libc::SYS_readv, libc::SYS_writev];
     mark(&mut table, &by_fd, Interest::ByDescriptor);
+    mark(&mut table, &[libc::SYS_setns], Interest::ByDescriptor);
     mark(&mut table, &[libc::SYS_dup2, libc::SYS_dup3, libc::SYS_close_range], Interest::Always);
     mark(
         &mut table,
@@ -57,6 +59,7 @@ pub static INTEREST: [Interest; 512] = {
     mark(&mut table, WAITS, Interest::Always);
     mark(&mut table, OTHERS, Interest::Always);
     mark(&mut table, NEEDED_BY_HOOKS, Interest::Always);
+    mark(&mut table, TIMED_WAITS, Interest::Always);
     table
 };
 
@@ -91,6 +94,10 @@ const NEEDED_BY_HOOKS: &[i64] = &[
     libc::SYS_rt_sigsuspend,
     libc::SYS_set_robust_list,
 ];
+
+/// The same, to convert a timeout that is a time of day.
+pub const TIMED_WAITS: &[i64] =
+    &[libc::SYS_clock_nanosleep, libc::SYS_futex, libc::SYS_timerfd_settime];
 
 /// Returned by [`dispatch_with_signals_blocked`]: deliver pending signals, then repeat the call.
 pub const RESTART_CALL: i64 = -(libc::ERESTART as i64);
@@ -139,13 +146,14 @@ pub unsafe fn dispatch_with_signals_blocked(number: i64, args: &Args) -> Option<
 /// The fast path: recognises the most common calls that stay on the host.
 #[inline]
 fn is_obviously_host(number: i64, args: &Args) -> bool {
-    let is_host_path = |(index, dir)| paths::is_obviously_host(dir, args[index]);
     match number {
         libc::SYS_ioctl => {
             !is_guest(args[0] as i32)
                 && !yagura_wire::tables::sockets::is_interface_query(args[1] as u32)
         }
         _ => syscalls::find(number).is_some_and(|call| {
+            let is_host_path =
+                |(index, dir)| paths::is_obviously_host(dir, args[index], || call.writes(args));
             matches!(call.args[0], Arg::Dir | Arg::Path)
                 && files::path_arguments(call, args).all(is_host_path)
         }),
@@ -195,21 +203,18 @@ fn route(number: i64, args: &Args) -> Option<Result<i64>> {
             mapping::flush();
             None
         }
+        libc::SYS_setns => is_guest(args[0] as i32).then(|| namespaces::enter(args)),
         libc::SYS_epoll_ctl => waits::before_add(args[2] as i32),
         _ if WAITS.contains(&number) => waits::before_wait(),
-        // bpftool mounts a bpffs wherever it is asked to pin and finds none.
-        libc::SYS_mount => Some(Err(fail(
-            Errno::PERM,
-            "a tool cannot mount file systems. In the guest, mount bpffs on /sys/fs/bpf and \
-             tracefs on /sys/kernel/tracing.",
-        ))),
+        libc::SYS_mount => Some(mounts::mount(args)),
+        libc::SYS_umount2 => mounts::unmount(args).or_else(|| files::route(number, args)),
         _ => files::route(number, args),
     }
 }
 
-/// Handles a call made by the shim itself, or by a signal handler that interrupted the shim. The
-/// shim's calls never concern the guest. A handler's call that does can be neither forwarded nor
-/// run on the host, so it fails.
+/// Handles a call made by the shim itself, or by the handler of a fault in the shim, which unlike other
+/// signals cannot be deferred. The shim's calls never concern the guest. A handler's call that does can
+/// be neither forwarded nor run on the host, so it fails.
 ///
 /// This must neither allocate nor wait for a lock.
 fn handle_reentrant_call(number: i64, args: &Args) -> Option<Result<i64>> {

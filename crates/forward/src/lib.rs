@@ -5,14 +5,14 @@
 //! consults [`INTEREST`] and [`OWNERS`].
 //!
 //! ```text
-//! dispatch -> calls/* -> Session -> Channel      -- queue or CALLS stream -->  worker
-//!                           |  \--> Lease        -- pins, revocation ------->  daemon
-//!                         Table <-- event thread <- EVENTS stream -----------  worker
+//! dispatch -> calls/* -> Session -> Lanes        -- queues or CALLS streams ->  worker
+//!                           |  \--> Lease        -- pins, reads, revocation -->  daemon
+//!                         Table <-- event thread <- EVENTS stream ------------  worker
 //! ```
 //!
 //! A process gets its [`session::Session`] on the first call that needs the guest. Locks are taken
-//! in the order channel, lease, table. Only the channel's is held while waiting for the guest, so
-//! guest memory can be released at any moment.
+//! in the order copies, lane, attachment, lease, table. Only the first two are held while waiting for
+//! the guest, so guest memory can be released at any moment.
 //!
 //! This code runs wherever the program makes a system call, also inside malloc() and in signal
 //! handlers. The hook's crate must therefore give it an allocator of its own.
@@ -23,13 +23,17 @@
 //!
 //! 1. `dispatch`, `process`: the entry points for hooks
 //! 2. `calls`: the handlers for each family of system calls, which have an order of their own
-//! 3. `current`: this process's session, attached on first use
+//! 3. `own_probes`, `arena`, `current`: this process's session, attached on first use
 //! 4. `event_thread`
-//! 5. `session`
-//! 6. `lease`, `marshal`, `path_routing`
-//! 7. `channel`, `memory`, `pids`, `table`
-//! 8. `backstop`, `copies`, `owners`, `reentrancy`, `report`, `settings`
+//! 5. `synchronise`, `time_of_day`
+//! 6. `session`
+//! 7. `copies`, `lanes`
+//! 8. `attachment`, `marshal`, `path_routing`
+//! 9. `channel`, `installation`, `lease`, `memory`, `pids`, `table`
+//! 10. `backstop`, `host_copy`, `owners`, `reentrancy`, `report`, `settings`
 
+mod arena;
+mod attachment;
 pub mod backstop;
 mod calls;
 mod channel;
@@ -37,9 +41,13 @@ mod copies;
 mod current;
 mod dispatch;
 mod event_thread;
+mod host_copy;
+mod installation;
+mod lanes;
 mod lease;
 pub mod marshal;
 pub mod memory;
+pub mod own_probes;
 mod owners;
 mod path_routing;
 mod pids;
@@ -48,19 +56,24 @@ mod reentrancy;
 mod report;
 mod session;
 mod settings;
+mod synchronise;
 mod table;
+mod time_of_day;
 
 pub use calls::paths::guest_cwd;
 pub use calls::tickets::{ForkState, InheritedFds};
 pub use current::is_vfork_child;
 pub use dispatch::{
-    INTEREST, Interest, RESTART_CALL, boot_clock_shift, dispatch, dispatch_with_signals_blocked,
+    INTEREST, Interest, RESTART_CALL, TIMED_WAITS, boot_clock_shift, dispatch,
+    dispatch_with_signals_blocked,
 };
+pub use installation::program as own_program;
 pub use owners::{OWNERS, has_guest_descriptors};
 pub use process::{after_failed_exec, after_fork, before_exec, before_fork, init, record_library};
-pub use reentrancy::{ShimGuard, run_as_shim, selector};
+pub use reentrancy::{ShimGuard, defer_if_in_shim, run_as_shim, selector};
 pub use report::print_message;
 pub use settings::{CARRIER, names};
+pub use time_of_day::time_shift;
 
 type Result<T, E = rustix::io::Errno> = std::result::Result<T, E>;
 type Args = [u64; 6];

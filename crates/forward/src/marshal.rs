@@ -101,6 +101,30 @@ impl Marshal {
         self.push(slot, len, text, Flow::In);
     }
 
+    /// The last block that `slot` points to.
+    pub fn block_at(&self, slot: Slot) -> Option<usize> {
+        let Slot::Field(parent, at) = slot else { return None };
+        self.call
+            .blocks
+            .iter()
+            .rposition(|it| (it.parent, it.at) == (Some(parent as u32), at as u32))
+    }
+
+    /// Changes what the guest gets in a block. The tool's memory stays as it is.
+    pub fn overwrite(&mut self, block: usize, at: usize, bytes: &[u8]) {
+        let Block { data, len, .. } = &mut self.call.blocks[block];
+        if at + bytes.len() <= *len as usize {
+            data.resize(data.len().max(at + bytes.len()), 0);
+            data[at..at + bytes.len()].copy_from_slice(bytes);
+        }
+    }
+
+    /// Replaces a block that holds a string.
+    pub fn replace_text(&mut self, block: usize, text: Vec<u8>) {
+        let block = &mut self.call.blocks[block];
+        (block.len, block.data) = (text.len() as u32 + 1, text);
+    }
+
     /// A block's bytes once the guest's patches are applied.
     pub fn patched(&self, block: usize, patches: &[Patch]) -> Vec<u8> {
         let mut bytes = self.data(block).to_vec();

@@ -1,16 +1,16 @@
 //! Decides whether a path refers to the host or to the guest.
 //!
 //! A tool must see the guest when it asks about the system that it observes, and the host for its
-//! own files. No fixed list can tell the two apart, since an event can name any file. So a path
-//! that is on no list is routed by the process's [`Stage`]: whatever it uses before it reads events
+//! own files. The tool's installation is always the host's. Beyond that, no fixed list can tell the two
+//! apart, since an event can name any file. So a path that is on no list is routed by the process's [`Stage`]: whatever it uses before it reads events
 //! belongs to the host.
 
 use std::sync::atomic::{AtomicU8, AtomicU64, Ordering::Relaxed};
 
 use yagura_wire::tables::paths::{self, covers};
 
-use crate::pids;
 use crate::settings::{Side, settings};
+use crate::{installation, pids};
 
 #[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
 pub enum Stage {
@@ -127,9 +127,42 @@ fn may_link_to_any_file(entry: &[u8]) -> bool {
         || parts.iter().rev().skip(2).any(|&part| part == b"fd")
 }
 
+/// If the path is an entry of one of the tool's own processes or threads that describes the system,
+/// returns the worker's entry.
+pub fn own_system_entry(path: &[u8]) -> Option<Vec<u8>> {
+    let (process, rest) = paths::process_entry(path)?;
+    let is_thread = process == "thread-self" || rest.starts_with(b"task/");
+    let worker: &[u8] = if is_thread { b"/proc/thread-self/" } else { b"/proc/self/" };
+    let in_task =
+        rest.strip_prefix(b"task/").and_then(|rest| rest.splitn(2, |&it| it == b'/').nth(1));
+    let rest = in_task.unwrap_or(rest);
+    let is_overridden = settings().overrides.iter().any(|(entry, _)| covers(entry, path));
+    (SYSTEM_ENTRIES.iter().any(|entry| covers(entry, rest))
+        && !is_overridden
+        && process.parse().map_or(true, pids::is_tool_process))
+    .then(|| [worker, rest].concat())
+}
+
+pub fn is_hidden_service_path(path: &[u8]) -> bool {
+    installation::is_service_path(path) && locate(path, true, || true).side == Side::Hidden
+}
+
+/// For an eBPF object file, a name that stands for all those in its directory.
+fn sibling_objects(path: &[u8]) -> Option<Vec<u8>> {
+    let dir = &path[..path.iter().rposition(|&byte| byte == b'/')?];
+    path.ends_with(b".o").then(|| [dir, b"/\0.o"].concat())
+}
+
 /// `path` is absolute and normalised. `exists` says whether the host has it.
 pub fn locate(path: &[u8], writes: bool, exists: impl FnOnce() -> bool) -> Decision {
-    decide(path, writes, stage(), &settings().overrides, exists)
+    let (siblings, overrides) = (sibling_objects(path), &settings().overrides);
+    let is_own = installation::own_paths().iter().any(|entry| covers(entry, path))
+        || siblings.as_deref().is_some_and(is_known_host_path);
+    let decision = decide(path, writes, stage(), overrides, is_own, exists);
+    if decision.is_permanent && !writes {
+        siblings.as_deref().map(remember_host_path);
+    }
+    decision
 }
 
 fn decide(
@@ -137,6 +170,7 @@ fn decide(
     writes: bool,
     stage: Stage,
     overrides: &[(Vec<u8>, Side)],
+    is_own: bool,
     exists: impl FnOnce() -> bool,
 ) -> Decision {
     let decision = |side, reason| Decision { side, reason, is_permanent: false };
@@ -145,11 +179,7 @@ fn decide(
         return decision(side, "--guest-path, --host-path or --hide covers it");
     }
     if let Some((process, rest)) = paths::process_entry(path) {
-        let is_self = process.parse::<i32>().is_err();
         return match process.parse().map_or(true, pids::is_tool_process) {
-            true if is_self && SYSTEM_ENTRIES.iter().any(|entry| covers(entry, rest)) => {
-                decision(Side::Guest, "it describes the system")
-            }
             true if stage == Stage::ReadingEvents && may_link_to_any_file(rest) => MAYBE_FROM_EVENT,
             true => decision(Side::Host, "it is the tool's own process"),
             false => decision(Side::Guest, "it is a guest process"),
@@ -157,6 +187,11 @@ fn decide(
     }
     match stage {
         _ if paths::is_special(path) => decision(Side::Guest, "it describes the system"),
+        _ if is_own => host_permanently("it is part of the tool's installation"),
+        Stage::ReadingEvents if !writes && installation::is_service_path(path) => MAYBE_FROM_EVENT,
+        _ if installation::is_service_path(path) => {
+            decision(Side::Hidden, "a tool must not change the host's services")
+        }
         _ if RUNTIME_PATHS.iter().any(|entry| covers(entry, path)) => {
             host_permanently("it is a runtime file that any program may load")
         }
@@ -181,9 +216,22 @@ fn decide(
 
 #[cfg(test)]
 mod tests {
-    use Side::{Guest as G, Host as H};
+    use Side::{Guest as G, Hidden as X, Host as H};
 
     use super::*;
+
+    #[test]
+    fn own_entries_that_describe_the_system_are_the_workers() {
+        let entry = |path: String| own_system_entry(path.as_bytes());
+        let pid = std::process::id();
+        for (process, worker) in
+            [("self".into(), "self"), (format!("{pid}/task/{pid}"), "thread-self")]
+        {
+            let expected = format!("/proc/{worker}/ns/net").into_bytes();
+            assert_eq!(entry(format!("/proc/{process}/ns/net")), Some(expected));
+            assert_eq!(entry(format!("/proc/{process}/maps")), None);
+        }
+    }
 
     #[test]
     fn path_routing_depends_on_the_stage() {
@@ -199,7 +247,9 @@ mod tests {
             ("/usr/lib/python3/x.so", false, [H, H, H]),
             ("/etc/passwd", false, [G, G, G]),
             ("/proc/self/maps", false, [H, H, H]),
-            ("/proc/self/ns/pid", false, [G, G, G]),
+            ("/opt/own/missing.o", false, [H, H, H]),
+            ("/etc/systemd/system/a.service", false, [X, X, G]),
+            ("/etc/rc3.d/S99a", true, [X, X, X]),
             ("/proc/self/root/etc/shadow", false, [H, H, G]),
             ("/proc/self/fd/3/shadow", false, [H, H, G]),
             ("/dev/shm/other.ram", false, [H, H, G]),
@@ -208,7 +258,9 @@ mod tests {
             ("/srv/mine/a", false, [H, H, H]),
         ] {
             let exists = || !path.contains("missing");
-            let side = |stage| decide(path.as_bytes(), writes, stage, &overrides, exists).side;
+            let is_own = path.starts_with("/opt/own");
+            let side =
+                |stage| decide(path.as_bytes(), writes, stage, &overrides, is_own, exists).side;
             assert_eq!(
                 [Stage::NotATool, Stage::Tool, Stage::ReadingEvents].map(side),
                 sides,

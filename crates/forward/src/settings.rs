@@ -25,9 +25,15 @@ pub mod names {
     /// In a sandbox, the socket to use instead of the daemon's. A sandbox's clocks already match
     /// the guest's.
     pub const BROKER: &str = "YAGURA_BROKER";
+    /// Set by `yagura bpf --no-sandbox`.
+    pub const NO_SANDBOX: &str = "YAGURA_NO_SANDBOX";
+    /// The name of a symlink beside the shim's file, which leads to the `yagura` program.
+    pub const LAUNCHER_LINK: &str = "yagura";
     /// The guest's kernel release.
     pub const KERNEL: &str = "YAGURA_KERNEL";
-    /// How many nanoseconds to add to the time of day.
+    /// If set to 1, the tool sees the host's time of day rather than the guest's.
+    pub const HOST_TIME: &str = "YAGURA_HOST_TIME";
+    /// How many nanoseconds to add to the time of day, until the shim has compared the clocks.
     pub const TIME_SHIFT: &str = "YAGURA_TIME_SHIFT";
     /// The working directory, if it is in the guest. Passed on across exec.
     pub const FOLDER: &str = "YAGURA_FOLDER";
@@ -61,6 +67,8 @@ pub(crate) struct Settings {
     pub copy: bool,
     pub refreshes_only_on_wakeup: bool,
     pub explain: bool,
+    /// `None` if the tool keeps the host's time of day.
+    pub time_shift: Option<i64>,
     pub socket: PathBuf,
     pub is_sandboxed: bool,
     /// Sorted by length, longest first.
@@ -89,6 +97,9 @@ pub(crate) fn settings() -> &'static Settings {
             copy: is_on(names::COPY),
             refreshes_only_on_wakeup: is_on(names::SPARING),
             explain: is_on(names::EXPLAIN),
+            time_shift: (!is_on(names::HOST_TIME)).then(|| {
+                env::var(names::TIME_SHIFT).ok().and_then(|ns| ns.parse().ok()).unwrap_or(0)
+            }),
             is_sandboxed: broker.is_some(),
             socket: broker
                 .unwrap_or_else(|| endpoints::default_run_dir().join(endpoints::TOOL_SOCKET)),

@@ -5,23 +5,36 @@
 //! wake-up. It is reset before each wait if its ring has been drained.
 
 use std::collections::BTreeMap;
-use std::os::fd::BorrowedFd;
+use std::os::fd::{AsFd, BorrowedFd};
 use std::sync::atomic::{AtomicU32, AtomicU64, Ordering, fence};
+use std::sync::{Arc, Mutex};
 
+use rustix::io::Errno;
 use rustix::thread::futex;
 use yagura_guest_ram::Window;
 use yagura_wire::mirror::{PERF_HEAD, PERF_TAIL};
-use yagura_wire::session::{Kind, Object, Watch};
+use yagura_wire::session::{Kind, Map, Object, Shape, Watch};
 use yagura_wire::tables::bpf::map_type;
 
-use crate::Args;
+use crate::host_copy::View;
 use crate::owners::{Owner, ShimFd, set_owner};
+use crate::{Args, Result};
 
 /// A futex that is incremented whenever a guest file becomes readable.
 pub static FILE_WAKES: AtomicU32 = AtomicU32::new(0);
 
 /// Identifies one open file description in the guest.
 pub type Token = u64;
+
+/// What has been read from a guest file beyond the tool's offset.
+#[derive(Default)]
+pub struct ReadAhead {
+    pub buffer: Vec<u8>,
+    /// How much of the buffer the tool has read.
+    pub taken: usize,
+    /// How much to read next, if the last read filled its buffer. Otherwise zero.
+    pub window: usize,
+}
 
 /// An open file description, which one or more descriptors refer to.
 #[derive(Default)]
@@ -34,35 +47,46 @@ pub struct Description {
     /// For a socket, how long a receive waits.
     pub timeout: Option<rustix::time::Timespec>,
     /// The addresses of a mapped ring's positions.
-    pub consumed: Option<usize>,
-    pub produced: Option<usize>,
+    consumed: Option<usize>,
+    produced: Option<usize>,
+    ring_bytes: usize,
+    /// Whether it has ever been mapped.
+    pub is_mapped: bool,
+    /// For /proc, whether the sandbox's own processes have been listed.
+    pub has_listed_host: bool,
+    pub read_ahead: Option<Arc<Mutex<ReadAhead>>>,
     fds: Vec<i32>,
     watched: bool,
     readable: bool,
 }
 
+fn load(position: usize) -> u64 {
+    // SAFETY: a description's positions are aligned and mapped; `Table::remove_range` forgets them
+    // before they are unmapped.
+    unsafe { AtomicU64::from_ptr(position as _) }.load(Ordering::Relaxed)
+}
+
 impl Description {
     pub fn new(object: Object, path: Vec<u8>, flags: i32) -> Self {
-        Self { object, path, flags, ..Self::default() }
+        let is_read_only = flags & libc::O_ACCMODE == libc::O_RDONLY;
+        let read_ahead = (object.can_read_ahead && is_read_only).then(Arc::default);
+        Self { object, path, flags, read_ahead, ..Self::default() }
     }
 
     pub fn is_ring_buffer(&self) -> bool {
         self.object.kind() == Kind::Map && self.object.subtype == map_type::RINGBUF
     }
 
-    pub fn set_perf_ring(&mut self, start: usize) {
-        (self.produced, self.consumed) = (Some(start + PERF_HEAD), Some(start + PERF_TAIL));
+    fn is_ring(&self) -> bool {
+        self.is_ring_buffer() || self.produced.is_some()
     }
 
     fn can_wake(&self) -> bool {
-        self.is_ring_buffer() || self.produced.is_some() || self.object.kind() == Kind::File
+        self.is_ring() || self.object.kind() == Kind::File
     }
 
     /// For a mapped ring, whether it holds records.
     fn has_records(&self) -> Option<bool> {
-        // SAFETY: both addresses are aligned and mapped; `Table::remove_range` forgets them before
-        // they are unmapped.
-        let load = |at: usize| unsafe { AtomicU64::from_ptr(at as _) }.load(Ordering::Relaxed);
         // The guest sends a wake-up only if it sees our latest position, so that store must be
         // visible first.
         fence(Ordering::SeqCst);
@@ -112,10 +136,12 @@ impl Description {
 pub struct Mapping {
     pub id: u64,
     pub pieces: Vec<Window>,
-    /// For guest RAM, how many VMAs it takes up; zero for a copy.
+    /// While the tool sees the guest's own pages, how many VMAs they take up. Otherwise zero.
     pub vma_count: usize,
+    /// An arena has none.
+    view: Option<View>,
     /// What was mapped, and the call that would map it again in a forked child.
-    pub origin: Option<(Token, Args)>,
+    origin: Option<(Token, Args)>,
 }
 
 #[derive(Default)]
@@ -123,17 +149,18 @@ pub struct Table {
     fds: BTreeMap<i32, Token>,
     descriptions: BTreeMap<Token, Description>,
     pub mappings: Vec<Mapping>,
-    pub ram: Option<ShimFd>,
-    /// The shim's own mappings of guest memory: the queue, and the source pages of each copy.
+    /// With the generation of the attachment that it came with.
+    ram: Option<(u64, ShimFd)>,
+    /// The shim's own mappings of guest memory: the queues, and the source pages of copies.
     pub shim_windows: BTreeMap<u64, Window>,
     /// Whether the tool waits on descriptors at all. Until then, wake-ups would be wasted.
     pub tool_waits: bool,
-    is_released: bool,
+    is_lost: bool,
     last_id: u64,
 }
 
 impl Table {
-    /// Returns an id that no description or mapping has had. Zero is the queue's.
+    /// Returns an id that no description or mapping has had.
     pub fn next_id(&mut self) -> u64 {
         self.last_id += 1;
         self.last_id
@@ -141,6 +168,52 @@ impl Table {
 
     pub fn is_empty(&self) -> bool {
         self.fds.is_empty() && self.mappings.is_empty()
+    }
+
+    pub fn set_ram_file(&mut self, generation: u64, file: Option<ShimFd>) {
+        self.ram = file.map(|file| (generation, file));
+    }
+
+    /// Fails if the attachment with this generation has no RAM file, or has had to release it.
+    pub fn ram_file(&self, generation: u64) -> Result<BorrowedFd<'_>> {
+        let ram = self.ram.as_ref().filter(|ram| ram.0 == generation);
+        ram.map(|(_, file)| file.as_fd()).ok_or(Errno::NOLINK)
+    }
+
+    /// # Safety
+    ///
+    /// Nothing may point into the window any more.
+    pub unsafe fn unmap_shim_window(&mut self, id: u64) {
+        if let Some(window) = self.shim_windows.remove(&id) {
+            // SAFETY: passed on to the caller.
+            let _ = unsafe { rustix::mm::munmap(window.start as *mut _, window.len) };
+        }
+    }
+
+    /// Records a new mapping at `tool`.
+    pub fn add_mapping(&mut self, map: &Map, tool: Window, view: Option<View>) {
+        let flags = u64::from(map.flags) | libc::MAP_FIXED as u64;
+        let again = [tool.start as u64, map.len, map.prot.into(), flags, 0, map.offset];
+        // The kernel does not let a child inherit a perf buffer either.
+        let token = self.token(map.fd).filter(|_| map.shape() != Shape::PerfRing);
+        let origin = token.map(|token| (token, again));
+        self.mappings.push(Mapping { id: map.id, pieces: vec![tool], vma_count: 0, view, origin });
+        let Some(description) = self.get(map.fd) else { return };
+        description.is_mapped = true;
+        match map.shape() {
+            Shape::PerfRing => {
+                description.produced = Some(tool.start + PERF_HEAD);
+                description.consumed = Some(tool.start + PERF_TAIL);
+                description.ring_bytes = tool.len - yagura_wire::PAGE;
+            }
+            _ if !description.is_ring_buffer() => {}
+            Shape::Ring => {
+                description.produced = Some(tool.start);
+                description.ring_bytes = description.object.max_entries as usize;
+            }
+            Shape::Plain if map.offset == 0 => description.consumed = Some(tool.start),
+            Shape::Plain | Shape::UserRing => {}
+        }
     }
 
     pub fn get(&mut self, fd: i32) -> Option<&mut Description> {
@@ -215,9 +288,34 @@ impl Table {
         unwatched
             .map(|(&token, description)| {
                 description.watched = true;
-                Watch { fd: description.fds[0], token }
+                Watch { fd: description.fds[0], token, is_ring: description.is_ring() }
             })
             .collect()
+    }
+
+    pub fn watched_tokens(&self) -> Vec<Token> {
+        self.descriptions.iter().filter(|(_, it)| it.watched).map(|(&token, _)| token).collect()
+    }
+
+    fn watched_rings(&mut self) -> impl Iterator<Item = &mut Description> {
+        self.descriptions.values_mut().filter(|it| it.watched && it.is_ring())
+    }
+
+    /// Whether there are rings, and all are mapped and too large to overflow between two polls.
+    pub fn can_poll_rings(&mut self) -> bool {
+        let can_poll =
+            |ring: &mut Description| ring.has_records().is_some() && ring.ring_bytes >= 64 << 10;
+        self.watched_rings().map(can_poll).reduce(|all, one| all && one) == Some(true)
+    }
+
+    /// Makes every ring that has records readable. The result changes when a ring gets new ones.
+    pub fn wake_rings_with_records(&mut self) -> u64 {
+        self.watched_rings().fold(0, |sum, ring| {
+            if ring.has_records() == Some(true) {
+                ring.set_readable(true);
+            }
+            ring.produced.map_or(0, load).wrapping_add(sum)
+        })
     }
 
     /// Handles a wake-up from the guest. `is_speculative` means only that one could have been
@@ -231,7 +329,7 @@ impl Table {
     }
 
     pub fn refresh(&mut self) {
-        if !self.is_released {
+        if !self.is_lost {
             self.descriptions.values_mut().for_each(Description::refresh);
         }
     }
@@ -246,12 +344,13 @@ impl Table {
         pieces.any(|piece| piece.start < range.end() && range.start < piece.end())
     }
 
-    /// Whether any of a range is the guest's own memory, as opposed to a copy.
-    pub fn has_guest_pages(&self, range: Window) -> bool {
-        let shared = self.mappings.iter().filter(|mapping| mapping.vma_count > 0);
-        shared
-            .flat_map(|mapping| &mapping.pieces)
-            .any(|piece| piece.start < range.end() && range.start < piece.end())
+    /// Whether the tool's writes to any of a range would not reach the guest by way of a copy.
+    pub fn has_read_only_pages(&self, range: Window) -> bool {
+        let is_read_only = |mapping: &&Mapping| {
+            mapping.vma_count > 0 || mapping.view.is_some_and(|view| !view.writable)
+        };
+        let mut pieces = self.mappings.iter().filter(is_read_only).flat_map(|it| &it.pieces);
+        pieces.any(|piece| piece.start < range.end() && range.start < piece.end())
     }
 
     /// Forgets a range that is about to be unmapped. Returns the mappings that it removes entirely.
@@ -273,38 +372,29 @@ impl Table {
         self.mappings.extract_if(.., |mapping| mapping.pieces.is_empty()).collect()
     }
 
-    /// Releases all guest memory, and ends every wait.
+    /// Replaces every mapping of guest memory with a copy.
     pub fn release_guest_memory(&mut self) {
-        let shared = self.mappings.iter().filter(|mapping| mapping.vma_count > 0);
-        for window in shared.flat_map(|mapping| &mapping.pieces).chain(self.shim_windows.values()) {
-            // SAFETY: `remove_range` removes whatever the tool unmaps.
-            unsafe { window.detach() };
-        }
-        let is_detached = |at: usize| {
-            let mut pieces = self
-                .mappings
-                .iter()
-                .filter(|mapping| mapping.vma_count > 0)
-                .flat_map(|mapping| &mapping.pieces);
-            pieces.any(|piece| (piece.start..piece.end()).contains(&at))
-        };
-        for ring in self.descriptions.values().filter(|description| description.is_ring_buffer()) {
-            if let Some(positions) = ring.consumed.zip(ring.produced.filter(|&at| is_detached(at)))
-            {
-                // SAFETY: both are aligned and mapped, and a detached window is writable.
-                let [consumed, produced] =
-                    <[usize; 2]>::from(positions).map(|at| unsafe { AtomicU64::from_ptr(at as _) });
-                // The guest has reused the page, and the tool must not mistake its contents for
-                // records.
-                let position = consumed.load(Ordering::Relaxed);
-                if produced.load(Ordering::Relaxed).wrapping_sub(position)
-                    > ring.object.max_entries.into()
-                {
-                    produced.store(position, Ordering::Relaxed);
-                }
+        for mapping in self.mappings.iter_mut().filter(|mapping| mapping.vma_count > 0) {
+            let whole = mapping.view.filter(|view| mapping.pieces == [view.tool]);
+            let has_taken_over = whole.is_some_and(|view| {
+                let ring =
+                    self.descriptions.values().find(|it| it.produced == Some(view.tool.start));
+                // SAFETY: `remove_range` removes whatever the tool unmaps, before the copy is dropped.
+                unsafe { view.take_over(ring.and_then(|ring| ring.consumed).map(load)) }.is_ok()
+            });
+            if !has_taken_over {
+                // SAFETY: as above.
+                mapping.pieces.iter().for_each(|piece| unsafe { piece.detach() });
             }
+            mapping.vma_count = 0;
         }
-        (self.ram, self.is_released) = (None, true);
+        // SAFETY: a window is removed from the table when it is unmapped.
+        self.shim_windows.values().for_each(|window| unsafe { window.detach() });
+        self.ram = None;
+    }
+
+    pub fn end_all_waits(&mut self) {
+        self.is_lost = true;
         self.descriptions.values_mut().for_each(|description| description.set_readable(true));
     }
 }
@@ -316,8 +406,8 @@ mod tests {
     #[test]
     fn a_mapping_lives_until_its_last_piece_is_unmapped() {
         let window = |start, len| Window { start, len };
-        let mapping = Mapping { id: 1, pieces: vec![window(100, 30)], vma_count: 1, origin: None };
-        let mut table = Table { mappings: vec![mapping], ..Table::default() };
+        let mut table = Table::default();
+        table.add_mapping(&Map::default(), window(100, 30), None);
         assert!(table.remove_range(window(110, 10)).is_empty());
         assert_eq!(table.mappings[0].pieces, [window(100, 10), window(120, 10)]);
         assert!(!table.overlaps(window(110, 10)) && table.overlaps(window(110, 11)));

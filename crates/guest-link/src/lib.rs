@@ -122,6 +122,17 @@ impl Link {
         blocking(move || Ok([open(Purpose::Calls)?, open(Purpose::Events)?])).await
     }
 
+    /// Gives a worker a new CALLS stream for a lane or, without a lane, a new EVENTS stream.
+    pub async fn join(&self, session: u64, lane: Option<u32>) -> Result<OwnedFd, LinkError> {
+        let connector = self.connector.clone();
+        blocking(move || {
+            let stream = File::from(connector.connect()?);
+            frame::write(&stream, &Hello { lane, ..Hello::new(Purpose::Join, session) })?;
+            Ok(stream.into())
+        })
+        .await
+    }
+
     /// Lets the guest end a session's worker and free its pages. If the link is down, the session
     /// is listed again in the next [`Welcome`].
     pub fn release(&self, session: u64) {

@@ -11,9 +11,11 @@
 //! [`Backing`] is either kind.
 
 mod backing;
+mod deadline;
 mod file;
 mod grant;
 mod layout;
+mod pinned_pages;
 mod pins;
 mod private;
 mod process;
@@ -29,8 +31,10 @@ use std::io;
 use std::path::PathBuf;
 
 pub use backing::Backing;
+pub use deadline::WriteDeadline;
 pub use grant::MappingGrant;
 pub use layout::{Extent, Layout, Region};
+pub use pinned_pages::PinnedPages;
 pub use pins::{Access, Pin};
 pub use private::PrivateRam;
 pub use process::Piece;
@@ -70,6 +74,8 @@ pub enum Error {
          --copy"
     )]
     TooManyPins { limit: u64 },
+    #[error("an access lies outside the pinned pages")]
+    OutsidePin,
     #[error("cannot fetch a remote page: {0}")]
     Unavailable(String),
     #[error("the page is not on this host")]

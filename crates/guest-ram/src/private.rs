@@ -14,7 +14,7 @@ use rustix::fs::{MemfdFlags, memfd_create};
 use crate::file::{self, file_error};
 use crate::pins::Pins;
 use crate::process::{PRESENT_OR_SWAPPED, Piece, ProcessMemory, SOFT_DIRTY};
-use crate::{Access, Backing, Error, Extent, PAGE, Pin};
+use crate::{Access, Backing, Error, Extent, PAGE, Pin, WriteDeadline};
 
 /// Memory in another process. It can be read and written, but not paged or granted to a tool.
 pub struct PrivateRam {
@@ -107,6 +107,16 @@ impl PrivateRam {
             Some(boot) => boot.write(offset, bytes),
             None => self.memory.write(offset, bytes).map_err(Error::Process),
         }
+    }
+
+    /// Returns false if the deadline has passed. Hot-plugged memory cannot be written in this way.
+    pub(crate) fn write_before(
+        &self,
+        offset: u64,
+        bytes: &[u8],
+        deadline: WriteDeadline,
+    ) -> Result<bool, Error> {
+        self.memory.write_before(offset, bytes, deadline).map_err(Error::Process)
     }
 
     pub(crate) fn pin(&self, extents: Arc<[Extent]>, access: Access) -> Result<Pin, Error> {

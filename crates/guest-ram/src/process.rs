@@ -3,11 +3,12 @@
 use std::fs::File;
 use std::io;
 use std::ops::Range;
+use std::os::fd::AsFd;
 use std::os::unix::fs::FileExt;
 use std::sync::atomic::AtomicU64;
 use std::sync::atomic::Ordering::Relaxed;
 
-use crate::{Extent, PAGE, read_cache};
+use crate::{Extent, PAGE, WriteDeadline, read_cache};
 
 /// Flags of an entry in the page map.
 pub(crate) const PRESENT_OR_SWAPPED: u64 = 3 << 62;
@@ -90,6 +91,21 @@ impl ProcessMemory {
     pub fn write(&self, offset: u64, bytes: &[u8]) -> io::Result<()> {
         match self.locate(offset)? {
             (address, left) if bytes.len() <= left => self.memory.write_all_at(bytes, address),
+            _ => Err(io::ErrorKind::UnexpectedEof.into()),
+        }
+    }
+
+    /// The same, unless the deadline has passed. Returns whether it wrote.
+    pub fn write_before(
+        &self,
+        offset: u64,
+        bytes: &[u8],
+        deadline: WriteDeadline,
+    ) -> io::Result<bool> {
+        match self.locate(offset)? {
+            (address, left) if bytes.len() <= left => {
+                deadline.write_at(self.memory.as_fd(), bytes, address)
+            }
             _ => Err(io::ErrorKind::UnexpectedEof.into()),
         }
     }

@@ -28,6 +28,7 @@ const DIRS: &[&str] =
 
 const DIR: u32 = 0o040_755;
 const TEXT: u32 = 0o100_644;
+const SYMLINK: u32 = 0o120_777;
 const PROGRAM: u32 = 0o100_755;
 
 /// Modes and contents by path, which sorts each folder before what is in it.
@@ -47,13 +48,18 @@ impl Tree {
         self.0.contains_key(path.strip_prefix("/").unwrap_or(path))
     }
 
-    /// Adds a host program, and its libraries in their own places.
+    /// Adds a host program, and its libraries in their own places and by links in /usr/lib.
     fn add_program(&mut self, path: impl AsRef<Path>, program: &Path) -> Result<(), Error> {
         self.add(path, PROGRAM, fs::read(program).at(program)?);
         for library in
             libraries(program).into_iter().filter(|library| !self.has(library)).collect::<Vec<_>>()
         {
             self.add(&library, PROGRAM, fs::read(&library).at(&library)?);
+            // The guest has no ld.so.cache, so its loader searches only the default folders.
+            let link = Path::new("/usr/lib").join(library.file_name().unwrap_or_default());
+            if !self.has(&link) {
+                self.add(link, SYMLINK, library.as_os_str().as_encoded_bytes());
+            }
         }
         Ok(())
     }

@@ -49,6 +49,31 @@ pub fn output(command: &mut Command) -> Result<Vec<u8>, Error> {
 /// The shared libraries that a program loads; none for a static one or a script.
 pub fn libraries(program: &Path) -> Vec<PathBuf> {
     let listing = output(Command::new("ldd").arg(program)).unwrap_or_default();
-    let words = String::from_utf8_lossy(&listing);
-    words.split_whitespace().filter(|word| word.starts_with('/')).map(PathBuf::from).collect()
+    parse_libraries(&String::from_utf8_lossy(&listing))
+}
+
+/// A library's line ends in its address. Others, such as a warning about a version, have none.
+fn parse_libraries(listing: &str) -> Vec<PathBuf> {
+    let path = |line: &str| {
+        let (names, _address) = line.trim().rsplit_once(" (0x")?;
+        names.rsplit(" => ").next().filter(|path| path.starts_with('/')).map(PathBuf::from)
+    };
+    listing.lines().filter_map(path).collect()
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn warnings_of_ldd_are_not_taken_for_libraries() {
+        let listing =
+            "/x/a.so: /lib/libc.so.6: version `GLIBC_2.38' not found (required by /x/a.so)
+            linux-vdso.so.1 (0x00007ffd)
+            libb.so => not found
+            libc.so.6 => /my libs/libc.so.6 (0x00007f01)
+            /lib64/ld-linux-x86-64.so.2 (0x00007f02)";
+        let expected = ["/my libs/libc.so.6", "/lib64/ld-linux-x86-64.so.2"].map(PathBuf::from);
+        assert_eq!(parse_libraries(listing), expected);
+    }
 }

@@ -2,7 +2,10 @@
 
 use std::fs;
 use std::io::{PipeWriter, Write};
+use std::os::fd::AsFd;
+use std::os::unix::net::UnixStream;
 use std::os::unix::process::CommandExt;
+use std::path::PathBuf;
 use std::process::Command;
 
 use nix::sched::{CloneFlags, unshare};
@@ -10,12 +13,15 @@ use nix::sys::prctl;
 use nix::sys::signal::{SigSet, Signal};
 use nix::sys::signalfd::SignalFd;
 use nix::unistd::{setgid, setgroups, setuid};
+use rustix::event::{PollFd, PollFlags, poll};
 use rustix::net::{self, SocketAddrUnix};
 use rustix::thread::{CapabilitySets, capabilities, set_capabilities};
+use yagura_wire::tables::tools::STATE_PARENTS;
 
+use crate::instance::Client;
 use crate::{
     BROKER, Error, FORWARDED_SIGNALS, SHIM, Sandbox, SetupContext, Sockets, mounts,
-    namespace_error, network, syslog,
+    namespace_error, network, private_dirs, syslog,
 };
 
 /// Writes to `report` a zero byte when the sandbox is ready, and then a zero byte and the tool's
@@ -28,10 +34,13 @@ pub fn run(
     mask: SigSet,
     mut report: PipeWriter,
 ) -> ! {
-    let outcome = prepare(sandbox, ids, sockets)
+    let outcome = prepare(sandbox, ids, sockets).and_then(|logs| {
         // This also fails if the launcher died before the parent-death signal was set.
-        .and_then(|()| report.write_all(&[0]).context("report readiness to the launcher"))
-        .and_then(|()| supervise(command, mask));
+        report.write_all(&[0]).context("report readiness to the launcher")?;
+        let status = supervise(command, mask, &sockets.clients[1], sandbox.early_status.as_ref());
+        private_dirs::warn_of_discarded(&logs);
+        status
+    });
     let _ = match outcome {
         Ok(status) => report.write_all(&[&[0], &status.to_le_bytes()[..]].concat()),
         Err(error) => report.write_all(error.to_string().as_bytes()),
@@ -50,9 +59,19 @@ fn map_to_root((user, group): (u32, u32)) -> Result<(), Error> {
     write("/proc/self/gid_map", format!("0 {group} 1"))
 }
 
-fn prepare(sandbox: &Sandbox, ids: (u32, u32), sockets: &Sockets) -> Result<(), Error> {
+/// Returns the tool's private directories for logs.
+fn prepare(sandbox: &Sandbox, ids: (u32, u32), sockets: &Sockets) -> Result<Vec<PathBuf>, Error> {
     if sandbox.user.is_none() {
         map_to_root(ids)?;
+    }
+    mounts::isolate()?;
+    let cwd = std::env::current_dir().unwrap_or_default();
+    let logs = private_dirs::set_up(sandbox)?;
+    // Otherwise relative paths would lead to what has just been covered.
+    if STATE_PARENTS.iter().any(|parent| cwd.starts_with(parent)) {
+        std::env::set_current_dir(&cwd)
+            .or_else(|_| std::env::set_current_dir("/"))
+            .context("enter /")?;
     }
     mounts::set_up(sandbox)?;
     if !sandbox.network {
@@ -125,7 +144,8 @@ fn prepare(sandbox: &Sandbox, ids: (u32, u32), sockets: &Sockets) -> Result<(), 
     }
     block_terminal_injection()
         .map_err(std::io::Error::other)
-        .context("block terminal input injection with seccomp")
+        .context("block terminal input injection with seccomp")?;
+    Ok(logs)
 }
 
 /// The tool shares the caller's terminal, and must not inject input into it.
@@ -149,7 +169,12 @@ fn block_terminal_injection() -> Result<(), seccompiler::Error> {
 
 /// Runs the tool and forwards signals to it. Once it has exited, signals go to the processes that
 /// it left behind, such as a daemon.
-fn supervise(mut command: Command, mask: SigSet) -> Result<i32, Error> {
+fn supervise(
+    mut command: Command,
+    mask: SigSet,
+    launcher: &UnixStream,
+    early_status: Option<&PipeWriter>,
+) -> Result<i32, Error> {
     let signals = SigSet::from_iter(FORWARDED_SIGNALS) | Signal::SIGCHLD;
     let signals = SignalFd::with_flags(&signals, nix::sys::signalfd::SfdFlags::SFD_CLOEXEC)
         .context("create a signalfd")?;
@@ -158,13 +183,29 @@ fn supervise(mut command: Command, mask: SigSet) -> Result<i32, Error> {
     let tool = spawned
         .map_err(|error| Error::Start(command.get_program().display().to_string(), error))?
         .id() as i32;
-    let mut ended = None;
+    let (mut ended, mut clients, mut clients_started) = (None, Vec::<Client>::new(), 0);
     loop {
         let mut status = 0;
         // SAFETY: it writes one number.
         match unsafe { libc::waitpid(-1, &mut status, libc::WNOHANG | libc::__WALL) } {
             -1 => return Ok(ended.unwrap_or(libc::SIGKILL)),
             0 => {
+                let fds = [signals.as_fd(), launcher.as_fd()].into_iter();
+                let fds = fds.chain(clients.iter().map(|client| client.socket.as_fd()));
+                let mut sources: Vec<_> =
+                    fds.map(|fd| PollFd::from_borrowed_fd(fd, PollFlags::IN)).collect();
+                let _ = poll(&mut sources, None);
+                let ready: Vec<_> = sources.iter().map(|fd| !fd.revents().is_empty()).collect();
+                let mut is_ready = ready[2..].iter();
+                clients
+                    .retain_mut(|client| is_ready.next() != Some(&true) || client.forward_signal());
+                if ready[1] {
+                    clients_started += 1;
+                    clients.extend(Client::start(launcher, clients_started, mask));
+                }
+                if !ready[0] {
+                    continue;
+                }
                 let signal = signals.read_signal().context("wait for a signal")?;
                 // A daemon has detached from the terminal, but the terminal's signals still reach
                 // init.
@@ -177,7 +218,11 @@ fn supervise(mut command: Command, mask: SigSet) -> Result<i32, Error> {
                     };
                 }
             }
-            pid => ended = ended.or((pid == tool).then_some(status)),
+            pid if pid == tool && ended.is_none() => {
+                ended = Some(status);
+                early_status.map(|mut pipe| pipe.write_all(&status.to_le_bytes()));
+            }
+            pid => clients.extract_if(.., |it| it.pid == pid).for_each(|it| it.report_exit(status)),
         }
     }
 }

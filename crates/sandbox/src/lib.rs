@@ -11,14 +11,18 @@
 //! learns from the guest. Its monotonic and boot clocks match the guest's. Its network has only a
 //! private loopback interface.
 
+mod background;
 mod broker;
 mod init;
+mod instance;
 mod mounts;
 mod network;
+mod private_dirs;
 mod syslog;
 
-use std::io::{self, Read};
+use std::io::{self, PipeWriter, Read};
 use std::os::fd::{AsFd, OwnedFd};
+use std::os::unix::net::{UnixListener, UnixStream};
 use std::os::unix::process::ExitStatusExt;
 use std::path::PathBuf;
 use std::process::{Command, ExitStatus};
@@ -29,7 +33,9 @@ use nix::unistd::{Gid, Uid};
 use rustix::event::{PollFd, PollFlags, poll};
 use rustix::net::{AddressFamily, SocketFlags, SocketType, socket_with};
 
+pub use background::continue_in_child;
 pub use broker::Broker;
+pub use instance::run_client;
 
 /// The paths of the shim and of the broker's socket inside the sandbox.
 pub const SHIM: &str = "/dev/shm/libyagura_shim.so";
@@ -95,6 +101,12 @@ pub struct Sandbox<'a> {
     /// The user to switch to if the caller is root. Other callers keep their own user.
     pub user: Option<User>,
     pub shim: &'a [u8],
+    /// The tool's program, by which its private directories are chosen. Absolute, and no symlink.
+    pub program: PathBuf,
+    /// The name under which the tool's clients find this sandbox.
+    pub instance: Option<&'a str>,
+    /// Gets the wait status of the tool's first process as soon as that exits.
+    pub early_status: Option<PipeWriter>,
     /// What to add to the monotonic and the boot clock, in nanoseconds.
     pub clock_shifts: [i64; 2],
     /// Paths that `user` must be able to reach, even through directories that it may not search.
@@ -113,6 +125,8 @@ pub struct Sandbox<'a> {
 struct Sockets {
     broker: OwnedFd,
     log: OwnedFd,
+    /// The ends of the launcher and of init, for the connections of clients.
+    clients: [UnixStream; 2],
 }
 
 impl Sandbox<'_> {
@@ -124,6 +138,7 @@ impl Sandbox<'_> {
         let sockets = Sockets {
             broker: listener.context("create a socket")?,
             log: syslog::socket().context("create a socket")?,
+            clients: UnixStream::pair().context("create a socket")?.into(),
         };
         let (mut report, reporter) = io::pipe().context("create a pipe")?;
         let forwarded = SigSet::from_iter(FORWARDED_SIGNALS);
@@ -155,7 +170,8 @@ impl Sandbox<'_> {
             (SignalFd::new(&forwarded).context("create a signalfd")?, vec![0]);
         if report.read(&mut message).is_ok() && message == [0] {
             message.clear();
-            self.serve(init, &signals, &sockets, &report);
+            let instance = self.instance.and_then(|tool| instance::listen(&self.broker, tool));
+            self.serve(init, &signals, &sockets, &report, instance.as_ref());
         }
         let _ = report.read_to_end(&mut message);
         let _ = nix::sys::wait::waitpid(nix::unistd::Pid::from_raw(init), None);
@@ -167,16 +183,33 @@ impl Sandbox<'_> {
         }
     }
 
-    fn serve(&self, init: i32, signals: &SignalFd, sockets: &Sockets, report: &impl AsFd) {
+    fn serve(
+        &self,
+        init: i32,
+        signals: &SignalFd,
+        sockets: &Sockets,
+        report: &impl AsFd,
+        instance: Option<&UnixListener>,
+    ) {
         let output = io::stdout();
         loop {
-            let readable =
-                [signals.as_fd(), sockets.broker.as_fd(), sockets.log.as_fd(), report.as_fd()];
-            let [a, b, c, d] = readable.map(|fd| PollFd::from_borrowed_fd(fd, PollFlags::IN));
-            let mut sources = [a, b, c, d, PollFd::new(&output, PollFlags::empty())];
-            let _ = poll(&mut sources[..4 + usize::from(self.syslog)], None);
-            let [is_signalled, has_connection, has_logged, has_ended, is_output_closed] =
+            // Nothing is ever sent to the launcher's end.
+            let clients = instance.map_or(sockets.clients[0].as_fd(), AsFd::as_fd);
+            let readable = [
+                signals.as_fd(),
+                sockets.broker.as_fd(),
+                sockets.log.as_fd(),
+                report.as_fd(),
+                clients,
+            ];
+            let [a, b, c, d, e] = readable.map(|fd| PollFd::from_borrowed_fd(fd, PollFlags::IN));
+            let mut sources = [a, b, c, d, e, PollFd::new(&output, PollFlags::empty())];
+            let _ = poll(&mut sources[..5 + usize::from(self.syslog)], None);
+            let [is_signalled, has_connection, has_logged, has_ended, has_client, is_output_closed] =
                 sources.map(|fd| !fd.revents().is_empty());
+            if let Some(listener) = instance.filter(|_| has_client) {
+                instance::pass_to_init(listener, &sockets.clients[0]);
+            }
             if is_output_closed {
                 let _ = nix::sys::signal::kill(nix::unistd::Pid::from_raw(init), Signal::SIGKILL);
             }

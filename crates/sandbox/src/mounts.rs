@@ -2,9 +2,10 @@
 
 use std::collections::BTreeSet;
 use std::fs::{self, File, Permissions};
+use std::io;
 use std::os::fd::AsRawFd;
 use std::os::unix::fs::{MetadataExt, OpenOptionsExt, PermissionsExt};
-use std::path::Path;
+use std::path::{Path, PathBuf};
 
 use nix::mount::{MsFlags, mount};
 
@@ -12,50 +13,67 @@ use crate::{Error, Sandbox, SetupContext, User, network};
 
 const NONE: Option<&str> = None;
 
-fn mount_tmpfs(dir: &Path, mode: &str) -> Result<(), Error> {
+pub fn mount_tmpfs(dir: &Path, mode: &str) -> io::Result<()> {
     let flags = MsFlags::MS_NOSUID | MsFlags::MS_NODEV;
-    mount(Some("yagura"), dir, Some("tmpfs"), flags, Some(mode))
-        .context(format!("mount a tmpfs on {}", dir.display()))
+    Ok(mount(Some("yagura"), dir, Some("tmpfs"), flags, Some(mode))?)
 }
 
-pub fn set_up(sandbox: &Sandbox) -> Result<(), Error> {
+fn hide(dir: &Path, mode: &str) -> Result<(), Error> {
+    mount_tmpfs(dir, mode).context(format!("mount a tmpfs on {}", dir.display()))
+}
+
+pub fn open_path(path: &Path) -> io::Result<File> {
+    File::options().read(true).custom_flags(libc::O_PATH).open(path)
+}
+
+/// A path for an open file, which works even after something has been mounted over it.
+pub fn path_of(file: &File) -> PathBuf {
+    format!("/proc/self/fd/{}", file.as_raw_fd()).into()
+}
+
+pub fn bind(from: &Path, at: &Path) -> io::Result<()> {
+    Ok(mount(Some(from), at, NONE, MsFlags::MS_BIND | MsFlags::MS_REC, NONE)?)
+}
+
+/// Must precede any other mount.
+pub fn isolate() -> Result<(), Error> {
     mount(NONE, "/", NONE, MsFlags::MS_REC | MsFlags::MS_SLAVE, NONE)
         .context("stop mount propagation to the host")?;
     let flags = MsFlags::MS_NOSUID | MsFlags::MS_NODEV | MsFlags::MS_NOEXEC;
-    mount(Some("proc"), "/proc", Some("proc"), flags, NONE).context("mount /proc")?;
+    mount(Some("proc"), "/proc", Some("proc"), flags, NONE).context("mount /proc")
+}
+
+pub fn set_up(sandbox: &Sandbox) -> Result<(), Error> {
     sandbox.user.iter().try_for_each(|user| expose_paths(sandbox, user))?;
     let sockets = sandbox.broker.daemon.parent().filter(|dir| dir.exists());
-    sockets.into_iter().try_for_each(|dir| mount_tmpfs(dir, "mode=755"))?;
+    sockets.into_iter().try_for_each(|dir| hide(dir, "mode=755"))?;
     let relays = network::NETWORK_SERVICE_DIRS.into_iter().map(Path::new);
     (relays.filter(|dir| !sandbox.network && dir.exists()))
-        .try_for_each(|dir| mount_tmpfs(dir, "mode=755"))?;
+        .try_for_each(|dir| hide(dir, "mode=755"))?;
     if sandbox.syslog {
         mount_private_dev()?;
         // Otherwise the tool could write to the journal directly, without the fields that identify
         // it.
         let journal = Path::new("/run/systemd/journal");
-        journal.exists().then(|| mount_tmpfs(journal, "mode=755")).transpose()?;
+        journal.exists().then(|| hide(journal, "mode=755")).transpose()?;
     }
     // Mounting over /dev/shm also hides the VMs' RAM files.
     let scratch = sandbox.scratch.iter().map(Path::new);
-    [Path::new("/dev/shm")]
-        .into_iter()
-        .chain(scratch)
-        .try_for_each(|dir| mount_tmpfs(dir, "mode=1777"))
+    [Path::new("/dev/shm")].into_iter().chain(scratch).try_for_each(|dir| hide(dir, "mode=1777"))
 }
 
 /// Mounts a /dev that has only the usual devices, and in which /dev/log can be created.
 fn mount_private_dev() -> Result<(), Error> {
     let open = |name| {
         let path = Path::new("/dev").join(name);
-        Some((File::options().read(true).custom_flags(libc::O_PATH).open(&path).ok()?, path))
+        Some((open_path(&path).ok()?, path))
     };
     let devices: Vec<_> =
         ["null", "zero", "full", "random", "urandom", "tty"].into_iter().filter_map(open).collect();
-    mount_tmpfs("/dev".as_ref(), "mode=1777")?;
+    hide("/dev".as_ref(), "mode=1777")?;
     for (device, path) in &devices {
         File::create_new(path)
-            .and_then(|_| bind(device, path))
+            .and_then(|_| bind(&path_of(device), path))
             .context(format!("bind-mount {}", path.display()))?;
     }
     for (name, to) in [("fd", ""), ("stdin", "/0"), ("stdout", "/1"), ("stderr", "/2")] {
@@ -63,16 +81,6 @@ fn mount_private_dev() -> Result<(), Error> {
             .context("populate /dev")?;
     }
     fs::create_dir("/dev/shm").context("populate /dev")
-}
-
-fn bind(file: &File, at: &Path) -> std::io::Result<()> {
-    Ok(mount(
-        Some(&*format!("/proc/self/fd/{}", file.as_raw_fd())),
-        at,
-        NONE,
-        MsFlags::MS_BIND,
-        NONE,
-    )?)
 }
 
 /// Makes the exposed paths reachable. A directory above one that the user may not search is covered
@@ -94,7 +102,7 @@ fn expose_paths(sandbox: &Sandbox, user: &User) -> Result<(), Error> {
     for path in sandbox.exposed_paths.iter().filter_map(|path| std::path::absolute(path).ok()) {
         if let Some(blocking_dir) =
             path.ancestors().skip(1).filter(is_unsearchable).last().map(Path::to_owned)
-            && let Ok(file) = File::options().read(true).custom_flags(libc::O_PATH).open(&path)
+            && let Ok(file) = open_path(&path)
         {
             unreachable.push((blocking_dir, path, file));
         }
@@ -104,7 +112,7 @@ fn expose_paths(sandbox: &Sandbox, user: &User) -> Result<(), Error> {
         unreachable.iter().map(|(blocking_dir, ..)| blocking_dir),
     );
     let covered = BTreeSet::from_iter(covered);
-    covered.iter().try_for_each(|blocking_dir| mount_tmpfs(blocking_dir, "mode=755"))?;
+    covered.iter().try_for_each(|blocking_dir| hide(blocking_dir, "mode=755"))?;
     let create_dirs = |dir: &Path| {
         let missing: Vec<_> = dir.ancestors().take_while(|dir| !dir.exists()).collect();
         missing.into_iter().rev().try_for_each(|dir| {
@@ -119,7 +127,7 @@ fn expose_paths(sandbox: &Sandbox, user: &User) -> Result<(), Error> {
             if !path.exists() {
                 File::create_new(path)?;
             }
-            bind(file, path)
+            bind(&path_of(file), path)
         };
         placed().context(format!("bind-mount {}", path.display()))?;
     }

@@ -125,7 +125,7 @@ mod tests {
 
     #[test]
     fn frames_are_read_one_at_a_time() {
-        let (a, b) = (Ready { tokens: vec![1, 2] }, Ready::default());
+        let (a, b) = (Ready { tokens: vec![1, 2], check_clock: true }, Ready::default());
         let bytes = [encode(&a), encode(&b)].concat();
         let mut stream = bytes.as_slice();
         assert_eq!(read::<Ready>(&mut stream, 99).unwrap(), a);

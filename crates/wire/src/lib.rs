@@ -1,6 +1,7 @@
 //! The protocols between the shim, the daemon and the guest proxy.
 
 pub mod backoff;
+pub mod doorbell;
 pub mod element;
 pub mod endpoints;
 pub mod fds;
@@ -25,11 +26,20 @@ pub mod link {
 /// Shim to worker.
 pub mod session {
     include!(concat!(env!("OUT_DIR"), "/yagura.session.rs"));
+
+    /// The number and the size of a worker's stubs; see [`CallStub`].
+    pub const MAX_STUBS: usize = 1024;
+    pub const STUB_BYTES: usize = 16;
 }
 
 /// Shim to daemon.
 pub mod lease {
     include!(concat!(env!("OUT_DIR"), "/yagura.lease.rs"));
+}
+
+/// One launcher to another's sandbox.
+pub mod sandbox {
+    include!(concat!(env!("OUT_DIR"), "/yagura.sandbox.rs"));
 }
 
 /// The lab to its guest agent.
@@ -38,6 +48,7 @@ pub mod shell {
 }
 
 use std::ops::RangeInclusive;
+use std::time::Duration;
 
 pub use raw::syscall;
 
@@ -49,6 +60,15 @@ pub const PAGE: usize = 4096;
 
 /// Forwarded descriptors stay below this number; a worker keeps its own from here up.
 pub const FD_LIMIT: i32 = 32_000;
+
+/// How many calls of one process can run at once.
+pub const MAX_LANES: usize = 8;
+
+/// The most bytes that one [`lease::Read`] may ask for.
+pub const MAX_READ_BYTES: usize = 1 << 20;
+
+/// How long a worker that has lost its streams waits for its tool to come back.
+pub const RESUME_TIMEOUT: Duration = Duration::from_secs(120);
 
 /// The newest version that both this build and a peer speak.
 pub fn common_version(oldest: u32, newest: u32) -> Option<u32> {
@@ -64,6 +84,7 @@ impl link::Hello {
             newest_version: *VERSIONS.end(),
             purpose: purpose.into(),
             session,
+            lane: None,
         }
     }
 }

@@ -89,6 +89,54 @@ impl SharedMemory {
         })
     }
 
+    /// Overwrites some bytes. The memory must be writable.
+    pub fn write(&self, offset: u64, data: &[u8]) -> Result<(), OutOfBounds> {
+        if offset.checked_add(data.len() as u64).ok_or(OutOfBounds)? > self.len as u64 {
+            return Err(OutOfBounds);
+        }
+        // SAFETY: in bounds, as just checked, and writable by the contract of `new`.
+        unsafe {
+            let to = self.start.as_ptr().add(offset as usize);
+            ptr::copy_nonoverlapping(data.as_ptr(), to, data.len());
+        }
+        Ok(())
+    }
+
+    /// The size of the data of a ring, which follows its first page.
+    pub fn ring_size(&self) -> u64 {
+        (self.len - PAGE) as u64
+    }
+
+    /// The header of the record at a ring position.
+    pub fn header(&self, position: u64) -> u64 {
+        self.load(PAGE + (position % self.ring_size()) as usize / 8 * 8)
+    }
+
+    /// Where the data between two ring positions lies, at most one full ring: offsets and lengths.
+    pub fn ring_ranges(&self, from: u64, to: u64) -> impl Iterator<Item = (usize, usize)> + use<> {
+        let size = self.ring_size();
+        let len = to.wrapping_sub(from).min(size);
+        let at = to.wrapping_sub(len).checked_rem(size).unwrap_or(0);
+        let parts = [(at, len.min(size - at)), (0, len.saturating_sub(size - at))];
+        let parts = parts.into_iter().filter(|&(_, len)| len > 0);
+        parts.map(|(at, len)| (PAGE + at as usize, len as usize))
+    }
+
+    /// For a ring buffer, the position after the last complete record that starts in `from..to`.
+    pub fn end_of_committed(&self, from: u64, to: u64) -> u64 {
+        const BUSY: u32 = 1 << 31;
+        const DISCARDED: u32 = 1 << 30;
+        let (mut end, to) = (from, to.min(from.saturating_add(self.ring_size())));
+        while end < to {
+            let len = self.header(end) as u32;
+            if len & BUSY != 0 {
+                break;
+            }
+            end = end.saturating_add((u64::from(len & !DISCARDED) + 8).next_multiple_of(8));
+        }
+        end
+    }
+
     /// A copy of some bytes.
     pub fn span(&self, offset: usize, len: usize) -> Span {
         assert!(offset + len <= self.len);
@@ -109,6 +157,8 @@ impl SharedMemory {
 pub struct Mirror {
     pub memory: SharedMemory,
     shadow: Vec<u64>,
+    /// The peer's values of the words from this index on are not known.
+    known_words: usize,
 }
 
 impl Mirror {
@@ -120,7 +170,7 @@ impl Mirror {
             Shape::Ring | Shape::UserRing => 8,
             Shape::PerfRing => PERF_CONTROL,
         };
-        Self { memory, shadow: vec![0; tracked / 8] }
+        Self { memory, shadow: vec![0; tracked / 8], known_words: usize::MAX }
     }
 
     /// The peer's last known value of a tracked word.
@@ -128,9 +178,26 @@ impl Mirror {
         self.shadow[offset / 8]
     }
 
-    /// Records that a tracked word is `value`, if that differs from the shadow.
+    /// Makes every tracked word be reported again, because the peer's copy is out of date.
+    pub fn forget_peer_values(&mut self) {
+        self.known_words = 0;
+    }
+
+    /// Takes the memory's contents for the peer's.
+    pub fn assume_in_sync(&mut self) {
+        self.memory.compare(&mut self.shadow, |_, value, known| {
+            *known = value;
+            true
+        });
+    }
+
+    /// Records that a tracked word is `value`, if that differs from the shadow. Words must be
+    /// reported in ascending order.
     pub fn report(&mut self, offset: usize, value: u64, changes: &mut Changes) {
-        let differing = std::mem::replace(&mut self.shadow[offset / 8], value) ^ value;
+        let mut differing = std::mem::replace(&mut self.shadow[offset / 8], value) ^ value;
+        if offset / 8 >= self.known_words {
+            (differing, self.known_words) = (u64::MAX, offset / 8 + 1);
+        }
         if differing != 0 {
             let bytes = differing.to_le_bytes();
             changes.index.push((offset / 8) as u32);
@@ -143,7 +210,7 @@ impl Mirror {
     pub fn collect(&mut self, limit: usize, changes: &mut Changes) -> bool {
         for offset in (0..self.shadow.len() * 8).step_by(8) {
             let value = self.memory.load(offset);
-            if value != self.peer_value(offset) {
+            if value != self.peer_value(offset) || offset / 8 >= self.known_words {
                 if changes.index.len() >= limit {
                     return true;
                 }
@@ -153,9 +220,13 @@ impl Mirror {
         false
     }
 
-    /// Leaves out the padding after an array.
-    pub fn track_at_most(&mut self, bytes: usize) {
-        self.shadow.truncate(bytes.div_ceil(8));
+    /// Sets how much of the memory is tracked, to leave out padding.
+    pub fn track(&mut self, bytes: usize) {
+        self.shadow.resize(bytes.min(self.memory.len).div_ceil(8), 0);
+    }
+
+    pub fn tracked_bytes(&self) -> usize {
+        size_of_val(&*self.shadow)
     }
 
     pub fn has_changes(&mut self) -> bool {
@@ -188,16 +259,8 @@ impl Mirror {
     /// For a ring buffer that the peer consumes, records about `budget` bytes from `sent` on.
     /// The producer's position stops before a record that is still being written. Returns whether more is waiting.
     pub fn collect_ring(&mut self, sent: &mut u64, budget: u64, changes: &mut Changes) -> bool {
-        const BUSY: u32 = 1 << 31;
-        const DISCARDED: u32 = 1 << 30;
-        let (produced, mut end) = (self.memory.load(0), *sent);
-        while end < produced && end - *sent < budget {
-            let len = self.header(end) as u32;
-            if len & BUSY != 0 {
-                break;
-            }
-            end += (u64::from(len & !DISCARDED) + 8).next_multiple_of(8);
-        }
+        let produced = self.memory.load(0);
+        let end = self.memory.end_of_committed(*sent, produced.min(sent.saturating_add(budget)));
         let end = end.min(produced.max(*sent));
         let more = end - *sent >= budget;
         self.copy(std::mem::replace(sent, end), end, changes);
@@ -205,40 +268,16 @@ impl Mirror {
         more
     }
 
-    /// The size of a ring's data.
-    pub fn ring_size(&self) -> u64 {
-        (self.memory.len() - PAGE) as u64
-    }
-
-    /// The header of the record at a ring position.
-    pub fn header(&self, position: u64) -> u64 {
-        self.memory.load(PAGE + (position % self.ring_size()) as usize / 8 * 8)
-    }
-
     /// Copies the data between two ring positions, at most one full ring.
     pub fn copy(&self, from: u64, to: u64, changes: &mut Changes) {
-        let size = self.ring_size();
-        let mut left = to.wrapping_sub(from).min(size);
-        while left > 0 {
-            let at = to.wrapping_sub(left) % size;
-            let len = left.min(size - at);
-            changes.spans.push(self.memory.span(PAGE + at as usize, len as usize));
-            left -= len;
-        }
+        let ranges = self.memory.ring_ranges(from, to);
+        changes.spans.extend(ranges.map(|(offset, len)| self.memory.span(offset, len)));
     }
 
     /// Applies the peer's changes.
     pub fn apply(&mut self, changes: &Changes) -> Result<(), OutOfBounds> {
         for Span { offset, data } in &changes.spans {
-            let end = offset.checked_add(data.len() as u64).ok_or(OutOfBounds)?;
-            if end > self.memory.len as u64 {
-                return Err(OutOfBounds);
-            }
-            // SAFETY: in bounds, as just checked, and writable by the contract of `SharedMemory::new`.
-            unsafe {
-                let to = self.memory.start.as_ptr().add(*offset as usize);
-                ptr::copy_nonoverlapping(data.as_ptr(), to, data.len());
-            }
+            self.memory.write(*offset, data)?;
         }
         for ((&index, &value), &mask) in changes.index.iter().zip(&changes.value).zip(&changes.mask)
         {
@@ -311,6 +350,18 @@ mod tests {
             exchange(&mut host, 2);
             assert_eq!([host.memory.load(0), guest.memory.load(0)], [2, 2]);
         }
+    }
+
+    #[test]
+    fn a_copy_that_is_out_of_date_catches_up_and_keeps_its_own_writes() {
+        let (mut host, mut guest) = (mirror(), mirror());
+        host.memory.add(0, 0x0105).and(host.memory.add(16, 9)).unwrap();
+        host.assume_in_sync();
+        host.memory.add(8, 7).and(guest.memory.add(0, 0x0200)).unwrap();
+        guest.forget_peer_values();
+        assert_eq!((send(&mut guest, &mut host), send(&mut guest, &mut host)), (4, 0));
+        assert_eq!([0, 8, 16].map(|at| host.memory.load(at)), [0x0200, 7, 0]);
+        assert_eq!((send(&mut host, &mut guest), guest.memory.load(8)), (1, 7));
     }
 
     #[test]

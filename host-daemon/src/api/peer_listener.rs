@@ -9,8 +9,9 @@ use tokio::runtime::Handle;
 use yagura_api::channel::{self, Purpose};
 use yagura_api::identity::Identity;
 
-use crate::features::migration::Migrations;
+use super::daemon::Daemon;
 use crate::features::setup::Membership;
+use crate::features::tools::remote_server;
 use crate::host::config::Config;
 use crate::host::error::Error;
 
@@ -40,13 +41,17 @@ impl PeerListener {
         Ok(Self { config: config.clone(), address: address.into(), identity, listener })
     }
 
-    pub fn serve(mut self, migrations: Migrations) -> Result<(), Error> {
+    pub fn serve(mut self, daemon: Arc<Daemon>) -> Result<(), Error> {
         let runtime = Handle::current();
         let membership = Membership::start(self.config.clone(), self.identity.clone())?;
         let serve_connection = move |channel, peer, purpose| match purpose {
             Purpose::Migration => {
                 let _runtime = runtime.enter();
-                migrations.serve_peer(channel, peer);
+                daemon.migrations.serve_peer(channel, peer);
+            }
+            Purpose::Tools => {
+                let _runtime = runtime.enter();
+                remote_server::serve(&daemon.registry, &daemon.tools, channel, peer);
             }
             Purpose::Join => membership.serve_join(channel, peer),
             Purpose::Members => membership.receive_members(channel, peer),

@@ -1,30 +1,34 @@
 //! The tool socket: one connection for each host process that is attached to a guest.
 
-use std::os::fd::{AsFd, OwnedFd};
+use std::collections::BTreeMap;
+use std::io;
+use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
 use std::sync::Arc;
 use std::time::Duration;
 
 use prost::Message;
 use rustix::net::{self, Shutdown};
-use tokio::io::{AsyncReadExt, AsyncWriteExt, Interest};
+use tokio::io::{AsyncReadExt, Interest};
 use tokio::net::{UnixListener, UnixStream};
+use tokio::task::block_in_place;
 use tokio::time::{sleep, timeout};
-use yagura_guest_ram::Access;
-use yagura_vmm::Accel;
-use yagura_wire::VERSIONS;
 use yagura_wire::fds::{self, SendFlags};
 use yagura_wire::frame::{self, FrameError, MAX_SMALL_FRAME};
 use yagura_wire::lease::answer::Answer as Reply;
-use yagura_wire::lease::{Answer, Ask, Attach, Granted, Pin, Pinned, ask};
+use yagura_wire::lease::{Answer, Ask, Attach, Granted, ask};
+use yagura_wire::{MAX_LANES, VERSIONS};
 
 use crate::api::access::{Caller, WITHDRAWN};
 use crate::api::daemon::Daemon;
+use crate::features::tools::connection::{self, Connection, LaneOpener};
 use crate::features::tools::file_cache::FileCache;
+use crate::features::tools::ram_access::RamAccess;
+use crate::features::tools::wake_time;
 use crate::host::error::Error;
-use crate::vm::instance::Vm;
-use crate::vm::sessions::{SessionResources, Ticket, ToolProcess};
+use crate::vm::sessions::{End, SessionResources, ToolProcess};
 
-const MAX_PINS: usize = 65_536;
+/// How long a tool gets to take the rest of a reply, so that it can still be told why its session ends.
+const LAST_REPLY_TIMEOUT: Duration = Duration::from_millis(500);
 
 pub async fn serve(listener: UnixListener, daemon: Arc<Daemon>, operators: Option<u32>) {
     loop {
@@ -38,142 +42,158 @@ pub async fn serve(listener: UnixListener, daemon: Arc<Daemon>, operators: Optio
     }
 }
 
-async fn serve_tool(mut socket: UnixStream, daemon: Arc<Daemon>, operators: Option<u32>) {
+async fn serve_tool(socket: UnixStream, daemon: Arc<Daemon>, operators: Option<u32>) {
     let Ok(caller) = Caller::from_socket(&socket, operators) else { return };
+    let mut socket = ToolSocket { socket, unsent: Vec::new() };
     let Ok(Ok(Some(ask::Ask::Attach(attach)))) =
-        timeout(Duration::from_secs(30), receive(&mut socket)).await
+        timeout(Duration::from_secs(30), socket.receive()).await
     else {
         return;
     };
-    let (vm, mut ticket) = match admit(&daemon, &caller, &attach).await {
-        Ok(admitted) => admitted,
-        Err(error) => return end_session(socket, error.to_string()),
+    let connection = match admit(&daemon, &caller, &attach).await {
+        Ok(connection) => connection,
+        Err(error) => return socket.close_with(Reply::Ended(error.to_string())).await,
     };
-    let mut resources = SessionResources {
-        tool: caller.pid.and_then(ToolProcess::open),
-        ..SessionResources::default()
-    };
-    // A process that has the RAM file can also harm the host's side of the VM, which no grant
-    // allows.
-    match grant(&socket, &vm, &ticket, attach.copy || !caller.is_operator).await {
-        Err(error) => end_session(socket, error.to_string()),
-        Ok(streams) => {
-            let _attached = caller.pid.and_then(|pid| daemon.tools.attached(pid));
-            let why = tokio::select! {
-                _ = answer_pins(&mut socket, &vm, &mut resources, caller.is_operator) => None,
-                _ = ticket.revoked.changed() => None,
-                () = caller.until_revoked(&daemon.config, vm.name()) => Some(WITHDRAWN),
-            };
-            end_session(socket, why.unwrap_or(*ticket.revoked.borrow()).into());
-            // Wakes a thread of the tool that waits for the guest, and tells the worker at once.
-            streams.iter().for_each(|stream| _ = net::shutdown(stream, Shutdown::Both));
+    let tool = caller.pid.and_then(ToolProcess::open);
+    let granted = socket.send(Reply::Granted(connection.terms), &connection.fds()).await;
+    let Connection { mut route, terms, calls, events, ram_file } = connection;
+    // Only the tool may keep the grant open.
+    drop(ram_file);
+
+    let _attached = caller.pid.and_then(|pid| daemon.tools.attached(pid));
+    let (lanes, ram) = ([(0, calls)].into(), RamAccess::default());
+    let mut lease = Lease { opener: route.lane_opener(), terms, lanes, ram };
+    let end = tokio::select! {
+        _ = async { granted?; lease.answer(&mut socket).await } => None,
+        end = route.ended() => Some(end),
+        () = caller.until_revoked(&daemon.config, &attach.vm) => {
+            Some(End { why: WITHDRAWN, is_resumable: false })
         }
+    };
+    match end {
+        Some(End { why, is_resumable: true }) => {
+            socket.close_with(Reply::Interrupted(why.into())).await
+        }
+        end => socket.close_with(Reply::Ended(end.map_or("", |end| end.why).into())).await,
     }
-    vm.sessions.finish(ticket, resources);
+    // Wakes the threads of the tool that wait for the guest, and tells the worker at once.
+    lease.lanes.values().chain([&events]).for_each(|it| _ = net::shutdown(it, Shutdown::Both));
+    let RamAccess { pins, relays } = lease.ram;
+    if !relays.is_empty() {
+        block_in_place(|| drop(relays));
+    }
+    let resources = SessionResources { _pins: pins, tool };
+    route.finish(resources, end.is_some_and(|end| end.is_resumable)).await;
 }
 
-async fn admit(
-    daemon: &Daemon,
-    caller: &Caller,
-    attach: &Attach,
-) -> Result<(Arc<Vm>, Ticket), Error> {
+async fn admit(daemon: &Daemon, caller: &Caller, attach: &Attach) -> Result<Connection, Error> {
     if !VERSIONS.contains(&attach.version) {
         return Err(Error::ShimVersion(attach.version));
     }
+    let verb = if attach.resume == 0 { "run" } else { "resume" };
     caller.authorize_change(
         &daemon.config,
         &attach.vm,
-        &format!("run {}", caller.command_line()),
+        &format!("{verb} {}", caller.command_line()),
     )?;
-    let vm = daemon.registry.live(&attach.vm)?;
-    vm.wait_for_proxy(daemon.config.proxy_timeout.get().0).await?;
-    let ticket = vm.sessions.admit()?;
-    Ok((vm, ticket))
+    // A process with access to guest RAM can also harm the host's side of the VM, which no grant allows.
+    let wants_ram = !attach.copy && caller.is_operator;
+    connection::connect(&daemon.registry, &attach.vm, attach.resume, wants_ram).await
 }
 
-/// Sends the tool its streams, and the RAM file unless it runs in copy mode. Returns the streams.
-async fn grant(
-    socket: &UnixStream,
-    vm: &Vm,
-    ticket: &Ticket,
-    copy: bool,
-) -> Result<[OwnedFd; 2], Error> {
-    let link_error = |error| Error::Link(vm.name().into(), error);
-    let copy = copy || vm.record().spec.is_opaque() || vm.ram.shared().is_err();
-    let mapping_grant = if copy { None } else { Some(vm.sessions.grant_mapping(ticket).await?) };
-    let link = vm.wait_for_proxy(Duration::ZERO).await?;
-    let [calls, events] = link.open_session(ticket.id).await.map_err(link_error)?;
-    // About what it costs to wake the worker: polling longer would lose more than it saves.
-    let spin_us = if vm.record().accel == Accel::Kvm { 50 } else { 300 };
-    let mut fds = vec![calls.as_fd(), events.as_fd()];
-    fds.extend(mapping_grant.as_ref().map(AsFd::as_fd));
-    let granted = encode(Reply::Granted(Granted { spin_us }));
-    let sent = socket
-        .async_io(Interest::WRITABLE, || fds::send(socket, &granted, &fds, SendFlags::empty()))
-        .await;
-    sent.map_err(Error::Serve)?;
-    Ok([calls, events])
+/// What the daemon keeps for one attached tool.
+struct Lease {
+    opener: LaneOpener,
+    terms: Granted,
+    /// Each lane's stream.
+    lanes: BTreeMap<u32, OwnedFd>,
+    ram: RamAccess,
 }
 
-async fn answer_pins(
-    socket: &mut UnixStream,
-    vm: &Vm,
-    resources: &mut SessionResources,
-    may_pin: bool,
-) -> Result<(), FrameError> {
-    loop {
-        match receive(socket).await? {
-            Some(ask::Ask::Pin(pin)) if may_pin => {
-                // On a split VM, it waits for the pages.
-                let pinned = tokio::task::block_in_place(|| try_pin(vm, pin, resources));
-                let reply = pinned.map_or_else(Reply::Denied, Reply::Pinned);
-                socket.write_all(&encode(reply)).await?;
-            }
-            Some(ask::Ask::Unpin(id)) => _ = resources.pins.remove(&id),
-            Some(ask::Ask::Keep(keep)) => {
-                let (file, answer) = (
-                    vm.subscriber::<FileCache>().file(keep.path, keep.version)?,
-                    encode(Reply::Kept(true)),
-                );
-                let send = || fds::send(&*socket, &answer, &[file.as_fd()], SendFlags::empty());
-                socket.async_io(Interest::WRITABLE, send).await?;
-            }
-            _ => return Ok(()),
+impl Lease {
+    /// Returns when the tool has closed the connection, or asks for what it may not.
+    async fn answer(&mut self, socket: &mut ToolSocket) -> Result<(), FrameError> {
+        loop {
+            let Some(ask) = socket.receive().await? else { return Ok(()) };
+            let vm = if let LaneOpener::Local(vm) = &self.opener { Some(&**vm) } else { None };
+            let with_fds = |fds| (Reply::Kept(true), fds);
+            let answer = match (ask, vm.filter(|_| self.terms.may_pin)) {
+                (ask::Ask::Pin(pin), Some(vm)) => {
+                    block_in_place(|| self.ram.pin(vm, pin)).map(|it| (Reply::Pinned(it), vec![]))
+                }
+                // A pinned page is resident, so this does not wait.
+                (ask::Ask::Read(read), Some(_)) => {
+                    self.ram.read(&read).map(|it| (Reply::Data(it), vec![]))
+                }
+                (ask::Ask::ServeQueue(queue), Some(vm)) => {
+                    let Some(calls) = self.lanes.get(&queue.lane) else { return Ok(()) };
+                    block_in_place(|| self.ram.serve_queue(vm, queue, calls, wake_time(vm)))
+                        .map(with_fds)
+                }
+                (ask::Ask::Unpin(id), _) => {
+                    self.ram.pins.remove(&id);
+                    continue;
+                }
+                (ask::Ask::Keep(keep), _) => {
+                    let cached =
+                        vm.map(|vm| vm.subscriber::<FileCache>().file(keep.path, keep.version));
+                    Ok(with_fds(cached.transpose()?.into_iter().collect()))
+                }
+                (ask::Ask::OpenLane(lane), _) if (lane as usize) < MAX_LANES => {
+                    match self.opener.open(self.terms.session, lane).await {
+                        Ok(stream) => {
+                            self.lanes.insert(lane, stream.try_clone()?);
+                            Ok(with_fds(vec![stream]))
+                        }
+                        Err(why) => Err(why),
+                    }
+                }
+                _ => return Ok(()),
+            };
+            let (reply, fds) = answer.unwrap_or_else(|why| (Reply::Denied(why), vec![]));
+            socket.send(reply, &fds.iter().map(AsFd::as_fd).collect::<Vec<_>>()).await?;
         }
     }
 }
 
-fn try_pin(vm: &Vm, ask: Pin, resources: &mut SessionResources) -> Result<Pinned, String> {
-    if resources.pins.len() >= MAX_PINS {
-        return Err(format!("a process can map guest memory at most {MAX_PINS} times. Use --copy"));
+struct ToolSocket {
+    socket: UnixStream,
+    /// The rest of a reply that has been sent in part.
+    unsent: Vec<u8>,
+}
+
+impl ToolSocket {
+    async fn receive(&mut self) -> Result<Option<ask::Ask>, FrameError> {
+        let mut header = [0; frame::HEADER];
+        self.socket.read_exact(&mut header).await?;
+        let mut body = vec![0; frame::body_len(header, MAX_SMALL_FRAME)?];
+        self.socket.read_exact(&mut body).await?;
+        Ok(Ask::decode(&*body)?.ask)
     }
-    let access = if ask.writable { Access::Write } else { Access::Read };
-    let pin = vm.ram.pin(ask.frames.unwrap_or_default().runs(), access).map_err(|error| {
-        tracing::warn!(vm = vm.name(), %error, "refused frames that the guest asked to have mapped into a tool");
-        // The shim puts the VM's name in front.
-        let why = error.to_string().replace(" VM`", &format!(" {}`", vm.name()));
-        format!("cannot map guest memory into the tool: {why}")
-    })?;
-    let (offset, len) = pin.extents().iter().map(|extent| (extent.offset, extent.len)).unzip();
-    resources.pins.insert(ask.id, pin);
-    Ok(Pinned { offset, len })
-}
 
-async fn receive(socket: &mut UnixStream) -> Result<Option<ask::Ask>, FrameError> {
-    let mut header = [0; frame::HEADER];
-    socket.read_exact(&mut header).await?;
-    let mut body = vec![0; frame::body_len(header, MAX_SMALL_FRAME)?];
-    socket.read_exact(&mut body).await?;
-    Ok(Ask::decode(&*body)?.ask)
-}
+    /// If this is cancelled, the next call completes or omits the reply.
+    async fn send(&mut self, reply: Reply, fds: &[BorrowedFd<'_>]) -> io::Result<()> {
+        self.send_unsent().await?;
+        let mut bytes = frame::encode(&Answer { answer: Some(reply) });
+        let send = || fds::send(&self.socket, &bytes, fds, SendFlags::empty());
+        let sent = self.socket.async_io(Interest::WRITABLE, send).await?;
+        self.unsent = bytes.split_off(sent);
+        self.send_unsent().await
+    }
 
-fn encode(reply: Reply) -> Vec<u8> {
-    frame::encode(&Answer { answer: Some(reply) })
-}
+    async fn send_unsent(&mut self) -> io::Result<()> {
+        while !self.unsent.is_empty() {
+            let send = || fds::send(&self.socket, &self.unsent, &[], SendFlags::empty());
+            let sent = self.socket.async_io(Interest::WRITABLE, send).await?;
+            self.unsent.drain(..sent);
+        }
+        Ok(())
+    }
 
-/// Tells the tool why its session has ended, if it is still listening, and closes the socket.
-fn end_session(socket: UnixStream, why: String) {
-    let _ = fds::send(&socket, &encode(Reply::Ended(why)), &[], SendFlags::empty());
-    // A QEMU that is being forked just now may hold a copy of the descriptor.
-    let _ = net::shutdown(socket, Shutdown::Both);
+    /// Tells the tool why its session has ended, if it is still listening.
+    async fn close_with(mut self, reply: Reply) {
+        let _ = timeout(LAST_REPLY_TIMEOUT, self.send(reply, &[])).await;
+        // A QEMU that is being forked just now may hold a copy of the descriptor.
+        let _ = net::shutdown(self.socket, Shutdown::Both);
+    }
 }

@@ -21,6 +21,16 @@ pub enum Cause {
 }
 
 impl Cause {
+    /// Otherwise tools only lose their access to the VM's memory. `is_migrating` says whether Yagura
+    /// itself is migrating the VM, which leaves one copy of it running.
+    pub fn ends_tools(self, is_migrating: bool) -> bool {
+        match self {
+            Self::Forgotten => true,
+            Self::BeingCopied | Self::Paused => !is_migrating,
+            Self::LibvirtUnreachable => false,
+        }
+    }
+
     pub fn description(self) -> &'static str {
         match self {
             Self::Forgotten => "the VM is no longer adopted",
@@ -44,6 +54,13 @@ impl Inhibitor {
         causes.retain(|other| *other != cause);
         causes.extend(is_active.then_some(cause));
         was_active != is_active
+    }
+
+    pub fn reason_to_end_tools(&self, is_migrating: bool) -> Option<&'static str> {
+        lock(&self.0)
+            .iter()
+            .rfind(|cause| cause.ends_tools(is_migrating))
+            .map(|it| it.description())
     }
 
     pub fn reason(&self) -> Option<&'static str> {

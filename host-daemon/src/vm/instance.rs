@@ -101,17 +101,24 @@ impl Vm {
         self.announce(Intent::Migrate).await.map(|()| attempt)
     }
 
-    /// Adds or removes a cause. After adding one, returns once no tool maps the VM's memory. Only
-    /// adopted VMs are inhibited.
+    /// Adds or removes a cause. After adding one that ends tools, returns once none maps the VM's
+    /// memory. Only adopted VMs are inhibited.
     pub(super) async fn set_inhibited(&self, cause: Cause, is_active: bool) {
         if cause == Cause::Paused {
             self.pager().inspect(|pager| pager.set_paused(is_active));
         }
-        if self.record().adopted.is_some() && self.inhibitor.set(cause, is_active) && is_active {
-            if cause == Cause::LibvirtUnreachable {
-                tracing::warn!(vm = self.name(), "{}", cause.description());
-            }
+        if self.record().adopted.is_none() || !self.inhibitor.set(cause, is_active) {
+            return;
+        }
+        if is_active && cause == Cause::LibvirtUnreachable {
+            tracing::warn!(vm = self.name(), "{}", cause.description());
+        }
+        let ends_tools = is_active && cause.ends_tools(self.is_migrating());
+        if ends_tools {
             self.sessions.revoke_all(cause.description());
+        }
+        self.sessions.update_ram_access();
+        if ends_tools {
             self.sessions.reclaim_now().await;
         }
     }
@@ -141,7 +148,8 @@ impl Vm {
 
     /// Permanently replaces a vhost-user link with a serial one. It blocks.
     pub fn swap_link(&self) -> Result<(), Error> {
-        block_on(self.sessions.close_for_migration())?;
+        self.sessions.suspend("the VM's link is being replaced");
+        block_on(self.sessions.withhold_ram())?;
         block_on(self.vmm.swap_link(&self.record().spec)).about(self.name())?;
         self.change_record(|record| {
             record.spec.link = spec::Link { kind: LinkKind::Serial, ..Default::default() }

@@ -28,6 +28,7 @@ use crate::host::config::Config;
 use crate::host::error::{Context, Error};
 use crate::host::preflight;
 use crate::host::sync::{block_on, lock};
+use crate::vm::departures::{Departure, Departures};
 use crate::vm::entry::Entry;
 use crate::vm::events::VmEvent;
 use crate::vm::feature::Feature;
@@ -39,10 +40,18 @@ use crate::vm::pause_journal::PauseJournal;
 use crate::vm::qemu::launch::{self, IncomingVm};
 use crate::vm::record::{self, Owner, Record};
 
+/// Where a VM's tools find it.
+pub enum Location {
+    Here(Arc<Vm>),
+    Departed(Arc<Departure>),
+    Unknown,
+}
+
 pub struct Registry {
     pub config: Arc<Config>,
     pub jobs: Jobs,
     pub deleter: PageDeleter,
+    pub departures: Departures,
     features: Vec<Arc<dyn Feature>>,
     /// Held while a VM is adopted or forgotten.
     pub(super) adopting: tokio::sync::Mutex<()>,
@@ -66,6 +75,7 @@ impl Registry {
             config,
             jobs,
             deleter,
+            departures: Departures::default(),
             features,
             adopting,
             entries,
@@ -249,6 +259,16 @@ impl Registry {
                 );
                 Err(Error::NotRunning { vm: name.into(), state })
             }
+        }
+    }
+
+    pub fn locate(&self, name: &str) -> Location {
+        match self.live(name) {
+            Ok(vm) if !vm.sessions.has_departed() => {
+                vm.sessions.unless_leaving(|| self.departures.forget(name));
+                Location::Here(vm)
+            }
+            _ => self.departures.get(name).map_or(Location::Unknown, Location::Departed),
         }
     }
 

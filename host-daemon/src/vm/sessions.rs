@@ -2,7 +2,12 @@
 //!
 //! ```text
 //! admit -> attached --tool exits, or is revoked--> ending --RAM is unmapped--> worker released
+//!           ^    '--interrupted--> awaited --RESUME_TIMEOUT-------------------> worker released
+//!           '-------------------------'
 //! ```
+//!
+//! A session is interrupted when its access to guest RAM must change, or its streams must be opened
+//! anew. The tool then attaches again, and its worker keeps its programs and maps meanwhile.
 //!
 //! The guest frees a session's pages only when its worker is released, and may reuse them only then
 //! or after a reboot. So while any tool maps guest RAM, QEMU is told to defer resets. Both the
@@ -11,13 +16,14 @@
 use std::collections::{BTreeMap, BTreeSet};
 use std::os::fd::OwnedFd;
 use std::sync::{Arc, Mutex};
-use std::time::{Duration, SystemTime};
+use std::time::{Duration, Instant, SystemTime};
 
 use rustix::process::{Pid, PidfdFlags, Signal, pidfd_open, pidfd_send_signal};
 use tokio::sync::{MutexGuard, Notify, watch};
 use tokio::time::{sleep, timeout};
-use yagura_guest_ram::{MappingGrant, Pin};
+use yagura_guest_ram::{MappingGrant, PinnedPages};
 use yagura_vmm::RunState;
+use yagura_wire::RESUME_TIMEOUT;
 use yagura_wire::backoff::Backoff;
 
 use crate::host::error::{About, Error};
@@ -25,6 +31,7 @@ use crate::host::sync::lock;
 use crate::vm::inhibitor::UNMAP_TIMEOUT;
 use crate::vm::machine::Machine;
 use crate::vm::pause_journal::Reason;
+pub use crate::vm::ticket::{End, Ticket};
 
 /// The limit of a well-behaved proxy. Each tool costs the daemon four descriptors.
 const MAX_TOOLS: usize = 256;
@@ -45,7 +52,7 @@ impl ToolProcess {
 /// What must be kept after a session ends, until the tool has unmapped guest RAM.
 #[derive(Default)]
 pub struct SessionResources {
-    pub pins: BTreeMap<u64, Pin>,
+    pub _pins: BTreeMap<u64, PinnedPages>,
     pub tool: Option<ToolProcess>,
 }
 
@@ -54,7 +61,20 @@ struct SessionTable {
     last_id: u64,
     attached: BTreeSet<u64>,
     ending: BTreeMap<u64, SessionResources>,
+    /// The sessions whose tools may attach again, and until when.
+    awaited: BTreeMap<u64, Instant>,
+    /// How many attached sessions have access to guest RAM.
+    ram_users: usize,
     closed: Option<&'static str>,
+    /// Why sessions must wait before they attach.
+    suspended: Option<&'static str>,
+    is_ram_withheld: bool,
+    /// The VM may come to run on another host at any moment.
+    is_leaving: bool,
+    /// The VM is being migrated to this host, and its proxy has not listed its workers yet.
+    is_arriving: bool,
+    /// When it did, if there were any.
+    arrived_with_workers: Option<Instant>,
 }
 
 pub struct ToolSessions {
@@ -63,25 +83,28 @@ pub struct ToolSessions {
     /// Locked while QEMU's reboot action changes, and throughout a reboot.
     rebooting: tokio::sync::Mutex<()>,
     revocations: watch::Sender<&'static str>,
+    interruptions: watch::Sender<&'static str>,
+    /// Why no tool may access guest RAM just now.
+    ram_obstacle: watch::Sender<Option<&'static str>>,
+    has_departed: watch::Sender<bool>,
     work: Notify,
 }
 
-/// Permission to attach. It must be returned with [`ToolSessions::finish`].
-pub struct Ticket {
-    pub id: u64,
-    /// Receives the reason when the session must end.
-    pub revoked: watch::Receiver<&'static str>,
-}
+const MIGRATING: &str = "the VM is migrating to another host";
 
 impl ToolSessions {
     pub fn new(machine: Arc<Machine>) -> Self {
         // Workers and mapping grants outlive a daemon, so their ids must not repeat.
         let last_id = SystemTime::UNIX_EPOCH.elapsed().unwrap_or_default().as_nanos() as u64;
+        let is_arriving = machine.is_incoming();
         Self {
-            table: Mutex::new(SessionTable { last_id, ..SessionTable::default() }),
+            table: Mutex::new(SessionTable { last_id, is_arriving, ..SessionTable::default() }),
             machine,
             rebooting: Default::default(),
             revocations: watch::Sender::new(""),
+            interruptions: watch::Sender::new(""),
+            ram_obstacle: watch::Sender::new(None),
+            has_departed: watch::Sender::new(false),
             work: Notify::new(),
         }
     }
@@ -90,10 +113,14 @@ impl ToolSessions {
         lock(&self.table).attached.len() as u32
     }
 
-    pub fn admit(&self) -> Result<Ticket, Error> {
+    /// `session` is the one to resume, or zero for a new one.
+    pub fn admit(&self, session: u64, wants_ram: bool) -> Result<Ticket, Error> {
         let vm = &self.machine;
         let mut table = lock(&self.table);
-        if let Some(why) = table.closed.or(vm.inhibitor.reason()) {
+        let is_in_use = table.attached.contains(&session)
+            || table.ending.contains_key(&session) && is_mapped(vm, Some(session));
+        let is_in_use = is_in_use.then_some("the session is still attached");
+        if let Some(why) = self.obstacle_in(&table).or(is_in_use) {
             return Err(Error::NotRunning {
                 vm: vm.name().into(),
                 state: format!(
@@ -106,28 +133,45 @@ impl ToolSessions {
             return Err(Error::TooManyTools(vm.name().into(), MAX_TOOLS));
         }
         table.last_id += 1;
-        let id = table.last_id;
+        let id = if session == 0 { table.last_id } else { session };
         table.attached.insert(id);
-        Ok(Ticket { id, revoked: self.revocations.subscribe() })
+        table.ending.remove(&id);
+        table.awaited.remove(&id);
+        let ram_obstacle = wants_ram.then(|| self.ram_obstacle.subscribe());
+        let uses_ram = ram_obstacle.as_ref().is_some_and(|obstacle| obstacle.borrow().is_none());
+        table.ram_users += usize::from(uses_ram);
+        let (revoked, interrupted) = (self.revocations.subscribe(), self.interruptions.subscribe());
+        Ok(Ticket { id, uses_ram, can_resume: true, revoked, interrupted, ram_obstacle })
     }
 
     /// Grants a mapping of the RAM file. Must be called before the session's worker starts, so that
     /// the guest cannot reboot unnoticed after it has named a frame.
-    pub async fn grant_mapping(&self, ticket: &Ticket) -> Result<MappingGrant, Error> {
+    pub async fn grant_mapping(&self, id: u64) -> Result<MappingGrant, Error> {
         let vm = &self.machine;
         let _guard = self.rebooting.lock().await;
         if vm.record().adopted.is_none() {
             vm.pauses.journal.add(Reason::Boot)?;
             vm.vmm.defer_reboots(true).await.about(vm.name())?;
         }
-        vm.ram.shared().and_then(|file| file.grant_mapping(ticket.id)).about(vm.name())
+        vm.ram.shared().and_then(|file| file.grant_mapping(id)).about(vm.name())
     }
 
-    pub fn finish(&self, ticket: Ticket, resources: SessionResources) {
+    /// With `keeps_worker`, the session can be resumed for a while.
+    pub fn finish(&self, ticket: Ticket, resources: SessionResources, keeps_worker: bool) {
         let mut table = lock(&self.table);
         table.attached.remove(&ticket.id);
+        table.ram_users -= usize::from(ticket.uses_ram);
         table.ending.insert(ticket.id, resources);
+        if keeps_worker {
+            table.awaited.insert(ticket.id, Instant::now() + RESUME_TIMEOUT);
+        }
         self.work.notify_one();
+    }
+
+    /// Releases a session whose tool on another host has exited.
+    pub fn abandon(&self, session: u64) {
+        lock(&self.table).awaited.remove(&session);
+        self.machine.link.iter().for_each(|link| link.release(session));
     }
 
     /// Receives the reason each time all sessions are revoked.
@@ -137,8 +181,16 @@ impl ToolSessions {
 
     /// Why no tool is admitted just now.
     pub fn obstacle(&self) -> Option<&'static str> {
-        let vm = &self.machine;
-        lock(&self.table).closed.or(vm.inhibitor.reason())
+        self.obstacle_in(&lock(&self.table))
+    }
+
+    fn obstacle_in(&self, table: &SessionTable) -> Option<&'static str> {
+        let inhibited = self.machine.inhibitor.reason_to_end_tools(self.machine.is_migrating());
+        table.closed.or(table.suspended).or(inhibited)
+    }
+
+    pub fn is_closed(&self) -> bool {
+        lock(&self.table).closed.is_some()
     }
 
     /// Ends every session.
@@ -148,19 +200,69 @@ impl ToolSessions {
 
     /// Ends every session, and admits no more.
     pub fn close(&self, why: &'static str) {
-        lock(&self.table).closed = Some(why);
-        self.revoke_all(why);
+        let is_leaving = {
+            let mut table = lock(&self.table);
+            table.closed = Some(why);
+            table.is_leaving
+        };
+        if is_leaving { self.depart() } else { self.revoke_all(why) }
     }
 
-    /// Ends every session for a migration, and admits none until [`Self::reopen`]. Afterwards no
-    /// tool maps guest memory, and no deferred reset is pending, which would resume the VM when
-    /// carried out.
-    pub async fn close_for_migration(&self) -> Result<(), Error> {
+    /// Interrupts every session, and admits none until [`Self::reopen`].
+    pub fn suspend(&self, why: &'static str) {
+        lock(&self.table).suspended = Some(why);
+        self.interruptions.send_replace(why);
+    }
+
+    /// From now until [`Self::reopen`], the end of the hypervisor means that the VM has been migrated.
+    pub fn expect_departure(&self) {
+        lock(&self.table).is_leaving = true;
+    }
+
+    pub fn unless_leaving(&self, work: impl FnOnce()) {
+        let table = lock(&self.table);
+        (!table.is_leaving).then(work);
+    }
+
+    /// Sends every tool on to the migration's destination.
+    pub fn depart(&self) {
+        self.has_departed.send_replace(true);
+        self.suspend(MIGRATING);
+    }
+
+    pub fn has_departed(&self) -> bool {
+        *self.has_departed.borrow()
+    }
+
+    pub async fn until_departed(&self) {
+        let _ = self.has_departed.subscribe().wait_for(|&has_departed| has_departed).await;
+    }
+
+    /// Whether the VM has only just been migrated here, so that tools may be following it.
+    pub fn expects_followers(&self) -> bool {
+        const FOLLOW_TIME: Duration = Duration::from_secs(5);
+        let table = lock(&self.table);
+        table.is_arriving || table.arrived_with_workers.is_some_and(|at| at.elapsed() < FOLLOW_TIME)
+    }
+
+    /// Must be called when the inhibitor has changed.
+    pub fn update_ram_access(&self) {
+        let table = lock(&self.table);
+        let withheld = table.is_ram_withheld.then_some(MIGRATING);
+        self.ram_obstacle.send_replace(withheld.or(self.machine.inhibitor.reason()));
+    }
+
+    /// Makes tools work without access to guest RAM until [`Self::reopen`]. Afterwards nothing writes
+    /// to it on their behalf, and no deferred reset is pending, which would resume the VM when carried
+    /// out.
+    pub async fn withhold_ram(&self) -> Result<(), Error> {
         let vm = &self.machine;
-        self.close("the VM is migrating to another host");
+        lock(&self.table).is_ram_withheld = true;
+        self.update_ram_access();
+        let has_users = || lock(&self.table).ram_users > 0;
         let all_unmapped = async {
             drop(self.reclaim().await);
-            while self.clean_up().await || self.tool_count() > 0 || self.defers_reboots().await {
+            while self.clean_up().await || has_users() || self.defers_reboots().await {
                 sleep(Duration::from_millis(1)).await;
             }
         };
@@ -176,7 +278,11 @@ impl ToolSessions {
     }
 
     pub fn reopen(&self) {
-        lock(&self.table).closed = None;
+        let mut table = lock(&self.table);
+        (table.closed, table.suspended) = (None, None);
+        (table.is_ram_withheld, table.is_leaving) = (false, false);
+        drop(table);
+        self.update_ram_access();
     }
 
     pub async fn wait_until_unmapped(&self) {
@@ -229,11 +335,17 @@ impl ToolSessions {
     pub async fn clean_up(&self) -> bool {
         let vm = &self.machine;
         let (waiting, attached) = {
-            let mut table = lock(&self.table);
-            for (id, _) in table.ending.extract_if(.., |&id, _| !is_mapped(vm, Some(id))) {
-                vm.link.iter().for_each(|link| link.release(id));
+            let SessionTable { attached, ending, awaited, .. } = &mut *lock(&self.table);
+            for (id, _) in awaited.extract_if(.., |_, deadline| *deadline < Instant::now()) {
+                ending.entry(id).or_default();
             }
-            (!table.ending.is_empty(), !table.attached.is_empty())
+            for (id, _) in ending.extract_if(.., |&id, _| !is_mapped(vm, Some(id))) {
+                vm.link
+                    .iter()
+                    .filter(|_| !awaited.contains_key(&id))
+                    .for_each(|link| link.release(id));
+            }
+            (!ending.is_empty(), !attached.is_empty())
         };
         // A reboot removes the journal entry itself.
         let Ok(_guard) = self.rebooting.try_lock() else { return true };
@@ -253,6 +365,23 @@ impl ToolSessions {
         waiting
     }
 
+    /// Workers that we do not know came with a migration, were left by an earlier daemon, or missed
+    /// their release while the link was down.
+    fn adopt_workers(&self, sessions: &[u64]) {
+        let (table, now) = (&mut *lock(&self.table), Instant::now());
+        let is_arriving = std::mem::take(&mut table.is_arriving);
+        if is_arriving && !sessions.is_empty() {
+            table.arrived_with_workers = Some(now);
+        }
+        for &id in sessions.iter().filter(|id| !table.attached.contains(id)) {
+            if is_arriving {
+                table.awaited.insert(id, now + RESUME_TIMEOUT);
+            } else if !table.awaited.contains_key(&id) {
+                table.ending.entry(id).or_default();
+            }
+        }
+    }
+
     /// Cleans up ended sessions for as long as the VM lives.
     pub async fn run(&self) {
         let vm = &self.machine;
@@ -263,20 +392,13 @@ impl ToolSessions {
         status.mark_changed();
         let mut backoff = Backoff::new(Duration::from_millis(1), Duration::from_secs(1));
         loop {
-            let again = self.clean_up().await;
+            let again = self.clean_up().await || !lock(&self.table).awaited.is_empty();
             tokio::select! {
                 () = sleep(backoff.next_delay()), if again => continue,
                 () = self.work.notified() => {}
                 _ = status.changed() => {
-                    // Workers that we do not know were left by an earlier daemon, or missed their
-                    // release while the link was down.
                     let welcome = status.borrow_and_update().clone();
-                    let SessionTable { attached, ending, .. } = &mut *lock(&self.table);
-                    for id in welcome.iter().flat_map(|welcome| &welcome.sessions) {
-                        if !attached.contains(id) {
-                            ending.entry(*id).or_default();
-                        }
-                    }
+                    welcome.iter().for_each(|welcome| self.adopt_workers(&welcome.sessions));
                 }
             }
             backoff.reset();

@@ -1,4 +1,4 @@
-//! The connections of `yagura setup`, which share a daemon's port with migrations.
+//! The connections of `yagura setup` and of tools, which share a daemon's port with migrations.
 //!
 //! Each starts with a preamble in place of the first frame's header. It reads as a frame without TLS
 //! records, so a daemon of an earlier release closes the connection.
@@ -23,6 +23,7 @@ use crate::peer::Hello;
 
 const JOIN: &[u8; HEADER] = b"\0\0\0\0JOIN";
 const MEMBERS: &[u8; HEADER] = b"\0\0\0\0LIST";
+const TOOLS: &[u8; HEADER] = b"\0\0\0\0TOOL";
 /// Short, because an address in a token or a host in the list may well not answer.
 const CONNECT_TIMEOUT: Duration = Duration::from_secs(3);
 
@@ -33,6 +34,7 @@ pub enum Purpose {
     /// The peer need not have a certificate, and is not to be trusted until it has shown a token.
     Join,
     Members,
+    Tools,
 }
 
 impl Channel {
@@ -63,6 +65,10 @@ impl Channel {
         Self::connect_after(MEMBERS, address, identity.current().client, CONNECT_TIMEOUT)
     }
 
+    pub fn connect_for_tools(address: &str, identity: &Identity) -> Result<Self, Error> {
+        Self::connect_after(TOOLS, address, identity.current().client, TIMEOUT)
+    }
+
     fn connect_after(
         preamble: &[u8],
         address: &str,
@@ -89,6 +95,7 @@ impl Channel {
         let (purpose, config) = match &start {
             JOIN => (Purpose::Join, identity.current().join_server),
             MEMBERS => (Purpose::Members, identity.current().server),
+            TOOLS => (Purpose::Tools, identity.current().server),
             _ => return Ok((Self::accept(socket, identity)?, Purpose::Migration)),
         };
         socket.read_exact(&mut start)?;

@@ -1,6 +1,6 @@
 //! bpf(), driven by the tables in [`yagura_wire::tables::bpf`].
 
-use std::io::{Read, Write};
+use std::io::Read;
 use std::mem::MaybeUninit;
 use std::sync::atomic::Ordering;
 
@@ -11,17 +11,36 @@ use yagura_wire::session::{Flow, Kind, Object, Response};
 use yagura_wire::tables::bpf::{self, COMMANDS, Command, Layout, Len, map_type};
 use yagura_wire::tables::{u32_at, u64_at};
 
-use super::{cached_files, forward, forward_open, mapping, paths, send};
-use crate::copies::Scope;
+use super::{cached_files, forward, forward_open, paths, send};
+use crate::copies::{Scope, array_bytes};
 use crate::marshal::{Marshal, Slot};
-use crate::owners::is_guest;
+use crate::own_probes::{self, OwnProbe, is_own_program};
+use crate::owners::{Owner, is_guest, owner};
 use crate::path_routing::{self, Stage};
 use crate::report::fail;
 use crate::session::Session;
 use crate::table::Description;
-use crate::{Args, Result, check_errno, current, memory};
+use crate::{Args, Result, check_errno, current, host_syscall, memory};
 
 pub fn bpf(args: &Args) -> Result<i64> {
+    // The worker has nothing under the number of a host descriptor. In the guest, that descriptor
+    // would have been open, but of the wrong kind.
+    run(args).map_err(|errno| match errno {
+        Errno::BADF | Errno::BADFD if is_on_host_descriptor(args) => Errno::INVAL,
+        errno => errno,
+    })
+}
+
+fn is_on_host_descriptor(&[command, attr, ..]: &Args) -> bool {
+    let at = bpf::object_descriptor(command as u32);
+    at.and_then(|at| memory::read_u32(attr.wrapping_add(at as u64)).ok()).is_some_and(|fd| {
+        let args = [fd.into(), libc::F_GETFD as u64, 0, 0, 0, 0];
+        // SAFETY: no pointers.
+        owner(fd as i32) == Owner::Tool && unsafe { host_syscall(libc::SYS_fcntl, args) }.is_ok()
+    })
+}
+
+fn run(args: &Args) -> Result<i64> {
     let (number, address, size) = (args[0] as u32, args[1], args[2] as u32 as usize);
     let session = current::session()?;
     path_routing::advance_stage(Stage::Tool);
@@ -72,13 +91,16 @@ pub fn bpf(args: &Args) -> Result<i64> {
             walker.marshal.call.blocks[root].data.splice(..attr.len().min(4), worker);
             walker.add_pointees(root, command.layout)?;
         }
-        bpf::LINK_CREATE => walker.add_pointees(root, bpf::link_create(&attr))?,
+        bpf::LINK_CREATE => {
+            walker.add_pointees(root, bpf::link_create(&attr))?;
+            walker.redirect_own_uprobes(&attr)?;
+        }
         _ => walker.add_pointees(root, command.layout)?,
     }
     let marshal = walker.marshal;
     match number {
         _ if !command.returns_fd => {
-            let response = send(&session, &mut *session.lock_connection()?, &marshal)?;
+            let response = send(&session, &marshal)?;
             if !is_plausible(&session, number, &marshal, &response) {
                 return Err(session.on_invalid_response());
             }
@@ -218,6 +240,27 @@ impl PointerWalker<'_> {
         used.map_or(0, |last| last + 1)
     }
 
+    /// Attaches a link with many uprobes to the worker's stubs, if it names the tool's own program.
+    fn redirect_own_uprobes(&mut self, attr: &[u8]) -> Result<()> {
+        let marshal = &mut self.marshal;
+        let [path, offsets, semaphores] =
+            [16, 24, 32].map(|at| marshal.block_at(Slot::Field(0, at)));
+        let path = path.filter(|&it| bpf::is_uprobe_link(attr) && is_own_program(marshal.data(it)));
+        let Some((path, offsets)) = path.zip(offsets) else { return Ok(()) };
+        marshal.replace_text(path, own_probes::stub_file(self.session)?);
+        let is_return = u32_at(attr, 52) & 1 != 0;
+        for at in (0..u32_at(attr, 48) as usize).map(|index| 8 * index) {
+            let stub =
+                own_probes::add(OwnProbe { offset: u64_at(marshal.data(offsets), at), is_return })?;
+            marshal.overwrite(offsets, at, &stub.to_le_bytes());
+            semaphores.into_iter().for_each(|block| marshal.overwrite(block, at, &[0; 8]));
+        }
+        if u32_at(attr, 56) == std::process::id() {
+            marshal.overwrite(0, 56, &self.session.facts.pid.to_le_bytes());
+        }
+        Ok(())
+    }
+
     /// Makes the path of a pin absolute, since the worker has no working directory.
     fn pin_path(&mut self, attr: &[u8]) -> Result<()> {
         const PATH_FD: u32 = 1 << 14;
@@ -245,8 +288,9 @@ fn element(session: &Session, command: u32, address: u64, size: usize) -> Option
     let mut attr = [0; 256];
     memory::read_into(address, attr.get_mut(..size)?).ok()?;
     let (fd, key_at, value_at) = (u32_at(&attr, 0), u64_at(&attr, 8), u64_at(&attr, 16));
-    let map = map(session, fd)?;
-    if attr[32..].iter().fold(0, |any, byte| any | byte) != 0
+    let (map, is_mapped) = session.table().get(fd as i32).map(|it| (it.object, it.is_mapped))?;
+    if map.kind() != Kind::Map
+        || attr[32..].iter().fold(0, |any, byte| any | byte) != 0
         || map.subtype == map_type::BLOOM_FILTER
         || session.has_relayed.load(Ordering::Relaxed)
     {
@@ -282,23 +326,33 @@ fn element(session: &Session, command: u32, address: u64, size: usize) -> Option
     // Scanning a large array would cost more than the call, so it is done only if the call may
     // concern that array.
     const SMALL: usize = 16 << 10;
-    let scope = Scope::ArraysUpTo(SMALL.max(mapping::array_bytes(&map).unwrap_or(0)));
-    Some(session.lock_connection().and_then(|mut connection| {
-        if connection.copies.has_writes(scope) {
-            session.call_with_sync(&mut connection, None)?;
+    let scope = Scope::ArraysUpTo(SMALL.max(array_bytes(&map).unwrap_or(0)));
+    let has_copies = session.has_copies.load(Ordering::Relaxed);
+    let request = &frame[..HEAD + call.bytes_in()];
+    let mut room = [MaybeUninit::uninit(); element::MAX_DATA];
+    let value = zeroed(&mut room[..call.bytes_out(0)]);
+    let mut run = || {
+        if has_copies {
+            session.send_writes(&mut *session.lock_copies()?, scope)?;
         }
-        let mut result = [0; 4];
-        (connection.channel.begin().write_all(&frame[..HEAD + call.bytes_in()]))
-            .and_then(|()| connection.channel.read_exact(&mut result))
-            .map_err(|error| session.on_stream_error(error))?;
-        let result = i32::from_le_bytes(result);
-        let value = &mut frame[..call.bytes_out(result)];
-        connection.channel.read_exact(value).map_err(|error| session.on_stream_error(error))?;
-        connection.copies.refresh_shared(scope);
+        let result = session.exchange(request, |channel| {
+            let mut result = [0; 4];
+            channel.read_exact(&mut result)?;
+            let result = i32::from_le_bytes(result);
+            channel.read_exact(&mut value[..call.bytes_out(result)])?;
+            Ok(result)
+        })?;
+        match has_copies.then(|| session.lock_copies()).transpose()? {
+            // Reading through the daemon would cost more than the call, too.
+            Some(mut copies) if is_mapped => _ = session.refresh(&mut copies, scope)?,
+            Some(mut copies) => _ = copies.refresh_mapped(scope, session.generation()),
+            None => {}
+        }
         // SAFETY: at most one value, or key, of this map, where the tool asked for it.
-        unsafe { memory::write(value_at, value)? };
+        unsafe { memory::write(value_at, &value[..call.bytes_out(result)])? };
         check_errno(result.max(-4095).into())
-    }))
+    };
+    Some(run())
 }
 
 /// Clears only as much of a buffer as is needed.

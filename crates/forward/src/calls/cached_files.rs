@@ -50,7 +50,7 @@ pub fn open(session: &Session, path: &[u8], flags: i32) -> Option<Result<i64>> {
                 .for_each(|(_, word)| version.write(word));
         }
     }
-    let mut file = File::from(session.lease.cached_file(path, version.finish()).ok()?);
+    let mut file = File::from(session.attachment().lease.cached_file(path, version.finish()).ok()?);
     if !fcntl_get_seals(&file).ok()?.contains(SealFlags::WRITE) {
         let mut contents = guest_files::read_all(path, MAX_FILE_BYTES).ok()?;
         if path == SYMBOLS {

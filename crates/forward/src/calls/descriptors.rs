@@ -52,9 +52,9 @@ pub fn close(fd: i32) {
 fn release(fd: i32) {
     match current::existing_session() {
         Some(session) => {
-            let connection = session.lock_connection();
-            if let (true, Ok(mut connection)) = ({ session.table().remove(fd) }, connection) {
-                let _ = session.call(&mut connection, Op::Close(fd));
+            let was_known = session.table().remove(fd);
+            if was_known {
+                let _ = session.call(Op::Close(fd));
             }
         }
         None => set_owner(fd, Owner::Tool),
@@ -66,7 +66,7 @@ fn duplicate(number: i64, args: &Args, target: Option<i32>) -> Result<i64> {
     let (session, from) = (current::session()?, args[0] as i32);
     with_description(&session, from, |_| ())?;
     target.map(within_limit).transpose()?;
-    let mut connection = session.lock_connection()?;
+    session.check()?;
     let to = {
         let mut table = session.table();
         // SAFETY: the tool's own call, which takes no pointer.
@@ -76,7 +76,7 @@ fn duplicate(number: i64, args: &Args, target: Option<i32>) -> Result<i64> {
         table.alias(from, to);
         to
     };
-    check_errno(session.call(&mut connection, Op::Dup(Dup { from, to }))?.result).map(|_| to.into())
+    check_errno(session.call(Op::Dup(Dup { from, to }))?.result).map(|_| to.into())
 }
 
 /// Duplicates a host descriptor over a guest one. The guest's is closed only if that can succeed.

@@ -11,7 +11,7 @@ use yagura_wire::text::printable;
 
 use super::guest_files::{marshal_buffers, on_descriptor, open_in_guest, read};
 use super::paths::{Location, is_special, locate};
-use super::{cached_files, forward};
+use super::{cached_files, forward, namespaces};
 use crate::current::{self, is_vfork_child};
 use crate::marshal::{Marshal, Slot};
 use crate::owners::is_guest;
@@ -72,8 +72,10 @@ pub fn is_refused(number: i64, args: &Args) -> bool {
 fn refuse(number: i64, args: &Args) -> Option<Result<i64>> {
     let &(_, dir, path) = REFUSED.iter().find(|call| call.0 == number)?;
     let (name, dir) = (syscall_name(number), dir.map_or(libc::AT_FDCWD, |dir| args[dir] as i32));
-    let Location::Guest(path) = locate(name, dir, args[path], number != libc::SYS_openat2) else {
-        return None;
+    let path = match locate(name, dir, args[path], number != libc::SYS_openat2) {
+        Location::Guest(path) => path,
+        Location::Host => return None,
+        Location::Hidden => return Some(Err(Errno::NOENT)),
     };
     let path = printable(&String::from_utf8_lossy(&path));
     let why = format!(
@@ -172,6 +174,7 @@ fn on_paths(call: &Syscall, args: &Args) -> Option<Result<i64>> {
             }
             marshal.text(Slot::Argument(index), Ok(guest_path.clone()));
         }
+        marshal.call.thread = namespaces::thread_in(!0);
         match call.open_flags() {
             Some(index) => open(&session, marshal, index, guest_path),
             None => forward(&session, &marshal),

@@ -4,7 +4,9 @@ use rustix::io::Errno;
 use yagura_wire::session::{Flow, Kind, Object};
 use yagura_wire::tables::syscalls::{self, Arg, Syscall};
 
-use super::{descriptors, forward, forward_open, waits, with_description};
+use super::{
+    descriptors, forward, forward_open, process_list, read_ahead, waits, with_description,
+};
 use crate::marshal::{Marshal, Slot};
 use crate::session::Session;
 use crate::table::Description;
@@ -52,9 +54,11 @@ pub fn open_in_guest(
     let flags = marshal.call.args[flags_at] as i32;
     let close_on_exec = flags & libc::O_CLOEXEC != 0;
     marshal.call.args[flags_at] |= (libc::O_NONBLOCK | libc::O_NOCTTY) as u64;
-    let object = Object { kind: Kind::File.into(), ..Object::default() };
     let status = flags & !(libc::O_CLOEXEC | libc::O_CREAT | libc::O_EXCL | libc::O_TRUNC);
-    forward_open(session, marshal, close_on_exec, |_| Description::new(object, path, status))
+    forward_open(session, marshal, close_on_exec, |Object { can_read_ahead, .. }| {
+        let object = Object { kind: Kind::File.into(), can_read_ahead, ..Object::default() };
+        Description::new(object, path, status)
+    })
 }
 
 /// Marshals a call's buffers, but not its paths.
@@ -87,6 +91,9 @@ pub fn marshal_buffers(call: &Syscall, args: &Args) -> Result<Marshal> {
 
 pub fn on_descriptor(call: &Syscall, args: &Args) -> Result<i64> {
     let session = current::session()?;
+    if call.number == libc::SYS_lseek {
+        read_ahead::rewind(&session, args[0] as i32)?;
+    }
     let mut marshal = marshal_buffers(call, args)?;
     marshal.call.fill = with_description(&session, args[0] as i32, |description| {
         if call.number == libc::SYS_read {
@@ -98,12 +105,18 @@ pub fn on_descriptor(call: &Syscall, args: &Args) -> Result<i64> {
     if call.args.get(1) == Some(&Arg::In) && done as u64 > args[2] {
         return Err(session.on_invalid_response());
     }
+    if call.number == libc::SYS_getdents64 && done == 0 {
+        return process_list::append_own_processes(&session, args);
+    }
     Ok(done)
 }
 
 /// The worker's descriptors never block, so a read that would is retried here.
 pub fn read(args: &Args) -> Result<i64> {
     let (call, fd) = (syscalls::find(libc::SYS_read).ok_or(Errno::NOSYS)?, args[0] as i32);
+    if let Some(count) = read_ahead::read(&*current::session()?, args)? {
+        return Ok(count);
+    }
     loop {
         let outcome = on_descriptor(call, args);
         let blocks = |description: &mut Description| {

@@ -1,30 +1,28 @@
-//! mmap() of rings and arrays. A read-only mapping uses the guest's own pages where possible; any
-//! other gets a copy.
+//! mmap() of rings and arrays. What the tool only reads is the guest's own pages where possible, and
+//! the rest is a copy.
 
-use std::os::fd::{AsFd, BorrowedFd};
-use std::ptr::NonNull;
 use std::sync::Arc;
 use std::sync::atomic::Ordering;
 use std::time::{Duration, Instant};
 
 use rustix::io::Errno;
-use rustix::mm::ProtFlags;
+use rustix::mm::{self, MapFlags, ProtFlags};
 use yagura_guest_ram::{Extent, Window};
 use yagura_wire::PAGE;
-use yagura_wire::mirror::SharedMemory;
 use yagura_wire::session::request::Op;
-use yagura_wire::session::{Frames, Kind, Map, Object, Shape};
+use yagura_wire::session::{Kind, Map, Object, Shape};
 use yagura_wire::tables::bpf::map_type;
 
 use super::{files, waits, with_description};
-use crate::copies::{Content, Scope};
+use crate::copies::{Copies, MappingCopy, Scope, Source};
 use crate::current::{self, is_vfork_child};
+use crate::host_copy::{HostCopy, View, memory_of};
 use crate::owners::is_guest;
 use crate::path_routing::{self, Stage};
 use crate::report::fail;
-use crate::session::{Connection, Session, UNREACHABLE};
+use crate::session::Session;
 use crate::table::{Mapping, Table};
-use crate::{Args, Result, check_errno, host_syscall, memory};
+use crate::{Args, Result, arena, host_syscall, memory};
 
 /// How many VMAs guest pages may take up, of the 65,530 that a process gets by default.
 const MAX_VMAS: usize = 48_000;
@@ -49,7 +47,7 @@ pub fn route(number: i64, args: &Args) -> Option<Result<i64>> {
     if number == libc::SYS_mprotect {
         let refusal = "cannot make a mapping of guest memory writable with mprotect(). Map it \
              writable from the start.";
-        return table.has_guest_pages(range).then(|| Err(fail(Errno::ACCESS, refusal)));
+        return table.has_read_only_pages(range).then(|| Err(fail(Errno::ACCESS, refusal)));
     }
     if number == libc::SYS_mremap {
         return Some(Err(fail(
@@ -62,8 +60,8 @@ pub fn route(number: i64, args: &Args) -> Option<Result<i64>> {
     let outcome = unsafe { host_syscall(number, *args) };
     let removed = if outcome.is_ok() { table.remove_range(range) } else { Vec::new() };
     drop(table);
-    if let Ok(mut connection) = session.lock_connection() {
-        release(&session, &mut connection, removed);
+    if let Ok(mut copies) = session.lock_copies() {
+        removed.iter().for_each(|mapping| unmap(&session, &mut copies, mapping.id));
     }
     Some(outcome)
 }
@@ -76,15 +74,14 @@ pub fn flush() {
     let Some(session) = current::existing_session().filter(has_copies) else { return };
     // Another thread's slow call must not delay this for long.
     let deadline = Instant::now() + Duration::from_secs(2);
-    while !session.is_lost() && Instant::now() < deadline {
-        let Some(mut connection) = session.try_lock_connection() else {
-            std::thread::sleep(Duration::from_micros(100));
-            continue;
-        };
-        if connection.copies.has_writes(Scope::All) {
-            let _ = session.call_with_sync(&mut connection, None);
+    while Instant::now() < deadline {
+        match session.try_lock_copies() {
+            Ok(Some(mut copies)) => {
+                return session.send_writes(&mut copies, Scope::All).map_or((), drop);
+            }
+            Ok(None) => std::thread::sleep(Duration::from_micros(100)),
+            Err(_) => return,
         }
-        return;
     }
 }
 
@@ -103,277 +100,158 @@ fn pages(start: u64, len: u64) -> Result<Window> {
     }
 }
 
-/// Lets the guest free mappings that the host has unmapped.
-fn release(session: &Session, connection: &mut Connection, removed: Vec<Mapping>) {
-    for mapping in removed {
-        unmap(session, connection, mapping.id);
-    }
-}
-
-fn unmap(session: &Session, connection: &mut Connection, id: u64) {
+/// Lets the guest free a mapping that the host has unmapped, with any pages of an arena within it.
+fn unmap(session: &Session, copies: &mut Copies, id: u64) {
     // Send the tool's last writes first. The pages must not be read after they are freed.
-    if connection.copies.has_writes(Scope::All) {
-        let _ = session.call_with_sync(connection, None);
-    }
-    drop_copy(session, connection, id);
-    let _ = session.call(connection, Op::Unmap(id));
-}
-
-fn drop_copy(session: &Session, connection: &mut Connection, id: u64) {
-    connection.copies.remove(id);
-    session.update_copy_flags(connection);
-    if let Some(window) = session.table().shim_windows.remove(&id) {
+    let _ = session.send_writes(copies, Scope::All);
+    let parts = copies.all.values().filter(|copy| copy.map.arena == id).map(|copy| copy.map.id);
+    for id in parts.chain([id]).collect::<Vec<_>>() {
+        copies.all.remove(&id);
         // SAFETY: only the copy pointed there.
-        let _ = unsafe { rustix::mm::munmap(window.start as *mut _, window.len) };
+        unsafe { session.table().unmap_shim_window(id) };
+        session.attachment().lease.unpin(id);
+        let _ = session.call(Op::Unmap(id));
     }
-    session.lease.unpin(id);
+    session.update_copy_flags(copies);
 }
 
-/// How much of a mapping of this map is in use, if it is an array.
-pub fn array_bytes(map: &Object) -> Option<usize> {
-    let value_bytes = (map.value_size as usize).next_multiple_of(8);
-    (map.subtype == map_type::ARRAY).then(|| value_bytes.saturating_mul(map.max_entries as usize))
-}
-
-/// One mmap() call.
-struct MmapRequest {
-    map: Map,
-    object: Object,
-    fixed: Option<usize>,
-    len: usize,
+fn shape_of(object: &Object, offset: usize) -> Result<Shape> {
+    Ok(match (object.kind(), object.subtype, offset) {
+        (Kind::Perf, _, 0) => Shape::PerfRing,
+        (Kind::Perf, ..) => {
+            let why = "cannot map a perf AUX area from the guest. Run this tool in the guest.";
+            return Err(fail(Errno::OPNOTSUPP, why));
+        }
+        (Kind::Map, map_type::RINGBUF, PAGE) => Shape::Ring,
+        (Kind::Map, map_type::USER_RINGBUF, PAGE) => Shape::UserRing,
+        (Kind::Map, ..) => Shape::Plain,
+        _ => return Err(Errno::NODEV),
+    })
 }
 
 fn map(args: &Args) -> Result<i64> {
     let (session, fd, flags) = (current::session()?, args[4] as i32, args[3] as i32);
     let object = with_description(&session, fd, |description| description.object)?;
-    let shape = match (object.kind(), object.subtype, args[5] as usize) {
-        (Kind::Perf, _, 0) => Shape::PerfRing,
-        (Kind::Perf, ..) | (Kind::Map, map_type::ARENA, _) => {
-            return Err(fail(
-                Errno::OPNOTSUPP,
-                "cannot map a BPF arena or a perf AUX area from the guest: neither is supported. \
-                 Run this tool in the guest.",
-            ));
-        }
-        (Kind::Map, map_type::RINGBUF, PAGE) => Shape::Ring,
-        (Kind::Map, map_type::USER_RINGBUF, PAGE) => Shape::UserRing,
-        (Kind::Map, ..) => Shape::Plain,
-        (Kind::File, ..) => return files::map(args),
-        _ => return Err(Errno::NODEV),
-    };
+    if object.kind() == Kind::File {
+        return files::map(args);
+    }
+    let shape = shape_of(&object, args[5] as usize)?;
     if matches!(shape, Shape::Ring | Shape::PerfRing) {
         path_routing::advance_stage(Stage::ReadingEvents);
     }
-    let fixed = (flags & libc::MAP_FIXED != 0).then_some(args[0] as usize);
-    let len = pages(fixed.unwrap_or(0) as u64, args[1])?.len;
+    let is_fixed = flags & libc::MAP_FIXED != 0;
+    let len = pages(if is_fixed { args[0] } else { 0 }, args[1])?.len;
 
-    let mut connection = session.lock_connection()?;
-    let (id, share) = {
+    let mut copies = session.lock_copies()?;
+    let (id, tool, replaced) = {
         let mut table = session.table();
-        let is_written = args[2] as i32 & libc::PROT_WRITE != 0;
-        let can_share = !is_written || session.facts.can_add && shape != Shape::UserRing;
-        (table.next_id(), table.ram.is_some() && can_share)
+        let placement = flags & (libc::MAP_FIXED | libc::MAP_FIXED_NOREPLACE);
+        let flags =
+            MapFlags::from_bits_retain(placement as u32) | MapFlags::PRIVATE | MapFlags::NORESERVE;
+        // SAFETY: a fixed address is the tool's own choice.
+        let start =
+            unsafe { mm::mmap_anonymous(args[0] as *mut _, len, ProtFlags::empty(), flags)? };
+        let tool = Window { start: start as usize, len };
+        (table.next_id(), tool, table.remove_range(tool))
     };
-    let (offset, prot, flags) = (args[5], args[2] as u32, flags as u32);
-    let (shape, fall_back) = (shape.into(), false);
-    let map = Map { id, fd, offset, len: len as u64, prot, flags, shape, share, fall_back };
-    let request = MmapRequest { map, object, fixed, len };
-    let response = session.call(&mut connection, Op::Map(map))?;
-    check_errno(response.result)?;
-
-    let mut replaced = Vec::new();
-    let placed = match response
-        .frames
-        .filter(|_| share)
-        .map(|frames| request.share(&session, &mut connection, frames, &mut replaced))
-    {
-        Some(Ok(start)) => Ok(start),
-        Some(Err(_)) => {
-            drop_copy(&session, &mut connection, id);
-            let again = Op::Map(Map { share: false, fall_back: true, ..map });
-            check_errno(session.call(&mut connection, again)?.result)
-                .and_then(|_| request.copy(&session, &mut connection, &mut replaced))
-        }
-        None => request.copy(&session, &mut connection, &mut replaced),
+    replaced.iter().for_each(|mapping| unmap(&session, &mut copies, mapping.id));
+    let (offset, prot, flags, shape) = (args[5], args[2] as u32, flags as u32, shape.into());
+    let map = Map { id, fd, offset, len: len as u64, prot, flags, shape, ..Map::default() };
+    let filled = match object.subtype {
+        map_type::ARENA if object.kind() == Kind::Map => arena::map(&session, map, tool),
+        _ => fill(&session, &mut copies, map, object, tool),
     };
-    release(&session, &mut connection, replaced);
-    let start = placed.inspect_err(|_| unmap(&session, &mut connection, id))?;
+    if let Err(errno) = filled {
+        session.table().remove_range(tool);
+        // SAFETY: the tool has not been given the address.
+        let _ = unsafe { mm::munmap(tool.start as *mut _, len) };
+        unmap(&session, &mut copies, id);
+        return Err(errno);
+    }
 
     // Without wake-ups, a burst would fill a ring before the event thread next refreshes its copy.
-    let wants_watch = !connection.copies.is_empty() || session.table().tool_waits;
-    drop(connection);
+    let wants_watch = copies.any_needs_updates() || session.table().tool_waits;
+    drop(copies);
     if wants_watch {
         waits::watch(&session, Some(fd))?;
     }
-    Ok(start as i64)
+    Ok(tool.start as i64)
 }
 
-impl MmapRequest {
-    fn writable(&self) -> bool {
-        self.map.prot as i32 & libc::PROT_WRITE != 0
-    }
+/// Makes the reserved range `tool` show the guest's memory.
+fn fill(
+    session: &Session,
+    copies: &mut Copies,
+    map: Map,
+    object: Object,
+    tool: Window,
+) -> Result<()> {
+    let distinct_len = match map.shape() {
+        Shape::Ring | Shape::UserRing => PAGE + object.max_entries as usize,
+        Shape::Plain | Shape::PerfRing => tool.len,
+    };
+    let copy = MappingCopy::new(map, object, HostCopy::new(distinct_len)?);
+    let view = copy.host.view(tool, map.shape(), copy.is_writable());
+    // SAFETY: the range is reserved for this mapping, and the copy is kept below.
+    unsafe { view.show()? };
+    copies.all.insert(map.id, copy);
+    session.table().add_mapping(&map, tool, Some(view));
 
-    /// The size of the memory behind the mapping, counting a ring's data once.
-    fn distinct_len(&self) -> usize {
-        match self.map.shape() {
-            Shape::Ring | Shape::UserRing => PAGE + self.object.max_entries as usize,
-            _ => self.len,
-        }
-    }
-
-    /// The extents in the order in which they are mapped: a ring's data is mapped twice in a row.
-    fn unrolled(&self, mut extents: Vec<Extent>) -> Vec<Extent> {
-        if let (Shape::Ring | Shape::UserRing, Some(&first)) = (self.map.shape(), extents.first()) {
-            let (count, page) = (extents.len(), PAGE as u64);
-            if first.len > page {
-                extents.push(Extent { offset: first.offset + page, len: first.len - page });
-            }
-            extents.extend_from_within(1..count);
-        }
-        extents
-    }
-
-    fn share(
-        &self,
-        session: &Session,
-        connection: &mut Connection,
-        frames: Frames,
-        removed: &mut Vec<Mapping>,
-    ) -> Result<usize> {
-        let pages = frames.runs().map(|(_, count)| count).sum::<u64>();
-        let whole = pages == (self.distinct_len() / PAGE) as u64 && !frames.count.contains(&0);
-        if !whole || frames.count.len() > MAX_VMAS {
-            return Err(Errno::INVAL);
-        }
-        let extents = self.unrolled(session.pin(self.map.id, frames, false)?);
+    let attachment = session.attachment();
+    session.find_source(copies, map.id, &attachment, |copy, extents| {
         let mut table = session.table();
-        let vma_count = extents.len();
-        if vma_count + table.mappings.iter().map(|mapping| mapping.vma_count).sum::<usize>()
-            > MAX_VMAS
-        {
-            return Err(Errno::NOMEM);
-        }
-        let ram = table.ram.take().ok_or(UNREACHABLE)?;
-        let placed = match self.writable() {
-            true => self.share_writable(&mut table, connection, ram.as_fd(), extents, removed),
-            false => self.place(&mut table, (ram.as_fd(), false), extents, vma_count, removed),
-        };
-        table.ram = Some(ram);
-        session.update_copy_flags(connection);
-        session.wake_event_thread();
-        placed
-    }
+        map_guest_pages(&mut table, attachment.generation, copy, view, extents).inspect_err(|_| {
+            // SAFETY: as above, and no source points into the window.
+            unsafe {
+                table.unmap_shim_window(map.id);
+                let _ = view.show();
+            }
+        })
+    })
+}
 
-    /// Gives the tool a copy of the part that it may write.
-    fn share_writable(
-        &self,
-        table: &mut Table,
-        connection: &mut Connection,
-        ram: BorrowedFd,
-        extents: Vec<Extent>,
-        removed: &mut Vec<Mapping>,
-    ) -> Result<usize> {
-        let (content, len) = match (self.map.shape(), array_bytes(&self.object)) {
-            (Shape::PerfRing, _) => {
-                (Content::PerfControl { ring_bytes: (self.len - PAGE).max(PAGE) as u64 }, PAGE)
-            }
-            (_, Some(bytes)) => {
-                (Content::Array { bytes: bytes.saturating_sub(self.map.offset as usize) }, self.len)
-            }
-            _ => (Content::Position, self.len),
-        };
+/// Maps the pages that the tool may write to for the shim, and the others for the tool.
+fn map_guest_pages(
+    table: &mut Table,
+    generation: u64,
+    copy: &MappingCopy,
+    view: View,
+    mut extents: Vec<Extent>,
+) -> Result<Source> {
+    let (id, is_perf) = (copy.map.id, view.shape == Shape::PerfRing);
+    let mut source = Source::Direct;
+    if view.writable {
+        let (ram, len) = (table.ram_file(generation)?, if is_perf { PAGE } else { view.tool.len });
         // SAFETY: no fixed address.
         let pages =
             unsafe { Window::map(ram, extents.iter().copied(), None, len, ProtFlags::READ)? };
-        table.shim_windows.insert(self.map.id, pages);
-        let start = NonNull::new(pages.start as *mut u8).ok_or(Errno::NOMEM)?;
-        // SAFETY: it stays mapped until the copy is removed, and is only read.
-        let file = connection.copies.add_shared(
-            self.map.id,
-            unsafe { SharedMemory::new(start, len) },
-            content,
-        )?;
-        let whole = vec![Extent { offset: 0, len: len as u64 }];
-        if self.map.shape() != Shape::PerfRing {
-            return self.place(table, (file.as_fd(), true), whole, 0, removed);
+        table.shim_windows.insert(id, pages);
+        // SAFETY: it stays mapped until the copy has another source or is removed, and is only read.
+        source = Source::Mapped(unsafe { memory_of(pages) });
+        if !is_perf {
+            return Ok(source);
         }
-        let (vma_count, prot) = (extents.len() + 1, ProtFlags::READ | ProtFlags::WRITE);
-        let start = self.place(table, (ram, false), extents, vma_count, removed)?;
-        // SAFETY: it replaces the first page of the mapping that was just made.
-        if let Err(errno) = unsafe { Window::map(file.as_fd(), whole, Some(start), PAGE, prot) } {
-            table.remove_range(Window { start, len: self.len });
-            // SAFETY: the tool has not been given the address.
-            let _ = unsafe { rustix::mm::munmap(start as *mut _, self.len) };
-            return Err(errno);
-        }
-        Ok(start)
     }
-
-    fn copy(
-        &self,
-        session: &Session,
-        connection: &mut Connection,
-        removed: &mut Vec<Mapping>,
-    ) -> Result<usize> {
-        let len = self.distinct_len();
-        let file =
-            connection.copies.add_relayed(self.map.id, self.map.shape(), len, self.writable())?;
-        // The initial contents must arrive before the tool reads them. A busy guest always has
-        // more, so stop after enough calls to have transferred everything once.
-        for _ in 0..=len >> 12 {
-            if !session.call_with_sync(connection, None)?.more {
-                break;
-            }
+    // A ring's data is mapped twice in a row.
+    if let (Shape::Ring | Shape::UserRing, Some(&first)) = (view.shape, extents.first()) {
+        let (count, page) = (extents.len(), PAGE as u64);
+        if first.len > page {
+            extents.push(Extent { offset: first.offset + page, len: first.len - page });
         }
-        connection.copies.mark_filled(self.map.id);
-        session.update_copy_flags(connection);
-        session.wake_event_thread();
-        let extents = self.unrolled(vec![Extent { offset: 0, len: len as u64 }]);
-        self.place(&mut session.table(), (file.as_fd(), self.writable()), extents, 0, removed)
+        extents.extend_from_within(1..count);
     }
-
-    /// Maps the extents for the tool, and records that.
-    fn place(
-        &self,
-        table: &mut Table,
-        (file, writable): (BorrowedFd, bool),
-        extents: Vec<Extent>,
-        vma_count: usize,
-        removed: &mut Vec<Mapping>,
-    ) -> Result<usize> {
-        if let Some(start) = self.fixed {
-            removed.extend(table.remove_range(Window { start, len: self.len }));
-        }
-        // Readable at least, since we look at a ring's positions; never executable.
-        let prot = if writable { ProtFlags::READ | ProtFlags::WRITE } else { ProtFlags::READ };
-        // SAFETY: a fixed address is the tool's own choice.
-        let window = unsafe { Window::map(file, extents, self.fixed, self.len, prot)? };
-        let Map { id, fd, len, prot, flags, offset, .. } = self.map;
-        let again = [
-            window.start as u64,
-            len,
-            prot.into(),
-            u64::from(flags) | libc::MAP_FIXED as u64,
-            0,
-            offset,
-        ];
-        // The kernel does not let a child inherit a perf buffer either.
-        let token = table.token(fd).filter(|_| self.map.shape() != Shape::PerfRing);
-        table.mappings.push(Mapping {
-            id,
-            pieces: vec![window],
-            vma_count,
-            origin: token.map(|token| (token, again)),
-        });
-        if let Some(description) = table.get(self.map.fd) {
-            match self.map.shape() {
-                Shape::PerfRing => description.set_perf_ring(window.start),
-                _ if !description.is_ring_buffer() => {}
-                Shape::Ring => description.produced = Some(window.start),
-                Shape::Plain if self.map.offset == 0 => description.consumed = Some(window.start),
-                Shape::Plain | Shape::UserRing => {}
-            }
-        }
-        Ok(window.start)
+    let vma_count = extents.len() + 1;
+    if vma_count + table.mappings.iter().map(|mapping| mapping.vma_count).sum::<usize>() > MAX_VMAS
+    {
+        return Err(Errno::NOMEM);
     }
+    let Window { start, len } = view.tool;
+    // SAFETY: the range is reserved for this mapping.
+    unsafe {
+        Window::map(table.ram_file(generation)?, extents, Some(start), len, ProtFlags::READ)?;
+        view.writable.then(|| view.show_first_page()).transpose()?;
+    }
+    let is_ours = |mapping: &&mut Mapping| mapping.id == id;
+    table.mappings.iter_mut().filter(is_ours).for_each(|mapping| mapping.vma_count = vma_count);
+    Ok(source)
 }

@@ -5,11 +5,11 @@
 //! Each module imports only from the lines below its own, and from the helpers in this file:
 //!
 //! 1. `bpf`, `perf`, `tickets`
-//! 2. `mapping`, `sockets`
+//! 2. `mapping`, `mounts`, `sockets`
 //! 3. `files`
 //! 4. `cached_files`, `paths`, `signals`
 //! 5. `guest_files`
-//! 6. `descriptors`, `privilege`, `waits`
+//! 6. `descriptors`, `namespaces`, `privilege`, `process_list`, `read_ahead`, `waits`
 
 pub mod bpf;
 pub mod cached_files;
@@ -17,33 +17,43 @@ pub mod descriptors;
 pub mod files;
 pub mod guest_files;
 pub mod mapping;
+pub mod mounts;
+pub mod namespaces;
 pub mod paths;
 pub mod perf;
 pub mod privilege;
+pub mod process_list;
+pub mod read_ahead;
 pub mod signals;
 pub mod sockets;
 pub mod tickets;
 pub mod waits;
 
-use std::os::fd::{AsRawFd, IntoRawFd};
+use std::os::fd::{AsRawFd, IntoRawFd, OwnedFd};
 
+use rustix::event::{EventfdFlags, eventfd};
 use rustix::io::Errno;
 use yagura_wire::FD_LIMIT;
 use yagura_wire::session::request::Op;
 use yagura_wire::session::{Object, Response};
+use yagura_wire::tables::bpf::is_element;
 
 use crate::marshal::Marshal;
 use crate::report::fail;
-use crate::session::{self, Connection, Session};
+use crate::session::Session;
 use crate::table::Description;
 use crate::{Result, check_errno};
 
 /// Runs a call in the guest and validates the response, without writing it to the tool's memory.
-fn send(session: &Session, connection: &mut Connection, marshal: &Marshal) -> Result<Response> {
+fn send(session: &Session, marshal: &Marshal) -> Result<Response> {
     let op = Op::Syscall(marshal.call.clone());
     let response = match marshal.call.number.into() {
-        libc::SYS_bpf | libc::SYS_ioctl => session.call_with_sync(connection, Some(op))?,
-        _ => session.call(connection, op)?,
+        // It is quick, so it can share its round trip with the copies.
+        libc::SYS_bpf if is_element(marshal.call.args[0] as u32) => {
+            session.exchange_copies(&mut *session.lock_copies()?, Some(op))?
+        }
+        libc::SYS_bpf | libc::SYS_ioctl => session.call_with_sync(op)?,
+        _ => session.call(op)?,
     };
     if marshal.is_valid_response(response.result, &response.patches) {
         Ok(response)
@@ -54,7 +64,7 @@ fn send(session: &Session, connection: &mut Connection, marshal: &Marshal) -> Re
 
 /// Runs a call in the guest, and copies its output to the tool.
 fn forward(session: &Session, marshal: &Marshal) -> Result<i64> {
-    let response = send(session, &mut *session.lock_connection()?, marshal)?;
+    let response = send(session, marshal)?;
     marshal.write_back(&response.patches)?;
     check_errno(response.result)
 }
@@ -66,20 +76,26 @@ fn forward_open(
     close_on_exec: bool,
     describe: impl FnOnce(Object) -> Description,
 ) -> Result<i64> {
-    let mut connection = session.lock_connection()?;
-    let placeholder = session::placeholder(close_on_exec)?;
+    let placeholder = placeholder(close_on_exec)?;
     let fd = within_limit(placeholder.as_raw_fd())?;
     marshal.call.install = Some(fd);
-    let response = send(session, &mut connection, &marshal)?;
+    let response = send(session, &marshal)?;
     let written = marshal.write_back(&response.patches);
     check_errno(response.result)?;
     if let Err(errno) = written {
-        session.call(&mut connection, Op::Close(fd))?;
+        session.call(Op::Close(fd))?;
         return Err(errno);
     }
     let description = describe(response.object.unwrap_or_default());
     session.table().insert(placeholder.into_raw_fd(), description);
     Ok(fd.into())
+}
+
+/// Creates the placeholder for a guest descriptor, with the lowest free number.
+fn placeholder(close_on_exec: bool) -> Result<OwnedFd> {
+    let mut flags = EventfdFlags::NONBLOCK;
+    flags.set(EventfdFlags::CLOEXEC, close_on_exec);
+    eventfd(0, flags)
 }
 
 fn within_limit(fd: i32) -> Result<i32> {

@@ -4,10 +4,11 @@ use rustix::io::Errno;
 use yagura_wire::PAGE;
 use yagura_wire::session::{Flow, Kind, Object};
 use yagura_wire::tables::perf::{self, Argument};
-use yagura_wire::tables::{sockets, u32_at};
+use yagura_wire::tables::{sockets, u32_at, u64_at};
 
 use super::{forward, forward_open, with_description};
 use crate::marshal::{Marshal, Slot};
+use crate::own_probes::{self, OwnProbe, is_own_program};
 use crate::owners::is_guest;
 use crate::path_routing::{self, Stage};
 use crate::session::Session;
@@ -39,7 +40,19 @@ fn add_attr(session: &Session, marshal: &mut Marshal, argument: usize) -> Result
     if let Some(attr) = marshal.buffer(Slot::Argument(argument), size as u64, Flow::InOut)? {
         let kind = u32_at(marshal.data(attr), 0);
         if kind >= perf::FIRST_DYNAMIC_TYPE && session.facts.probe_types.contains(&kind) {
-            marshal.string(Slot::Field(attr, perf::ATTR_CONFIG1));
+            let slot = Slot::Field(attr, perf::ATTR_CONFIG1);
+            marshal.string(slot);
+            if let Some(path) =
+                marshal.block_at(slot).filter(|&it| is_own_program(marshal.data(it)))
+            {
+                // The upper half of the config is the offset of a USDT semaphore, which no stub has.
+                let [config, offset] = [perf::ATTR_CONFIG, perf::ATTR_CONFIG2]
+                    .map(|at| u64_at(marshal.data(attr), at));
+                marshal.replace_text(path, own_probes::stub_file(session)?);
+                let stub = own_probes::add(OwnProbe { offset, is_return: config & 1 != 0 })?;
+                marshal.overwrite(attr, perf::ATTR_CONFIG, &(config & 1).to_le_bytes());
+                marshal.overwrite(attr, perf::ATTR_CONFIG2, &stub.to_le_bytes());
+            }
         }
     }
     Ok(())

@@ -5,7 +5,7 @@ use yagura_wire::session::{Flow, Kind, Object};
 use yagura_wire::tables::{sockets, u32_at, u64_at};
 
 use super::guest_files::MAX_IO_BYTES;
-use super::{descriptors, files, forward, forward_open, waits, with_description};
+use super::{descriptors, files, forward, forward_open, namespaces, waits, with_description};
 use crate::marshal::{Marshal, Slot};
 use crate::owners::is_guest;
 use crate::report::fail;
@@ -47,8 +47,9 @@ pub fn route(number: i64, args: &Args) -> Option<Result<i64>> {
 
 fn open(args: &Args) -> Result<i64> {
     let (kind, session) = (args[1] as i32, current::session()?);
-    let marshal =
+    let mut marshal =
         Marshal::new(libc::SYS_socket, &[args[0], (kind | libc::SOCK_NONBLOCK) as u64, args[2]]);
+    marshal.call.thread = namespaces::thread_in(libc::CLONE_NEWNET);
     let object = Object { kind: Kind::File.into(), ..Object::default() };
     let flags = libc::O_RDWR | kind & libc::SOCK_NONBLOCK;
     let describe = |_| Description::new(object, Vec::new(), flags);

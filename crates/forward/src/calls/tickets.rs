@@ -13,15 +13,14 @@ use rustix::fs::{MemfdFlags, memfd_create};
 use rustix::io::{Errno, FdFlags, fcntl_dupfd_cloexec, fcntl_getfd};
 use yagura_wire::frame::{self, MAX_SMALL_FRAME};
 use yagura_wire::session::request::Op;
-use yagura_wire::session::{Borrow, Park, Ticket};
+use yagura_wire::session::{Borrow, Object, Park, Ticket};
 use yagura_wire::tables::{u32_at, u64_at};
 
-use super::{mapping, waits, with_description, within_limit};
+use super::{mapping, placeholder, read_ahead, waits, with_description, within_limit};
 use crate::current::{self, is_vfork_child};
 use crate::owners::{Owner, is_guest, owned_by, set_owner};
 use crate::reentrancy::run_as_tool;
 use crate::report::fail;
-use crate::session;
 use crate::table::Description;
 use crate::{Args, Result, check_errno, host_syscall, memory};
 
@@ -34,14 +33,18 @@ fn issue(fds: &[i32]) -> Result<Vec<Ticket>> {
             boot_id: session.facts.boot_id.clone(),
             holder: 0,
             fd,
-            object: Some(*object),
+            object: Some(Object { can_read_ahead: false, ..*object }),
             path: path.clone(),
             flags: *flags,
         })
     };
     let tickets = fds.iter().map(ticket).collect::<Result<Vec<_>>>()?;
-    let parked =
-        session.call(&mut *session.lock_connection()?, Op::Park(Park { fds: fds.into() }))?;
+    // The two processes will share each file's offset, so neither may read ahead.
+    for &fd in fds {
+        read_ahead::rewind(&session, fd)?;
+        with_description(&session, fd, |description| description.read_ahead = None)?;
+    }
+    let parked = session.call(Op::Park(Park { fds: fds.into() }))?;
     let holder = check_errno(parked.result)? as u32;
     Ok(tickets.into_iter().map(|ticket| Ticket { holder, ..ticket }).collect())
 }
@@ -50,9 +53,7 @@ fn issue(fds: &[i32]) -> Result<Vec<Ticket>> {
 fn redeem(fd: i32, ticket: Ticket) -> Result<()> {
     let session = current::session()?;
     let borrow = Borrow { holder: ticket.holder, from: ticket.fd, to: within_limit(fd)? };
-    if ticket.boot_id != session.facts.boot_id
-        || session.call(&mut *session.lock_connection()?, Op::Borrow(borrow))?.result < 1
-    {
+    if ticket.boot_id != session.facts.boot_id || session.call(Op::Borrow(borrow))?.result < 1 {
         return Err(fail(
             Errno::BADF,
             format!(
@@ -95,7 +96,7 @@ fn redeem_if_ticket(fd: i32) -> Option<()> {
     let mut bytes = vec![0; 8192];
     rustix::io::pread(borrowed(fd), &mut bytes[..], 0).ok()?;
     let ticket = frame::read(&*bytes, MAX_SMALL_FRAME).ok()?;
-    replace(fd, &session::placeholder(true).ok()?).ok()?;
+    replace(fd, &placeholder(true).ok()?).ok()?;
     // If the ticket cannot be redeemed, calls on `fd` must fail rather than reach the placeholder.
     set_owner(fd, Owner::Guest);
     redeem(fd, ticket).ok()

@@ -53,12 +53,10 @@ fn prepare(session: &Session) -> Result<()> {
     // The guest signals a ring again only once it learns how far the tool has read.
     if session.has_copies.load(Ordering::Relaxed) && !settings().refreshes_only_on_wakeup {
         // Another thread's slow call must not delay a wait.
-        if let Some(mut connection) = session.try_lock_connection() {
-            if connection.copies.has_writes(Scope::Urgent) {
-                session.call_with_sync(&mut connection, None)?;
-            }
-        } else {
-            session.wake_event_thread();
+        let scope = Scope::Urgent { polls_rings: session.polls_rings.load(Ordering::Relaxed) };
+        match session.try_lock_copies()? {
+            Some(mut copies) => _ = session.send_writes(&mut copies, scope)?,
+            None => session.wake_event_thread(),
         }
     }
     session.table().refresh();
@@ -69,9 +67,7 @@ fn prepare(session: &Session) -> Result<()> {
 pub fn watch(session: &Session, only: Option<i32>) -> Result<()> {
     let watches = session.table().take_unwatched(only);
     for watch in watches {
-        let readable = session
-            .call_with_sync(&mut *session.lock_connection()?, Some(Op::Watch(watch)))?
-            .result;
+        let readable = session.call_with_sync(Op::Watch(watch))?.result;
         session.table().wake(watch.token, readable != 1);
     }
     Ok(())

@@ -186,6 +186,23 @@ pub fn is_element(command: u32) -> bool {
     matches!(command, MAP_LOOKUP_ELEM..=MAP_GET_NEXT_KEY | MAP_LOOKUP_AND_DELETE_ELEM)
 }
 
+/// Where a command's attributes have the descriptor of the map, program or link that it acts on.
+pub fn object_descriptor(command: u32) -> Option<usize> {
+    let command = COMMANDS.get(command as usize)?;
+    command.map.map(|(fd, _)| fd).or(match command.name {
+        "OBJ_PIN" | "RAW_TRACEPOINT_OPEN" => Some(8),
+        "PROG_ATTACH" => Some(4),
+        "PROG_TEST_RUN" | "OBJ_GET_INFO_BY_FD" | "MAP_FREEZE" | "LINK_CREATE" | "LINK_UPDATE"
+        | "ITER_CREATE" | "LINK_DETACH" | "PROG_BIND_MAP" => Some(0),
+        _ => None,
+    })
+}
+
+/// Whether LINK_CREATE's attributes name a file and offsets in it.
+pub fn is_uprobe_link(attr: &[u8]) -> bool {
+    matches!(u32_at(attr, 8), 48 | 57)
+}
+
 /// The layout of LINK_CREATE's attributes, which depends on the attach type.
 pub fn link_create(attr: &[u8]) -> Layout {
     const ITER: &[Pointer] = &[ptr(16, Count(24, 1), In)];
@@ -201,7 +218,7 @@ pub fn link_create(attr: &[u8]) -> Layout {
     match u32_at(attr, 8) {
         28 => layout(28, ITER),
         42 | 56 => layout(48, KPROBES),
-        48 | 57 => layout(64, UPROBES),
+        _ if is_uprobe_link(attr) => layout(64, UPROBES),
         59..=61 => layout(36, TRACING),
         ..=58 => layout(32, &[]),
         _ => layout(16, &[]),
@@ -266,7 +283,8 @@ pub fn described_map(info: &[u8]) -> Object {
 
 fn map_object(bytes: &[u8], offsets: [usize; 4]) -> Object {
     let [subtype, key_size, value_size, max_entries] = offsets.map(|at| u32_at(bytes, at));
-    Object { kind: Kind::Map.into(), subtype, key_size, value_size, max_entries }
+    let kind = Kind::Map.into();
+    Object { kind, subtype, key_size, value_size, max_entries, can_read_ahead: false }
 }
 
 /// How many bytes the kernel copies for one value of `map`.

@@ -2,10 +2,12 @@
 //! and the proxy reads them to know what to allow.
 
 pub mod bpf;
+pub mod mounts;
 pub mod paths;
 pub mod perf;
 pub mod sockets;
 pub mod syscalls;
+pub mod tools;
 
 /// The `N` bytes at `at`. As the kernel sees it, a structure continues with zeros.
 #[inline]

@@ -49,6 +49,7 @@ const SYSTEM_INFO_PATHS: &[&str] = &[
     "/sys/block",
     "/sys/class/net",
     "/sys/kernel/kheaders.tar.xz",
+    "/sys/kernel/security",
     "/sys/module",
     "/usr/lib/modules",
     "/usr/src/linux-*",

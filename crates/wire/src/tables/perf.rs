@@ -4,7 +4,9 @@
 pub const ATTR_SIZE_VER0: usize = 64;
 /// Offsets in `struct perf_event_attr`.
 pub const ATTR_SIZE: usize = 4;
+pub const ATTR_CONFIG: usize = 8;
 pub const ATTR_CONFIG1: usize = 56;
+pub const ATTR_CONFIG2: usize = 64;
 /// Event types from here on belong to dynamic PMUs, such as kprobe and uprobe.
 pub const FIRST_DYNAMIC_TYPE: u32 = 6;
 pub const FLAG_PID_CGROUP: u64 = 4;

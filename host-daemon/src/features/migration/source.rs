@@ -336,6 +336,8 @@ impl Transfer for Source<'_> {
     ) -> Result<Load> {
         let (vm, copied) = (self.vm, self.copied.as_mut().expect("`pre_copy` comes first"));
         let destination = &self.options.host;
+        vm.sessions.expect_departure();
+        self.host.registry.departures.record(vm.name(), &self.options.to);
         let domain = self.plan.domain.as_ref().map(|domain| match accepted {
             Reply::Cookie(cookie) => Ok(LibvirtMigration {
                 xml: &domain.xml,
@@ -384,6 +386,8 @@ impl Transfer for Source<'_> {
     }
 
     fn on_running(&mut self) {
+        self.host.registry.departures.record(self.vm.name(), &self.options.to);
+        self.vm.sessions.depart();
         let Some(Copied { memory, shares, stopped_at, .. }) = &self.copied else { return };
         self.progress.update(|job| {
             job.total_ms = millis(self.started.elapsed());
@@ -395,6 +399,7 @@ impl Transfer for Source<'_> {
     }
 
     fn abort(&mut self) {
+        self.host.registry.departures.forget(self.vm.name());
         (self.prepared, self.copied, self.plan.split, self.disks) = (None, None, None, None);
     }
 }

@@ -57,7 +57,7 @@ impl Machine for PreCopied<'_> {
     }
 
     fn quiesce(&self) -> yagura_migration::Result<()> {
-        block_on(self.0.sessions.close_for_migration()).map_err(machine_error)
+        block_on(self.0.sessions.withhold_ram()).map_err(machine_error)
     }
 
     fn runs(&self, os: &dyn GuestOs) -> bool {

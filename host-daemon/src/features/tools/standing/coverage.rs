@@ -1,6 +1,6 @@
 //! Which VMs the standing tools cover, and when they did not.
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
 use std::path::{Path, PathBuf};
 use std::sync::Mutex;
 
@@ -31,6 +31,19 @@ pub struct Tools {
     history: Mutex<CoverageHistory>,
     /// How many sessions each running command has, by its pid.
     pub(super) sessions: Mutex<BTreeMap<u32, watch::Sender<u32>>>,
+    /// The VMs and tools that an earlier host of the VM still runs.
+    claims: Mutex<BTreeSet<(String, String)>>,
+}
+
+/// Keeps this host from starting a tool that another host runs, for as long as it lives.
+pub struct Claim<'a>(&'a Tools, (String, String));
+
+impl Drop for Claim<'_> {
+    fn drop(&mut self) {
+        let (tools, key @ (vm, tool)) = (self.0, &self.1);
+        lock(&tools.claims).remove(key);
+        tools.begin_gap(vm, tool, now_ms(), "the tool ended on the host that the VM came from");
+    }
 }
 
 /// Counts as a session of a standing tool for as long as it lives.
@@ -52,7 +65,7 @@ impl Tools {
         for record in history.records.values_mut().flat_map(BTreeMap::values_mut) {
             record.begin_gap(history.saved_ms, "the daemon was not running");
         }
-        Self { file, history: history.into(), sessions: Mutex::default() }
+        Self { file, history: history.into(), sessions: Mutex::default(), claims: Mutex::default() }
     }
 
     /// Counts a session that the process with this pid has opened, if that is a standing tool.
@@ -60,6 +73,28 @@ impl Tools {
         let count = lock(&self.sessions).get(&pid)?.clone();
         count.send_modify(|count| *count += 1);
         Some(Attached(count))
+    }
+
+    /// Fails if this host already runs the tool.
+    pub fn claim(&self, vm: &str, tool: &str) -> Option<Claim<'_>> {
+        if self.change(vm, tool, |record| record.pid.is_some()) == Some(true) {
+            return None;
+        }
+        lock(&self.claims).insert((vm.into(), tool.into()));
+        self.ensure_covered(vm, tool);
+        Some(Claim(self, (vm.into(), tool.into())))
+    }
+
+    pub(super) fn is_claimed(&self, vm: &str, tool: &str) -> bool {
+        lock(&self.claims).contains(&(vm.into(), tool.into()))
+    }
+
+    /// Records that a tool has been running since before the VM arrived on this host.
+    pub(super) fn ensure_covered(&self, vm: &str, tool: &str) {
+        let mut history = lock(&self.history);
+        let record = history.records.entry(vm.into()).or_default().entry(tool.into()).or_default();
+        record.withdraw_gap(NOT_YET);
+        record.end_gap(now_ms());
     }
 
     /// Does nothing once the tool or the VM has been removed.

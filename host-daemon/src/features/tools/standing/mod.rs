@@ -1,4 +1,7 @@
 //! Standing tools: commands from the config, kept running under the shim for each VM that matches.
+//!
+//! When a VM is migrated, its running tools carry on from the source, so that no event is missed or
+//! reported twice. The destination starts a tool of the same name only once the source's has ended.
 
 mod coverage;
 mod record;
@@ -13,7 +16,6 @@ use tokio::task::{JoinHandle, block_in_place};
 use self::record::now_ms;
 use crate::host::commands::SelfCommand;
 use crate::host::tool_config::Tool;
-use crate::vm::instance::Vm;
 use crate::vm::registry::Registry;
 
 pub use self::coverage::Tools;
@@ -23,9 +25,9 @@ const SAVE_INTERVAL: Duration = Duration::from_secs(5);
 
 /// Kills the tool's command when dropped.
 struct ToolTask {
-    vm: Arc<Vm>,
+    vm: String,
     tool: Tool,
-    task: JoinHandle<Infallible>,
+    task: JoinHandle<()>,
 }
 
 impl Drop for ToolTask {
@@ -35,35 +37,33 @@ impl Drop for ToolTask {
 }
 
 /// Starts and stops tools as the VMs and the config change.
-pub async fn run(registry: &Registry, history: &Arc<Tools>, yagura: SelfCommand) -> Infallible {
+pub async fn run(
+    registry: &Arc<Registry>,
+    history: &Arc<Tools>,
+    yagura: SelfCommand,
+) -> Infallible {
     let (mut tasks, mut saved) = (Vec::<ToolTask>::new(), Instant::now());
     loop {
         let (tools, vms) = (registry.config.tools.get(), registry.all_live());
         history
             .sync_records(registry.records().iter().map(|record| record.spec.name.clone()), &tools);
-        tasks.retain(|ToolTask { vm, tool, .. }| {
-            let why = match vms.iter().any(|live| Arc::ptr_eq(live, vm)) {
-                true if tools.contains(tool) => return true,
-                true => "the tool's config has changed",
-                false => "the VM stopped",
+        tasks.retain(|ToolTask { vm, tool, task }| {
+            let why = match (tools.contains(tool), task.is_finished()) {
+                (true, false) => return true,
+                (false, _) => "the tool's config has changed",
+                (true, true) => "the VM stopped",
             };
-            history.begin_gap(vm.name(), &tool.name, now_ms(), why);
+            history.begin_gap(vm, &tool.name, now_ms(), why);
             false
         });
-        for vm in vms.iter().filter(|vm| !vm.is_incoming()) {
+        for vm in vms.iter().filter(|vm| !vm.is_incoming() && !vm.sessions.has_departed()) {
             for tool in tools.iter().filter(|tool| tool.matches_vm(vm.name())) {
-                if !tasks.iter().any(|one| Arc::ptr_eq(&one.vm, vm) && one.tool == *tool) {
-                    let run = run::Run {
-                        tools: history.clone(),
-                        yagura,
-                        vm: vm.clone(),
-                        tool: tool.clone(),
-                    };
-                    tasks.push(ToolTask {
-                        vm: vm.clone(),
-                        tool: tool.clone(),
-                        task: tokio::spawn(run.supervise()),
-                    });
+                if !tasks.iter().any(|one| one.vm == vm.name() && one.tool == *tool) {
+                    let (vm, tool) = (vm.name().to_owned(), tool.clone());
+                    let (tools, registry) = (history.clone(), registry.clone());
+                    let run =
+                        run::Run { tools, yagura, registry, vm: vm.clone(), tool: tool.clone() };
+                    tasks.push(ToolTask { vm, tool, task: tokio::spawn(run.supervise()) });
                 }
             }
         }

@@ -57,6 +57,14 @@ impl Record {
         is_new
     }
 
+    /// Forgets the open gap if it began for this reason.
+    pub fn withdraw_gap(&mut self, why: &str) {
+        if self.open_gap().is_some_and(|gap| gap.why == why) {
+            self.gaps.pop_back();
+            self.total_gaps -= 1;
+        }
+    }
+
     /// Returns the length of the gap that this ends.
     pub fn end_gap(&mut self, end_ms: u64) -> Option<u64> {
         self.detail = None;

@@ -1,6 +1,5 @@
 //! Keeps one tool running for one VM, and logs its output.
 
-use std::convert::Infallible;
 use std::io;
 use std::process::Stdio;
 use std::sync::{Arc, LazyLock, Mutex};
@@ -14,16 +13,20 @@ use tokio::net::unix::pipe::Receiver;
 use tokio::process::{Child, Command};
 use tokio::sync::watch;
 use tokio::time::{sleep, timeout};
-use yagura_guest_link::{Link, Status};
+use yagura_api::peer::tool_request::Request;
+use yagura_guest_link::Status;
 use yagura_wire::backoff::Backoff;
 use yagura_wire::text::{escaped, printable};
 
 use super::coverage::Tools;
 use super::record::{Record, millis, now_ms};
+use crate::features::tools::remote::{RemoteError, RemoteVm};
 use crate::host::commands::SelfCommand;
 use crate::host::sync::lock;
 use crate::host::tool_config::Tool;
+use crate::vm::departures::Departure;
 use crate::vm::instance::Vm;
+use crate::vm::registry::{Location, Registry};
 
 const MAX_LINE: u64 = 32 << 10;
 const MIN_BACKOFF: Duration = Duration::from_millis(250);
@@ -36,6 +39,8 @@ const ATTACH_TIMEOUT: Duration = Duration::from_secs(300);
 /// How long a tool gets to print its final output after SIGTERM.
 const GRACE: Duration = Duration::from_secs(2);
 
+const CLAIM_POLL_INTERVAL: Duration = Duration::from_millis(100);
+
 /// How libbpf-tools, BCC, bpftrace, Sysmon and `yagura trace` report lost events.
 static LOST: LazyLock<Regex> = LazyLock::new(|| {
     Regex::new(
@@ -47,7 +52,8 @@ static LOST: LazyLock<Regex> = LazyLock::new(|| {
 pub struct Run {
     pub tools: Arc<Tools>,
     pub yagura: SelfCommand,
-    pub vm: Arc<Vm>,
+    pub registry: Arc<Registry>,
+    pub vm: String,
     pub tool: Tool,
 }
 
@@ -70,18 +76,19 @@ impl Drop for Running<'_> {
 
 impl Run {
     fn change<T>(&self, change: impl FnOnce(&mut Record) -> T) -> Option<T> {
-        self.tools.change(self.vm.name(), &self.tool.name, change)
+        self.tools.change(&self.vm, &self.tool.name, change)
     }
 
     fn begin_gap(&self, since_ms: u64, why: &str) {
-        self.tools.begin_gap(self.vm.name(), &self.tool.name, since_ms, why);
+        self.tools.begin_gap(&self.vm, &self.tool.name, since_ms, why);
     }
 
-    pub async fn supervise(self) -> Infallible {
+    /// Returns when the tool is not running, and the VM is no longer on this host.
+    pub async fn supervise(self) {
         let mut backoff = Backoff::new(MIN_BACKOFF, MAX_BACKOFF);
-        loop {
-            let (link, started) = (self.wait_until_admissible().await, Instant::now());
-            let has_failed = self.run_once(link).await;
+        while let Some(vm) = self.wait_until_admissible().await {
+            let started = Instant::now();
+            let has_failed = self.run_once(vm).await;
             if !has_failed || started.elapsed() >= MAX_BACKOFF {
                 backoff.reset();
             }
@@ -89,20 +96,60 @@ impl Run {
         }
     }
 
-    /// Waits until a tool would be admitted.
-    async fn wait_until_admissible(&self) -> &Link {
+    /// Waits until a tool would be admitted, and no other host runs it.
+    async fn wait_until_admissible(&self) -> Option<Arc<Vm>> {
         loop {
-            let why = match (
-                self.vm.wait_for_proxy(Duration::from_secs(1)).await,
-                self.vm.sessions.obstacle(),
-            ) {
-                (Ok(link), None) => return link,
-                (_, Some(why)) => why.into(),
-                (Err(error), None) => error.to_string(),
-            };
-            self.begin_gap(now_ms(), &why);
+            let Location::Here(vm) = self.registry.locate(&self.vm) else { return None };
+            let proxy = vm.wait_for_proxy(Duration::from_secs(1)).await.map(drop);
+            let is_claimed = self.tools.is_claimed(&self.vm, &self.tool.name);
+            match (proxy, vm.sessions.obstacle()) {
+                (Ok(()), None) if is_claimed || vm.sessions.expects_followers() => {}
+                (Ok(()), None) => return Some(vm),
+                (_, Some(why)) => self.begin_gap(now_ms(), why),
+                (Err(error), None) => self.begin_gap(now_ms(), &error.to_string()),
+            }
             sleep(MIN_BACKOFF).await;
         }
+    }
+
+    /// Follows the VM from host to host. Returns why the tool must stop, and since when it has not
+    /// covered the VM.
+    async fn until_stop_is_needed(&self, mut vm: Arc<Vm>) -> (&'static str, u64) {
+        loop {
+            if let Some(why) = watch_local_vm(&vm).await {
+                // A guest that had stopped answering was not covered from then on.
+                return (why, vm.heartbeat.silent_since().map_or(now_ms(), millis));
+            }
+            vm = loop {
+                match self.registry.locate(&self.vm) {
+                    Location::Here(vm) => break vm,
+                    Location::Departed(departure) if self.claim_at(departure.clone()).await => {}
+                    _ => return ("the VM was migrated", now_ms()),
+                }
+            };
+            let _ = vm.wait_for_proxy(DETACHED_TIMEOUT).await;
+            // The VM has come back, with a new record.
+            self.tools.ensure_covered(&self.vm, &self.tool.name);
+        }
+    }
+
+    /// Tells the VM's present host that the tool runs here, until that host hangs up. Returns whether
+    /// the tool should keep running.
+    async fn claim_at(&self, departure: Arc<Departure>) -> bool {
+        let vm =
+            RemoteVm { config: self.registry.config.clone(), name: self.vm.clone(), departure };
+        match vm.request(0, Request::StandingTool(self.tool.name.clone())).await {
+            Ok((channel, _)) => {
+                while !channel.has_message_within(Duration::ZERO) {
+                    sleep(CLAIM_POLL_INTERVAL).await;
+                }
+            }
+            Err(RemoteError::Refused(_)) => return false,
+            // The tool's own session follows the VM, and updates the address.
+            Err(RemoteError::Moved(_) | RemoteError::Unavailable(_)) => {}
+        }
+        sleep(CLAIM_POLL_INTERVAL).await;
+        true
     }
 
     /// Returns the child and its output. The output is a terminal, since tools buffer what they
@@ -114,8 +161,8 @@ impl Run {
         rustix::io::ioctl_fionbio(&ours, true)?;
         let output = Receiver::from_owned_fd_unchecked(ours)?;
         let mut command = Command::from((self.yagura)());
-        command.arg("--host").arg(&self.vm.config.run_dir);
-        command.args(self.tool.line(self.vm.name())).current_dir("/").kill_on_drop(true);
+        command.arg("--host").arg(&self.registry.config.run_dir);
+        command.args(self.tool.line(&self.vm)).current_dir("/").kill_on_drop(true);
         let inherited = std::env::vars_os().filter(|(name, _)| name == "PATH" || name == "LANG");
         command.env_clear().envs(inherited).env("NO_COLOR", "1");
         Ok((command.stdin(Stdio::null()).stdout(theirs).stderr(Stdio::piped()).spawn()?, output))
@@ -123,11 +170,7 @@ impl Run {
 
     /// Runs the tool once. Returns whether it failed or exited by itself, rather than being
     /// stopped.
-    async fn run_once(&self, link: &Link) -> bool {
-        let (mut revocations, mut status) = (self.vm.sessions.revocations(), link.status());
-        let mut cpu_status = link.status();
-        let onlinings = |status: &Status| status.as_ref().ok().map(|welcome| welcome.cpu_onlinings);
-        let before = onlinings(&cpu_status.borrow());
+    async fn run_once(&self, vm: Arc<Vm>) -> bool {
         let (counter, sessions) = watch::channel(0);
         // Under the lock, so that its first session finds it.
         let spawned = {
@@ -154,16 +197,13 @@ impl Run {
         };
 
         let supervision = async {
-            let why = tokio::select! {
+            let (why, since_ms) = tokio::select! {
                 biased;
-                _ = revocations.changed() => *revocations.borrow(),
-                _ = status.wait_for(Result::is_err) => "the proxy went away",
-                _ = cpu_status.wait_for(|now| onlinings(now) > before) => "a CPU came online",
+                stop = self.until_stop_is_needed(vm) => stop,
                 ended = child.wait() => return Some((now_ms(), ended)),
-                () = self.follow(sessions) => "the tool is not attached",
+                () = self.follow(sessions) => ("the tool is not attached", now_ms()),
             };
-            // A guest that had stopped answering was not covered from then on.
-            self.begin_gap(self.vm.heartbeat.silent_since().map_or(now_ms(), millis), why);
+            self.begin_gap(since_ms, why);
             Pid::from_raw(running.1 as i32).map(|pid| kill_process(pid, Signal::TERM));
             if timeout(GRACE, child.wait()).await.is_err() {
                 let _ = child.kill().await;
@@ -188,7 +228,7 @@ impl Run {
         }
         let gap_ms = self.change(|record| record.end_gap(now_ms())).flatten();
         tracing::info!(
-            vm = self.vm.name(),
+            vm = self.vm,
             tool = self.tool.name,
             gap_ms,
             "a gap in a standing tool's coverage has ended"
@@ -235,10 +275,31 @@ impl Run {
             if is_error {
                 output_state.last_error = printable(line);
             }
-            let (vm, tool) = (self.vm.name(), &self.tool.name);
+            let (vm, tool) = (self.vm.as_str(), &self.tool.name);
             // The prefix comes first, so that no text from the guest can imitate it.
             tracing::info!(target: "tool", vm, tool, "[{vm} {tool}] {}", escaped(&line.replace('\t', " ")));
         }
+    }
+}
+
+/// Returns why a tool must be restarted, or `None` once the VM has been migrated away.
+async fn watch_local_vm(vm: &Vm) -> Option<&'static str> {
+    let (mut revocations, link) = (vm.sessions.revocations(), vm.link.as_ref()?);
+    let (mut status, mut cpu_status) = (link.status(), link.status());
+    let onlinings = |status: &Status| status.as_ref().ok().map(|welcome| welcome.cpu_onlinings);
+    let before = onlinings(&cpu_status.borrow());
+    let proxy_gone = async {
+        // A migration replaces some links, and takes the guest away.
+        while status.wait_for(Result::is_err).await.is_ok() && vm.is_migrating() {
+            sleep(CLAIM_POLL_INTERVAL).await;
+        }
+    };
+    tokio::select! {
+        biased;
+        () = vm.sessions.until_departed() => None,
+        _ = revocations.changed() => Some(*revocations.borrow()),
+        () = proxy_gone => Some("the proxy went away"),
+        _ = cpu_status.wait_for(|now| before.is_some() && onlinings(now) > before) => Some("a CPU came online"),
     }
 }
 

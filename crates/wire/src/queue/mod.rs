@@ -20,11 +20,18 @@
 //! QEMU's dirty log does not see the host's writes. A copy of the VM that lacks one has the guard in
 //! its place, so the worker there refuses the request as one that never arrived.
 
+mod local;
+mod polling;
+mod remote;
+
 use std::io::{self, Read, Write};
 use std::num::NonZeroU64;
 use std::ptr::{self, NonNull};
 use std::sync::atomic::{AtomicU64, Ordering};
 
+pub use self::local::LocalEnd;
+pub use self::polling::PollingBackoff;
+pub use self::remote::{RemoteEnd, RemotePages};
 use crate::PAGE;
 
 const RING: usize = 128 << 10;
@@ -170,6 +177,7 @@ impl<B: Doorbell, const IS_HOST: bool> Queue<B, IS_HOST> {
             match amount() as usize {
                 0 => {}
                 bytes @ ..=RING => return Ok(bytes),
+                _ if !IS_HOST && becomes_valid(amount) => continue,
                 _ => return Err(corrupt()),
             }
             if !self.doorbell.spin(|| amount() != 0) {
@@ -264,6 +272,15 @@ unsafe fn copy(from: *const u8, to: *mut u8, len: usize) {
     }
 }
 
+/// A [`RemoteEnd`] may write its status a byte at a time, and a counter then seems to go backwards.
+#[cold]
+fn becomes_valid(amount: impl Fn() -> u32) -> bool {
+    (0..1000).any(|_| {
+        std::thread::sleep(std::time::Duration::from_millis(1));
+        amount() as usize <= RING
+    })
+}
+
 #[cold]
 fn corrupt() -> io::Error {
     io::Error::new(io::ErrorKind::InvalidData, "the shared queue is corrupt")
@@ -356,6 +373,7 @@ impl<B: Doorbell, const IS_HOST: bool> Write for Queue<B, IS_HOST> {
 
 #[cfg(test)]
 mod tests {
+    use std::cell::Cell;
     use std::os::unix::net::UnixStream;
     use std::thread;
     use std::time::Duration;
@@ -397,30 +415,67 @@ mod tests {
         }
     }
 
+    /// Allows three writes after each check.
+    struct CopiedPages(Area, Cell<u32>);
+
+    // SAFETY: the area is leaked.
+    unsafe impl Send for CopiedPages {}
+
+    impl RemotePages for CopiedPages {
+        fn read(&self, offset: usize, buffer: &mut [u8]) -> io::Result<()> {
+            // SAFETY: the queue stays within its area.
+            unsafe { copy(self.0.0.as_ptr().add(offset), buffer.as_mut_ptr(), buffer.len()) };
+            Ok(())
+        }
+        fn allow_writes(&mut self) {
+            self.1.set(3);
+        }
+        fn write(&self, offset: usize, bytes: &[u8]) -> io::Result<bool> {
+            let is_allowed = self.1.replace(self.1.get().saturating_sub(1)) > 0;
+            for (&byte, at) in bytes.iter().zip(offset..).filter(|_| is_allowed) {
+                // SAFETY: as above.
+                unsafe { self.0.0.add(at).write_volatile(byte) };
+            }
+            Ok(is_allowed)
+        }
+    }
+
+    fn remote_pair() -> (impl Read + Write, GuestEnd<BlockingDoorbell>) {
+        let (host, guest) = pair();
+        (RemoteEnd::new(CopiedPages(host.area, Cell::new(0)), GUARD, host.doorbell), guest)
+    }
+
+    fn check_echo(
+        (mut host, mut guest): (impl Read + Write, GuestEnd<BlockingDoorbell>),
+        sizes: Vec<usize>,
+    ) {
+        let expected = sizes.clone();
+        let echo = thread::spawn(move || {
+            for size in expected {
+                let mut message = vec![0; size];
+                guest.next_request().and_then(|()| guest.read_exact(&mut message)).unwrap();
+                guest.write_all(&message).unwrap();
+            }
+            guest
+        });
+        for size in sizes {
+            let message: Vec<u8> = (0..size).map(|i| (i % 251 + size) as u8).collect();
+            host.write_all(&message).unwrap();
+            let mut back = vec![0; size];
+            host.read_exact(&mut back).unwrap();
+            assert!(back == message);
+        }
+        echo.join().unwrap();
+    }
+
     proptest! {
         #![proptest_config(ProptestConfig { cases: 24, rng_seed: prop::test_runner::RngSeed::Fixed(1), ..ProptestConfig::default() })]
         #[test]
         fn messages_of_any_size_echo_back(
             sizes in prop::collection::vec(prop_oneof![1..64usize, 1..3 * RING], 1..24),
         ) {
-            let (mut host, mut guest) = pair();
-            let expected = sizes.clone();
-            let echo = thread::spawn(move || {
-                for size in expected {
-                    let mut message = vec![0; size];
-                    guest.next_request().and_then(|()| guest.read_exact(&mut message)).unwrap();
-                    guest.write_all(&message).unwrap();
-                }
-                guest
-            });
-            for size in sizes {
-                let message: Vec<u8> = (0..size).map(|i| (i % 251 + size) as u8).collect();
-                host.write_all(&message).unwrap();
-                let mut back = vec![0; size];
-                host.read_exact(&mut back).unwrap();
-                prop_assert!(back == message);
-            }
-            echo.join().unwrap();
+            check_echo(pair(), sizes.clone());
+            check_echo(remote_pair(), sizes);
         }
     }
 
@@ -441,6 +496,18 @@ mod tests {
             assert!(host.write_all(&[1; 2 * PAGE]).is_err());
             assert!(words().all(|word| word.load(Ordering::Relaxed) == filling));
             assert_eq!(host.check().is_err(), page == 0);
+        }
+    }
+
+    #[test]
+    fn a_remote_end_changes_no_page_that_the_guest_has_reused() {
+        for page in 0..3 {
+            let (mut host, guest) = remote_pair();
+            let words =
+                || (page * PAGE..(page + 1) * PAGE).step_by(WORD).map(|at| guest.area.word(at));
+            words().for_each(|word| word.store(0, Ordering::Relaxed));
+            assert!(host.write_all(&[1; 2 * PAGE]).is_err());
+            assert!(words().all(|word| word.load(Ordering::Relaxed) == 0));
         }
     }
 
