@@ -44,16 +44,26 @@ impl Vdso {
         keep_original: impl Fn(&str, usize),
     ) -> Option<()> {
         const VALUE_OFFSET: usize = 8;
+        /// `jmp [rip]`, which the address follows.
+        const JUMP: [u8; 6] = [0xff, 0x25, 0, 0, 0, 0];
+        const JUMP_LEN: usize = JUMP.len() + 8;
         let elf = Elf::parse(&self.image).ok()?;
         let table = self.start + elf.dynamic.as_ref()?.info.symtab as u64;
+        // Some parsers insist that a symbol lies within the vDSO, so each points to a jump there.
+        // The jumps replace a table that only the kernel read, when it booted.
+        let unused = elf.section_headers.iter().find(|section| {
+            elf.shdr_strtab.get_at(section.sh_name) == Some(".altinstructions")
+                && section.sh_size as usize >= functions.len() * JUMP_LEN
+        })?;
+        let mut places = (unused.sh_addr..).step_by(JUMP_LEN);
         for (index, symbol) in elf.dynsyms.iter().enumerate() {
             let name = elf.dynstrtab.get_at(symbol.st_name)?;
             if let Some(&(_, address)) = functions.iter().find(|function| function.0 == name) {
                 keep_original(name, (self.start + symbol.st_value) as usize);
-                let value = (address as u64).wrapping_sub(self.start).to_le_bytes();
-                self.memory
-                    .write_all_at(&value, table + (index * SIZEOF_SYM + VALUE_OFFSET) as u64)
-                    .ok()?;
+                let (place, jump) = (places.next()?, [&JUMP[..], &address.to_le_bytes()].concat());
+                self.memory.write_all_at(&jump, self.start + place).ok()?;
+                let value = table + (index * SIZEOF_SYM + VALUE_OFFSET) as u64;
+                self.memory.write_all_at(&place.to_le_bytes(), value).ok()?;
             }
         }
         Some(())

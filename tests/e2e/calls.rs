@@ -27,7 +27,10 @@ fn forwarded_calls_match_the_guest_in_ram_above_the_pci_hole() {
 fn check_calls(options: &str) {
     let lab = new_lab();
     let vm = lab.up("web", &with_test_tools(options));
-    for scenario in ["descriptors", "errors", "family", "maps", "signals", "unseen", "waits"] {
+    for scenario in
+        "arena descriptors errors family maps offsets own-probes signals threads unseen waits"
+            .split(' ')
+    {
         let expected = vm.sh(&format!("client {scenario}")).ok();
         for mode in Mode::BOTH {
             assert_eq!(vm.bpf(mode, &client(scenario)).ok(), expected, "{scenario}, {mode:?}");

@@ -128,7 +128,7 @@ fn tools_work_on_a_split_guest_and_migration_leaves_remote_pages_in_the_store() 
 
     let report = vm.migrate(&format!("--keep 96M --replicas 1 --store {address} --observe 500ms"));
     tool.send("");
-    assert_contains(tool.finish().2, "the VM is migrating to another host");
+    assert_eq!(tool.succeeds(), "ready\nmapped 1, looked up 1\n");
     // The guest's working set was migrated, although there was no room for most of the rest.
     let fetched = paging_counter(&vm, "page_ins");
     verify_workload(&vm);

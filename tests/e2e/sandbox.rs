@@ -165,8 +165,10 @@ fn tool_is_unprivileged_and_options_select_host_or_guest_resources() {
     assert_contains(sh("--hide /etc/hosts", "cat /etc/hosts").fails(), "No such file");
     assert_eq!(sh("--scratch /opt", "touch /opt/a; ls /opt").ok(), "a\n");
     vm.sh("date -s 2001-02-03").ok();
-    assert_eq!(sh("--guest-time", "date +%Y; printf '%(%Y)T'").ok(), "2001\n2001\n");
-    assert_ne!(sh("", "date +%Y").ok(), "2001\n");
+    for options in ["", "--guest-time"] {
+        assert_eq!(sh(options, "date +%Y; printf '%(%Y)T'").ok(), "2001\n2001\n");
+    }
+    assert_ne!(sh("--host-time", "date +%Y").ok(), "2001\n");
     let explained = sh("--explain", "cat /proc/1/comm /etc/debian_version").start().finish().2;
     assert_contains(&explained, "openat(/proc/1/comm): guest, since it is a guest process");
     assert_contains(&explained, "openat(/etc/debian_version): host, since");

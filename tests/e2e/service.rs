@@ -123,6 +123,8 @@ fn standing_tool_is_restarted_and_its_gaps_are_reported() {
     assert_contains(lab.yagura("tool status").ok(), &cause);
 
     vm.migrate("--keep 25%");
+    // The source's instance carries on until its config no longer has it.
+    lab.configure("a", "");
     assert_tool_sees(&lab, &vm, "after-a-move");
     assert_contains(lab.log("b"), "audit vm=\"web\" peer=127.0.0.1:");
     assert_eq!(lab.yagura("tool status --json").ok().trim(), "[]");

@@ -83,6 +83,9 @@ int errors(char **args)
 	SHOW(syscall(SYS_bpf, 999, log, 0));
 	SHOW(bpf_map_lookup_elem(hash, &key, &value));
 	SHOW(bpf_map_lookup_elem(-1, bad, bad));
+	SHOW(bpf_map_lookup_elem(STDOUT_FILENO, &key, &value));
+	SHOW(bpf_map_lookup_elem(900, &key, &value));
+	SHOW(bpf_obj_get_info_by_fd(STDOUT_FILENO, &value, &(__u32){ 8 }));
 	SHOW(bpf_map_lookup_elem(hash, bad, &value));
 	SHOW(bpf_map_lookup_elem(hash, NULL, &value));
 	SHOW(bpf_map_update_elem(hash, &key, bad, 0));
@@ -156,15 +159,15 @@ int maps(char **args)
 
 static volatile int unexpected_errno, ticks;
 
+static int signals_map;
+
 static void on_tick(int signal)
 {
 	int saved = errno, fd = open("/sys/kernel/btf/virtio_net", O_RDONLY);
 
-	// The open gives the guest's file or EDEADLK, but never the host's result.
-	if (fd >= 0)
-		close(fd);
-	else if (errno != EDEADLK)
-		unexpected_errno = errno;
+	// It may have interrupted another call on the same map.
+	if (fd < 0 || close(fd) || lookup(signals_map))
+		unexpected_errno = errno ?: EIO;
 	ticks++;
 	errno = saved;
 }
@@ -189,7 +192,7 @@ int signals(char **args)
 {
 	struct sigaction action = { .sa_handler = on_tick, .sa_flags = SA_RESTART };
 	struct itimerval often = { { 0, 20000 }, { 0, 20000 } };
-	int map = create(BPF_MAP_TYPE_ARRAY, "signals", 4, 8, 1);
+	int map = signals_map = create(BPF_MAP_TYPE_ARRAY, "signals", 4, 8, 1);
 	long pipe = open("/sys/kernel/tracing/trace_pipe", O_RDONLY);
 	char text[256];
 	pthread_t thread;
@@ -200,6 +203,7 @@ int signals(char **args)
 	CHECK(!pthread_create(&thread, NULL, write_marker_after_ticks, NULL));
 	CHECK(read(pipe, text, sizeof(text)) > 0 && !pthread_join(thread, NULL));
 	alarm(0);
+	CHECK(!sigaction(SIGALRM, NULL, &action) && action.sa_handler == on_tick && !(action.sa_flags & SA_SIGINFO));
 	CHECK(!unexpected_errno);
 
 	CHECK(!pthread_create(&thread, NULL, read_forever, (void *)pipe));

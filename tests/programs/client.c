@@ -53,6 +53,17 @@ static const struct {
 	{ "reread", reread },
 	{ "nest", nest },
 	{ "retitle", retitle },
+	{ "threads", threads },
+	{ "offsets", offsets },
+	{ "own-probes", own_probes },
+	{ "arena", arena },
+	{ "interfaces", interfaces },
+	{ "mounts", mounts },
+	{ "deadlines", deadlines },
+	{ "tally", tally },
+	{ "syslog", print_syslog },
+	{ "read-file", read_file },
+	{ "trickle", trickle },
 };
 
 struct client_bpf *load(int use_perf, unsigned ring_bytes)
@@ -93,6 +104,8 @@ void checkpoint(const char *word)
 int main(int argc, char **argv)
 {
 	setlinebuf(stdout);
+	if (argc > 1 && !strcmp(basename(argv[0]), "sysmon"))
+		return sysmon(argv + 1);
 	for (size_t i = 0; argc > 1 && i < sizeof(commands) / sizeof(*commands); i++)
 		if (!strcmp(argv[1], commands[i].name))
 			return commands[i].run(argv + 2);

@@ -6,11 +6,16 @@
 #include <sys/epoll.h>
 #include <sys/select.h>
 
-// emit COUNT
+// emit COUNT [PAUSE]: in batches, or one at a time with a pause of so many microseconds after each.
 int emit(char **args)
 {
-	for (long left = atol(args[0]); left > 0; left -= EMIT_BATCH)
-		syscall(SYS_getpriority, EMIT_REQUEST, left < EMIT_BATCH ? left : EMIT_BATCH);
+	long batch = args[1] ? 1 : EMIT_BATCH;
+
+	for (long left = atol(args[0]); left > 0; left -= batch) {
+		syscall(SYS_getpriority, EMIT_REQUEST, left < batch ? left : batch);
+		if (args[1])
+			usleep(atoi(args[1]));
+	}
 	return 0;
 }
 
@@ -93,6 +98,24 @@ int busy(char **args)
 		if (args[0])
 			getchar();
 	}
+	return 0;
+}
+
+// tally: makes calls that must not run twice or be lost, until its input ends.
+int tally(char **args)
+{
+	struct client_bpf *skeleton = load(0, 4096);
+	int queue = create(BPF_MAP_TYPE_QUEUE, "tally", 0, 8, 4);
+	__u64 count = 0, taken;
+
+	for (puts("ready"); !poll(&(struct pollfd){ STDIN_FILENO, POLLIN }, 1, 2);) {
+		skeleton->bss->input = ++count;
+		run_once(skeleton);
+		CHECK(!bpf_map_update_elem(queue, NULL, &count, 0) && !bpf_map_lookup_and_delete_elem(queue, NULL, &taken));
+		CHECK(taken == count && bpf_map_lookup_elem(queue, NULL, &taken) == -ENOENT);
+		CHECK(skeleton->bss->sent == count && skeleton->bss->doubled == 2 * count);
+	}
+	printf("each call ran once, %llu times over\n", count);
 	return 0;
 }
 

@@ -5,6 +5,7 @@
 #include <linux/types.h>
 #include <stdbool.h>
 #include <bpf/bpf_helpers.h>
+#include <bpf/bpf_tracing.h>
 #include <bpf/usdt.bpf.h>
 
 #include "client.h"
@@ -35,7 +36,7 @@ struct {
 	__uint(max_entries, 4096);
 } numbers SEC(".maps");
 
-__u64 total, seen[KINDS];
+__u64 total, seen[KINDS], own_arguments, own_results;
 
 static __always_inline int report_event(void *ctx, __u32 what)
 {
@@ -82,6 +83,20 @@ SEC("?raw_tp")
 int drain_numbers(void *ctx)
 {
 	return bpf_user_ringbuf_drain(&numbers, add, 0, 0) < 0;
+}
+
+SEC("?uprobe//proc/self/exe:own_function")
+int BPF_KPROBE(on_own_entry, long first, long second)
+{
+	own_arguments += first + second;
+	return 0;
+}
+
+SEC("?uretprobe//proc/self/exe:own_function")
+int BPF_KRETPROBE(on_own_return, long result)
+{
+	own_results += result;
+	return 0;
 }
 
 #define COUNTS(section, name, kind, verdict) \

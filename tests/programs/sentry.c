@@ -8,20 +8,21 @@
 #include <pwd.h>
 #include <signal.h>
 #include <sys/sdt.h>
+#include <sys/stat.h>
 #include <time.h>
 
 #define PORT 4711
 
-// Computes a checksum of a file, through a mapping.
+// Computes a checksum of a file, in small reads.
 static unsigned long digest(const char *path)
 {
 	int file = open(path, O_RDONLY);
-	unsigned long size = lseek(file, 0, SEEK_END), sum = 0;
-	unsigned char *bytes = mmap(NULL, size, PROT_READ, MAP_PRIVATE, file, 0);
+	unsigned char piece[4096];
+	unsigned long sum = 0;
 
-	for (unsigned long at = 0; bytes != MAP_FAILED && at < size; at++)
-		sum = sum * 31 + bytes[at];
-	munmap(bytes, size);
+	for (ssize_t len; (len = read(file, piece, sizeof(piece))) > 0;)
+		for (int at = 0; at < len; at++)
+			sum = sum * 31 + piece[at];
 	close(file);
 	return sum;
 }
@@ -31,6 +32,7 @@ static void on_process_event(void *context, int cpu, void *data, __u32 size)
 	char link[64], path[256] = { 0 }, machine[64] = { 0 };
 	struct process_event seen;
 	struct passwd *user;
+	struct stat file;
 
 	memcpy(&seen, data, sizeof(seen));
 	snprintf(link, sizeof(link), "/proc/%u/exe", seen.pid);
@@ -38,33 +40,56 @@ static void on_process_event(void *context, int cpu, void *data, __u32 size)
 		return;
 	user = getpwuid(seen.uid);
 	gethostname(machine, sizeof(machine));
-	printf("%s on %s by %s: sum %lx, %s, %s\n", path, machine, user ? user->pw_name : "?", digest(path),
-	       kill(seen.pid, 0) ? "gone" : "there", abs((int)(seconds(CLOCK_MONOTONIC) - seen.time_ns / 1e9)) < 2 ? "just now" : "some time");
+	printf("%s on %s by %s: sum %lx, %s, %s, created %s\n", path, machine, user ? user->pw_name : "?", digest(path),
+	       kill(seen.pid, 0) ? "gone" : "there", abs((int)(seconds(CLOCK_MONOTONIC) - seen.time_ns / 1e9)) < 10 ? "just now" : "some time",
+	       !stat(path, &file) && labs(time(NULL) - file.st_mtime) < 3600 ? "just now" : "long ago");
+}
+
+int monitor(const char *object, void (*on_start)(void))
+{
+	struct sentry_bpf *skeleton = sentry_bpf__open_and_load();
+	int packets = socket(AF_PACKET, SOCK_RAW | SOCK_NONBLOCK, htons(ETH_P_IP));
+
+	CHECK(skeleton && !bpf_map_update_elem(bpf_map__fd(skeleton->maps.own_pid), &(__u32){ 0 }, &(__u32){ getpid() }, 0));
+	struct perf_buffer *process_events = perf_buffer__new(bpf_map__fd(skeleton->maps.process_events), 16384, on_process_event, NULL, NULL, NULL);
+	struct bpf_program *filter = skeleton->progs.on_packet;
+
+	// Like Sysmon, only after the ring has been mapped.
+	if (object) {
+		struct bpf_object *second = bpf_object__open(object);
+
+		CHECK(second && !bpf_object__load(second));
+		filter = bpf_object__find_program_by_name(second, "on_packet");
+	}
+	CHECK(!setsockopt(packets, SOL_SOCKET, SO_ATTACH_BPF, &(int){ bpf_program__fd(filter) }, sizeof(int)));
+	CHECK(process_events && !sentry_bpf__attach(skeleton));
+	on_start();
+	for (unsigned char packet[128]; perf_buffer__poll(process_events, 100) >= 0 || errno == EINTR;)
+		while (recv(packets, packet, sizeof(packet), 0) > 38)
+			printf("udp to port %d\n", packet[36] << 8 | packet[37]);
+	return 0;
+}
+
+static double started;
+
+static void report_time(void)
+{
+	exit(report(seconds(CLOCK_MONOTONIC) - started));
+}
+
+static void report_pid(void)
+{
+	printf("watching as %d\n", getpid());
 }
 
 // sentry [time]: becomes a daemon that describes programs and UDP packets, or only times getting ready.
 int sentry(char **args)
 {
-	if (args[0])
-		checkpoint("ready");
-	else if (fork())
-		return 0;
-	double start = seconds(CLOCK_MONOTONIC);
-	struct sentry_bpf *skeleton = sentry_bpf__open_and_load();
-	int packets = socket(AF_PACKET, SOCK_RAW | SOCK_NONBLOCK, htons(ETH_P_IP));
-
-	CHECK(skeleton && !bpf_map_update_elem(bpf_map__fd(skeleton->maps.own_pid), &(__u32){ 0 }, &(__u32){ getpid() }, 0));
-	CHECK(!setsockopt(packets, SOL_SOCKET, SO_ATTACH_BPF, &(int){ bpf_program__fd(skeleton->progs.on_packet) }, sizeof(int)));
-	struct perf_buffer *process_events = perf_buffer__new(bpf_map__fd(skeleton->maps.process_events), 16384, on_process_event, NULL, NULL, NULL);
-
-	CHECK(process_events && !sentry_bpf__attach(skeleton));
-	if (args[0])
-		return report(seconds(CLOCK_MONOTONIC) - start);
-	printf("watching as %d\n", getpid());
-	for (unsigned char packet[128]; perf_buffer__poll(process_events, 100) >= 0;)
-		while (recv(packets, packet, sizeof(packet), 0) > 38)
-			printf("udp to port %d\n", packet[36] << 8 | packet[37]);
-	return 0;
+	if (!args[0])
+		return fork() ? 0 : monitor(NULL, report_pid);
+	checkpoint("ready");
+	started = seconds(CLOCK_MONOTONIC);
+	return monitor(NULL, report_time);
 }
 
 __attribute__((noinline)) void probed(void)

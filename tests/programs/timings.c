@@ -237,6 +237,12 @@ static void count_event(void *count, int cpu, void *data, __u32 size)
 	++*(int *)count;
 }
 
+static int count_record(void *count, void *data, size_t size)
+{
+	count_event(count, 0, data, size);
+	return 0;
+}
+
 // events COUNT: seconds for each event that libbpf takes from a perf buffer. COUNT is in whole thousands.
 int events(char **args)
 {
@@ -254,6 +260,46 @@ int events(char **args)
 	while (count < wanted)
 		CHECK(perf_buffer__poll(buffer, TIMEOUT_MS) > 0);
 	return report((seconds(CLOCK_MONOTONIC) - start) / count);
+}
+
+// trickle ring|perf COUNT: takes events that `client emit` sends meanwhile, and reports its CPU time for each.
+int trickle(char **args)
+{
+	int use_perf = !strcmp(args[0], "perf"), wanted = atoi(args[1]), count = 0;
+	struct client_bpf *skeleton = load(use_perf, 1 << 20);
+	struct perf_buffer *perf = use_perf ? perf_buffer__new(bpf_map__fd(skeleton->maps.perf), 256, count_event, NULL, &count, NULL) : NULL;
+	struct ring_buffer *ring = use_perf ? NULL : ring_buffer__new(bpf_map__fd(skeleton->maps.ring), count_record, &count, NULL);
+
+	CHECK((perf || ring) && bpf_program__attach(skeleton->progs.on_request));
+	checkpoint("ready");
+	double start = seconds(CLOCK_PROCESS_CPUTIME_ID);
+
+	while (count < wanted)
+		CHECK((perf ? perf_buffer__poll(perf, TIMEOUT_MS) : ring_buffer__poll(ring, TIMEOUT_MS)) >= 0);
+	return report((seconds(CLOCK_PROCESS_CPUTIME_ID) - start) / count);
+}
+
+// read-file PATH BYTES: seconds to hash a file in reads of that size. It first creates a map of stack
+// traces, as a profiler does, and so gets no cached copy of kallsyms.
+int read_file(char **args)
+{
+	unsigned char piece[4096];
+	volatile unsigned long sum = 0;
+
+	create(BPF_MAP_TYPE_STACK_TRACE, "stacks", 4, 8, 1);
+	checkpoint("ready");
+	double start = seconds(CLOCK_MONOTONIC);
+	int file = open(args[0], O_RDONLY);
+
+	for (ssize_t len; (len = read(file, piece, atoi(args[1]))) > 0;) {
+		unsigned long hash = sum;
+
+		for (int at = 0; at < len; at++)
+			hash = hash * 31 + piece[at];
+		sum = hash;
+	}
+	CHECK(sum && !close(file));
+	return report(seconds(CLOCK_MONOTONIC) - start);
 }
 
 // sleepy [SOCKET]: the median seconds of a lookup after a pause, or of a byte's way to `echo` and back.

@@ -85,7 +85,7 @@ pub(crate) fn unpack_all(dir: &Path) {
 }
 
 /// Unpacks packages of any suite, without their dependencies.
-pub(crate) fn unpack_from(suite: &str, packages: &[&str], into: &Path) {
+pub fn unpack_from(suite: &str, packages: &[&str], into: &Path) {
     apt_for(suite, into)("apt-get").arg("download").args(packages).ok();
     unpack_all(into);
 }

@@ -35,8 +35,8 @@ pub fn build_client(into: &Path) -> Client {
         let skeleton = Command::new("/usr/sbin/bpftool").args(["gen", "skeleton"]).arg(object).ok();
         fs::write(into.join(format!("{name}.skel.h")), skeleton).unwrap();
     }
-    let parts =
-        "client.c calls.c family.c memory.c nested.c rings.c sentry.c spin.c subjects.c timings.c";
+    let parts = "client.c calls.c family.c features.c memory.c nested.c rings.c sentry.c spin.c \
+         subjects.c sysmon.c timings.c";
     for (output, libraries) in [
         // pthread_cancel() loads libgcc_s, which must therefore go into guests too.
         (&program, "-lbpf -Wl,--no-as-needed -lgcc_s"),

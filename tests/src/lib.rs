@@ -16,7 +16,9 @@ mod storage;
 use std::thread::sleep;
 use std::time::{Duration, Instant};
 
-pub use apt::{build_module, debian_mirror, download_kernel, unpack_package, unpack_qemu};
+pub use apt::{
+    build_module, debian_mirror, download_kernel, unpack_from, unpack_package, unpack_qemu,
+};
 pub use client::{Client, build_client, build_go_client};
 pub use domain::{Domain, Virsh};
 pub use kvm::{Host, KvmLab, Release};

@@ -22,6 +22,8 @@ pub const TESTS: &[&str] = &[
     "libvirt-daemon",
     "libvirt-clients",
     "qemu-utils",
+    "patchelf",
+    "libpcap0.8",
 ];
 /// To build the images of KVM hosts and their guests, and to reach those hosts.
 pub const KVM_TESTS: &[&str] = &[

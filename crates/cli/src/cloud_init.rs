@@ -11,20 +11,27 @@ use serde_json::json;
 
 const INSTALLER: &str = include_str!("install_proxy.py");
 
-/// The proxy's systemd unit. `KillMode=mixed` lets the workers outlive a stop until the host has
-/// unmapped their pages. `--vsock` is conditional because a guest may lack vsock.
+/// The proxy's systemd unit. It starts before the guest's ordinary services and stops after them,
+/// so it loads its drivers itself. `KillMode=mixed` lets the workers outlive a stop until the host
+/// has unmapped their pages. `--vsock` is conditional because a guest may lack vsock.
 const UNIT: &str = "[Unit]
 Description=Yagura's guest proxy
+DefaultDependencies=no
+RequiresMountsFor=/usr/local
+After=systemd-remount-fs.service sys-kernel-tracing.mount sys-kernel-debug.mount
+Before=sysinit.target shutdown.target
+Conflicts=shutdown.target
 
 [Service]
 Environment=PROXY=/usr/local/sbin/yagura-proxy
-ExecStart=/bin/sh -c 'modprobe -q vsock; [ -e /dev/vsock ] && set -- --vsock; [ -x $$PROXY ] || python3 /usr/local/lib/yagura/install_proxy.py $$PROXY; exec $$PROXY --serial $$1'
+ExecStartPre=-/sbin/modprobe -qa virtio_console vmw_vsock_virtio_transport
+ExecStart=/bin/sh -c '[ -e /dev/vsock ] && set -- --vsock; [ -x $$PROXY ] || python3 /usr/local/lib/yagura/install_proxy.py $$PROXY; exec $$PROXY --serial $$1'
 KillMode=mixed
 Restart=always
 RestartSec=1
 
 [Install]
-WantedBy=multi-user.target
+WantedBy=sysinit.target
 ";
 
 /// Prints the user data as JSON, which is valid YAML.

@@ -165,11 +165,11 @@ impl Session {
     }
 
     /// The attachment must be locked, and guest memory released.
-    fn mark_lost(&self, attachment: &Attachment, why: impl Display) -> Errno {
+    fn mark_lost(&self, attachment: &Attachment, is_in_call: bool, why: impl Display) -> Errno {
         let mut table = self.table();
         // A tool with no guest descriptors, mappings or calls loses nothing, and attaches again when
         // needed.
-        if !table.is_empty() || self.lanes.is_any_busy() {
+        if is_in_call || !table.is_empty() {
             print_message(format_args!("{}: {why}", settings().vm));
         }
         self.lost.store(true, Ordering::Release);
@@ -186,7 +186,7 @@ impl Session {
         }
         self.release_guest_memory();
         let why = "the guest proxy sent an invalid response. Restart the proxy and the tool.";
-        self.mark_lost(&attachment, why)
+        self.mark_lost(&attachment, true, why)
     }
 
     /// Handles a failure of the attachment with this generation. Succeeds once the session has been
@@ -198,10 +198,11 @@ impl Session {
             return self.check();
         }
         self.release_guest_memory();
+        let is_in_call = self.lanes.is_any_busy();
         let why = match attachment.lease.end_within(REPORT_TIMEOUT) {
             Some(LeaseError::Interrupted(why)) => why,
-            Some(end) => return Err(self.mark_lost(&attachment, end)),
-            None => return Err(self.mark_lost(&attachment, describe(&error))),
+            Some(end) => return Err(self.mark_lost(&attachment, is_in_call, end)),
+            None => return Err(self.mark_lost(&attachment, is_in_call, describe(&error))),
         };
         attachment.close();
         if settings().explain {
@@ -216,7 +217,7 @@ impl Session {
             }
             Err(error) => {
                 let why = format_args!("{why}, and the tool cannot continue: {error}");
-                Err(self.mark_lost(&attachment, why))
+                Err(self.mark_lost(&attachment, is_in_call, why))
             }
         }
     }

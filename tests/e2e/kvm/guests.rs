@@ -27,6 +27,21 @@ fn cloud_init_installs_the_proxy_and_tools_run_without_unprivileged_namespaces()
     };
     poll("the proxy is installed over vsock", || is_connected("vsock"));
 
+    step("before the guest's services");
+    let boot = || web.sh("cat /proc/sys/kernel/random/boot_id");
+    let first_boot = boot();
+    web.spawn("systemctl reboot");
+    poll("the guest goes down", || !is_connected("vsock"));
+    poll("the proxy is back", || is_connected("vsock"));
+    web.wait_for_boot();
+    assert_ne!(boot(), first_boot);
+    let [proxy, services] = ["yagura-proxy", "sysinit.target"].map(|unit| {
+        let time =
+            web.sh(&format!("systemctl show --value -p ActiveEnterTimestampMonotonic {unit}"));
+        time.trim().parse::<u64>().unwrap()
+    });
+    assert!(0 < proxy && proxy < services, "{proxy} µs, {services} µs");
+
     step("over a serial port");
     host.yagura("vm forget web").ok();
     let port = "<channel type='unix'><target type='virtio' name='org.yagura.proxy'/></channel>";

@@ -8,6 +8,7 @@ mod guests;
 mod hotplug;
 mod how_tos;
 mod migration;
+mod monitors;
 mod operator_workflow;
 
 use std::time::Duration;
@@ -19,7 +20,7 @@ use crate::CLIENT;
 use crate::workload::{as_u64, write_pattern_disk};
 
 /// For what takes long on an emulated host, such as a migration or a reboot.
-const LONG_TIMEOUT: Duration = Duration::from_secs(900);
+pub const LONG_TIMEOUT: Duration = Duration::from_secs(900);
 
 /// virt-install would give it two vCPUs, which take five times as long to boot on a host that has one.
 const SMALL: &str = "--memory 512 --vcpus 1";
