@@ -1,6 +1,7 @@
 //! The guest's half of `yagura bpf`: one small supervisor, and one worker for each host process.
 
 mod announce;
+mod calibration;
 mod clock;
 mod cpus;
 mod execute;

@@ -10,6 +10,7 @@ use yagura_wire::session::request::Op;
 use yagura_wire::session::{Facts, Request, Response, Shape};
 use yagura_wire::tables::paths;
 
+use crate::calibration::CalibrationThread;
 use crate::execute::{self, answer};
 use crate::mapping::Mappings;
 use crate::namespaces::Namespaces;
@@ -29,6 +30,7 @@ pub struct Session<'a> {
     mappings: Mutex<Mappings>,
     namespaces: Namespaces,
     stubs: OnceLock<Result<Stubs, Errno>>,
+    calibration: OnceLock<Result<CalibrationThread, Errno>>,
     has_shared_pages: AtomicBool,
 }
 
@@ -36,8 +38,19 @@ impl<'a> Session<'a> {
     pub fn new(id: u64, options: &'a Options, events: Arc<Stream>) -> Self {
         let events = Arc::new(Events::new(events));
         let (files, rings) = (Watcher::new(events.clone()), Watcher::new(events.clone()));
-        let (mappings, namespaces, stubs, has_shared_pages) = Default::default();
-        Self { id, events, options, files, rings, mappings, namespaces, stubs, has_shared_pages }
+        let (mappings, namespaces, stubs, calibration, has_shared_pages) = Default::default();
+        Self {
+            id,
+            events,
+            options,
+            files,
+            rings,
+            mappings,
+            namespaces,
+            stubs,
+            calibration,
+            has_shared_pages,
+        }
     }
 
     /// Whether the host has ever been given frames.
@@ -96,6 +109,12 @@ impl<'a> Session<'a> {
             Op::Mount(kind) => return mounts::mount(&kind, self.options),
             Op::OpenStubs(_) => self.stubs().map(|stubs| stubs.fd().into()),
             Op::CallStub(call) => self.stubs().and_then(|stubs| stubs.call(call)).map(|()| 0),
+            Op::Calibrate(creates_socket) => {
+                match self.calibration.get_or_init(CalibrationThread::new) {
+                    Ok(thread) => thread.run(creates_socket),
+                    Err(errno) => Err(*errno),
+                }
+            }
             Op::EnterNamespace(request) => self.namespaces.enter(request),
         })
     }

@@ -146,6 +146,13 @@ fn tool_sees_the_guests_time_mounts_and_namespaces() {
     assert_eq!(vm.bpf(Mode::Mapped, &client("mounts")).ok(), "mounted\n");
     assert_contains(vm.sh("cat /proc/mounts").ok(), "securityfs /sys/kernel/security");
 
+    let falco = lab.scratch().join("falco");
+    fs::copy(&CLIENT.program, &falco).unwrap();
+    assert_eq!(
+        vm.bpf(Mode::Mapped, &format!("{} calibration", falco.display())).ok(),
+        "1 socket\n"
+    );
+
     for year in ["2001", "2037"] {
         vm.sh(&format!("date -s {year}-02-03")).ok();
         for program in [&CLIENT.program, &CLIENT.static_program] {

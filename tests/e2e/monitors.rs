@@ -128,8 +128,8 @@ fn observe_from_host(monitor: &Monitor, vm: &Guest, program: &Path, config: &Pat
         vec![logged(vm.yagura(&format!("bpf web --syslog -- {} {arguments}", program.display())))];
     if let Some(reader) = monitor.reader {
         let reader = format!("bpf web -- {}", program.with_file_name(reader).display());
-        let version = reader.replace("getevents", "status");
-        eventually("the monitor answers", || vm.yagura(&version).start().finish().0.success());
+        let status = reader.replace("getevents", "status");
+        eventually("the monitor answers", || vm.yagura(&status).ok().contains("running"));
         tools.push(logged(vm.yagura(&reader)));
     }
     let events =
@@ -158,7 +158,7 @@ fn observe_in_guest(monitor: &Monitor, vm: &Guest, config: &Path) -> Vec<String>
 fn installed_monitors_report_the_same_events_as_inside_the_guest() {
     for (monitor, program) in installed() {
         let lab = new_lab();
-        let config = lab.scratch().join("config");
+        let config = lab.scratch().join("config.yaml"); // Falco insists on the extension.
         fs::write(&config, monitor.config).unwrap();
         let clean = lab.up("web", "--memory 1GiB");
         clean.sh("date -s 2030-02-03").ok();

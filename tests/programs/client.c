@@ -60,6 +60,7 @@ static const struct {
 	{ "interfaces", interfaces },
 	{ "mounts", mounts },
 	{ "deadlines", deadlines },
+	{ "calibration", calibration },
 	{ "tally", tally },
 	{ "syslog", print_syslog },
 	{ "read-file", read_file },

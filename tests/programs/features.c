@@ -8,9 +8,12 @@
 #include <semaphore.h>
 #include <sys/file.h>
 #include <sys/mount.h>
+#include <sys/socket.h>
 #include <sys/stat.h>
 #include <sys/timerfd.h>
 #include <sys/wait.h>
+
+#include <linux/perf_event.h>
 
 // Any file that is the guest's, whoever asks.
 #define GUEST_FILE "/proc/1/root/bin/busybox"
@@ -191,4 +194,20 @@ int deadlines(char **args)
 	}
 	printf("%d\n", 1900 + gmtime(&now)->tm_year);
 	return 0;
+}
+
+// calibration: expects the kernel to see this thread create a socket, as Falco does.
+int calibration(char **args)
+{
+	struct perf_event_attr attr = { .type = PERF_TYPE_TRACEPOINT, .size = sizeof(attr) };
+	FILE *id = fopen("/sys/kernel/tracing/events/syscalls/sys_enter_socket/id", "r");
+	int ring = create(BPF_MAP_TYPE_RINGBUF, "ring", 0, 0, 4096);
+	__u64 count;
+
+	CHECK(id && fscanf(id, "%llu", &attr.config) == 1 && mmap(NULL, 3 * 4096, PROT_READ, MAP_SHARED, ring, 4096) != MAP_FAILED);
+	int counter = syscall(SYS_perf_event_open, &attr, (int)syscall(SYS_gettid), -1, -1, 0);
+
+	CHECK(!close(socket(AF_INET, SOCK_DGRAM, 0)) && read(counter, &count, sizeof(count)) == sizeof(count));
+	printf("%llu socket\n", count);
+	return syscall(SYS_gettid) != getpid();
 }

@@ -6,8 +6,8 @@ use rustix::io::Errno;
 use yagura_wire::tables::syscalls::{self, Arg};
 
 use crate::calls::{
-    bpf, descriptors, files, mapping, mounts, namespaces, paths, perf, privilege, signals, sockets,
-    tickets, waits,
+    bpf, calibration, descriptors, files, mapping, mounts, namespaces, paths, perf, privilege,
+    signals, sockets, tickets, waits,
 };
 use crate::owners::is_guest;
 use crate::reentrancy::run_as_shim;
@@ -70,6 +70,7 @@ const OTHERS: &[i64] = &[
     libc::SYS_exit_group,
     libc::SYS_fchdir,
     libc::SYS_getcwd,
+    libc::SYS_gettid,
     libc::SYS_ioctl,
     libc::SYS_kill,
     libc::SYS_pidfd_open,
@@ -203,6 +204,7 @@ fn route(number: i64, args: &Args) -> Option<Result<i64>> {
             mapping::flush();
             None
         }
+        libc::SYS_gettid => calibration::thread_id(),
         libc::SYS_setns => is_guest(args[0] as i32).then(|| namespaces::enter(args)),
         libc::SYS_epoll_ctl => waits::before_add(args[2] as i32),
         _ if WAITS.contains(&number) => waits::before_wait(),

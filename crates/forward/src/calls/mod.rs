@@ -9,10 +9,11 @@
 //! 3. `files`
 //! 4. `cached_files`, `paths`, `signals`
 //! 5. `guest_files`
-//! 6. `descriptors`, `namespaces`, `privilege`, `process_list`, `read_ahead`, `waits`
+//! 6. `calibration`, `descriptors`, `namespaces`, `privilege`, `process_list`, `read_ahead`, `waits`
 
 pub mod bpf;
 pub mod cached_files;
+pub mod calibration;
 pub mod descriptors;
 pub mod files;
 pub mod guest_files;

@@ -5,7 +5,9 @@ use yagura_wire::session::{Flow, Kind, Object};
 use yagura_wire::tables::{sockets, u32_at, u64_at};
 
 use super::guest_files::MAX_IO_BYTES;
-use super::{descriptors, files, forward, forward_open, namespaces, waits, with_description};
+use super::{
+    calibration, descriptors, files, forward, forward_open, namespaces, waits, with_description,
+};
 use crate::marshal::{Marshal, Slot};
 use crate::owners::is_guest;
 use crate::report::fail;
@@ -19,6 +21,7 @@ const MAX_OPTION_BYTES: u32 = 4096;
 
 pub fn route(number: i64, args: &Args) -> Option<Result<i64>> {
     if number == libc::SYS_socket {
+        calibration::before_socket(args);
         return sockets::is_guest_socket(args[0] as i32, args[2] as i32).then(|| open(args));
     }
     let option = (args[1] as i32, args[2] as i32);

@@ -13,6 +13,8 @@ pub struct KnownTool {
     pub client_arguments: &'static [&'static str],
     /// Whether a client finds the instance by listing /proc.
     pub finds_instance_in_proc: bool,
+    /// Whether it starts by creating a socket, and looking for the event with its own thread ID.
+    pub calibrates_with_socket: bool,
     /// Parts of its installation that only root may be able to read. Each instance gets a copy.
     pub installation: &'static [&'static str],
     /// Where an instance keeps its state. Each gets empty directories of its own.
@@ -21,24 +23,33 @@ pub struct KnownTool {
     pub logs: &'static [&'static str],
 }
 
+const ORDINARY: KnownTool = KnownTool {
+    program: "",
+    client_programs: &[],
+    client_arguments: &[],
+    finds_instance_in_proc: false,
+    calibrates_with_socket: false,
+    installation: &[],
+    state: &[],
+    logs: &[],
+};
+
 pub const KNOWN_TOOLS: &[KnownTool] = &[
+    KnownTool { program: "falco", calibrates_with_socket: true, ..ORDINARY },
     KnownTool {
         program: "sysmon",
-        client_programs: &[],
         client_arguments: &["-c", "-u"],
         finds_instance_in_proc: true,
         installation: &["/opt/sysinternalsEBPF"],
         state: &["/opt/sysmon"],
-        logs: &[],
+        ..ORDINARY
     },
     KnownTool {
         program: "tetragon",
         client_programs: &["tetra"],
-        client_arguments: &[],
-        finds_instance_in_proc: false,
-        installation: &[],
         state: &["/run/tetragon"],
         logs: &["/var/log/tetragon"],
+        ..ORDINARY
     },
 ];
 
