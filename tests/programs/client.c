@@ -61,6 +61,7 @@ static const struct {
 	{ "mounts", mounts },
 	{ "deadlines", deadlines },
 	{ "calibration", calibration },
+	{ "round-trips", round_trips },
 	{ "tally", tally },
 	{ "syslog", print_syslog },
 	{ "read-file", read_file },

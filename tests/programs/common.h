@@ -53,7 +53,7 @@ int calls(char **args), drain(char **args), sleepy(char **args), echo(char **arg
 int each(char **args), events(char **args), strain(char **args);
 int toil(char **args), reread(char **args), nest(char **args), retitle(char **args);
 int threads(char **args), offsets(char **args), own_probes(char **args), arena(char **args);
-int calibration(char **args), interfaces(char **args), mounts(char **args), deadlines(char **args);
+int round_trips(char **args), calibration(char **args), interfaces(char **args), mounts(char **args), deadlines(char **args);
 int print_syslog(char **args), tally(char **args), read_file(char **args), trickle(char **args), sysmon(char **args);
 // Describes programs and UDP packets. It takes the packet filter from `object`, unless that is NULL.
 int monitor(const char *object, void (*on_start)(void));

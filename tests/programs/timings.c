@@ -302,18 +302,36 @@ int read_file(char **args)
 	return report(seconds(CLOCK_MONOTONIC) - start);
 }
 
+static int connect_to_echo(const char *path)
+{
+	struct sockaddr_un to = { AF_UNIX };
+	int fd = socket(AF_UNIX, SOCK_STREAM, 0);
+	char line[64];
+
+	strncpy(to.sun_path, path, sizeof(to.sun_path) - 1);
+	CHECK(!connect(fd, (void *)&to, sizeof(to)) && dprintf(fd, "CONNECT %d\n", ECHO_PORT) && read(fd, line, sizeof(line)) > 0);
+	return fd;
+}
+
+// round-trips SOCKET: seconds for a byte's way to `echo` and back, in a burst.
+int round_trips(char **args)
+{
+	int fd = connect_to_echo(args[0]), count = 3000;
+	double start = seconds(CLOCK_MONOTONIC);
+	char byte = 0;
+
+	for (int i = 0; i < count; i++)
+		CHECK(write(fd, &byte, 1) == 1 && read(fd, &byte, 1) == 1);
+	return report((seconds(CLOCK_MONOTONIC) - start) / count);
+}
+
 // sleepy [SOCKET]: the median seconds of a lookup after a pause, or of a byte's way to `echo` and back.
 int sleepy(char **args)
 {
-	struct sockaddr_un to = { AF_UNIX };
-	int fd = args[0] ? socket(AF_UNIX, SOCK_STREAM, 0) : create(BPF_MAP_TYPE_ARRAY, "sleepy", 4, 8, 1);
+	int fd = args[0] ? connect_to_echo(args[0]) : create(BPF_MAP_TYPE_ARRAY, "sleepy", 4, 8, 1);
 	double times[501];
-	char line[64];
+	char line[1] = { 0 };
 
-	if (args[0]) {
-		strncpy(to.sun_path, args[0], sizeof(to.sun_path) - 1);
-		CHECK(!connect(fd, (void *)&to, sizeof(to)) && dprintf(fd, "CONNECT %d\n", ECHO_PORT) && read(fd, line, sizeof(line)) > 0);
-	}
 	for (int i = 0; i < 501; i++) {
 		usleep(2000);
 		times[i] = -seconds(CLOCK_MONOTONIC);

@@ -47,7 +47,7 @@ pub async fn adopt(mut client: Client, args: Args, format: Format) -> Result<()>
         match unshared {
             None => format!("{name} {state}"),
             Some(why) => format!(
-                "{name} {state}; {why}, so eBPF tools run as with --copy (see `yagura doctor {name}`)"
+                "{name} {state}; {why}, so the daemon copies eBPF buffers for tools (see `yagura doctor {name}`)"
             ),
         }
     };

@@ -46,7 +46,7 @@ papers! {
         Monitor: "figure 8", "A tool's start-up, and each event",
             "The tool is a monitor of our own that uses the kernel as Sysmon does, with a 64 MiB perf buffer.";
     } [
-        ("Sysmon itself", "It is in no Debian suite. Our monitor loads fewer and smaller programs, so the buffer weighs more in its start-up."),
+        ("Sysmon itself, unless it is installed", "It is in no Debian suite. Our monitor loads fewer and smaller programs, so the buffer weighs more in its start-up."),
     ];
 
     "SEmigrate", "複数ホストにまたがる VM のメモリデータ保護の最適化手法" {

@@ -1,7 +1,9 @@
 //! `yagura bpf`, against the same program run inside the guest.
 
 mod calls;
+mod domains;
 mod host;
+mod sysmon;
 
 use std::process::Command;
 use std::thread::sleep;
@@ -30,7 +32,10 @@ pub fn run(args: &Args, results: &mut Results) {
     let vm = lab.up("bench", &format!("{common} --link vhost-user --with opensnoop"));
     results.set_accel_from(&vm);
     let bench = Bench { lab: &lab, vm, client, rounds: args.pick(9, 2) };
+    bench.vm.sh("head -c 2000000 /dev/urandom >/bin/hashed").ok();
     bench.against_the_guest(results);
+    bench.guest_cpu_for_events("shared", &bench.vm, &|script| bench.vm.sh(script).ok(), results);
+    bench.sysmon(&format!("{common} --link vhost-user"), results);
 
     let tcp = lab.up("tcp", &format!("{common} --link tcp"));
     bench.each_call(&tcp, results);
@@ -39,7 +44,9 @@ pub fn run(args: &Args, results: &mut Results) {
     lab.yagura("vm stop tcp --force").ok();
 
     bench.against_the_host(results);
+    bench.shared_core(results);
     bench.idle(Duration::from_secs(args.pick(10, 2)), results);
+    bench.private_ram(&args.kernel, results);
 }
 
 impl Bench<'_> {
@@ -53,6 +60,8 @@ impl Bench<'_> {
             (Lookups, "read a ring's record", mapped, "drain", 4e6, NANOS, RatioAtMost(0.5), Some(("5.3", 1.0 / 1.8))),
             (Monitor, "start-up of a monitor", mapped, "sentry time", 1.0, MILLIS, RatioAtMost(0.4), Some(("5.4", 0.46))),
             (Monitor, "an event from a perf buffer", mapped, "events 100000", 1e5, NANOS, none, Some(("5.4", 0.87))),
+            (Monitor, "read kallsyms in 1 KiB reads", mapped, "read-file /proc/kallsyms 1024", 1.0, MILLIS, RatioAtMost(1.2), None),
+            (Monitor, "hash 2 MB in 4 KiB reads", mapped, "read-file /bin/hashed 4096", 1.0, MILLIS, RatioAtMost(1.2), None),
             (Calls, "map 64 MiB ring", mapped, "mapping ring", 1.0, MILLIS, RatioAtMost(1.5), None),
             (Calls, "map 64 MiB perf", mapped, "mapping perf", 1.0, MILLIS, RatioAtMost(1.5), Some(("5.2", 5.1))),
             (Calls, "map and touch 64 MiB ring", mapped, "mapping ring touch", 1.0, MILLIS, none, None),
