@@ -100,7 +100,13 @@ fn check(call: &Syscall, options: &Options) -> Result<(), Response> {
 fn execute(call: &Syscall) -> Result<Response, Errno> {
     let mut args = [0; 6];
     args[..call.args.len()].copy_from_slice(&call.args);
-    let mut memory = call.blocks.iter().map(allocate).collect::<Result<Vec<_>, _>>()?;
+    let mut memory = match &call.blocks[..] {
+        // A read ahead is long, and clearing its buffer would take as long as filling it.
+        [block] if i64::from(call.number) == libc::SYS_read && block.flow() == Flow::Counted => {
+            vec![reserve(block.len as usize)?]
+        }
+        blocks => blocks.iter().map(allocate).collect::<Result<Vec<_>, _>>()?,
+    };
     let addresses: Vec<u64> = (call.blocks.iter().zip(&mut memory))
         .map(|(block, bytes)| match block.flow() {
             Flow::Fault => BAD_POINTER,
@@ -128,6 +134,14 @@ fn execute(call: &Syscall) -> Result<Response, Errno> {
         }
     }
 
+    if let (libc::SYS_read, [block], [bytes], 0..) =
+        (number, &call.blocks[..], &mut memory[..], result)
+        && bytes.len() < block.len as usize
+    {
+        // SAFETY: the kernel has filled that much of the capacity.
+        unsafe { bytes.set_len((result as usize).min(block.len as usize)) };
+    }
+
     // Our addresses mean nothing to the tool. The kernel may have cleared a pointer, though.
     for (block, &address) in call.blocks.iter().zip(&addresses) {
         if let Some(parent) = block.parent {
@@ -150,10 +164,15 @@ fn execute(call: &Syscall) -> Result<Response, Errno> {
     Ok(response)
 }
 
+fn reserve(len: usize) -> Result<Vec<u8>, Errno> {
+    let mut bytes = Vec::new();
+    bytes.try_reserve_exact(len).map(|()| bytes).map_err(|_| Errno::NOMEM)
+}
+
 fn allocate(block: &Block) -> Result<Vec<u8>, Errno> {
     let len = block.len as usize;
     // A verifier log may be far larger than what is written to it, so its pages stay untouched.
-    Vec::<u8>::new().try_reserve_exact(len).map_err(|_| Errno::NOMEM)?;
+    reserve(len)?;
     let mut bytes = vec![0; len];
     bytes.get_mut(..block.data.len()).ok_or(Errno::INVAL)?.copy_from_slice(&block.data);
     if let (Flow::Text, Some(first)) = (block.flow(), bytes.first_mut()) {

@@ -26,7 +26,7 @@ struct Lane<'a> {
     /// The last response is the start of `scratch` if this is not zero, and otherwise `last_frame`.
     element_reply_len: usize,
     scratch: [u8; 4 + element::MAX_DATA],
-    last_frame: Vec<u8>,
+    last_frame: [Vec<u8>; 2],
 }
 
 /// Serves each of `streams` until it ends.
@@ -38,7 +38,7 @@ pub fn run(session: &Session, number: u8, streams: &mpsc::Receiver<Arc<Stream>>)
         executed: 0,
         element_reply_len: 0,
         scratch: [0; _],
-        last_frame: Vec::new(),
+        last_frame: Default::default(),
     };
     for stream in streams {
         if let (Ok(spin), Some(pages)) = (lane.serve(&mut &*stream, |_| Ok(())), &lane.queue) {
@@ -84,11 +84,15 @@ impl Lane<'_> {
                 Some(Op::Repeat(_)) if self.element_reply_len > 0 => {
                     pipe.write_all(&self.scratch[..self.element_reply_len])
                 }
-                Some(Op::Repeat(_)) => pipe.write_all(&self.last_frame),
+                Some(Op::Repeat(_)) => {
+                    self.last_frame.iter().try_for_each(|part| pipe.write_all(part))
+                }
                 _ => {
-                    self.last_frame = frame::encode(&self.session.respond(request));
+                    // Freed first, so that the new response can have the same pages.
+                    self.last_frame = Default::default();
+                    self.last_frame = self.session.respond(request).into_frame();
                     (self.executed, self.element_reply_len) = (self.executed + 1, 0);
-                    pipe.write_all(&self.last_frame)
+                    self.last_frame.iter().try_for_each(|part| pipe.write_all(part))
                 }
             }?;
         }

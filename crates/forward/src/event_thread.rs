@@ -162,8 +162,9 @@ impl<'a> EventThread<'a> {
         if !session.has_copies.load(Relaxed) && !has_wake_request {
             return Ok(true);
         }
-        let scope = match started - self.last_full_sync < MAX_REFRESH_INTERVAL {
-            true => Scope::Urgent { polls_rings: session.polls_rings.load(Relaxed) },
+        let polls_rings = session.polls_rings.load(Relaxed);
+        let scope = match polls_rings || started - self.last_full_sync < MAX_REFRESH_INTERVAL {
+            true => Scope::Urgent { polls_rings },
             false => Scope::All,
         };
         // Blocking on the copies would keep this thread from noticing a revocation.

@@ -297,14 +297,14 @@ impl Table {
         self.descriptions.iter().filter(|(_, it)| it.watched).map(|(&token, _)| token).collect()
     }
 
+    /// A ring that is not mapped cannot be read, so its wake-ups can wait.
     fn watched_rings(&mut self) -> impl Iterator<Item = &mut Description> {
-        self.descriptions.values_mut().filter(|it| it.watched && it.is_ring())
+        self.descriptions.values_mut().filter(|it| it.watched && it.has_records().is_some())
     }
 
-    /// Whether there are rings, and all are mapped and too large to overflow between two polls.
+    /// Whether there are rings, and all are too large to overflow between two polls.
     pub fn can_poll_rings(&mut self) -> bool {
-        let can_poll =
-            |ring: &mut Description| ring.has_records().is_some() && ring.ring_bytes >= 64 << 10;
+        let can_poll = |ring: &mut Description| ring.ring_bytes >= 64 << 10;
         self.watched_rings().map(can_poll).reduce(|all, one| all && one) == Some(true)
     }
 

@@ -116,7 +116,9 @@ impl<F: AsFd> Doorbell for HostDoorbell<F> {
         if self.stream.time_left(started).is_err() {
             return false;
         }
-        // A yield can last for other threads' whole time slices, and then counts as a failure.
+        // If others use this core for long meanwhile, sleeping would have served them better.
+        const MAX_TIME_AWAY: Duration = Duration::from_micros(50);
+        let mut is_core_shared = false;
         while waited < self.polling_time {
             if waited >= busy_time {
                 rustix::thread::sched_yield();
@@ -127,12 +129,13 @@ impl<F: AsFd> Doorbell for HostDoorbell<F> {
             if is_ready && waited < busy_time {
                 break;
             }
-            waited = started.elapsed();
+            let before = std::mem::replace(&mut waited, started.elapsed());
+            is_core_shared |= waited - before > MAX_TIME_AWAY;
             if is_ready {
                 break;
             }
         }
-        self.backoff.record(waited < self.polling_time);
+        self.backoff.record(waited < self.polling_time && !is_core_shared);
         waited < self.polling_time
     }
 

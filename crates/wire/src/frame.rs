@@ -85,6 +85,27 @@ fn body(mut stream: impl Read, header: [u8; HEADER], limit: usize) -> Result<Vec
 }
 
 impl Response {
+    /// The frame in two parts, so that the data of a long last patch is not copied.
+    pub fn into_frame(mut self) -> [Vec<u8>; 2] {
+        const DATA_OF_PATCH: u32 = 3;
+        const PATCHES: u32 = 3;
+        let Some(mut patch) = self.patches.pop_if(|patch| patch.data.len() >= 4096) else {
+            return [encode(&self), Vec::new()];
+        };
+        let data = std::mem::take(&mut patch.data);
+        let append_field_start = |bytes: &mut Vec<u8>, tag, len: usize| {
+            prost::encoding::encode_key(tag, prost::encoding::WireType::LengthDelimited, bytes);
+            prost::encoding::encode_varint(len as u64, bytes);
+        };
+        let (mut start, mut patch) = (encode(&self), patch.encode_to_vec());
+        append_field_start(&mut patch, DATA_OF_PATCH, data.len());
+        append_field_start(&mut start, PATCHES, patch.len() + data.len());
+        start.extend(patch);
+        let len = (start.len() - HEADER + data.len()) as u32;
+        start[..HEADER].copy_from_slice(&len.to_le_bytes());
+        [start, data]
+    }
+
     /// Like [`read`], but counts the fields first, because an empty submessage takes two bytes
     /// on the wire and about a hundred once decoded.
     pub fn read_untrusted(mut stream: impl Read, limit: usize) -> Result<Self, FrameError> {
@@ -122,6 +143,17 @@ fn count_fields(mut bytes: &[u8], nested: Option<u64>, budget: &mut u32) -> Opti
 mod tests {
     use super::*;
     use crate::session::{Changes, Ready, Span};
+
+    #[test]
+    fn a_frame_in_two_parts_is_the_same_response() {
+        for len in [1, 70_000] {
+            let patch = |block| crate::session::Patch { block, offset: 9, data: vec![7; len] };
+            let patches = vec![patch(0), patch(1)];
+            let response = Response { result: -3, more: true, patches, ..Response::default() };
+            let bytes = response.clone().into_frame().concat();
+            assert_eq!(Response::read_untrusted(&bytes[..], MAX_FRAME).unwrap(), response);
+        }
+    }
 
     #[test]
     fn frames_are_read_one_at_a_time() {

@@ -13,8 +13,10 @@ use crate::session::Session;
 use crate::table::ReadAhead;
 use crate::{Args, Result, check_errno, lock, memory};
 
-/// Each read from the guest is this many times as long as the last, up to [`MAX_BYTES`].
+/// Each read from the guest is this many times as long as the last, up to [`MAX_WINDOW`].
 const GROWTH: usize = 8;
+/// Small enough that the worker reuses its buffers, instead of faulting in new pages for each read.
+const MAX_WINDOW: usize = 96 << 10;
 const MAX_BYTES: usize = 1 << 20;
 
 fn state(session: &Session, fd: i32) -> Result<Option<Arc<Mutex<ReadAhead>>>> {
@@ -59,7 +61,7 @@ fn refill(session: &Session, state: &mut ReadAhead, fd: u64, needed: usize) -> R
     state.buffer = response.patches.pop().map(|patch| patch.data).unwrap_or_default();
     state.buffer.resize(count, 0);
     state.taken = 0;
-    state.window = if count == len { MAX_BYTES.min(GROWTH * len) } else { 0 };
+    state.window = if count == len { MAX_WINDOW.min(GROWTH * len) } else { 0 };
     Ok(())
 }
 

@@ -267,6 +267,16 @@ unsafe fn copy(from: *const u8, to: *mut u8, len: usize) {
             4..8 => ends(4),
             8..16 => ends(8),
             16..=32 => ends(16),
+            // libc would use `rep movsb`, which an emulator runs a byte at a time.
+            2048.. => {
+                let [from, to] = [from.cast_mut(), to].map(<*mut u8>::cast::<[u64; 8]>);
+                for index in 0..len / 64 {
+                    let words = from.add(index).read_unaligned();
+                    to.add(index).write_unaligned(words);
+                    std::sync::atomic::compiler_fence(Ordering::SeqCst);
+                }
+                to.byte_add(len - 64).write_unaligned(from.byte_add(len - 64).read_unaligned());
+            }
             _ => ptr::copy_nonoverlapping(from, to, len),
         }
     }

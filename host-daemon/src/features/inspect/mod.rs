@@ -4,7 +4,7 @@ use std::time::Instant;
 
 use yagura_api::{Log, LogLine, Memory, Process, Thread};
 use yagura_guest_ram::PAGE;
-use yagura_introspect::{GuestOs, PageClass, Result};
+use yagura_introspect::{GuestOs, PageClass, PageRun, Result};
 
 /// How many slices of RAM a picture has.
 const SLICES: usize = 512;
@@ -43,7 +43,7 @@ pub fn memory(os: &dyn GuestOs, deadline: Instant) -> Result<Memory> {
     let usage = os.page_usage()?;
     let per_slice = usage.page_count().div_ceil(SLICES as u64).max(1);
     let (mut slices, mut done) = (vec![[0; PageClass::ALL.len()]; SLICES], 0);
-    usage.classify(deadline, &mut |run| {
+    let mut count = |run: PageRun| {
         let end = done + run.pages;
         // Memory may have been hot-plugged since it was counted.
         slices.resize(slices.len().max(end.div_ceil(per_slice) as usize), Default::default());
@@ -52,7 +52,8 @@ pub fn memory(os: &dyn GuestOs, deadline: Instant) -> Result<Memory> {
             slices[(done / per_slice) as usize][run.class as usize] += part;
             done += part;
         }
-    })?;
+    };
+    yagura_guest_ram::with_read_cache(|| usage.classify(deadline, &mut count))?;
     slices.truncate(done.div_ceil(per_slice) as usize);
     let [
         free_bytes,
