@@ -43,14 +43,14 @@ fn calls_are_intercepted_in_a_static_go_program() {
     let lab = new_lab();
     let gopher = build_go_client(lab.scratch());
     let vm = lab.up("web", &format!("--with {gopher}"));
-    vm.sh("cp /bin/busybox /tmp/renice").ok();
+    vm.sh("cp /bin/busybox /tmp/renice; date -s 2001-02-03").ok();
     let runs = Mode::BOTH.map(|mode| vm.bpf(mode, &gopher));
     for mut command in runs.into_iter().chain([vm.sh("gopher")]) {
         let mut tool = command.start();
         tool.expect("ready");
         // renice stays alive, since it blocks writing its error message to a full pipe.
         vm.sh("mkfifo /tmp/$$; (exec 3<>/tmp/$$; head -c 65536 /dev/zero >&3; exec /tmp/renice -n 1 -p 99999 2>&3) >/dev/null &").ok();
-        assert_eq!(tool.succeeds(), "ready with 1 loaded, on web\ncalled by renice\n");
+        assert_eq!(tool.succeeds(), "ready with 1 loaded, on web\nin 2001\ncalled by renice\n");
         yagura_testkit::eventually("its program is gone", || {
             vm.bpf(Mode::Mapped, "bpftool prog").ok().is_empty()
         });

@@ -55,6 +55,17 @@ fn lab_shell_needs_no_proxy_and_the_lab_is_removed_when_its_owner_exits() {
 }
 
 #[test]
+fn program_finds_a_library_that_the_host_has_outside_the_usual_places() {
+    let lab = new_lab();
+    let build = "echo 'int answer(void) { return 42; }' | clang -shared -xc - -o libanswer.so
+        echo 'int answer(void); int main(void) { return answer() != 42; }' | clang -xc - -L. -lanswer -o ask";
+    lab.command("sh").args(["-ec", build]).current_dir(lab.scratch()).ok();
+    let options = format!("--memory 128M --with {}/ask", lab.scratch().display());
+    lab.up_command("web", &options).env("LD_LIBRARY_PATH", lab.scratch()).ok();
+    lab.guest("web").sh("ask").ok();
+}
+
+#[test]
 fn failed_or_interrupted_boot_is_cleaned_up() {
     let lab = new_lab();
     for (options, why) in [

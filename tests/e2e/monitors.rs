@@ -69,7 +69,7 @@ pub fn installed() -> Vec<(&'static Monitor, PathBuf)> {
     let Some(programs) = std::env::var_os("YAGURA_TEST_MONITORS") else {
         // Past libtest's capture of the output.
         let warning = "NOT RUN: set YAGURA_TEST_MONITORS to an installed sysmon, tetragon or falco";
-        writeln!(std::io::stderr(), "\n{warning}").unwrap();
+        std::io::stderr().write_all(format!("\n{warning}\n").as_bytes()).unwrap();
         return Vec::new();
     };
     let with_monitor = |program: PathBuf| {

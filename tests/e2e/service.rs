@@ -284,4 +284,6 @@ fn packaged_config_is_valid_and_the_command_reference_is_current() {
         check().fails(),
         "[[tool]] \"x\": invalid options: unexpected argument '--coppy'",
     );
+    fs::write(&file, "[[tool]]\nname = 'x'\ncommand = ['no-such-snoop']").unwrap();
+    assert_contains(check().fails(), "no-such-snoop");
 }

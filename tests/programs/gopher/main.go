@@ -65,5 +65,6 @@ func main() {
 	reader := must(ringbuf.NewReader(ring))
 	fmt.Printf("ready with %d loaded, on %s", copies, must(exec.Command("uname", "-n").Output()))
 	pid := binary.LittleEndian.Uint32(must(reader.Read()).RawSample[4:])
+	fmt.Println("in", time.Now().Year())
 	fmt.Printf("called by %s", must(os.ReadFile(fmt.Sprintf("/proc/%d/comm", pid))))
 }
