@@ -86,7 +86,7 @@ fn tool_keeps_its_stdio_exit_status_and_signals_with_and_without_the_sandbox() {
         "bpftool map create {}/m type hash key 4 value 4 entries 1 name m",
         lab.scratch().display()
     );
-    assert_contains(vm.bpf(Mode::Mapped, &pin).fails(), "a tool cannot mount");
+    assert_contains(vm.bpf(Mode::Mapped, &pin).fails(), "a tool can mount only");
 }
 
 #[test]
