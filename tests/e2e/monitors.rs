@@ -6,12 +6,11 @@
 use std::fs::{self, File};
 use std::io::Write;
 use std::path::{Path, PathBuf};
-use std::process::Command;
 
 use regex::Regex;
-use yagura_testkit::{Guest, Run, eventually, eventually_within};
+use yagura_testkit::{Guest, Lab, Run, eventually_within};
 
-use crate::{CLIENT, new_lab};
+use crate::{CLIENT, YAGURA, new_lab};
 
 const PROGRAMS_RUN: usize = 200;
 
@@ -22,7 +21,7 @@ pub struct Monitor {
     pub config: &'static str,
     /// What follows its name, where CONFIG is the path of `config`.
     pub arguments: &'static str,
-    /// A program beside it, with arguments, which prints its events if it does not log them.
+    /// A program beside it, with arguments, which prints the events of a running instance.
     reader: Option<&'static str>,
     /// Matches each part of an event that must be the same on both sides.
     fields: &'static str,
@@ -117,26 +116,23 @@ impl Monitor {
     }
 }
 
-fn observe_from_host(monitor: &Monitor, vm: &Guest, program: &Path, config: &Path) -> Vec<String> {
+fn observe_from_host(monitor: &Monitor, lab: &Lab, program: &Path, config: &Path) -> Vec<String> {
+    let vm = lab.guest("web");
     let log = config.with_extension("log");
-    let logged = |mut command: Command| {
-        let file = File::options().create(true).append(true).open(&log).unwrap();
-        command.stdout(file).spawn().unwrap()
-    };
     let arguments = monitor.arguments.replace("CONFIG", config.to_str().unwrap());
-    let mut tools =
-        vec![logged(vm.yagura(&format!("bpf web --syslog -- {} {arguments}", program.display())))];
-    if let Some(reader) = monitor.reader {
-        let reader = format!("bpf web -- {}", program.with_file_name(reader).display());
-        let status = reader.replace("getevents", "status");
-        eventually("the monitor answers", || vm.yagura(&status).ok().contains("running"));
-        tools.push(logged(vm.yagura(&reader)));
-    }
+    let mut tool = vm.yagura(&format!("bpf web --syslog -- {} {arguments}", program.display()));
+    let mut tool = tool.stdout(File::create(&log).unwrap()).spawn().unwrap();
     let events =
         monitor.observe(|script| drop(vm.sh(script).ok()), || fs::read_to_string(&log).unwrap());
-    for tool in tools.iter_mut().rev() {
-        tool.kill().and_then(|()| tool.wait()).unwrap();
+    if let Some(reader) = monitor.reader {
+        let reader = format!("bpf web -- {}", program.with_file_name(reader).display());
+        let _execs = vm.sh("while sleep 0.2; do /bin/touch /tmp/read; done").start();
+        // Given a pipe as its input, tetra would read events from there.
+        let mut without_input = lab.command("sh");
+        without_input.args(["-c", &format!("exec {YAGURA} {reader} </dev/null")]);
+        without_input.start().expect("/tmp/read");
     }
+    tool.kill().and_then(|()| tool.wait()).unwrap();
     events
 }
 
@@ -162,7 +158,7 @@ fn installed_monitors_report_the_same_events_as_inside_the_guest() {
         fs::write(&config, monitor.config).unwrap();
         let clean = lab.up("web", "--memory 1GiB");
         clean.sh("date -s 2030-02-03").ok();
-        let from_host = observe_from_host(monitor, &clean, &program, &config);
+        let from_host = observe_from_host(monitor, &lab, &program, &config);
         drop(clean);
         lab.yagura("vm stop web --force").ok();
 

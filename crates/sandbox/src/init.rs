@@ -21,7 +21,7 @@ use yagura_wire::tables::tools::STATE_PARENTS;
 use crate::instance::Client;
 use crate::{
     BROKER, Error, FORWARDED_SIGNALS, SHIM, Sandbox, SetupContext, Sockets, mounts,
-    namespace_error, network, private_dirs, syslog,
+    namespace_error, network, private_dirs, private_logs, syslog,
 };
 
 /// Writes to `report` a zero byte when the sandbox is ready, and then a zero byte and the tool's
@@ -37,9 +37,9 @@ pub fn run(
     let outcome = prepare(sandbox, ids, sockets).and_then(|logs| {
         // This also fails if the launcher died before the parent-death signal was set.
         report.write_all(&[0]).context("report readiness to the launcher")?;
-        let status = supervise(command, mask, &sockets.clients[1], sandbox.early_status.as_ref());
-        private_dirs::warn_of_discarded(&logs);
-        status
+        private_logs::print_during(&logs, || {
+            supervise(command, mask, &sockets.clients[1], sandbox.early_status.as_ref())
+        })
     });
     let _ = match outcome {
         Ok(status) => report.write_all(&[&[0], &status.to_le_bytes()[..]].concat()),

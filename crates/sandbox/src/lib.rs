@@ -18,6 +18,7 @@ mod instance;
 mod mounts;
 mod network;
 mod private_dirs;
+mod private_logs;
 mod syslog;
 
 use std::io::{self, PipeWriter, Read};

@@ -145,17 +145,3 @@ fn cover(dir: &Path) -> io::Result<()> {
     }
     Ok(())
 }
-
-/// Tells the user of output that is about to be discarded with the sandbox.
-pub fn warn_of_discarded(logs: &[PathBuf]) {
-    let has_output = |dir: &&PathBuf| {
-        let mut entries = fs::read_dir(dir).into_iter().flatten().flatten();
-        entries.any(|entry| entry.metadata().is_ok_and(|file| file.len() > 0))
-    };
-    for dir in logs.iter().filter(has_output).map(|dir| dir.display()) {
-        eprintln!(
-            "yagura: the tool's private {dir} was discarded. To keep its logs, make it write them to \
-             /dev/stdout, or to a directory that its user may write to."
-        );
-    }
-}
