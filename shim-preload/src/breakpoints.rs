@@ -8,7 +8,6 @@
 //! passes the place while another one steps over it is not reported.
 
 use std::ffi::c_void;
-use std::fs::File;
 use std::os::unix::fs::FileExt;
 use std::sync::{Mutex, MutexGuard, OnceLock, PoisonError};
 
@@ -20,7 +19,7 @@ use yagura_forward::{own_program, run_as_shim};
 
 use crate::signals::{self, Action};
 use crate::stacks::run_on_shim_stack;
-use crate::trap;
+use crate::{own_memory, trap};
 
 const INT3: u8 = 0xcc;
 const TRAP_FLAG: i64 = 0x100;
@@ -57,10 +56,6 @@ fn state() -> MutexGuard<'static, State> {
 
 pub fn init() {
     let _ = own_probes::SET_BREAKPOINT.set(|probe, stub| _ = set(probe, stub));
-}
-
-fn own_memory() -> Option<File> {
-    File::options().read(true).write(true).open("/proc/self/mem").ok()
 }
 
 fn write_code(address: u64, byte: u8) -> Option<()> {

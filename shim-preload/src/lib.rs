@@ -102,6 +102,11 @@ unsafe extern "C" fn on_load(_: i32, arguments: *mut *mut c_char) {
     }
 }
 
+/// Writing to this file changes even the pages that are mapped read-only.
+fn own_memory() -> Option<std::fs::File> {
+    std::fs::File::options().read(true).write(true).open("/proc/self/mem").ok()
+}
+
 /// Installs the hooks. Returns the static program to run in place of this one, if any.
 fn hook() -> Result<Option<load::Program>, Error> {
     let libc = Image::libc().ok_or(Error::NoLibc)?;

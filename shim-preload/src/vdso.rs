@@ -16,7 +16,7 @@ impl Vdso {
     pub fn open() -> Option<Self> {
         // SAFETY: it takes no pointer.
         let start = unsafe { libc::getauxval(libc::AT_SYSINFO_EHDR) };
-        let memory = File::options().read(true).write(true).open("/proc/self/mem").ok()?;
+        let memory = crate::own_memory()?;
         let mut header = [0; goblin::elf64::header::SIZEOF_EHDR];
         memory.read_exact_at(&mut header, start).ok()?;
         // The section headers come last.

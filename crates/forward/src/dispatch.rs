@@ -45,10 +45,15 @@ pub static INTEREST: [Interest; 512] = {
         table[call.0 as usize] = Interest::Always;
         refused = rest;
     }
-    let by_fd =
-        [libc::SYS_close, libc::SYS_dup, libc::SYS_fcntl, libc::SYS_readv, libc::SYS_writev];
+    let by_fd = [
+        libc::SYS_close,
+        libc::SYS_dup,
+        libc::SYS_fcntl,
+        libc::SYS_readv,
+        libc::SYS_setns,
+        libc::SYS_writev,
+    ];
     mark(&mut table, &by_fd, Interest::ByDescriptor);
-    mark(&mut table, &[libc::SYS_setns], Interest::ByDescriptor);
     mark(&mut table, &[libc::SYS_dup2, libc::SYS_dup3, libc::SYS_close_range], Interest::Always);
     mark(
         &mut table,

@@ -114,7 +114,6 @@ pub struct Decision {
     pub is_permanent: bool,
 }
 
-const IS_BINARY: &str = "it is a program or a library";
 pub const MAYBE_FROM_EVENT: Decision = Decision {
     side: Side::Guest,
     reason: "the path may come from a guest event",
@@ -160,13 +159,6 @@ pub fn locate(path: &[u8], writes: bool, exists: impl FnOnce() -> bool) -> Decis
     let is_own = installation::own_paths().iter().any(|entry| covers(entry, path))
         || siblings.as_deref().is_some_and(is_known_host_path);
     let decision = decide(path, writes, stage(), overrides, is_own, exists);
-    if decision.reason == IS_BINARY
-        && stage() == Stage::Tool
-        && installation::leads_to_own_directory(path)
-    {
-        let reason = "it leads to the tool's installation";
-        return Decision { side: Side::Host, reason, is_permanent: false };
-    }
     if decision.is_permanent && !writes {
         siblings.as_deref().map(remember_host_path);
     }
@@ -215,7 +207,10 @@ fn decide(
             decision(Side::Host, "this process is not an eBPF tool")
         }
         Stage::NotATool => host_permanently("this process is not an eBPF tool"),
-        _ if is_binary(path) => decision(Side::Guest, IS_BINARY),
+        Stage::Tool if is_binary(path) && installation::leads_to_own_directory(path) => {
+            decision(Side::Host, "it leads to the tool's installation")
+        }
+        _ if is_binary(path) => decision(Side::Guest, "it is a program or a library"),
         Stage::ReadingEvents => MAYBE_FROM_EVENT,
         Stage::Tool if exists() => host_permanently("the tool has not started to read events"),
         Stage::Tool => decision(Side::Guest, "it does not exist on the host"),

@@ -17,15 +17,14 @@ use std::process::{Command, ExitStatus};
 use std::time::Duration;
 
 use nix::sys::signal::SigSet;
-use nix::sys::signalfd::SignalFd;
-use rustix::event::{PollFd, PollFlags, poll};
+use nix::sys::signalfd::siginfo;
 use rustix::net::sockopt::socket_peercred;
 use rustix::process::geteuid;
 use yagura_wire::fds::{self, RecvFlags, SendFlags};
 use yagura_wire::frame::{self, FrameError, MAX_FRAME};
 use yagura_wire::sandbox::{self, Argument};
 
-use crate::{Broker, Error, FORWARDED_SIGNALS, SetupContext};
+use crate::{Broker, Error, SetupContext, forward_signals_until_readable};
 
 /// Where the files that a client names are put, in the sandbox.
 const FILES: &str = "/dev/shm/yagura-arguments";
@@ -62,7 +61,7 @@ pub fn run_client(
 ) -> Result<Option<ExitStatus>, Error> {
     let socket = address(broker, tool).and_then(|address| UnixStream::connect_addr(&address));
     let Some(mut socket) = socket.ok().filter(is_own_user) else { return Ok(None) };
-    let (request, forwarded) = (describe(command, name)?, SigSet::from_iter(FORWARDED_SIGNALS));
+    let request = describe(command, name)?;
     let (input, output, errors) = (io::stdin(), io::stdout(), io::stderr());
     let started = fds::send(
         &socket,
@@ -76,22 +75,11 @@ pub fn run_client(
         // The instance has just ended.
         return Ok(None);
     }
-    forwarded.thread_block().context("block signals")?;
-    let signals = SignalFd::new(&forwarded).context("create a signalfd")?;
-    loop {
-        let mut sources =
-            [socket.as_fd(), signals.as_fd()].map(|fd| PollFd::from_borrowed_fd(fd, PollFlags::IN));
-        let _ = poll(&mut sources, None);
-        let [has_ended, is_signalled] = sources.map(|fd| !fd.revents().is_empty());
-        if has_ended {
-            let mut status = libc::SIGKILL.to_le_bytes();
-            let _ = socket.read_exact(&mut status);
-            return Ok(Some(ExitStatus::from_raw(i32::from_le_bytes(status))));
-        }
-        if is_signalled && let Ok(Some(signal)) = signals.read_signal() {
-            let _ = socket.write_all(&[signal.ssi_signo as u8]);
-        }
-    }
+    let forward = |signal: siginfo| _ = (&socket).write_all(&[signal.ssi_signo as u8]);
+    forward_signals_until_readable(&socket, forward)?;
+    let mut status = libc::SIGKILL.to_le_bytes();
+    let _ = socket.read_exact(&mut status);
+    Ok(Some(ExitStatus::from_raw(i32::from_le_bytes(status))))
 }
 
 fn describe(command: &Command, name: &OsStr) -> Result<sandbox::Command, Error> {

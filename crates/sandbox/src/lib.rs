@@ -29,7 +29,7 @@ use std::path::PathBuf;
 use std::process::{Command, ExitStatus};
 
 use nix::sys::signal::{SigSet, SigmaskHow, Signal};
-use nix::sys::signalfd::SignalFd;
+use nix::sys::signalfd::{SignalFd, siginfo};
 use nix::unistd::{Gid, Uid};
 use rustix::event::{PollFd, PollFlags, poll};
 use rustix::net::{AddressFamily, SocketFlags, SocketType, socket_with};
@@ -237,6 +237,28 @@ impl Sandbox<'_> {
             if has_connection {
                 let _ = self.broker.serve_one(&sockets.broker);
             }
+        }
+    }
+}
+
+/// Passes each of [`FORWARDED_SIGNALS`] to `forward`, until `source` is readable.
+fn forward_signals_until_readable(
+    source: impl AsFd,
+    mut forward: impl FnMut(siginfo),
+) -> Result<(), Error> {
+    let forwarded = SigSet::from_iter(FORWARDED_SIGNALS);
+    forwarded.thread_block().context("block signals")?;
+    let signals = SignalFd::new(&forwarded).context("create a signalfd")?;
+    loop {
+        let mut sources =
+            [source.as_fd(), signals.as_fd()].map(|fd| PollFd::from_borrowed_fd(fd, PollFlags::IN));
+        let _ = poll(&mut sources, None);
+        let [is_readable, is_signalled] = sources.map(|fd| !fd.revents().is_empty());
+        if is_readable {
+            return Ok(());
+        }
+        if is_signalled && let Ok(Some(signal)) = signals.read_signal() {
+            forward(signal);
         }
     }
 }

@@ -43,6 +43,18 @@ const STEP: u32 = RING as u32 / 4;
 const LINE: usize = 128;
 const WORD: usize = 8;
 
+#[inline(always)]
+fn status_word(written: u32, read: u32, sleep_count: u8) -> u64 {
+    u64::from(read & !(STEP - 1) | u32::from(sleep_count)) << 32 | u64::from(written)
+}
+
+/// The room in a ring for a side that has written this much, given its peer's status.
+#[inline(always)]
+fn free_bytes(written: u32, peer: u64) -> u32 {
+    let read = (peer >> 32) as u32 & !(STEP - 1);
+    (RING as u32).wrapping_sub(written.wrapping_sub(read))
+}
+
 /// How one side waits for the other, and wakes it.
 pub trait Doorbell {
     /// Polls `ready` for as long as is worthwhile. Returns whether it came true.
@@ -156,8 +168,7 @@ impl<B: Doorbell, const IS_HOST: bool> Queue<B, IS_HOST> {
     /// Publishes our status. Later loads are not reordered before it.
     #[inline(always)]
     fn publish(&mut self) -> io::Result<()> {
-        let status = u64::from(self.read & !(STEP - 1) | u32::from(self.sleep_count)) << 32
-            | u64::from(self.written);
+        let status = status_word(self.written, self.read, self.sleep_count);
         let (word, before) =
             (self.area.status(IS_HOST), std::mem::replace(&mut self.published, status));
         if IS_HOST {
@@ -352,10 +363,7 @@ impl<B: Doorbell, const IS_HOST: bool> Write for Queue<B, IS_HOST> {
     fn write(&mut self, bytes: &[u8]) -> io::Result<usize> {
         let written = self.written;
         if self.writable == 0 {
-            self.writable = self.wait(|peer| {
-                let read = (peer >> 32) as u32 & !(STEP - 1);
-                (RING as u32).wrapping_sub(written.wrapping_sub(read))
-            })?;
+            self.writable = self.wait(|peer| free_bytes(written, peer))?;
         }
         let (to, len) = self.area.span(IS_HOST, written, bytes.len().min(self.writable));
         let taken = if IS_HOST {

@@ -7,7 +7,7 @@
 use std::io::{self, Read, Write};
 use std::num::NonZeroU64;
 
-use super::{Doorbell, LINE, RING, STEP, WORD, corrupt, pages_reclaimed};
+use super::{Doorbell, LINE, RING, STEP, WORD, corrupt, free_bytes, pages_reclaimed, status_word};
 use crate::PAGE;
 
 /// The queue's pages. An access may be split into bytes, in ascending order.
@@ -61,13 +61,9 @@ impl<P: RemotePages, B: Doorbell> RemoteEnd<P, B> {
         &mut self.doorbell
     }
 
-    fn free_requests(written: u32, peer: u64) -> u32 {
-        (RING as u32).wrapping_sub(written.wrapping_sub((peer >> 32) as u32 & !(STEP - 1)))
-    }
-
     /// How many bytes can be written to the request ring in one piece, within one page.
     fn room(&self) -> usize {
-        let free = Self::free_requests(self.written, self.peer) as usize;
+        let free = free_bytes(self.written, self.peer) as usize;
         free.min(PAGE - self.written as usize % PAGE)
     }
 
@@ -94,8 +90,7 @@ impl<P: RemotePages, B: Doorbell> RemoteEnd<P, B> {
     }
 
     fn publish(&mut self) -> io::Result<()> {
-        let status = u64::from(self.read & !(STEP - 1) | u32::from(self.sleep_count)) << 32
-            | u64::from(self.written);
+        let status = status_word(self.written, self.read, self.sleep_count);
         self.write_checked(0, &(status ^ self.guard).to_ne_bytes())?;
         self.published = status;
         std::sync::atomic::fence(std::sync::atomic::Ordering::SeqCst);
@@ -170,7 +165,7 @@ impl<P: RemotePages, B: Doorbell> Write for RemoteEnd<P, B> {
     fn write(&mut self, bytes: &[u8]) -> io::Result<usize> {
         if self.checked == 0 {
             let written = self.written;
-            self.wait(|peer| Self::free_requests(written, peer))?;
+            self.wait(|peer| free_bytes(written, peer))?;
             self.check()?;
         }
         let len = bytes.len().min(self.checked);
