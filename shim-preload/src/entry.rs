@@ -1,6 +1,6 @@
 //! The entry point from a hooked `syscall` instruction into the dispatcher.
 
-use yagura_forward::{INTEREST, Interest, OWNERS};
+use yagura_forward::{INTEREST, Interest, OWNERS, TIMED_WAITS};
 
 use crate::exec::Exec;
 use crate::{gate, signals, timeouts};
@@ -20,7 +20,7 @@ unsafe extern "C" fn enter(number: i64, args: &mut [u64; 6]) -> Outcome {
                 gate::enable_trapping();
                 None
             }
-            libc::SYS_futex | libc::SYS_clock_nanosleep | libc::SYS_timerfd_settime => {
+            _ if TIMED_WAITS.contains(&number) => {
                 if timeouts::may_need_conversion(number, args)
                     && let Some((index, timeout)) = timeouts::convert(number, args)
                 {

@@ -26,6 +26,10 @@ fn absolute_timeout(number: i64, args: &Args) -> Option<(usize, usize)> {
         (libc::SYS_timerfd_settime, flags) => (flags & libc::TFD_TIMER_ABSTIME != 0
             && is_realtime_timer(args[0] as i32))
         .then_some((2, 2)),
+        (libc::SYS_timer_settime, flags) => (flags & libc::TIMER_ABSTIME != 0
+            && is_realtime_posix_timer(args[0] as i32))
+        .then_some((2, 2)),
+        (libc::SYS_mq_timedreceive | libc::SYS_mq_timedsend, _) => Some((4, 0)),
         _ => None,
     }
 }
@@ -35,14 +39,23 @@ fn is_realtime_timer(fd: i32) -> bool {
     yagura_forward::run_as_shim(read).flatten().is_some_and(|info| info.contains("clockid: 0\n"))
 }
 
+fn is_realtime_posix_timer(id: i32) -> bool {
+    let read = || {
+        let (timers, heading) =
+            (std::fs::read_to_string("/proc/self/timers").ok()?, format!("ID: {id}"));
+        let mut lines = timers.lines().skip_while(|line| *line != heading);
+        Some(lines.find_map(|line| line.strip_prefix("ClockID: "))? == "0")
+    };
+    yagura_forward::run_as_shim(read) == Some(Some(true))
+}
+
 /// Whether [`convert`] may have to change a call. Touches no thread-local storage.
 #[inline]
 pub fn may_need_conversion(number: i64, args: &Args) -> bool {
     let is_timed = match number {
-        libc::SYS_futex | libc::SYS_clock_nanosleep => {
-            absolute_timeout(number, args).is_some_and(|(index, _)| args[index] != 0)
-        }
-        _ => number == libc::SYS_timerfd_settime,
+        // Finding a timer's clock means reading a file.
+        libc::SYS_timer_settime | libc::SYS_timerfd_settime => true,
+        _ => absolute_timeout(number, args).is_some_and(|(index, _)| args[index] != 0),
     };
     is_timed && time_shift() != 0
 }

@@ -2,10 +2,12 @@
 #include "common.h"
 #include "sentry.skel.h"
 
+#include <mqueue.h>
 #include <net/if.h>
 #include <pthread.h>
 #include <sched.h>
 #include <semaphore.h>
+#include <signal.h>
 #include <sys/file.h>
 #include <sys/mount.h>
 #include <sys/socket.h>
@@ -180,8 +182,13 @@ int deadlines(char **args)
 	time_t now = time(NULL);
 	sem_t never;
 
-	CHECK(!sem_init(&never, 0, 0));
-	for (int kind = 0; kind < 3; kind++) {
+	mqd_t queue = mq_open("/deadlines", O_RDWR | O_CREAT, 0600, &(struct mq_attr){ .mq_maxmsg = 1, .mq_msgsize = 1 });
+	timer_t posix_timer;
+	sigset_t alarms;
+
+	CHECK(!sem_init(&never, 0, 0) && queue >= 0 && !timer_create(CLOCK_REALTIME, NULL, &posix_timer));
+	CHECK(!sigemptyset(&alarms) && !sigaddset(&alarms, SIGALRM) && !sigprocmask(SIG_BLOCK, &alarms, NULL));
+	for (int kind = 0; kind < 6; kind++) {
 		struct itimerspec when = { .it_value = in_a_moment() };
 
 		if (kind == 0)
@@ -190,6 +197,12 @@ int deadlines(char **args)
 			CHECK(!clock_nanosleep(CLOCK_REALTIME, TIMER_ABSTIME, &when.it_value, NULL));
 		if (kind == 2)
 			CHECK(!timerfd_settime(timer, TFD_TIMER_ABSTIME, &when, NULL) && read(timer, &(__u64){ 0 }, 8) == 8);
+		if (kind == 3)
+			CHECK(!timer_settime(posix_timer, TIMER_ABSTIME, &when, NULL) && sigtimedwait(&alarms, NULL, &(struct timespec){ 20 }) == SIGALRM);
+		if (kind == 4)
+			CHECK(mq_timedreceive(queue, &(char){ 0 }, 1, NULL, &when.it_value) < 0 && errno == ETIMEDOUT);
+		if (kind == 5)
+			CHECK(!mq_send(queue, "", 1, 0) && mq_timedsend(queue, "", 1, 0, &when.it_value) && errno == ETIMEDOUT);
 		CHECK(seconds(CLOCK_REALTIME) > when.it_value.tv_sec + when.it_value.tv_nsec / 1e9 - 0.1);
 	}
 	printf("%d\n", 1900 + gmtime(&now)->tm_year);

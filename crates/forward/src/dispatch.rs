@@ -102,8 +102,14 @@ const NEEDED_BY_HOOKS: &[i64] = &[
 ];
 
 /// The same, to convert a timeout that is a time of day.
-pub const TIMED_WAITS: &[i64] =
-    &[libc::SYS_clock_nanosleep, libc::SYS_futex, libc::SYS_timerfd_settime];
+pub const TIMED_WAITS: &[i64] = &[
+    libc::SYS_clock_nanosleep,
+    libc::SYS_futex,
+    libc::SYS_mq_timedreceive,
+    libc::SYS_mq_timedsend,
+    libc::SYS_timer_settime,
+    libc::SYS_timerfd_settime,
+];
 
 /// Returned by [`dispatch_with_signals_blocked`]: deliver pending signals, then repeat the call.
 pub const RESTART_CALL: i64 = -(libc::ERESTART as i64);
